@@ -1,0 +1,129 @@
+//! The settings of an emulated host.
+
+use std::ffi::{OsStr, OsString};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::{env, fmt};
+
+use crate::error::{During, Error, Result};
+use crate::kernel::Kernel;
+use crate::qemu::Machine;
+use crate::{outside, tools};
+
+const LEAST_MEMORY_MIB: u32 = 256;
+
+/// `$SANDBOXD_CACHE_DIR`, else `$XDG_CACHE_HOME/sandboxd`, else `~/.cache/sandboxd`.
+pub fn default_cache_dir() -> PathBuf {
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    variable("SANDBOXD_CACHE_DIR").unwrap_or_else(|| {
+        let home = || env::home_dir().unwrap_or_default().join(".cache");
+        variable("XDG_CACHE_HOME").unwrap_or_else(home).join("sandboxd")
+    })
+}
+
+/// An emulated KVM host. Each [`run`](Self::run) boots a fresh one.
+#[derive(Clone)]
+#[must_use]
+pub struct Host {
+    cache_dir: PathBuf,
+    progress: Arc<dyn Fn(&str) + Send + Sync>,
+    pub(crate) machine: Machine,
+    pub(crate) terminal: bool,
+    pub(crate) forwards: Vec<(u16, u16)>,
+    pub(crate) env: Vec<(OsString, OsString)>,
+}
+
+impl Host {
+    /// A host that keeps its kernel in the `emulator` folder of `cache_dir`.
+    pub fn new(cache_dir: impl Into<PathBuf>) -> Self {
+        Self {
+            cache_dir: cache_dir.into(),
+            progress: Arc::new(|_| {}),
+            machine: Machine { memory_mib: 2048, counted: false },
+            terminal: false,
+            forwards: Vec::new(),
+            env: Vec::new(),
+        }
+    }
+
+    /// Sets the host's memory: 2048 MiB by default, and at least 256. Only what is touched is allocated.
+    pub fn memory_mib(mut self, mib: u32) -> Self {
+        self.machine.memory_mib = mib;
+        self
+    }
+
+    /// Runs one CPU whose clock advances 1 ns per instruction and skips idle waits.
+    pub fn counted(mut self, counted: bool) -> Self {
+        self.machine.counted = counted;
+        self
+    }
+
+    /// Gives the command a PTY that follows our window, and keeps our terminal raw meanwhile.
+    pub fn terminal(mut self, terminal: bool) -> Self {
+        self.terminal = terminal;
+        self
+    }
+
+    /// Passes TCP connections to a port of our 127.0.0.1 on to a port of the inner 127.0.0.1.
+    pub fn forward(mut self, host_loopback_port: u16, inner_port: u16) -> Self {
+        self.forwards.push((host_loopback_port, inner_port));
+        self
+    }
+
+    /// Sets a variable for the command, on top of our own environment.
+    pub fn env(mut self, key: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
+        self.env.push((key.as_ref().into(), value.as_ref().into()));
+        self
+    }
+
+    /// Receives one line for each slow step of the first use.
+    pub fn on_progress(mut self, progress: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        self.progress = Arc::new(progress);
+        self
+    }
+
+    /// Does the set-up of the first use now, which [`run`](Self::run) otherwise does when needed.
+    pub fn prepare(&self) -> Result<()> {
+        self.kernel().map(drop)
+    }
+
+    /// Runs a command with our files, identity, environment and standard streams, and returns its exit
+    /// code as a shell would: 128 plus the signal that killed it, or 126 or 127 if it could not be run.
+    ///
+    /// SIGINT, SIGTERM, SIGHUP and SIGQUIT are passed on to the command. They do not regain their
+    /// default actions afterwards, so a caller that goes on running should handle them itself.
+    pub fn run(
+        &self,
+        program: impl AsRef<OsStr>,
+        args: impl IntoIterator<Item = impl AsRef<OsStr>>,
+    ) -> Result<u8> {
+        if self.machine.memory_mib < LEAST_MEMORY_MIB {
+            return Err(Error::TooLittleMemory { given: self.machine.memory_mib, least: LEAST_MEMORY_MIB });
+        }
+        outside::run(self, program.as_ref().into(), args.into_iter().map(|arg| arg.as_ref().into()).collect())
+    }
+
+    pub(crate) fn cache(&self) -> Result<PathBuf> {
+        std::path::absolute(self.cache_dir.join("emulator")).during("find the current directory")
+    }
+
+    pub(crate) fn kernel(&self) -> Result<Kernel> {
+        let missing = tools::missing_packages();
+        if !missing.is_empty() {
+            return Err(Error::MissingPackages(missing));
+        }
+        Kernel::obtain(&self.cache()?, &*self.progress)
+    }
+}
+
+impl fmt::Debug for Host {
+    // Leaves out the environment, which may hold secrets.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Host")
+            .field("cache_dir", &self.cache_dir)
+            .field("machine", &self.machine)
+            .field("terminal", &self.terminal)
+            .field("forwards", &self.forwards)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,39 @@
+#!/busybox sh
+# shellcheck shell=dash
+# The emulated host's first process: builds the command's view of the system, then becomes the relay.
+set -eu
+# A kernel panic would push the real error off the console's tail.
+trap '/busybox reboot -f' EXIT
+
+mount() { /busybox mount "$@"; }
+
+mount -t proc proc /proc
+# The shared modprobe knows nothing of this kernel.
+echo >/proc/sys/kernel/modprobe
+for module in /modules/*; do
+    /busybox insmod "$module"
+done
+
+mount -t 9p -o trans=virtio,version=9p2000.L,msize=512000,cache=loose,noatime root /root
+mount -t proc proc /root/proc
+mount -t sysfs sysfs /root/sys
+mount -t cgroup2 cgroup2 /root/sys/fs/cgroup
+read -r controllers </root/sys/fs/cgroup/cgroup.controllers
+for controller in $controllers; do
+    echo "+$controller" >/root/sys/fs/cgroup/cgroup.subtree_control
+done
+
+mount -t devtmpfs devtmpfs /root/dev
+cd /root/dev
+/busybox mkdir pts shm scratch
+mount -t devpts -o gid=5,mode=620,ptmxmode=666 devpts pts
+mount -t tmpfs -o nosuid,nodev tmpfs shm
+mount -t ext4 -o noatime,nobarrier,noinit_itable,no_prefetch_block_bitmaps vda scratch
+/busybox chmod 1777 scratch
+/busybox chmod 666 kvm net/tun
+/busybox ip link set lo up
+
+# The dot keeps a newline at the end of the path.
+relay=$(/busybox cat /relay && echo .)
+cd /
+exec /busybox switch_root /root "${relay%.}" --inside-emulated-host

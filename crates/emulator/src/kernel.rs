@@ -1,0 +1,255 @@
+//! The distribution's kernel and the few modules that we load, fetched once and cached.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Seek, Write};
+use std::path::{Path, PathBuf};
+
+use crate::error::{During, Error, Result};
+use crate::tools::{self, command, output};
+
+/// Changes whenever the cached files do, so that different versions can share a cache.
+const CACHE_NAME: &str = "kernel-1";
+const META_PACKAGES: [&str; 3] = ["linux-image-6.12-amd64", "linux-image-amd64", "linux-image-generic"];
+/// ext4 asks for its checksum at run time, so `depends=` does not name it.
+const MODULES: [&str; 10] = [
+    "virtio_pci",
+    "virtio_console",
+    "virtio_blk",
+    "9pnet_virtio",
+    "9p",
+    "crc32c_generic",
+    "ext4",
+    "kvm_amd",
+    "tun",
+    "loop",
+];
+
+/// A complete cache entry.
+pub(crate) struct Kernel {
+    dir: PathBuf,
+}
+
+impl Kernel {
+    /// Returns the kernel cached in `cache`, fetching it first if need be.
+    pub(crate) fn obtain(cache: &Path, progress: &dyn Fn(&str)) -> Result<Self> {
+        let kernel = Self { dir: cache.join(CACHE_NAME) };
+        if kernel.image().exists() {
+            return Ok(kernel);
+        }
+        let writing = format!("write to the cache in {}", cache.display());
+        fs::create_dir_all(cache).during(&writing)?;
+        let lock = File::create(cache.join("lock")).during(&writing)?;
+        if let Err(error) = lock.try_lock() {
+            if matches!(error, TryLockError::WouldBlock) {
+                progress("waiting for another process to fetch the emulated host's kernel");
+            }
+            lock.lock().during(&writing)?;
+        }
+        if kernel.image().exists() {
+            return Ok(kernel);
+        }
+
+        // One fixed name, so that whatever an interrupted run left is cleared by the next.
+        let staging = cache.join("staging");
+        remove_tree(&staging).during(&writing)?;
+        let entry = staging.join("entry");
+        fs::create_dir_all(entry.join("modules")).during(&writing)?;
+        let result = fetch(&staging, &entry, progress)
+            .map_err(|error| Error::Kernel(error.to_string()))
+            .and_then(|()| remove_tree(&kernel.dir).during(&writing))
+            .and_then(|()| fs::rename(&entry, &kernel.dir).during(&writing));
+        let cleared = remove_tree(&staging).during(&writing);
+        result.and(cleared).map(|()| kernel)
+    }
+
+    pub(crate) fn image(&self) -> PathBuf {
+        self.dir.join("image")
+    }
+
+    /// Holds the modules, named so that they sort in loading order.
+    pub(crate) fn modules(&self) -> PathBuf {
+        self.dir.join("modules")
+    }
+}
+
+fn remove_tree(dir: &Path) -> io::Result<()> {
+    match fs::remove_dir_all(dir) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result,
+    }
+}
+
+fn fetch(staging: &Path, entry: &Path, progress: &dyn Fn(&str)) -> io::Result<()> {
+    let packages = resolve_packages()?;
+    progress(&format!("fetching {} for the emulated host (first use only)", packages.join(", ")));
+    output(command("apt-get").arg("download").args(&packages).current_dir(staging))?;
+
+    progress("unpacking the emulated host's kernel");
+    let tree = staging.join("tree");
+    for file in files_under(staging)? {
+        if file.extension().is_some_and(|extension| extension == "deb") {
+            output(command("dpkg-deb").arg("-x").arg(file).arg(&tree))?;
+        }
+    }
+
+    let (mut image, mut modules, mut built_in) = (None, HashMap::new(), HashSet::new());
+    for file in files_under(&tree)? {
+        let name = file.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        if name.starts_with("vmlinuz") {
+            image = Some(file);
+        } else if name == "modules.builtin" {
+            built_in.extend(fs::read_to_string(file)?.lines().filter_map(module_name));
+        } else if let Some(module) = module_name(&name) {
+            modules.insert(module, file);
+        }
+    }
+    let lacks = |what: &str| io::Error::other(format!("{} has no {what}", packages[0]));
+    let read = |name: &str| read_module(modules.get(name).ok_or_else(|| lacks(&format!("module {name}")))?);
+    for (index, (name, module)) in loading_order(&MODULES, built_in, &read)?.into_iter().enumerate() {
+        write_durably(&entry.join(format!("modules/{index:02}-{name}.ko")), &module)?;
+    }
+    let image = fs::read(image.ok_or_else(|| lacks("kernel image"))?)?;
+    write_durably(&entry.join("image"), &decompress_image(&image, staging).unwrap_or(image))
+}
+
+fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut file = File::create(path)?;
+    file.write_all(bytes)?;
+    file.sync_all()
+}
+
+/// The image package behind the first known meta package, then any that hold its other parts.
+fn resolve_packages() -> io::Result<Vec<String>> {
+    let depends = |package: &str| {
+        output(command("apt-cache").args(["depends", package]))
+            .map(|listing| kernel_dependencies(&String::from_utf8_lossy(&listing)))
+    };
+    if tools::find("apt-cache").is_none() {
+        return Err(io::Error::other("this system has no apt"));
+    }
+    for meta in META_PACKAGES {
+        // apt-cache fails on a name that it does not know.
+        let mut packages = depends(meta).unwrap_or_default();
+        if let Some(image) = packages.iter().find(|name| name.starts_with("linux-image-")) {
+            packages.extend(depends(image)?);
+            packages.sort();
+            packages.dedup();
+            return Ok(packages);
+        }
+    }
+    Err(io::Error::other(format!("apt knows none of {}", META_PACKAGES.join(", "))))
+}
+
+fn kernel_dependencies(listing: &str) -> Vec<String> {
+    let parts = ["linux-image-", "linux-binary-", "linux-modules-"];
+    listing
+        .lines()
+        .filter_map(|line| line.trim().strip_prefix("Depends: "))
+        .filter(|name| parts.iter().any(|part| name.starts_with(part)))
+        .map(String::from)
+        .collect()
+}
+
+fn files_under(dir: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(dir)? {
+        let entry = entry?;
+        let kind = entry.file_type()?;
+        if kind.is_dir() {
+            files.extend(files_under(&entry.path())?);
+        } else if kind.is_file() {
+            files.push(entry.path());
+        }
+    }
+    Ok(files)
+}
+
+fn module_name(path: &str) -> Option<String> {
+    let (name, _compression) = path.rsplit('/').next()?.split_once(".ko")?;
+    Some(name.replace('-', "_"))
+}
+
+fn read_module(path: &PathBuf) -> io::Result<Vec<u8>> {
+    match path.extension().and_then(|extension| extension.to_str()) {
+        Some("xz") => output(command("xz").arg("-dc").arg(path)),
+        Some("zst") => output(command("zstd").arg("-dc").arg(path)),
+        _ => fs::read(path),
+    }
+}
+
+/// `wanted` and all that they depend on, less those `present`, each after its dependencies.
+fn loading_order(
+    wanted: &[&str],
+    mut present: HashSet<String>,
+    read: &dyn Fn(&str) -> io::Result<Vec<u8>>,
+) -> io::Result<Vec<(String, Vec<u8>)>> {
+    let mut order = Vec::new();
+    // A module is met twice: unread, and again when its dependencies are placed.
+    let mut stack: Vec<_> = wanted.iter().rev().map(|name| (name.to_string(), None)).collect();
+    while let Some((name, module)) = stack.pop() {
+        if let Some(module) = module {
+            order.push((name, module));
+        } else if present.insert(name.clone()) {
+            let module = read(&name)?;
+            let depends = module.split(|&byte| byte == 0).find_map(|field| field.strip_prefix(b"depends="));
+            let depends = String::from_utf8_lossy(depends.unwrap_or_default()).replace('-', "_");
+            stack.push((name, Some(module)));
+            stack.extend(depends.split_terminator(',').map(|name| (name.to_string(), None)));
+        }
+    }
+    Ok(order)
+}
+
+/// The ELF kernel inside a bzImage, which QEMU enters by PVH and so spares the emulated CPU the
+/// decompression. Without the right tool or a PVH entry there is none, and the bzImage serves.
+fn decompress_image(image: &[u8], staging: &Path) -> Option<Vec<u8>> {
+    let word = |at: usize| Some(u32::from_le_bytes(*image.get(at..)?.first_chunk()?) as usize);
+    // The x86 boot protocol's setup_sects, payload_offset and payload_length; a size ends the payload.
+    let start = (usize::from(*image.get(0x1f1)?) + 1) * 512 + word(0x248)?;
+    let payload = image.get(start..start + word(0x24c)?.checked_sub(4)?)?;
+    let tool = match payload {
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => "zstd",
+        [0xfd, b'7', b'z', b'X', ..] => "xz",
+        _ => return None,
+    };
+    let mut file = tempfile::tempfile_in(staging).ok()?;
+    file.write_all(payload).and_then(|()| file.rewind()).ok()?;
+    let elf = output(command(tool).arg("-dc").stdin(file)).ok()?;
+    let pvh_note = b"\x12\0\0\0Xen\0";
+    elf.windows(pvh_note.len()).any(|bytes| bytes == pvh_note).then_some(elf)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn modules_load_once_and_after_their_dependencies() {
+        let read = |name: &str| {
+            Ok(match name {
+                "kvm_amd" => b"x\0depends=kvm,irq-bypass,ccp\0".to_vec(),
+                "kvm" => b"x\0depends=irq-bypass\0".to_vec(),
+                _ => b"x\0depends=\0".to_vec(),
+            })
+        };
+        let order = loading_order(&["kvm_amd", "kvm", "tun"], HashSet::from(["ccp".into()]), &read).unwrap();
+        let names: Vec<_> = order.iter().map(|(name, _)| name).collect();
+        assert_eq!(names, ["irq_bypass", "kvm", "kvm_amd", "tun"]);
+    }
+
+    #[test]
+    fn only_the_kernels_own_parts_are_fetched() {
+        let listing = "linux-image-generic\n  Depends: linux-image-6.8.0-1-generic\n  \
+                       Depends: linux-modules-extra-6.8.0-1-generic\n  Depends: linux-firmware\n  \
+                       Conflicts: linux-image-unsigned-6.8.0-1-generic\n";
+        let expected = ["linux-image-6.8.0-1-generic", "linux-modules-extra-6.8.0-1-generic"];
+        assert_eq!(kernel_dependencies(listing), expected);
+    }
+
+    #[test]
+    fn module_names_ignore_folder_dashes_and_compression() {
+        assert_eq!(module_name("kernel/arch/x86/kvm/kvm-amd.ko.xz").unwrap(), "kvm_amd");
+        assert_eq!(module_name("modules.order"), None);
+    }
+}

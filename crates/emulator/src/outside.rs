@@ -1,0 +1,190 @@
+//! The outer half of the relay: one run, from the boot to the exit code.
+
+use std::ffi::OsString;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant, SystemTime};
+use std::{env, fs, io, thread};
+
+use rustix::process::{self, Resource};
+use rustix::stdio::{stderr, stdin, stdout};
+use rustix::termios::isatty;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGWINCH};
+use signal_hook::iterator::{Handle, Signals};
+
+use crate::error::{During, Error, Result};
+use crate::forward::Forwards;
+use crate::host::Host;
+use crate::kernel::Kernel;
+use crate::link::Link;
+use crate::qemu::Qemu;
+use crate::terminal::{self, RawMode};
+use crate::wire::{Identity, Launch, Message, STDERR, STDIN, STDOUT};
+
+/// Where `init.sh` mounts the scratch disk. Only in /dev can it hide none of the shared files.
+const SCRATCH: &str = "/dev/scratch";
+const BOOT_LIMIT: Duration = Duration::from_secs(600);
+/// How long the output of a command that our signal killed may wait for its reader.
+const OUTPUT_GRACE: Duration = Duration::from_secs(2);
+
+enum Event {
+    Prepared(Result<Kernel>),
+    Signal(i32),
+    Message(Message),
+    OutputEnded(io::Result<()>),
+    LinkBroke,
+}
+
+pub(crate) fn run(host: &Host, program: OsString, args: Vec<OsString>) -> Result<u8> {
+    let (sender, events) = mpsc::channel();
+    let _signals = SignalWatch::start(sender.clone()).during("watch for signals")?;
+    let forwards = Forwards::bind(&host.forwards)?;
+
+    // On a thread of its own, so that a signal need not wait for a download.
+    let (settings, prepared) = (host.clone(), sender.clone());
+    thread::spawn(move || drop(prepared.send(Event::Prepared(settings.kernel()))));
+    let kernel = loop {
+        match events.recv() {
+            Ok(Event::Prepared(kernel)) => break kernel?,
+            Ok(Event::Signal(signal)) if signal != SIGWINCH => return Ok(killed_by(signal)),
+            _ => {}
+        }
+    };
+
+    let (qemu, port) = Qemu::start(host.machine, &kernel, &host.cache()?)?;
+    let link = Link::new(port);
+    let (listener, heard) = (link.clone(), sender.clone());
+    thread::spawn(move || {
+        listener.listen(|message| drop(heard.send(Event::Message(message))));
+        drop(heard.send(Event::LinkBroke));
+    });
+    let deadline = Instant::now() + BOOT_LIMIT;
+    loop {
+        match events.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+            Ok(Event::Message(Message::Ready)) => break,
+            Ok(Event::Signal(signal)) if signal != SIGWINCH => return Ok(killed_by(signal)),
+            Ok(Event::LinkBroke) => return Err(qemu.into_error("stopped while booting")),
+            Ok(_) => {}
+            Err(_) => return Err(qemu.into_error("did not boot in ten minutes")),
+        }
+    }
+
+    let launch = describe_launch(host, program, args)?;
+    let _raw = if host.terminal { RawMode::enter().during("put the terminal in raw mode")? } else { None };
+    let outputs = &[(STDOUT, stdout()), (STDERR, stderr())][..if launch.merge_stderr { 1 } else { 2 }];
+    for &(id, fd) in outputs {
+        let ended = sender.clone();
+        link.add_sink(id, fd, move |_, result| drop(ended.send(Event::OutputEnded(result))))
+            .during("relay the command's output")?;
+    }
+    link.send(Message::Launch(Box::new(launch)));
+    link.add_source(STDIN, stdin()).during("relay the command's input")?;
+    forwards.serve(&link);
+    supervise(host, qemu, &link, &events, outputs.len())
+}
+
+/// Passes signals on until the command has ended and its output is written.
+fn supervise(
+    host: &Host,
+    qemu: Qemu,
+    link: &Arc<Link>,
+    events: &Receiver<Event>,
+    mut outputs: usize,
+) -> Result<u8> {
+    let (mut exit, mut last_signal, mut written) = (None, None, Ok(()));
+    loop {
+        let event = match exit {
+            Some(code) if outputs == 0 => return written.during("write the command's output").map(|()| code),
+            Some(code) if last_signal.map(killed_by) == exit => match events.recv_timeout(OUTPUT_GRACE) {
+                Ok(event) => event,
+                Err(_) => return Ok(code),
+            },
+            _ => events.recv().unwrap_or(Event::LinkBroke),
+        };
+        match event {
+            Event::Signal(SIGWINCH) => link.send(Message::Resize(terminal::window_size())),
+            Event::Signal(signal) if exit.is_some() => return Ok(killed_by(signal)),
+            Event::Signal(signal) => {
+                last_signal = Some(signal);
+                link.send(Message::Signal(signal));
+            }
+            Event::OutputEnded(result) => {
+                outputs -= 1;
+                // A pipe tells its writer that the reader has gone, but a PTY does not.
+                if result.is_err() && host.terminal {
+                    link.send(Message::Signal(SIGPIPE));
+                }
+                if result.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+                    written = result;
+                }
+            }
+            Event::Message(Message::Exited(code)) => exit = Some(code),
+            Event::Message(Message::Failed(reason)) => return Err(Error::Inside(reason)),
+            Event::LinkBroke => return Err(qemu.into_error("stopped while the command was running")),
+            Event::Message(_) | Event::Prepared(_) => {}
+        }
+    }
+}
+
+fn killed_by(signal: i32) -> u8 {
+    u8::try_from(128 + signal).unwrap_or(u8::MAX)
+}
+
+fn describe_launch(host: &Host, program: OsString, args: Vec<OsString>) -> Result<Launch> {
+    // A later value of a variable replaces an earlier one.
+    let mut env: Vec<_> = env::vars_os().filter(|(key, _)| key != "SANDBOXD_CLOCK").collect();
+    env.extend([("TMPDIR".into(), SCRATCH.into()), ("SANDBOXD_EMULATED".into(), "1".into())]);
+    if host.machine.counted {
+        env.push(("SANDBOXD_CLOCK".into(), "counted".into()));
+    }
+    env.extend(host.env.iter().cloned());
+
+    let groups = process::getgroups().during("list this user's groups")?;
+    let open_files = process::getrlimit(Resource::Nofile);
+    let file = |fd| rustix::fs::fstat(fd).map(|stat| (stat.st_dev, stat.st_ino));
+    Ok(Launch {
+        program,
+        args,
+        env,
+        cwd: env::current_dir().during("find the current directory")?.into(),
+        identity: Identity {
+            uid: process::geteuid().as_raw(),
+            gid: process::getegid().as_raw(),
+            groups: groups.into_iter().map(|group| group.as_raw()).collect(),
+        },
+        umask: own_status("Umask:", 8).and_then(|mask| mask.try_into().ok()).unwrap_or(0o022),
+        open_files: (open_files.current, open_files.maximum),
+        hostname: rustix::system::uname().nodename().to_bytes().into(),
+        since_epoch: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+        terminal: host.terminal.then(terminal::window_size),
+        merge_stderr: file(stdout()) == file(stderr()) || host.terminal && isatty(stderr()),
+    })
+}
+
+/// Reads a number from /proc/self/status, which tells it without changing it.
+fn own_status(field: &str, radix: u32) -> Option<u64> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    u64::from_str_radix(status.lines().find_map(|line| line.strip_prefix(field))?.trim(), radix).ok()
+}
+
+/// Turns signals into events until dropped.
+struct SignalWatch(Handle);
+
+impl SignalWatch {
+    fn start(events: Sender<Event>) -> io::Result<Self> {
+        let mut signals = Signals::new([SIGINT, SIGTERM, SIGQUIT, SIGWINCH])?;
+        let under_nohup = own_status("SigIgn:", 16).is_some_and(|ignored| ignored & 1 << (SIGHUP - 1) != 0);
+        if !under_nohup {
+            signals.add_signal(SIGHUP)?;
+        }
+        let watch = Self(signals.handle());
+        thread::spawn(move || signals.forever().for_each(|signal| drop(events.send(Event::Signal(signal)))));
+        Ok(watch)
+    }
+}
+
+impl Drop for SignalWatch {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}

@@ -1,0 +1,120 @@
+//! What the two halves of the relay say to each other. They are one executable, so nothing is versioned.
+
+use std::ffi::OsString;
+use std::io::{self, Read};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// Names one direction of a byte stream.
+pub(crate) type StreamId = u64;
+
+pub(crate) const STDIN: StreamId = 0;
+pub(crate) const STDOUT: StreamId = 1;
+pub(crate) const STDERR: StreamId = 2;
+/// Forwarded connections take their ids from here upwards.
+pub(crate) const FIRST_CONNECTION: StreamId = 3;
+
+/// Above the kernel's own limit on arguments and environment.
+const MAX_PART_BYTES: usize = 32 << 20;
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Frame {
+    /// Bytes of a stream, which follow as the frame's payload.
+    Data(StreamId),
+    /// The stream's source has no more.
+    End(StreamId),
+    /// The stream's sink has taken this many bytes.
+    Taken(StreamId, usize),
+    /// The stream's sink will take no more.
+    Refused(StreamId),
+    Message(Message),
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Message {
+    // From the outside.
+    Launch(Box<Launch>),
+    Signal(i32),
+    Resize(WindowSize),
+    /// Connect to this loopback port; the stream has the same id in both directions.
+    Connect(StreamId, u16),
+
+    // From the inside.
+    Ready,
+    /// The command has ended and its writes have reached the host. Output may still follow.
+    Exited(u8),
+    Failed(String),
+}
+
+/// The command, and all that it would inherit if it ran locally.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Launch {
+    pub(crate) program: OsString,
+    pub(crate) args: Vec<OsString>,
+    pub(crate) env: Vec<(OsString, OsString)>,
+    pub(crate) cwd: OsString,
+    pub(crate) identity: Identity,
+    pub(crate) umask: u32,
+    /// The soft and hard limits on open files.
+    pub(crate) open_files: (Option<u64>, Option<u64>),
+    pub(crate) hostname: Vec<u8>,
+    pub(crate) since_epoch: Duration,
+    pub(crate) terminal: Option<WindowSize>,
+    /// Whether stderr goes where stdout does, in which case one stream keeps their order.
+    pub(crate) merge_stderr: bool,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    pub(crate) uid: u32,
+    pub(crate) gid: u32,
+    pub(crate) groups: Vec<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct WindowSize {
+    pub(crate) rows: u16,
+    pub(crate) columns: u16,
+}
+
+/// The frame and its payload, each behind its length.
+pub(crate) fn encode(frame: &Frame, payload: &[u8]) -> io::Result<Vec<u8>> {
+    let frame = postcard::to_stdvec(frame).map_err(io::Error::other)?;
+    Ok([&frame.len().to_le_bytes(), &frame[..], &payload.len().to_le_bytes(), payload].concat())
+}
+
+pub(crate) fn decode(port: &mut impl Read) -> io::Result<(Frame, Vec<u8>)> {
+    let frame = postcard::from_bytes(&read_part(port)?).map_err(io::Error::other)?;
+    Ok((frame, read_part(port)?))
+}
+
+fn read_part(port: &mut impl Read) -> io::Result<Vec<u8>> {
+    let mut length = [0; size_of::<usize>()];
+    port.read_exact(&mut length)?;
+    let length = usize::from_le_bytes(length);
+    if length > MAX_PART_BYTES {
+        return Err(io::Error::other(format!("a frame of {length} bytes is too long")));
+    }
+    let mut part = vec![0; length];
+    port.read_exact(&mut part)?;
+    Ok(part)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_frame_arrives_with_its_payload() {
+        let bytes = encode(&Frame::Data(7), b"\0\xff").unwrap();
+        assert_eq!(decode(&mut &bytes[..]).unwrap(), (Frame::Data(7), b"\0\xff".to_vec()));
+    }
+
+    #[test]
+    fn cut_and_oversized_frames_are_errors() {
+        let bytes = encode(&Frame::Data(7), b"abc").unwrap();
+        assert!(decode(&mut &bytes[..bytes.len() - 1]).is_err());
+        assert!(decode(&mut &[0xff; 16][..]).is_err());
+    }
+}
