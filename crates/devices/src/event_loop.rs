@@ -1,0 +1,95 @@
+//! The device thread's loop: wait, then give one turn to each device that has work.
+
+use std::io;
+use std::sync::Arc;
+
+use event_manager::{EventManager, EventOps, Events, MutEventSubscriber, SubscriberId, SubscriberOps};
+
+use crate::device::{Turn, epoll_error};
+use crate::mmio::Mmio;
+use crate::signal::Signal;
+
+const EVENTS_PER_WAIT: usize = 64;
+
+/// Collects a device's events, so that it gets one turn however many of its descriptors are ready.
+#[derive(Default)]
+struct Inbox(Vec<Events>);
+
+impl MutEventSubscriber for Inbox {
+    fn process(&mut self, events: Events, _: &mut EventOps<'_>) {
+        self.0.push(events);
+    }
+
+    fn init(&mut self, _: &mut EventOps<'_>) {}
+}
+
+struct Member {
+    device: Mmio,
+    inbox: SubscriberId,
+    last_turn: Turn,
+}
+
+/// Does the I/O of a set of devices, on the thread that calls [`run`](Self::run).
+pub struct EventLoop {
+    inboxes: EventManager<Inbox>,
+    members: Vec<Member>,
+    waker: Waker,
+    waker_inbox: SubscriberId,
+}
+
+/// Makes [`EventLoop::run`] return.
+#[derive(Clone)]
+pub struct Waker(Arc<Signal>);
+
+impl Waker {
+    /// Ends the current run, or the next one if there is none. Wakes that a run has not yet seen count
+    /// as one.
+    pub fn wake(&self) {
+        self.0.raise();
+    }
+}
+
+impl EventLoop {
+    /// A loop for `devices`. A device belongs to one loop for its whole life.
+    pub fn new(devices: &[Mmio]) -> io::Result<Self> {
+        let mut inboxes = EventManager::new_with_capacity(EVENTS_PER_WAIT).map_err(epoll_error)?;
+        let waker = Waker(Arc::new(Signal::new()?));
+        let waker_inbox = inboxes.add_subscriber(Inbox::default());
+        inboxes.event_ops(waker_inbox).and_then(|mut ops| ops.add(waker.0.edges())).map_err(epoll_error)?;
+        let mut members = Vec::with_capacity(devices.len());
+        for device in devices {
+            let inbox = inboxes.add_subscriber(Inbox::default());
+            device.watch(&mut inboxes.event_ops(inbox).map_err(epoll_error)?)?;
+            members.push(Member { device: device.clone(), inbox, last_turn: Turn::Idle });
+        }
+        Ok(Self { inboxes, members, waker, waker_inbox })
+    }
+
+    /// A handle that ends [`run`](Self::run) from any thread.
+    pub fn waker(&self) -> Waker {
+        self.waker.clone()
+    }
+
+    /// Serves the devices until a [`Waker`] is woken. No request is half done when it returns, and a
+    /// later call carries on.
+    pub fn run(&mut self) -> io::Result<()> {
+        let mut events = Vec::new();
+        while !self.round(&mut events).map_err(epoll_error)? {}
+        Ok(())
+    }
+
+    /// Returns whether the waker was woken.
+    fn round(&mut self, events: &mut Vec<Events>) -> event_manager::Result<bool> {
+        let busy = self.members.iter().any(|member| member.last_turn == Turn::Unfinished);
+        self.inboxes.run_with_timeout(if busy { 0 } else { -1 })?;
+        for member in &mut self.members {
+            events.append(&mut self.inboxes.subscriber_mut(member.inbox)?.0);
+            if !events.is_empty() || member.last_turn == Turn::Unfinished {
+                member.last_turn =
+                    member.device.take_turn(events, &mut self.inboxes.event_ops(member.inbox)?);
+                events.clear();
+            }
+        }
+        Ok(self.inboxes.subscriber_mut(self.waker_inbox)?.0.pop().is_some())
+    }
+}
