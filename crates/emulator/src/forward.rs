@@ -40,7 +40,7 @@ fn accept(listener: &TcpListener, port: u16, link: &Arc<Link>, ids: &AtomicU64) 
             Ok(socket) => {
                 let id = ids.fetch_add(1, Ordering::Relaxed);
                 // On failure the client sees its connection close.
-                let _ = link.add_connection(id, socket, || link.send(Message::Connect(id, port)));
+                let _ = link.add_connection(id, socket, Some(Message::Connect(id, port)));
             }
             Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => return,
             // Out of descriptors, most likely, until another connection ends.

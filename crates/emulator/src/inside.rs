@@ -2,14 +2,15 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::net::{Ipv4Addr, TcpStream};
+use std::net::{Ipv4Addr, SocketAddrV4, TcpStream};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{fchown, symlink};
 use std::process::{Command, ExitCode};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::{env, thread};
 
 use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
 use rustix::time::{ClockId, Timespec, clock_settime};
 
@@ -55,11 +56,6 @@ fn serve(link: &Arc<Link>) -> io::Error {
     // A read returns nothing until the outer end is connected, whereas a write waits for it.
     link.send(Message::Ready);
     let mut running: Option<Running> = None;
-    // Only the reader of the port may add sinks in time, and it must never wait to write.
-    let (rejections, rejected) = mpsc::channel();
-    let rejecter = link.clone();
-    thread::spawn(move || rejected.into_iter().for_each(|id| rejecter.reject_connection(id)));
-
     link.listen(|message| match (message, &running) {
         (Message::Launch(launch), None) => match start(link, &launch) {
             Ok(started) => running = started,
@@ -71,13 +67,23 @@ fn serve(link: &Arc<Link>) -> io::Error {
         (Message::Signal(number), Some(running)) => running.signal(number),
         (Message::Resize(size), Some(Running { pty: Some(pty), .. })) => drop(terminal::resize(pty, size)),
         (Message::Connect(id, port), _) => {
-            let socket = TcpStream::connect((Ipv4Addr::LOCALHOST, port));
-            if socket.and_then(|socket| link.add_connection(id, socket, || {})).is_err() {
-                let _ = rejections.send(id);
+            let relayed = connect(port).and_then(|socket| link.add_connection(id, socket, None));
+            if relayed.is_err() {
+                link.reject_connection(id);
             }
         }
         _ => {}
     })
+}
+
+/// Does not wait, as a server with a full backlog would hold up every stream and signal.
+fn connect(port: u16) -> io::Result<TcpStream> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = net::socket_with(AddressFamily::INET, SocketType::STREAM, flags, None)?;
+    match net::connect(&socket, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, port)) {
+        Ok(()) | Err(Errno::INPROGRESS) => Ok(socket.into()),
+        Err(error) => Err(error.into()),
+    }
 }
 
 struct Running {

@@ -9,7 +9,7 @@ use crate::error::{During, Error, Result};
 use crate::tools::{self, command, output};
 
 /// Changes whenever the cached files do, so that different versions can share a cache.
-const CACHE_NAME: &str = "kernel-1";
+const CACHE_NAME: &str = "kernel-2";
 const META_PACKAGES: [&str; 3] = ["linux-image-6.12-amd64", "linux-image-amd64", "linux-image-generic"];
 /// ext4 asks for its checksum at run time, so `depends=` does not name it.
 const MODULES: [&str; 10] = [
@@ -107,7 +107,7 @@ fn fetch(staging: &Path, entry: &Path, progress: &dyn Fn(&str)) -> io::Result<()
     let lacks = |what: &str| io::Error::other(format!("{} has no {what}", packages[0]));
     let read = |name: &str| read_module(modules.get(name).ok_or_else(|| lacks(&format!("module {name}")))?);
     for (index, (name, module)) in loading_order(&MODULES, built_in, &read)?.into_iter().enumerate() {
-        write_durably(&entry.join(format!("modules/{index:02}-{name}.ko")), &module)?;
+        write_durably(&entry.join(format!("modules/{index:02}-{name}.ko")), &lighten(module))?;
     }
     let image = fs::read(image.ok_or_else(|| lacks("kernel image"))?)?;
     write_durably(&entry.join("image"), &decompress_image(&image, staging).unwrap_or(image))
@@ -176,6 +176,19 @@ fn read_module(path: &PathBuf) -> io::Result<Vec<u8>> {
         Some("zst") => output(command("zstd").arg("-dc").arg(path)),
         _ => fs::read(path),
     }
+}
+
+/// Drops the signature and hides the BPF type information, which are slow to check on an emulated
+/// CPU. apt has verified the package, and the kernel asks for neither.
+fn lighten(mut module: Vec<u8>) -> Vec<u8> {
+    if let Some(unsigned) = module.strip_suffix(b"~Module signature appended~\n") {
+        module.truncate(unsigned.len());
+    }
+    // The names of the sections come last.
+    if let Some(at) = module.windows(6).rposition(|name| name == b"\0.BTF\0") {
+        module[at + 1] = b'_';
+    }
+    module
 }
 
 /// `wanted` and all that they depend on, less those `present`, each after its dependencies.

@@ -107,9 +107,21 @@ impl Link {
         id: StreamId,
         from: impl AsFd + Send + 'static,
     ) -> io::Result<()> {
+        self.start_source(id, from, None)
+    }
+
+    fn start_source(
+        self: &Arc<Self>,
+        id: StreamId,
+        from: impl AsFd + Send + 'static,
+        opening: Option<Message>,
+    ) -> io::Result<()> {
         let changed = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let source = Arc::new(Source { in_flight: 0.into(), refused: false.into(), changed });
         lock(&self.sources).insert(id, source.clone());
+        if let Some(message) = opening {
+            self.send(message);
+        }
         let link = self.clone();
         let pump = move || {
             // An error ends the stream too: that is how a PTY or a reset connection ends.
@@ -170,18 +182,17 @@ impl Link {
         thread::Builder::new().spawn(drain).map(drop)
     }
 
-    /// Relays both directions of `socket`, with half-close. `announce` runs before any frame is sent.
+    /// Relays both directions of `socket`, with half-close. An `opening` precedes its first frame.
     pub(crate) fn add_connection(
         self: &Arc<Self>,
         id: StreamId,
         socket: TcpStream,
-        announce: impl FnOnce(),
+        opening: Option<Message>,
     ) -> io::Result<()> {
         socket.set_nodelay(true)?;
         let socket = Arc::new(socket);
         self.add_sink(id, socket.clone(), |socket, _| drop(socket.shutdown(Shutdown::Write)))?;
-        announce();
-        self.add_source(id, socket)
+        self.start_source(id, socket, opening)
     }
 
     /// Ends both directions of a connection that could not be made.

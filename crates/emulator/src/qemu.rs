@@ -20,7 +20,7 @@ const CONSOLE_LINES: usize = 50;
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 oops=panic no_timer_check tsc=reliable \
                                 nowatchdog cryptomgr.notests loop.max_loop=0";
 /// Hardening that only costs time on an emulated CPU. Counted runs keep it, as real hosts pay for it.
-const UNCOUNTED_KERNEL_ARGUMENTS: &str = "mitigations=off init_on_alloc=0";
+const UNCOUNTED_KERNEL_ARGUMENTS: &str = "mitigations=off init_on_alloc=0 rodata=off";
 
 /// The emulated hardware.
 #[derive(Clone, Copy, Debug)]
