@@ -1,0 +1,53 @@
+//! Confines a thread by a function call: seccomp, no capabilities, `no_new_privs` and Landlock.
+//!
+//! A forbidden call fails with `EPERM`. It never kills, since the thread lives in someone else's process.
+//!
+//! ```
+//! use jailer::{AllowList, ThreadJail};
+//!
+//! let jail = ThreadJail::new(AllowList::new().call(libc::SYS_write))?;
+//! let opened = std::thread::spawn(move || {
+//!     jail.enter().unwrap();
+//!     std::fs::File::open("/etc/passwd").is_ok()
+//! });
+//! assert!(!opened.join().unwrap());
+//! # Ok::<(), jailer::Error>(())
+//! ```
+
+mod allow_list;
+mod thread;
+
+use std::fmt;
+
+pub use allow_list::AllowList;
+pub use thread::ThreadJail;
+
+/// A protection that a host may lack. The jail works without it, and says so.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Protection {
+    /// The kernel's Landlock module, a second lock on files and TCP behind seccomp.
+    Landlock,
+}
+
+impl fmt::Display for Protection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Landlock => "Landlock",
+        })
+    }
+}
+
+/// A step of jailing failed, so the caller must not go on to run what it meant to confine.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {step}")]
+pub struct Error {
+    step: &'static str,
+    source: Box<dyn std::error::Error + Send + Sync>,
+}
+
+impl Error {
+    fn during<E: std::error::Error + Send + Sync + 'static>(step: &'static str) -> impl FnOnce(E) -> Self {
+        move |source| Self { step, source: Box::new(source) }
+    }
+}
