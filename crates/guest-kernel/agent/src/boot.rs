@@ -1,0 +1,66 @@
+//! From the initramfs to a system that programs can run on.
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::symlink;
+
+use rustix::io::Errno;
+use rustix::mount::{MountFlags, mount, mount_move};
+use rustix::process::{Resource, Rlimit};
+
+use crate::{Doing, network};
+
+/// Every command runs in this cgroup, apart from the agent.
+pub const WORKLOAD: &str = "/sys/fs/cgroup/workload";
+
+const ROOT_DISK: &str = "/dev/vda";
+
+pub fn prepare() -> io::Result<()> {
+    mount("dev", "/dev", "devtmpfs", MountFlags::NOSUID, None).doing("mount /dev")?;
+    mount_root().doing("mount the first disk as ext4")?;
+    std::env::set_current_dir("/root")?;
+    make_dir("dev")?;
+    mount_move("/dev", "dev").doing("move /dev")?;
+    // Moved rather than only entered, since a process in a mere chroot may not create user namespaces.
+    mount_move(".", "/").doing("move the root disk into place")?;
+    rustix::process::chroot(".").doing("enter the root disk")?;
+
+    let plain = MountFlags::NOSUID | MountFlags::NODEV;
+    for (kind, path, flags, options) in [
+        ("proc", "/proc", plain | MountFlags::NOEXEC, c""),
+        ("sysfs", "/sys", plain | MountFlags::NOEXEC, c""),
+        ("cgroup2", "/sys/fs/cgroup", plain | MountFlags::NOEXEC, c"favordynmods"),
+        ("devpts", "/dev/pts", MountFlags::NOSUID | MountFlags::NOEXEC, c"gid=5,mode=620,ptmxmode=666"),
+        ("tmpfs", "/dev/shm", plain, c""),
+    ] {
+        make_dir(path)?;
+        mount(kind, path, kind, flags, options).doing(&format!("mount {path}"))?;
+    }
+    for (link, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
+        symlink(format!("/proc/self/fd{target}"), format!("/dev/{link}"))
+            .doing("link the standard streams")?;
+    }
+    for device in ["/dev/fuse", "/dev/net/tun"] {
+        rustix::fs::chmod(device, 0o666.into()).doing(&format!("open up {device}"))?;
+    }
+    make_dir(WORKLOAD)?;
+    // The soft limit is systemd's, as programs that use select() need.
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(1024), maximum: Some(1 << 19) })?;
+    network::bring_up_loopback()
+}
+
+fn mount_root() -> Result<(), Errno> {
+    // No background work on the disk's tables: it would wake an idle guest and dirty its memory.
+    let options = c"noinit_itable,no_prefetch_block_bitmaps";
+    match mount(ROOT_DISK, "/root", "ext4", MountFlags::NOATIME, options) {
+        Err(Errno::ACCESS | Errno::ROFS) => mount(ROOT_DISK, "/root", "ext4", MountFlags::RDONLY, options),
+        result => result,
+    }
+}
+
+fn make_dir(path: &str) -> io::Result<()> {
+    match fs::create_dir(path) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        result => result.doing(&format!("create {path}")),
+    }
+}

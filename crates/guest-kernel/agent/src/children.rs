@@ -1,0 +1,74 @@
+//! The table of running commands, and the reaping of every process that ends.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, PipeReader, PipeWriter, Write};
+use std::process::Command;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use guest_protocol::WindowSize;
+use rustix::process::{Pid, Signal, WaitOptions};
+use rustix::termios::Winsize;
+
+use crate::{Doing, sys};
+
+struct Child {
+    /// Gets the exit code and the signal, a byte each.
+    ended: PipeWriter,
+    terminal: Option<Arc<File>>,
+}
+
+static CHILDREN: Mutex<BTreeMap<u32, Child>> = Mutex::new(BTreeMap::new());
+
+fn table() -> MutexGuard<'static, BTreeMap<u32, Child>> {
+    CHILDREN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Returns the process's ID, and a pipe on which its end is told.
+pub fn spawn(command: &mut Command, terminal: Option<Arc<File>>) -> io::Result<(u32, PipeReader)> {
+    let (reader, ended) = io::pipe()?;
+    // Held across the spawn, so that the reaper cannot take the child before it is listed.
+    let mut children = table();
+    let pid = command.spawn()?.id();
+    children.insert(pid, Child { ended, terminal });
+    Ok((pid, reader))
+}
+
+pub fn reap_forever() -> ! {
+    loop {
+        sys::wait_for_child_signal();
+        let mut children = table();
+        while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+            if let Some(mut child) = children.remove(&pid.as_raw_pid().cast_unsigned()) {
+                let bytes = [status.exit_status(), status.terminating_signal()];
+                // Nobody listens if the host has hung up.
+                let _ = child.ended.write_all(&bytes.map(|value| value.unwrap_or(0).to_le_bytes()[0]));
+            }
+        }
+    }
+}
+
+fn not_running(pid: u32) -> io::Error {
+    io::Error::other(format!("no command with process ID {pid} is running"))
+}
+
+pub fn signal(pid: u32, number: i32) -> io::Result<()> {
+    let signal =
+        Signal::from_named_raw(number).ok_or_else(|| io::Error::other(format!("unknown signal {number}")))?;
+    let children = table();
+    let group = Pid::from_raw(pid.cast_signed()).filter(|_| children.contains_key(&pid));
+    rustix::process::kill_process_group(group.ok_or_else(|| not_running(pid))?, signal)
+        .doing("send the signal")
+}
+
+pub fn resize(pid: u32, size: WindowSize) -> io::Result<()> {
+    match &table().get(&pid).ok_or_else(|| not_running(pid))?.terminal {
+        Some(terminal) => set_size(terminal, size),
+        None => Err(io::Error::other(format!("process {pid} has no terminal"))),
+    }
+}
+
+pub fn set_size(terminal: &File, size: WindowSize) -> io::Result<()> {
+    let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
+    rustix::termios::tcsetwinsize(terminal, size).doing("set the terminal's size")
+}

@@ -1,0 +1,45 @@
+//! The guest's PID 1. It mounts the root disk, runs processes for the host, and reaps orphans.
+
+mod account;
+mod boot;
+mod children;
+mod launch;
+mod network;
+mod relay;
+mod serve;
+mod sys;
+
+use std::io;
+use std::process::ExitCode;
+
+/// Says what was being done when a call failed.
+trait Doing<T> {
+    fn doing(self, action: &str) -> io::Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+    fn doing(self, action: &str) -> io::Result<T> {
+        self.map_err(|error| {
+            let error = error.into();
+            io::Error::new(error.kind(), format!("cannot {action}: {error}"))
+        })
+    }
+}
+
+fn main() -> ExitCode {
+    if std::process::id() != 1 {
+        eprintln!("this program runs only as a guest's PID 1");
+        return ExitCode::FAILURE;
+    }
+    std::panic::set_hook(Box::new(|panic| last_words(panic)));
+    if let Err(error) = boot::prepare().and_then(|()| serve::forever()) {
+        last_words(&error);
+    }
+    // The kernel panics, which the host sees.
+    ExitCode::FAILURE
+}
+
+/// At emergency level, the only one that reaches the host when the console is off.
+fn last_words(why: &dyn std::fmt::Display) {
+    let _ = std::fs::write("/dev/kmsg", format!("<0>agent: {why}\n"));
+}

@@ -1,0 +1,241 @@
+//! The host's side. Each call takes a fresh connection to [`AGENT_PORT`](crate::AGENT_PORT), and blocks:
+//! a time-out set on the stream bounds how long a silent guest can hold it.
+
+use std::io::{self, BufReader, Write};
+use std::net::Ipv4Addr;
+use std::os::unix::net::UnixStream;
+
+use crate::wire::{self, Kind, Reply, Request, Setting};
+use crate::{Command, Status, WindowSize};
+
+/// The most that [`Command::output`] collects.
+const MAX_OUTPUT: usize = 256 << 20;
+/// The most characters of the agent's words that an error repeats.
+const MAX_QUOTE: usize = 1024;
+
+/// Why the agent did not do what was asked. The guest's text in it has its control characters escaped.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The program does not exist.
+    #[error("{0}")]
+    NotFound(String),
+    /// The program exists but cannot be executed.
+    #[error("{0}")]
+    NotExecutable(String),
+    /// The agent refused, or failed.
+    #[error("{0}")]
+    Failed(String),
+    /// The connection ended, as it does when the VM stops.
+    #[error("the connection to the guest's agent ended early")]
+    Disconnected,
+    /// The connection failed or timed out, or the agent broke the protocol.
+    #[error("cannot talk to the guest's agent")]
+    Connection(#[source] io::Error),
+    /// There was more output than [`Command::output`] collects.
+    #[error("the command wrote more than {} MiB; use spawn to stream it", MAX_OUTPUT >> 20)]
+    TooMuchOutput,
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        match error.kind() {
+            BrokenPipe | ConnectionReset | UnexpectedEof => Self::Disconnected,
+            _ => Self::Connection(error),
+        }
+    }
+}
+
+impl From<Reply> for Error {
+    fn from(reply: Reply) -> Self {
+        let quote = |text: String| {
+            let escape =
+                |c: char| if c.is_control() { c.escape_default().collect() } else { String::from(c) };
+            text.chars().take(MAX_QUOTE).map(escape).collect()
+        };
+        match reply {
+            Reply::NotFound(why) => Self::NotFound(quote(why)),
+            Reply::NotExecutable(why) => Self::NotExecutable(quote(why)),
+            Reply::Failed(why) => Self::Failed(quote(why)),
+            other => Self::Connection(io::Error::other(format!("it answered {other:?} out of turn"))),
+        }
+    }
+}
+
+fn ask(stream: &UnixStream, request: &Request) -> Result<(), Error> {
+    wire::send(stream, request)?;
+    match wire::receive(stream)? {
+        Reply::Done => Ok(()),
+        other => Err(other.into()),
+    }
+}
+
+/// Sends a signal to a running command's process group.
+pub fn signal(stream: &UnixStream, pid: u32, signal: i32) -> Result<(), Error> {
+    ask(stream, &Request::Signal { pid, signal })
+}
+
+/// Changes the size of a running command's terminal.
+pub fn resize(stream: &UnixStream, pid: u32, size: WindowSize) -> Result<(), Error> {
+    ask(stream, &Request::Resize { pid, size })
+}
+
+/// Changes to the guest as a whole, made in the order given.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Setup(Vec<Setting>);
+
+impl Setup {
+    /// Changes nothing.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    fn with(mut self, setting: Setting) -> Self {
+        self.0.push(setting);
+        self
+    }
+
+    /// Names the guest.
+    pub fn hostname(self, name: impl Into<String>) -> Self {
+        self.with(Setting::Hostname(name.into()))
+    }
+
+    /// Brings `eth0` up, with an address and a default route.
+    pub fn network(self, address: Ipv4Addr, prefix: u8, gateway: Ipv4Addr) -> Self {
+        self.with(Setting::Network { address, prefix, gateway })
+    }
+
+    /// Makes the changes. The stream can then carry another request.
+    pub fn apply(self, stream: &UnixStream) -> Result<(), Error> {
+        ask(stream, &Request::Setup(self.0))
+    }
+}
+
+impl Command {
+    /// Starts the command. It goes on running if the [`Process`] is dropped, with its output thrown away.
+    pub fn spawn(self, stream: UnixStream) -> Result<Process, Error> {
+        wire::send(&stream, &Request::Run(self))?;
+        let mut stream = BufReader::new(stream);
+        match wire::receive(&mut stream)? {
+            Reply::Started { pid } => Ok(Process { pid, stream }),
+            other => Err(other.into()),
+        }
+    }
+
+    /// Runs the command with no input, and collects up to 256 MiB of its output.
+    pub fn output(self, stream: UnixStream) -> Result<Output, Error> {
+        let mut process = self.spawn(stream)?;
+        drop(process.input()?);
+        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        while stdout.len() + stderr.len() <= MAX_OUTPUT {
+            match process.next_event()? {
+                Event::Stdout(bytes) => stdout.extend(bytes),
+                Event::Stderr(bytes) => stderr.extend(bytes),
+                Event::Exit(status) => return Ok(Output { status, stdout, stderr }),
+            }
+        }
+        Err(Error::TooMuchOutput)
+    }
+}
+
+/// All that a finished command gave.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Output {
+    /// How it ended.
+    pub status: Status,
+    /// Its standard output.
+    pub stdout: Vec<u8>,
+    /// Its standard error.
+    pub stderr: Vec<u8>,
+}
+
+/// Something that a running command did.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// It wrote to its standard output.
+    Stdout(Vec<u8>),
+    /// It wrote to its standard error.
+    Stderr(Vec<u8>),
+    /// It ended. This is the last event.
+    Exit(Status),
+}
+
+/// A command that runs in the guest. It is held up while its events are not read.
+#[derive(Debug)]
+pub struct Process {
+    pid: u32,
+    stream: BufReader<UnixStream>,
+}
+
+impl Process {
+    /// Its process ID in the guest.
+    pub fn pid(&self) -> u32 {
+        self.pid
+    }
+
+    /// Its standard input, which another thread can write to. Ask for it once.
+    pub fn input(&self) -> Result<Input, Error> {
+        Ok(Input(self.stream.get_ref().try_clone()?))
+    }
+
+    /// Waits for what it does next.
+    pub fn next_event(&mut self) -> Result<Event, Error> {
+        match wire::read_frame(&mut self.stream)? {
+            (Kind::Stdout, bytes) => Ok(Event::Stdout(bytes)),
+            (Kind::Stderr, bytes) => Ok(Event::Stderr(bytes)),
+            (Kind::Stdin, _) => Err(io::Error::other("it sent input to the host").into()),
+            (Kind::Message, payload) => match wire::decode(&payload)? {
+                Reply::Exited(status) => Ok(Event::Exit(status)),
+                other => Err(other.into()),
+            },
+        }
+    }
+}
+
+/// A command's standard input. Dropping it ends the input.
+#[derive(Debug)]
+pub struct Input(UnixStream);
+
+impl Write for Input {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let chunk = &bytes[..bytes.len().min(wire::CHUNK)];
+        if !chunk.is_empty() {
+            wire::write_frame(&self.0, Kind::Stdin, chunk)?;
+        }
+        Ok(chunk.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Drop for Input {
+    fn drop(&mut self) {
+        // A command that has already ended needs no notice.
+        let _ = wire::write_frame(&self.0, Kind::Stdin, &[]);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_agents_words_cannot_drive_a_terminal() {
+        let (ours, agent) = UnixStream::pair().unwrap();
+        wire::send(&agent, &Reply::Failed("é\x1b[2J\n".into())).unwrap();
+        assert_eq!(Command::new("x").spawn(ours).unwrap_err().to_string(), "é\\u{1b}[2J\\n");
+    }
+
+    #[test]
+    fn a_connection_that_ends_before_the_exit_is_an_error() {
+        let (ours, agent) = UnixStream::pair().unwrap();
+        wire::send(&agent, &Reply::Started { pid: 2 }).unwrap();
+        agent.shutdown(std::net::Shutdown::Write).unwrap();
+        assert!(matches!(Command::new("x").output(ours), Err(Error::Disconnected)));
+    }
+}

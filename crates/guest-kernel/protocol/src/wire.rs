@@ -1,0 +1,147 @@
+//! The wire format, shared with the agent. Not part of the public API.
+//!
+//! A frame is a version byte, a kind byte, a little-endian `u32` length and a payload. Messages are
+//! postcard. Stored snapshots hold running agents, so a released message never changes: add a variant
+//! at the end of its enum instead.
+
+use std::io::{self, IoSlice, Read, Write};
+use std::net::Ipv4Addr;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{Command, Status, WindowSize};
+
+const VERSION: u8 = 1;
+const HEADER: usize = 6;
+/// The largest payload: twice what Linux takes as arguments and environment by default.
+pub const MAX_PAYLOAD: usize = 4 << 20;
+/// How much of a stream either side puts in one frame.
+pub const CHUNK: usize = 64 * 1024 - HEADER;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Message = 0,
+    /// An empty payload is the end of the input.
+    Stdin = 1,
+    Stdout = 2,
+    Stderr = 3,
+}
+
+/// One connection carries any number of requests, up to a `Run`, which keeps it for the process's streams.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    Setup(Vec<Setting>),
+    Run(Command),
+    Signal { pid: u32, signal: i32 },
+    Resize { pid: u32, size: WindowSize },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Setting {
+    Hostname(String),
+    Network { address: Ipv4Addr, prefix: u8, gateway: Ipv4Addr },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Failed(String),
+    Started { pid: u32 },
+    NotFound(String),
+    NotExecutable(String),
+    Exited(Status),
+}
+
+fn invalid(why: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, why)
+}
+
+fn checked_length(length: usize) -> io::Result<u32> {
+    let fits = u32::try_from(length).ok().filter(|_| length <= MAX_PAYLOAD);
+    fits.ok_or_else(|| invalid(format!("a message of {length} bytes is over the limit of {MAX_PAYLOAD}")))
+}
+
+pub fn write_frame(mut stream: impl Write, kind: Kind, payload: &[u8]) -> io::Result<()> {
+    let [a, b, c, d] = checked_length(payload.len())?.to_le_bytes();
+    let header = [VERSION, kind as u8, a, b, c, d];
+    let mut rest = &mut [IoSlice::new(&header), IoSlice::new(payload)][..];
+    while !rest.is_empty() {
+        match stream.write_vectored(rest) {
+            Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+            Ok(written) => IoSlice::advance_slices(&mut rest, written),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}
+
+pub fn read_frame(mut stream: impl Read) -> io::Result<(Kind, Vec<u8>)> {
+    let mut header = [0; HEADER];
+    stream.read_exact(&mut header)?;
+    let [version, kind, length @ ..] = header;
+    if version != VERSION {
+        return Err(invalid(format!("the peer speaks protocol version {version}, and we speak {VERSION}")));
+    }
+    let kinds = [Kind::Message, Kind::Stdin, Kind::Stdout, Kind::Stderr];
+    let kind =
+        *kinds.get(usize::from(kind)).ok_or_else(|| invalid(format!("unknown kind of frame {kind}")))?;
+    let mut payload = vec![0; checked_length(u32::from_le_bytes(length) as usize)? as usize];
+    stream.read_exact(&mut payload)?;
+    Ok((kind, payload))
+}
+
+pub fn send(stream: impl Write, message: &impl Serialize) -> io::Result<()> {
+    write_frame(stream, Kind::Message, &postcard::to_stdvec(message).map_err(io::Error::other)?)
+}
+
+pub fn receive<T: DeserializeOwned>(stream: impl Read) -> io::Result<T> {
+    match read_frame(stream)? {
+        (Kind::Message, payload) => decode(&payload),
+        (kind, _) => Err(invalid(format!("expected a message, not {kind:?} data"))),
+    }
+}
+
+pub fn decode<T: DeserializeOwned>(payload: &[u8]) -> io::Result<T> {
+    postcard::from_bytes(payload).map_err(|error| invalid(format!("malformed message: {error}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn a_huge_length_is_refused_before_it_is_allocated() {
+        let error = read_frame(&[VERSION, 2, 0xff, 0xff, 0xff, 0xff][..]).unwrap_err();
+        assert!(error.to_string().contains("over the limit"), "{error}");
+    }
+
+    #[test]
+    fn another_version_is_refused_by_number() {
+        assert!(read_frame(&[9, 0, 0, 0, 0, 0][..]).unwrap_err().to_string().contains("version 9"));
+    }
+
+    #[test]
+    fn version_1_keeps_its_bytes() {
+        let mut bytes = Vec::new();
+        send(&mut bytes, &Request::Run(Command::new("a").env("K", "v").user("u"))).unwrap();
+        assert_eq!(bytes, b"\x01\x00\x0e\0\0\0\x01\x01\x01a\x01\x01K\x01v\x01\x01u\0\0");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+        })]
+        #[test]
+        fn any_payload_survives_framing_and_none_panics_the_decoder(payload: Vec<u8>) {
+            let mut bytes = Vec::new();
+            write_frame(&mut bytes, Kind::Message, &payload).unwrap();
+            let _ = (receive::<Reply>(&bytes[..]), receive::<Request>(&bytes[..]));
+            prop_assert_eq!(read_frame(&bytes[..]).unwrap(), (Kind::Message, payload));
+        }
+    }
+}

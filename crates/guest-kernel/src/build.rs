@@ -1,0 +1,180 @@
+//! Builds the kernel from our config, once.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use crate::source::{self, CHECKSUM_VARIABLE, TARBALL_VARIABLE};
+
+const CONFIG: &str = include_str!("../linux.config");
+
+/// All that would otherwise differ between two builds of one source with one compiler.
+const FIXED_ENVIRONMENT: [(&str, &str); 5] = [
+    ("KBUILD_BUILD_TIMESTAMP", "Thu Jan  1 00:00:00 UTC 1970"),
+    ("KBUILD_BUILD_USER", "sandboxd"),
+    ("KBUILD_BUILD_HOST", "sandboxd"),
+    ("KBUILD_BUILD_VERSION", "1"),
+    ("LC_ALL", "C"),
+];
+
+/// Roughly how many files the config compiles, for the progress shown.
+const OBJECTS: usize = 980;
+
+/// Debian's packages for the build, each with a file that shows it is there.
+const PACKAGES: [(&str, &str); 7] = [
+    ("bc", "/usr/bin/bc"),
+    ("bison", "/usr/bin/bison"),
+    ("flex", "/usr/bin/flex"),
+    ("gcc", "/usr/bin/gcc"),
+    ("libelf-dev", "/usr/include/gelf.h"),
+    ("make", "/usr/bin/make"),
+    ("xz-utils", "/usr/bin/xz"),
+];
+
+/// Why the kernel could not be built.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each message says it")]
+pub enum BuildError {
+    #[error("building the guest kernel needs more packages: sudo apt-get install {}", .0.join(" "))]
+    MissingPackages(Vec<&'static str>),
+    #[error(
+        "cannot get the source of Linux 6.12; run `sudo apt-get update`, or set {TARBALL_VARIABLE} to a \
+         tarball of it and {CHECKSUM_VARIABLE} to its checksum"
+    )]
+    NoSource(#[source] Box<BuildError>),
+    #[error("{} has the SHA-256 {actual}, but {CHECKSUM_VARIABLE} is {expected:?}", tarball.display())]
+    Checksum { tarball: PathBuf, expected: String, actual: String },
+    #[error("this kernel source does not take {0}; use a recent release of Linux 6.12")]
+    Config(String),
+    #[error("{program} failed with {last_line:?}; all its output is in {}", log.display())]
+    Step { program: String, last_line: String, log: PathBuf },
+    #[error("cannot use {}", path.display())]
+    File { path: PathBuf, source: io::Error },
+}
+
+pub(crate) fn file_error(path: &Path) -> impl FnOnce(io::Error) -> BuildError {
+    move |source| BuildError::File { path: path.to_owned(), source }
+}
+
+/// The Debian packages that building the kernel needs and this host lacks.
+pub fn missing_packages() -> Vec<&'static str> {
+    PACKAGES.into_iter().filter(|(_, file)| !Path::new(file).exists()).map(|(package, _)| package).collect()
+}
+
+/// Returns the path of our `vmlinux` under `cache_dir`, and builds it first if it is not there.
+///
+/// A build runs other programs for some minutes, and tells `progress` how far it is. Finding a built
+/// kernel runs none. Any number of processes may call this at once.
+pub fn kernel(cache_dir: &Path, progress: &dyn Fn(&str)) -> Result<PathBuf, BuildError> {
+    let recipe =
+        format!("{:?}{FIXED_ENVIRONMENT:?}{:?}", settings().collect::<Vec<_>>(), source::pinned_checksum());
+    let dir = cache_dir.join("kernel").join(&blake3::hash(recipe.as_bytes()).to_hex()[..16]);
+    let dir = std::path::absolute(&dir).map_err(file_error(&dir))?;
+    let vmlinux = dir.join("vmlinux");
+    if vmlinux.exists() {
+        return Ok(vmlinux);
+    }
+    if let missing @ [_, ..] = &missing_packages()[..] {
+        return Err(BuildError::MissingPackages(missing.to_vec()));
+    }
+    let lock =
+        fs::create_dir_all(&dir).and_then(|()| File::create(dir.join("lock"))).map_err(file_error(&dir))?;
+    if lock.try_lock().is_err() {
+        progress("waiting for another process that builds it");
+        lock.lock().map_err(file_error(&dir))?;
+    }
+    if !vmlinux.exists() {
+        build(&dir, &vmlinux, progress)?;
+    }
+    Ok(vmlinux)
+}
+
+fn settings() -> impl Iterator<Item = &'static str> {
+    CONFIG.lines().filter(|line| line.starts_with("CONFIG_"))
+}
+
+fn build(dir: &Path, vmlinux: &Path, progress: &dyn Fn(&str)) -> Result<(), BuildError> {
+    let log = Log::create(dir.join("build.log"))?;
+    // Kbuild refuses a path with a space or a colon. Under `dir`, an interrupted build's files get cleared.
+    let parent =
+        if dir.to_string_lossy().contains([' ', ':']) { std::env::temp_dir() } else { dir.join("work") };
+    let _ = fs::remove_dir_all(dir.join("work"));
+    let work = fs::create_dir_all(&parent)
+        .and_then(|()| tempfile::tempdir_in(&parent))
+        .map_err(file_error(&parent))?;
+    let tree = work.path();
+    let (tarball, checksum) = source::obtain(tree, &log, progress)?;
+    progress("unpacking the source");
+    let mut tar = Command::new("tar");
+    log.run(
+        tar.args(["--strip-components=1", "--no-same-owner", "-xf"]).arg(tarball).arg("-C").arg(tree),
+        &mut |_| (),
+    )?;
+
+    let make = || {
+        let mut make = Command::new("make");
+        make.current_dir(tree).env_clear().env("PATH", "/usr/bin:/bin").envs(FIXED_ENVIRONMENT);
+        make
+    };
+    progress("configuring");
+    fs::write(tree.join("wanted.config"), CONFIG).map_err(file_error(tree))?;
+    log.run(make().args(["KCONFIG_ALLCONFIG=wanted.config", "allnoconfig"]), &mut |_| ())?;
+    let taken = fs::read_to_string(tree.join(".config")).map_err(file_error(tree))?;
+    if let Some(refused) = settings().find(|&setting| !taken.lines().any(|line| line == setting)) {
+        return Err(BuildError::Config(refused.to_owned()));
+    }
+
+    let jobs = std::thread::available_parallelism().map_or(1, usize::from);
+    let mut compiled = 0;
+    log.run(make().arg(format!("-j{jobs}")).arg("vmlinux"), &mut |line| {
+        if line.starts_with("  CC ") {
+            compiled += 1;
+            progress(&format!("compiling, {}%", (compiled * 20 / OBJECTS).min(19) * 5));
+        }
+    })?;
+
+    let partial = dir.join("vmlinux.partial");
+    let publish = || {
+        fs::write(dir.join("source.sha256"), checksum + "\n")?;
+        fs::write(dir.join("config"), taken)?;
+        fs::copy(tree.join("vmlinux"), &partial)?;
+        File::open(&partial)?.sync_all()?;
+        fs::rename(&partial, vmlinux)
+    };
+    publish().map_err(file_error(dir))
+}
+
+/// Where the build's programs write.
+pub(crate) struct Log {
+    path: PathBuf,
+    file: File,
+}
+
+impl Log {
+    fn create(path: PathBuf) -> Result<Self, BuildError> {
+        let file = File::create(&path).map_err(file_error(&path))?;
+        Ok(Self { path, file })
+    }
+
+    pub(crate) fn run(&self, command: &mut Command, on_line: &mut dyn FnMut(&str)) -> Result<(), BuildError> {
+        let program = command.get_program().to_string_lossy().into_owned();
+        let mut run = || {
+            let mut child =
+                command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(self.file.try_clone()?).spawn()?;
+            for line in child.stdout.take().into_iter().flat_map(|output| BufReader::new(output).lines()) {
+                let line = line?;
+                writeln!(&self.file, "{line}")?;
+                on_line(&line);
+            }
+            child.wait()
+        };
+        if run().map_err(file_error(program.as_ref()))?.success() {
+            return Ok(());
+        }
+        let last_line =
+            fs::read_to_string(&self.path).unwrap_or_default().lines().last().unwrap_or_default().to_owned();
+        Err(BuildError::Step { program, last_line, log: self.path.clone() })
+    }
+}

@@ -1,0 +1,27 @@
+//! The guest's side of a sandbox: our Linux kernel, the agent that is its PID 1, and a client for the agent.
+//!
+//! Boot [`kernel`] with [`INITRD`] and [`CMDLINE`], and an ext4 file system as the first disk. The agent
+//! connects to the host's [`READY_PORT`], and then runs a [`Command`] on each connection to [`AGENT_PORT`].
+//!
+//! ```no_run
+//! let vmlinux = guest_kernel::kernel("/var/cache/example".as_ref(), &|step| eprintln!("{step}"))?;
+//! # Ok::<(), guest_kernel::BuildError>(())
+//! ```
+
+mod build;
+mod source;
+
+pub use build::{BuildError, kernel, missing_packages};
+pub use guest_protocol::{
+    AGENT_PORT, Command, Error, Event, Input, Output, Process, READY_PORT, Setup, Status, WindowSize, resize,
+    signal,
+};
+
+/// An initramfs that holds the agent.
+pub static INITRD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/initrd.cpio"));
+
+/// The kernel parameters that go with our kernel, on any VMM.
+///
+/// Expedited RCU keeps the boot from idling through grace periods. The TSC is KVM's, so the checks of
+/// it, which wake an idle guest, are off.
+pub const CMDLINE: &str = "rcupdate.rcu_expedited=1 tsc=reliable no_timer_check";

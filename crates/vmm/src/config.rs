@@ -1,0 +1,180 @@
+//! The description of a VM to boot.
+
+use std::borrow::Cow;
+use std::ops::RangeInclusive;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+
+use devices::NetBackend;
+
+use crate::error::Doing;
+use crate::{Disk, Error};
+
+const VCPUS: RangeInclusive<u32> = 1..=32;
+const MEMORY_MIB: RangeInclusive<u32> = 64..=256 * 1024;
+/// What the other devices leave of the interrupt lines.
+const MAX_DISKS: usize = 7;
+/// From IPv4's minimum to what virtio-net can state.
+const MTU: RangeInclusive<u16> = 68..=u16::MAX;
+
+/// The description of a VM to boot. Nothing is opened or checked before [`Vm::boot`](crate::Vm::boot).
+#[derive(Debug)]
+#[must_use]
+pub struct Config {
+    pub(crate) kernel: PathBuf,
+    pub(crate) initrd: Cow<'static, [u8]>,
+    pub(crate) cmdline: String,
+    pub(crate) vcpus: u32,
+    pub(crate) memory_mib: u32,
+    pub(crate) disks: Vec<Disk>,
+    pub(crate) net: Option<Net>,
+    pub(crate) listeners: Vec<u32>,
+    pub(crate) console: bool,
+    pub(crate) jail: bool,
+}
+
+impl Config {
+    /// A jailed VM with 1 vCPU, 128 MiB, vsock and an entropy device, that boots this uncompressed
+    /// (`vmlinux`) kernel.
+    pub fn new(kernel: impl Into<PathBuf>) -> Self {
+        Self {
+            kernel: kernel.into(),
+            initrd: Cow::Borrowed(&[]),
+            cmdline: String::new(),
+            vcpus: 1,
+            memory_mib: 128,
+            disks: Vec::new(),
+            net: None,
+            listeners: Vec::new(),
+            console: false,
+            jail: true,
+        }
+    }
+
+    /// The initial RAM disk's bytes.
+    pub fn initrd(mut self, bytes: impl Into<Cow<'static, [u8]>>) -> Self {
+        self.initrd = bytes.into();
+        self
+    }
+
+    /// Adds to the kernel's command line, after the VMM's own parameters. All of it must fit 2047 bytes.
+    pub fn cmdline(mut self, parameters: &str) -> Self {
+        self.cmdline.push(' ');
+        self.cmdline.push_str(parameters.trim());
+        self
+    }
+
+    /// From 1 to 32.
+    pub fn vcpus(mut self, count: u32) -> Self {
+        self.vcpus = count;
+        self
+    }
+
+    /// From 64 MiB to 256 GiB. The host supplies a page when the guest first touches it.
+    pub fn memory_mib(mut self, mib: u32) -> Self {
+        self.memory_mib = mib;
+        self
+    }
+
+    /// Adds a disk, of at most 7. The first is `/dev/vda`.
+    pub fn disk(mut self, disk: Disk) -> Self {
+        self.disks.push(disk);
+        self
+    }
+
+    /// Gives the guest its network card.
+    pub fn net(mut self, net: Net) -> Self {
+        self.net = Some(net);
+        self
+    }
+
+    /// Lets the guest connect to this vsock port of the host, for [`Vm::accept`](crate::Vm::accept).
+    pub fn listen(mut self, port: u32) -> Self {
+        if !self.listeners.contains(&port) {
+            self.listeners.push(port);
+        }
+        self
+    }
+
+    /// Sends the whole boot log and `/dev/console` to the serial port, which slows the boot.
+    /// When off, as by default, the port gets only the kernel's emergencies.
+    pub fn console(mut self, on: bool) -> Self {
+        self.console = on;
+        self
+    }
+
+    /// Turns the thread jail off, for debugging. It is on by default.
+    pub fn jail(mut self, on: bool) -> Self {
+        self.jail = on;
+        self
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        within("the number of vCPUs", self.vcpus, &VCPUS)?;
+        within("the memory size in MiB", self.memory_mib, &MEMORY_MIB)?;
+        within("the number of disks", self.disks.len(), &(0..=MAX_DISKS))
+    }
+}
+
+fn within<T: PartialOrd + std::fmt::Display>(
+    what: &str,
+    value: T,
+    range: &RangeInclusive<T>,
+) -> Result<(), Error> {
+    if range.contains(&value) {
+        return Ok(());
+    }
+    Err(Error::Config(format!("{what} must be from {} to {}, not {value}", range.start(), range.end())))
+}
+
+/// The guest's network card, and where its frames go.
+#[derive(Debug)]
+#[must_use]
+pub struct Net {
+    link: Link,
+    mac: [u8; 6],
+    mtu: Option<u16>,
+}
+
+#[derive(Debug)]
+enum Link {
+    Tap(String),
+    Frames(OwnedFd),
+}
+
+impl Net {
+    /// The host's TAP interface of this name. Making it, if it does not exist, needs `CAP_NET_ADMIN`.
+    pub fn tap(name: impl Into<String>) -> Self {
+        Self::on(Link::Tap(name.into()))
+    }
+
+    /// A Unix `SOCK_SEQPACKET` or `SOCK_DGRAM` socket that carries one Ethernet frame per message.
+    pub fn frames(socket: impl Into<OwnedFd>) -> Self {
+        Self::on(Link::Frames(socket.into()))
+    }
+
+    fn on(link: Link) -> Self {
+        Self { link, mac: [0x02, 0x73, 0x62, 0x78, 0x00, 0x02], mtu: None }
+    }
+
+    /// The guest's MAC address. All guests have the same by default, so set it on a shared bridge.
+    pub fn mac(mut self, mac: [u8; 6]) -> Self {
+        self.mac = mac;
+        self
+    }
+
+    /// The MTU to tell the guest, from 68 to 65535. It assumes 1500 otherwise.
+    pub fn mtu(mut self, mtu: u16) -> Self {
+        self.mtu = Some(mtu);
+        self
+    }
+
+    pub(crate) fn open(self) -> Result<devices::Net, Error> {
+        self.mtu.map_or(Ok(()), |mtu| within("the MTU", mtu, &MTU))?;
+        let backend = match self.link {
+            Link::Tap(name) => NetBackend::tap(&name).doing(&format!("open the TAP interface {name:?}"))?,
+            Link::Frames(socket) => NetBackend::frames(socket).doing("use the frame socket")?,
+        };
+        Ok(devices::Net::new(backend, self.mac, self.mtu))
+    }
+}

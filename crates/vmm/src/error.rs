@@ -1,0 +1,60 @@
+//! Why a VM could not be made or reached.
+
+use std::io;
+use std::path::PathBuf;
+
+/// Why a VM could not be made or reached. A VM that stops is no error: see [`Exit`](crate::Exit).
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting is out of range or does not fit with another.
+    #[error("{0}")]
+    Config(String),
+    /// The kernel cannot be booted.
+    #[error("cannot boot the kernel {}: {reason}", path.display())]
+    #[non_exhaustive]
+    Kernel {
+        /// The kernel's file.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// A disk cannot be used.
+    #[error("cannot use {} for a disk", path.display())]
+    #[non_exhaustive]
+    Disk {
+        /// The image, or the scratch folder.
+        path: PathBuf,
+        /// What is wrong with it.
+        source: io::Error,
+    },
+    /// The host refused something.
+    #[error("cannot {action}")]
+    #[non_exhaustive]
+    Host {
+        /// What was tried.
+        action: String,
+        /// The host's answer.
+        source: io::Error,
+    },
+    /// A thread could not be jailed, so no guest code ran.
+    #[error("cannot jail the VM's threads")]
+    Jail(#[source] Box<dyn std::error::Error + Send + Sync>),
+    /// The VM is no longer running.
+    #[error("the VM has stopped: {0}")]
+    Stopped(crate::Exit),
+    /// The guest did not answer in time.
+    #[error("the guest did not connect to vsock port {0} in time")]
+    Timeout(u32),
+}
+
+/// Names the action behind an error from the host.
+pub(crate) trait Doing<T> {
+    fn doing(self, action: &str) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+    fn doing(self, action: &str) -> Result<T, Error> {
+        self.map_err(|source| Error::Host { action: action.to_owned(), source: source.into() })
+    }
+}

@@ -1,0 +1,78 @@
+//! Creates the interrupt controller and the vCPUs, with the first one in long mode at the kernel's entry.
+
+use std::io;
+
+use devices::GuestRam;
+use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, Msrs, kvm_dtable, kvm_msr_entry, kvm_regs, kvm_segment};
+use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryError};
+
+use super::{GDT, KVM_TSS, PAGE_TABLES, ZERO_PAGE, cpuid};
+use crate::Error;
+use crate::error::Doing;
+
+/// How much the boot page tables map: one directory of 2 MiB pages.
+pub(super) const IDENTITY_MAPPED: u64 = 1 << 30;
+
+const PRESENT_WRITABLE: u64 = 0b11;
+const LARGE_PAGE: u64 = 1 << 7;
+const CR0_PE_ET_NE_PG: u64 = 1 | 1 << 4 | 1 << 5 | 1 << 31;
+const CR4_PAE: u64 = 1 << 5;
+const EFER_LME_LMA: u64 = 1 << 8 | 1 << 10;
+
+/// Flat code at selector 0x10 and data at 0x18, as the boot protocol demands.
+const DESCRIPTORS: [u64; 4] = [0, 0, 0x00af_9b00_0000_ffff, 0x00cf_9300_0000_ffff];
+
+/// What firmware would have set: fast string instructions, and write-back caching by default.
+const FIRMWARE_MSRS: [(u32, u64); 2] = [(0x1a0, 1), (0x2ff, 1 << 11 | 6)];
+
+pub(super) fn write_tables(ram: &GuestRam) -> Result<(), GuestMemoryError> {
+    ram.write_obj(DESCRIPTORS, GuestAddress(GDT))?;
+    let [top, middle, directory] = [0, 1, 2].map(|page| PAGE_TABLES + page * 4096);
+    ram.write_obj(middle | PRESENT_WRITABLE, GuestAddress(top))?;
+    ram.write_obj(directory | PRESENT_WRITABLE, GuestAddress(middle))?;
+    let pages = (0..IDENTITY_MAPPED).step_by(2 << 20);
+    let entries: Vec<u8> =
+        pages.flat_map(|page| (page | LARGE_PAGE | PRESENT_WRITABLE).to_le_bytes()).collect();
+    ram.write_slice(&entries, GuestAddress(directory))
+}
+
+/// There is no PIT: the guest has kvmclock and the TSC-deadline timer, so it calibrates nothing.
+pub(crate) fn create_vcpus(kvm: &Kvm, vm: &VmFd, count: u32, entry: u64) -> Result<Vec<VcpuFd>, Error> {
+    vm.set_tss_address(KVM_TSS).doing("place KVM's task state segment")?;
+    vm.create_irq_chip().doing("create the interrupt controller")?;
+    let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).doing("read KVM's CPU features")?;
+    let msrs = FIRMWARE_MSRS.map(|(index, data)| kvm_msr_entry { index, data, ..Default::default() });
+    let msrs = Msrs::from_entries(&msrs).map_err(io::Error::other).doing("list the vCPUs' MSRs")?;
+    let create = |index: u32| {
+        let vcpu = vm.create_vcpu(index.into()).doing("create a vCPU")?;
+        let table = CpuId::from_entries(&cpuid::for_vcpu(supported.as_slice(), index, count));
+        vcpu.set_cpuid2(&table.map_err(io::Error::other).doing("list the CPU features")?)
+            .doing("set a vCPU's features")?;
+        vcpu.set_msrs(&msrs).doing("set a vCPU's MSRs")?;
+        // The others wait for the first to start them.
+        if index == 0 {
+            enter_long_mode(&vcpu, entry).doing("set the first vCPU's registers")?;
+        }
+        Ok(vcpu)
+    };
+    (0..count).map(create).collect()
+}
+
+fn enter_long_mode(vcpu: &VcpuFd, entry: u64) -> Result<(), kvm_ioctls::Error> {
+    let flat = kvm_segment { limit: u32::MAX, present: 1, s: 1, g: 1, ..Default::default() };
+    let data = kvm_segment { selector: 0x18, type_: 0b0011, db: 1, ..flat };
+    let mut special = vcpu.get_sregs()?;
+    special.cs = kvm_segment { selector: 0x10, type_: 0b1011, l: 1, ..flat };
+    [special.ds, special.es, special.fs, special.gs, special.ss] = [data; 5];
+    // Intel enters long mode only with a busy 64-bit TSS.
+    special.tr = kvm_segment { limit: 0xffff, type_: 0b1011, present: 1, ..Default::default() };
+    special.gdt = kvm_dtable { base: GDT, limit: 31, ..Default::default() };
+    special.idt = kvm_dtable::default();
+    special.cr0 = CR0_PE_ET_NE_PG;
+    special.cr3 = PAGE_TABLES;
+    special.cr4 = CR4_PAE;
+    special.efer = EFER_LME_LMA;
+    vcpu.set_sregs(&special)?;
+    vcpu.set_regs(&kvm_regs { rip: entry, rsi: ZERO_PAGE, rsp: ZERO_PAGE, rflags: 2, ..Default::default() })
+}
