@@ -27,7 +27,8 @@ mod outside;
 mod probe;
 mod qemu;
 mod spawn;
-mod terminal;
+#[doc(hidden)]
+pub mod terminal;
 mod tools;
 mod wire;
 

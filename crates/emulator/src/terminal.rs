@@ -10,11 +10,11 @@ use rustix::termios::{self, InputModes, OptionalActions, Termios, Winsize};
 use crate::wire::WindowSize;
 
 /// Keeps stdin in raw mode, so that every key reaches the inner PTY, until dropped.
-pub(crate) struct RawMode(Termios);
+pub struct RawMode(Termios);
 
 impl RawMode {
     /// Returns `None` if stdin is not a terminal.
-    pub(crate) fn enter() -> io::Result<Option<Self>> {
+    pub fn enter() -> io::Result<Option<Self>> {
         let Ok(saved) = termios::tcgetattr(stdin()) else { return Ok(None) };
         let mut raw = saved.clone();
         raw.make_raw();
@@ -30,7 +30,7 @@ impl Drop for RawMode {
     }
 }
 
-pub(crate) fn window_size() -> WindowSize {
+pub fn window_size() -> WindowSize {
     let size = termios::tcgetwinsize(stdout()).or_else(|_| termios::tcgetwinsize(stdin()));
     size.map_or(WindowSize { rows: 24, columns: 80 }, |size| WindowSize {
         rows: size.ws_row,
@@ -39,7 +39,7 @@ pub(crate) fn window_size() -> WindowSize {
 }
 
 /// Whether `fd` is our terminal and we are a background job, which a read would stop with SIGTTIN.
-pub(crate) fn would_stop_reader(fd: BorrowedFd) -> bool {
+pub fn would_stop_reader(fd: BorrowedFd) -> bool {
     termios::tcgetsid(fd).is_ok_and(|session| rustix::process::getsid(None) == Ok(session))
         && termios::tcgetpgrp(fd).is_ok_and(|group| group != rustix::process::getpgrp())
 }

@@ -73,9 +73,9 @@ pub(crate) struct Identity {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct WindowSize {
-    pub(crate) rows: u16,
-    pub(crate) columns: u16,
+pub struct WindowSize {
+    pub rows: u16,
+    pub columns: u16,
 }
 
 /// The frame and its payload, each behind its length.

@@ -63,16 +63,19 @@ pub fn missing_packages() -> Vec<&'static str> {
     PACKAGES.into_iter().filter(|(_, file)| !Path::new(file).exists()).map(|(package, _)| package).collect()
 }
 
+/// Where [`kernel`] keeps our `vmlinux`, whether or not it is built yet.
+pub fn kernel_path(cache_dir: &Path) -> PathBuf {
+    let recipe = format!("{:?}{FIXED_ENVIRONMENT:?}{:?}", settings().collect::<Vec<_>>(), source::pinned_checksum());
+    cache_dir.join("kernel").join(&blake3::hash(recipe.as_bytes()).to_hex()[..16]).join("vmlinux")
+}
+
 /// Returns the path of our `vmlinux` under `cache_dir`, and builds it first if it is not there.
 ///
 /// A build runs other programs for some minutes, and tells `progress` how far it is. Finding a built
 /// kernel runs none. Any number of processes may call this at once.
 pub fn kernel(cache_dir: &Path, progress: &dyn Fn(&str)) -> Result<PathBuf, BuildError> {
-    let recipe =
-        format!("{:?}{FIXED_ENVIRONMENT:?}{:?}", settings().collect::<Vec<_>>(), source::pinned_checksum());
-    let dir = cache_dir.join("kernel").join(&blake3::hash(recipe.as_bytes()).to_hex()[..16]);
-    let dir = std::path::absolute(&dir).map_err(file_error(&dir))?;
-    let vmlinux = dir.join("vmlinux");
+    let vmlinux = std::path::absolute(kernel_path(cache_dir)).map_err(file_error(cache_dir))?;
+    let dir = vmlinux.with_file_name("");
     if vmlinux.exists() {
         return Ok(vmlinux);
     }

@@ -11,7 +11,7 @@
 mod build;
 mod source;
 
-pub use build::{BuildError, kernel, missing_packages};
+pub use build::{BuildError, kernel, kernel_path, missing_packages};
 pub use guest_protocol::{
     AGENT_PORT, Command, Error, Event, Input, Output, Process, READY_PORT, Setup, Status, WindowSize, resize,
     signal,

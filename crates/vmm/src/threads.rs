@@ -14,7 +14,6 @@ const STACK_SIZE: usize = 512 * 1024;
 
 const KVM_RUN: u32 = 0xae80;
 const TUNSETOFFLOAD: u32 = 0x4004_54d0;
-const FIONBIO: u32 = 0x5421;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Kind {
@@ -39,7 +38,6 @@ impl Kind {
                 .calls(&[libc::SYS_recvfrom, libc::SYS_recvmsg, libc::SYS_sendmsg, libc::SYS_sendto])
                 .call(libc::SYS_shutdown)
                 .call_with(libc::SYS_socketpair, &[(0, libc::AF_UNIX.cast_unsigned())])
-                .ioctl(FIONBIO)
                 .ioctl(TUNSETOFFLOAD),
         }
     }

@@ -20,7 +20,9 @@ pub fn forever() -> io::Result<()> {
     let listener = sys::listen_on_vsock(AGENT_PORT).doing("listen on vsock")?;
     spawn(|| children::reap_forever())?;
     // A host that does not listen has its own way to know.
-    let _ = sys::connect_to_host(READY_PORT);
+    if let Ok(connection) = sys::connect_to_host(READY_PORT) {
+        spawn(move || drop(answer(connection.into())))?;
+    }
     loop {
         let accepted = sys::accept_from_host(&listener).and_then(|connection| {
             // Whatever ends a connection, the host sees it close.

@@ -20,4 +20,5 @@ pub use command::{Command, Status, WindowSize};
 /// The guest's vsock port on which the agent serves.
 pub const AGENT_PORT: u32 = 1024;
 /// The host's vsock port that the agent connects to, once, when it starts to serve.
+/// That connection takes requests like any other.
 pub const READY_PORT: u32 = 1025;

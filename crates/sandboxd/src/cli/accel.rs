@@ -1,0 +1,84 @@
+//! Chooses between this host's KVM and the emulated host.
+
+use emulator::{Host, Kvm};
+
+use super::{Failure, Progress, say};
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub(super) enum Accel {
+    /// KVM if it works here, else the emulated host
+    Auto,
+    /// This host's KVM, or an error
+    Kvm,
+    /// A slow emulated KVM host, which works anywhere
+    Emulated,
+}
+
+pub(super) const NO_PERMISSION: &str =
+    "this user may not open /dev/kvm; run `sudo usermod -aG kvm $USER` and log in again";
+
+/// Why KVM cannot be used, unless it can.
+pub(super) fn obstacle(kvm: Kvm) -> Option<String> {
+    match kvm {
+        Kvm::Usable => None,
+        Kvm::Missing => Some("there is no /dev/kvm".into()),
+        Kvm::NoPermission => Some(NO_PERMISSION.into()),
+        Kvm::Unusable(why) => Some(why),
+    }
+}
+
+#[derive(Debug, PartialEq)]
+enum Choice {
+    Here,
+    Emulate { because: Option<String> },
+}
+
+fn choose(accel: Accel, kvm: Kvm) -> Result<Choice, String> {
+    match (accel, kvm) {
+        (Accel::Emulated, _) => Ok(Choice::Emulate { because: None }),
+        (_, Kvm::NoPermission) => Err(NO_PERMISSION.into()),
+        (accel, kvm) => match obstacle(kvm) {
+            None => Ok(Choice::Here),
+            Some(why) if accel == Accel::Auto => Ok(Choice::Emulate { because: Some(why) }),
+            Some(why) => Err(format!("KVM is unusable here: {why}; `--accel emulated` works without it")),
+        },
+    }
+}
+
+/// The emulated host, ready to run this program again, or `None` to go on here.
+pub(super) fn emulated_host(accel: Accel) -> Result<Option<Host>, Failure> {
+    let inside = std::env::var_os("SANDBOXD_EMULATED").is_some();
+    let Choice::Emulate { because } = choose(if inside { Accel::Kvm } else { accel }, emulator::probe_kvm())? else {
+        return Ok(None);
+    };
+    if let Some(why) = because {
+        say(&format!("using a slow emulated host, as KVM is unusable here: {why}"));
+    }
+    let progress = Progress::new();
+    let host = Host::new(emulator::default_cache_dir()).on_progress(progress.reporter());
+    host.prepare()?;
+    Ok(Some(host))
+}
+
+/// Runs this same command line on `host`.
+pub(super) fn run_again(host: &Host) -> Result<u8, Failure> {
+    Ok(host.run(std::env::current_exe()?, std::env::args_os().skip(1))?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn auto_falls_back_with_a_reason_but_never_hides_a_missing_permission() {
+        assert_eq!(choose(Accel::Auto, Kvm::Usable), Ok(Choice::Here));
+        assert!(matches!(choose(Accel::Auto, Kvm::Missing), Ok(Choice::Emulate { because: Some(_) })));
+        assert!(choose(Accel::Auto, Kvm::NoPermission).unwrap_err().contains("usermod"));
+    }
+
+    #[test]
+    fn an_explicit_choice_is_kept() {
+        assert!(choose(Accel::Kvm, Kvm::Unusable("x".into())).unwrap_err().contains("--accel emulated"));
+        assert_eq!(choose(Accel::Emulated, Kvm::Usable), Ok(Choice::Emulate { because: None }));
+    }
+}

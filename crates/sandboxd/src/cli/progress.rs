@@ -1,0 +1,58 @@
+//! Shows long work on stderr: a spinner on a terminal, and a line per step elsewhere.
+
+use std::io::IsTerminal;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::Cache;
+
+#[derive(Default)]
+struct Shown {
+    line: String,
+    spinner: Option<ProgressBar>,
+}
+
+/// Shows nothing until there is a step, and clears its spinner when dropped.
+pub(super) struct Progress(Arc<Mutex<Shown>>);
+
+impl Progress {
+    pub(super) fn new() -> Self {
+        Self(Arc::default())
+    }
+
+    pub(super) fn cache(&self) -> Cache {
+        Cache::default().on_progress(self.reporter())
+    }
+
+    pub(super) fn reporter(&self) -> impl Fn(&str) + Send + Sync + use<> {
+        let shown = Arc::clone(&self.0);
+        move |line| {
+            let mut shown = shown.lock().unwrap_or_else(PoisonError::into_inner);
+            if std::mem::replace(&mut shown.line, line.to_owned()) == line {
+                return;
+            }
+            if std::io::stderr().is_terminal() {
+                shown.spinner.get_or_insert_with(spinner).set_message(line.to_owned());
+            } else {
+                super::say(line);
+            }
+        }
+    }
+}
+
+fn spinner() -> ProgressBar {
+    let style = ProgressStyle::with_template("{spinner} {msg} ({elapsed})");
+    let spinner = ProgressBar::new_spinner().with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()));
+    spinner.enable_steady_tick(Duration::from_millis(200));
+    spinner
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        if let Some(spinner) = self.0.lock().unwrap_or_else(PoisonError::into_inner).spinner.take() {
+            spinner.finish_and_clear();
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! `sandboxd run`: one command in one new sandbox.
+
+use std::ffi::{OsStr, OsString};
+use std::io::IsTerminal;
+use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
+
+use super::accel::{self, Accel};
+use super::{Failure, Progress, say, session};
+use crate::{Command, Options, Sandbox};
+
+/// What the emulated host needs beside the guest's memory.
+const HOST_MEMORY_MIB: u32 = 1024;
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// A template's name, or the path of an ext4 image
+    #[arg(long, default_value = "base", value_name = "T")]
+    template: String,
+    /// Virtual CPUs, from 1 to 32
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=32))]
+    cpus: u32,
+    /// Memory, from 64 to 262144
+    #[arg(long, default_value_t = 512, value_name = "MIB", value_parser = clap::value_parser!(u32).range(64..=262_144))]
+    memory: u32,
+    /// End the command after this many seconds, with exit code 124; 0 means never
+    #[arg(long, value_name = "S", value_parser = seconds)]
+    timeout: Option<Duration>,
+    /// Set a variable; a name alone passes on our own value
+    #[arg(short, long, value_name = "K=V")]
+    env: Vec<OsString>,
+    /// Run as USER or USER:GROUP, by name or number [default: user]
+    #[arg(short, long)]
+    user: Option<String>,
+    /// Run in this folder [default: the user's home]
+    #[arg(short, long, value_name = "DIR")]
+    workdir: Option<OsString>,
+    /// Run on a terminal
+    #[arg(short, long)]
+    tty: bool,
+    /// What runs the sandbox
+    #[arg(long, env = "SANDBOXD_ACCEL", default_value = "auto", ignore_case = true)]
+    accel: Accel,
+    /// The program and its arguments; no shell reads them
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    let number = text.trim().trim_end_matches(['s', 'S']).parse().ok();
+    number.and_then(|number| Duration::try_from_secs_f64(number).ok()).ok_or("it must be a number of seconds".into())
+}
+
+impl Arguments {
+    fn command(&self) -> Result<Command, Failure> {
+        let mut command = Command::default().args(&self.command);
+        for variable in &self.env {
+            let mut parts = variable.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
+            let name = parts.next().filter(|name| !name.is_empty());
+            let name = name.ok_or_else(|| format!("-e takes NAME=VALUE or NAME, not {variable:?}"))?;
+            if let Some(value) = parts.next().map(OsString::from).or_else(|| std::env::var_os(name)) {
+                command = command.env(name, value);
+            }
+        }
+        command = self.user.iter().fold(command, Command::user);
+        command = self.workdir.iter().fold(command, Command::current_dir);
+        Ok(if self.tty { command.terminal(session::window_size()) } else { command })
+    }
+}
+
+pub(super) fn run(arguments: Arguments) -> Result<u8, Failure> {
+    let command = arguments.command()?;
+    let host = accel::emulated_host(arguments.accel)?;
+    // Built out here, since the emulated host has no network.
+    let template = Progress::new().cache().template(&arguments.template)?;
+    if let Some(host) = host {
+        let on_terminal = arguments.tty && std::io::stdin().is_terminal();
+        return accel::run_again(&host.memory_mib(arguments.memory + HOST_MEMORY_MIB).terminal(on_terminal));
+    }
+    let sandbox = Sandbox::create(&template, &Options::new().cpus(arguments.cpus).memory_mib(arguments.memory))?;
+    for protection in sandbox.missing_protections() {
+        say(&format!("the jail works without {protection}, which this host lacks"));
+    }
+    session::attend(sandbox, command, arguments.tty, arguments.timeout.filter(|limit| !limit.is_zero()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_out_is_any_sane_number_of_seconds() {
+        assert_eq!(seconds(" 1.5s "), Ok(Duration::from_millis(1500)));
+        for bad in ["", "-1", "nan", "1e99", "soon"] {
+            assert!(seconds(bad).is_err(), "{bad}");
+        }
+    }
+}

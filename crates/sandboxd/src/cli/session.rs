@@ -1,0 +1,124 @@
+//! Makes a command in a sandbox behave as a local one: streams, signals, the terminal and the exit code.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use emulator::terminal::{self, RawMode};
+use rustix::event::{PollFd, PollFlags};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
+use signal_hook::iterator::Signals;
+
+use super::{Failure, say};
+use crate::{Command, Error, Event, Process, Sandbox, Status, WindowSize};
+
+const TIMED_OUT: u8 = 124;
+const NOT_EXECUTABLE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+pub(super) fn window_size() -> WindowSize {
+    let size = terminal::window_size();
+    WindowSize { rows: size.rows, columns: size.columns }
+}
+
+/// Runs the command to its end, and returns the exit code. Its threads end with the process.
+pub(super) fn attend(sandbox: Sandbox, command: Command, tty: bool, limit: Option<Duration>) -> Result<u8, Failure> {
+    let sandbox = Arc::new(sandbox);
+    let raw_mode = if tty { RawMode::enter()? } else { None };
+    let (ended, end) = mpsc::channel();
+    thread::spawn(move || ended.clone().send(relay(&sandbox, command, ended)));
+    let outcome = end.recv_timeout(limit.unwrap_or(Duration::MAX));
+    drop(raw_mode);
+    let (code, complaint) = match outcome {
+        Ok(Ok(Status::OutOfMemory)) => {
+            (Status::OutOfMemory.code(), "the sandbox ran out of memory; give it more with --memory".into())
+        }
+        Ok(Ok(status)) => return Ok(status.code()),
+        Ok(Err(Error::Agent(guest_kernel::Error::NotFound(why)))) => (NOT_FOUND, why),
+        Ok(Err(Error::Agent(guest_kernel::Error::NotExecutable(why)))) => (NOT_EXECUTABLE, why),
+        Ok(Err(error)) => return Err(error.into()),
+        Err(_) => (TIMED_OUT, format!("the command timed out after {:?}", limit.unwrap_or_default())),
+    };
+    say(&complaint);
+    Ok(code)
+}
+
+type Ended = mpsc::Sender<Result<Status, Error>>;
+
+fn relay(sandbox: &Arc<Sandbox>, command: Command, ended: Ended) -> Result<Status, Error> {
+    use crate::error::Doing;
+    // Caught before the command starts, so that none that is meant for it gets lost.
+    let signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH]).doing("catch signals")?;
+    let mut process = sandbox.spawn(command)?;
+    let (pid, input, target) = (process.pid(), process.input()?, Arc::clone(sandbox));
+    thread::spawn(move || pass_signals(signals, &target, pid, &ended));
+    thread::spawn(move || pass_input(input));
+    pass_output(sandbox, &mut process)
+}
+
+fn pass_signals(mut signals: Signals, sandbox: &Sandbox, pid: u32, ended: &Ended) {
+    for signal in signals.forever() {
+        if signal == SIGWINCH {
+            // The command may have no terminal.
+            let _ = sandbox.resize(pid, window_size());
+        } else if let Err(Error::Agent(guest_kernel::Error::Connection(_))) = sandbox.signal(pid, signal) {
+            // A guest that hangs must not make us deaf.
+            let _ = ended.send(Ok(Status::Signalled(signal.to_le_bytes()[0])));
+        }
+    }
+}
+
+fn pass_input(mut input: impl Write) -> io::Result<()> {
+    let mut stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut buffer = vec![0; 64 << 10];
+    loop {
+        wait_for(stdin.as_fd(), PollFlags::IN)?;
+        if terminal::would_stop_reader(stdin.as_fd()) {
+            // What is typed is for the job in the foreground.
+            thread::sleep(Duration::from_millis(200));
+            continue;
+        }
+        match stdin.read(&mut buffer) {
+            Ok(0) => return Ok(()),
+            Ok(length) => input.write_all(&buffer[..length])?,
+            Err(error) if matches!(error.kind(), io::ErrorKind::Interrupted | io::ErrorKind::WouldBlock) => {}
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+fn pass_output(sandbox: &Sandbox, process: &mut Process) -> Result<Status, Error> {
+    loop {
+        let written = match process.next_event().map_err(|error| sandbox.explain(error.into()))? {
+            Event::Stdout(bytes) => write_all(io::stdout().as_fd(), &bytes),
+            Event::Stderr(bytes) => write_all(io::stderr().as_fd(), &bytes),
+            Event::Exit(status) => return Ok(status),
+        };
+        match written {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+                return Ok(Status::Signalled(SIGPIPE.to_le_bytes()[0]));
+            }
+            Err(source) => return Err(Error::Host { action: "write the command's output".into(), source }),
+            Ok(()) => {}
+        }
+    }
+}
+
+/// Unbuffered, and patient with a stream that our parent left non-blocking.
+fn write_all(stream: BorrowedFd<'_>, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        match rustix::io::retry_on_intr(|| rustix::io::write(stream, bytes)) {
+            Err(rustix::io::Errno::AGAIN) => wait_for(stream, PollFlags::OUT)?,
+            written => bytes = &bytes[written?..],
+        }
+    }
+    Ok(())
+}
+
+fn wait_for(stream: BorrowedFd<'_>, ready: PollFlags) -> io::Result<()> {
+    rustix::io::retry_on_intr(|| rustix::event::poll(&mut [PollFd::from_borrowed_fd(stream, ready)], None))?;
+    Ok(())
+}

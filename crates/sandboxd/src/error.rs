@@ -1,0 +1,64 @@
+//! What can go wrong with templates and sandboxes.
+
+use std::io;
+use std::path::Path;
+
+/// What can go wrong with templates and sandboxes.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A name, size or other input makes no sense.
+    #[error("{0}")]
+    Invalid(String),
+    /// What was named does not exist.
+    #[error("{0}")]
+    NotFound(String),
+    /// The host lacks these Debian packages.
+    #[error("this needs more packages: sudo apt-get install {}", .0.join(" "))]
+    MissingPackages(Vec<&'static str>),
+    /// The guest's kernel could not be built.
+    #[error(transparent)]
+    Kernel(#[from] guest_kernel::BuildError),
+    /// A template could not be built.
+    #[error("cannot build the template: {0}")]
+    Build(String),
+    /// The VM could not be made or reached.
+    #[error(transparent)]
+    Vm(#[from] vmm::Error),
+    /// The guest's agent refused a request, or did not answer.
+    #[error(transparent)]
+    Agent(#[from] guest_kernel::Error),
+    /// The guest is no longer running.
+    #[error("{exit}{}{console}", if console.is_empty() { "" } else { "; its last words:\n" })]
+    #[non_exhaustive]
+    Stopped {
+        /// Why it stopped.
+        exit: vmm::Exit,
+        /// The end of its console, with control characters escaped.
+        console: String,
+    },
+    /// The host refused something.
+    #[error("cannot {action}")]
+    #[non_exhaustive]
+    Host {
+        /// What was tried.
+        action: String,
+        /// The host's answer.
+        source: io::Error,
+    },
+}
+
+/// Names the action behind an error from the host.
+pub(crate) trait Doing<T>: Sized {
+    fn doing(self, action: &str) -> Result<T, Error>;
+
+    fn on(self, verb: &str, path: &Path) -> Result<T, Error> {
+        self.doing(&format!("{verb} {}", path.display()))
+    }
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+    fn doing(self, action: &str) -> Result<T, Error> {
+        self.map_err(|source| Error::Host { action: action.to_owned(), source: source.into() })
+    }
+}

@@ -1,0 +1,25 @@
+//! Sandboxes for untrusted code: each is a KVM microVM with its own kernel and a throw-away disk.
+//!
+//! ```no_run
+//! use sandboxd::{Cache, Command, Options, Sandbox};
+//!
+//! let template = Cache::default().template("base")?;
+//! let sandbox = Sandbox::create(&template, &Options::new().memory_mib(256))?;
+//! let output = sandbox.output(Command::new("python3").args(["-c", "print(6*7)"]))?;
+//! assert_eq!(output.stdout, b"42\n");
+//! # Ok::<(), sandboxd::Error>(())
+//! ```
+
+mod cache;
+#[doc(hidden)]
+pub mod cli;
+mod error;
+mod sandbox;
+mod template;
+mod text;
+
+pub use cache::Cache;
+pub use error::Error;
+pub use guest_kernel::{Command, Event, Output, Process, Status, WindowSize};
+pub use sandbox::{Options, Sandbox};
+pub use template::Template;

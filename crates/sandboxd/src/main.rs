@@ -1,0 +1,5 @@
+//! The `sandboxd` program.
+
+fn main() -> std::process::ExitCode {
+    sandboxd::cli::main()
+}

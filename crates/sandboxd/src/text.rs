@@ -1,0 +1,23 @@
+//! Makes errors and a guest's words fit to be shown.
+
+/// An error and all of its causes.
+pub(crate) fn explain(error: &dyn std::error::Error) -> String {
+    let causes = std::iter::successors(Some(error), |error| error.source());
+    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}
+
+/// The last `count` lines, unable to drive a terminal.
+pub(crate) fn last_lines(text: &str, count: usize) -> String {
+    let lines: Vec<_> = text.lines().filter(|line| !line.trim().is_empty()).collect();
+    let escape = |c: char| if c.is_control() { c.escape_default().collect() } else { String::from(c) };
+    let kept = lines[lines.len().saturating_sub(count)..].iter();
+    kept.map(|line| line.trim_end().chars().map(escape).collect::<String>()).collect::<Vec<_>>().join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_the_end_is_kept_and_escapes_are_disarmed() {
+        assert_eq!(super::last_lines("a\r\n\r\nb\x1b[2J\r\nc\r\n", 2), "b\\u{1b}[2J\nc");
+    }
+}
