@@ -9,6 +9,14 @@ use crate::source::{self, CHECKSUM_VARIABLE, TARBALL_VARIABLE};
 
 const CONFIG: &str = include_str!("../linux.config");
 
+/// Headers of ours that shorten the boot, each compiled ahead of the kernel's file of that name.
+/// Unlike patches, they need no upkeep when a stable release moves the lines around them.
+const TUNING: [(&str, &str); 3] = [
+    ("alternative", include_str!("../tuning/decode-once.h")),
+    ("params", include_str!("../tuning/no-late-initcall.h")),
+    ("slub", include_str!("../tuning/no-late-initcall.h")),
+];
+
 /// All that would otherwise differ between two builds of one source with one compiler.
 const FIXED_ENVIRONMENT: [(&str, &str); 5] = [
     ("KBUILD_BUILD_TIMESTAMP", "Thu Jan  1 00:00:00 UTC 1970"),
@@ -65,7 +73,11 @@ pub fn missing_packages() -> Vec<&'static str> {
 
 /// Where [`kernel`] keeps our `vmlinux`, whether or not it is built yet.
 pub fn kernel_path(cache_dir: &Path) -> PathBuf {
-    let recipe = format!("{:?}{FIXED_ENVIRONMENT:?}{:?}", settings().collect::<Vec<_>>(), source::pinned_checksum());
+    let recipe = format!(
+        "{:?}{TUNING:?}{FIXED_ENVIRONMENT:?}{:?}",
+        settings().collect::<Vec<_>>(),
+        source::pinned_checksum()
+    );
     cache_dir.join("kernel").join(&blake3::hash(recipe.as_bytes()).to_hex()[..16]).join("vmlinux")
 }
 
@@ -130,8 +142,13 @@ fn build(dir: &Path, vmlinux: &Path, progress: &dyn Fn(&str)) -> Result<(), Buil
     }
 
     let jobs = std::thread::available_parallelism().map_or(1, usize::from);
+    let mut compile = make();
+    for (file, header) in TUNING {
+        fs::write(tree.join(format!("tuning-{file}.h")), header).map_err(file_error(tree))?;
+        compile.arg(format!("CFLAGS_{file}.o=-include tuning-{file}.h"));
+    }
     let mut compiled = 0;
-    log.run(make().arg(format!("-j{jobs}")).arg("vmlinux"), &mut |line| {
+    log.run(compile.arg(format!("-j{jobs}")).arg("vmlinux"), &mut |line| {
         if line.starts_with("  CC ") {
             compiled += 1;
             progress(&format!("compiling, {}%", (compiled * 20 / OBJECTS).min(19) * 5));

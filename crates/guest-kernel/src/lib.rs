@@ -23,5 +23,7 @@ pub static INITRD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/initrd.cpio
 /// The kernel parameters that go with our kernel, on any VMM.
 ///
 /// Expedited RCU keeps the boot from idling through grace periods. The TSC is KVM's, so the checks of
-/// it, which wake an idle guest, are off.
-pub const CMDLINE: &str = "rcupdate.rcu_expedited=1 tsc=reliable no_timer_check";
+/// it, which wake an idle guest, are off. A lone vCPU keeps its `lock` prefixes, which cost far less to run
+/// than to patch out, and per-CPU data takes small pages.
+pub const CMDLINE: &str =
+    "rcupdate.rcu_expedited=1 tsc=reliable no_timer_check noreplace-smp percpu_alloc=page";

@@ -41,7 +41,8 @@ impl fmt::Display for Protection {
 /// Tries the jail on a thread of its own, and returns the protections that this host lacks.
 pub fn missing_protections() -> Result<Vec<Protection>, Error> {
     let jail = ThreadJail::new(AllowList::new())?;
-    let trial = std::thread::Builder::new().spawn(move || jail.enter()).map_err(Error::during("start a thread"))?;
+    let trial =
+        std::thread::Builder::new().spawn(move || jail.enter()).map_err(Error::during("start a thread"))?;
     trial.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 

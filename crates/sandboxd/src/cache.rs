@@ -51,7 +51,9 @@ impl Cache {
     }
 
     pub(crate) fn kernel(&self) -> Result<PathBuf, Error> {
-        Ok(guest_kernel::kernel(&self.dir, &|step| self.report(&format!("building the guest kernel: {step}")))?)
+        Ok(guest_kernel::kernel(&self.dir, &|step| {
+            self.report(&format!("building the guest kernel: {step}"))
+        })?)
     }
 
     /// Returns `path`, first having `build` make it in an empty folder if it is missing.

@@ -115,7 +115,9 @@ impl Sandbox {
             Some(exit @ (Exit::Shutdown | Exit::Reboot | Exit::Stopped)) => {
                 Error::Stopped { exit, console: String::new() }
             }
-            Some(exit) => Error::Stopped { exit, console: text::last_lines(&self.vm.console_tail(), CONSOLE_LINES) },
+            Some(exit) => {
+                Error::Stopped { exit, console: text::last_lines(&self.vm.console_tail(), CONSOLE_LINES) }
+            }
             None => error,
         }
     }

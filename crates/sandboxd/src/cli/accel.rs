@@ -48,7 +48,8 @@ fn choose(accel: Accel, kvm: Kvm) -> Result<Choice, String> {
 /// The emulated host, ready to run this program again, or `None` to go on here.
 pub(super) fn emulated_host(accel: Accel) -> Result<Option<Host>, Failure> {
     let inside = std::env::var_os("SANDBOXD_EMULATED").is_some();
-    let Choice::Emulate { because } = choose(if inside { Accel::Kvm } else { accel }, emulator::probe_kvm())? else {
+    let Choice::Emulate { because } = choose(if inside { Accel::Kvm } else { accel }, emulator::probe_kvm())?
+    else {
         return Ok(None);
     };
     if let Some(why) = because {

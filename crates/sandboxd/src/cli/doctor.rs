@@ -49,13 +49,19 @@ pub(super) fn examine() -> Result<u8, Failure> {
             (Verdict::Good, what, format!("{} will be built on first use", path.display()))
         });
     }
-    findings.push(match std::fs::create_dir_all(cache.dir()).and_then(|()| tempfile::tempfile_in(cache.dir())) {
-        Ok(_) => (Verdict::Good, "Cache", cache.dir().display().to_string()),
-        Err(error) => {
-            let path = cache.dir().display();
-            (Verdict::Problem, "Cache", format!("cannot write in {path}: {error}; set SANDBOXD_CACHE_DIR"))
-        }
-    });
+    findings.push(
+        match std::fs::create_dir_all(cache.dir()).and_then(|()| tempfile::tempfile_in(cache.dir())) {
+            Ok(_) => (Verdict::Good, "Cache", cache.dir().display().to_string()),
+            Err(error) => {
+                let path = cache.dir().display();
+                (
+                    Verdict::Problem,
+                    "Cache",
+                    format!("cannot write in {path}: {error}; set SANDBOXD_CACHE_DIR"),
+                )
+            }
+        },
+    );
     findings.push(match Vec::from_iter(missing).join(" ") {
         names if names.is_empty() => (Verdict::Good, "Packages", "none is missing".into()),
         names => (Verdict::Problem, "Packages", format!("sudo apt-get install {names}")),

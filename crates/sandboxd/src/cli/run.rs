@@ -48,7 +48,9 @@ pub(super) struct Arguments {
 
 fn seconds(text: &str) -> Result<Duration, String> {
     let number = text.trim().trim_end_matches(['s', 'S']).parse().ok();
-    number.and_then(|number| Duration::try_from_secs_f64(number).ok()).ok_or("it must be a number of seconds".into())
+    number
+        .and_then(|number| Duration::try_from_secs_f64(number).ok())
+        .ok_or("it must be a number of seconds".into())
 }
 
 impl Arguments {
@@ -77,7 +79,8 @@ pub(super) fn run(arguments: Arguments) -> Result<u8, Failure> {
         let on_terminal = arguments.tty && std::io::stdin().is_terminal();
         return accel::run_again(&host.memory_mib(arguments.memory + HOST_MEMORY_MIB).terminal(on_terminal));
     }
-    let sandbox = Sandbox::create(&template, &Options::new().cpus(arguments.cpus).memory_mib(arguments.memory))?;
+    let sandbox =
+        Sandbox::create(&template, &Options::new().cpus(arguments.cpus).memory_mib(arguments.memory))?;
     for protection in sandbox.missing_protections() {
         say(&format!("the jail works without {protection}, which this host lacks"));
     }

@@ -25,7 +25,12 @@ pub(super) fn window_size() -> WindowSize {
 }
 
 /// Runs the command to its end, and returns the exit code. Its threads end with the process.
-pub(super) fn attend(sandbox: Sandbox, command: Command, tty: bool, limit: Option<Duration>) -> Result<u8, Failure> {
+pub(super) fn attend(
+    sandbox: Sandbox,
+    command: Command,
+    tty: bool,
+    limit: Option<Duration>,
+) -> Result<u8, Failure> {
     let sandbox = Arc::new(sandbox);
     let raw_mode = if tty { RawMode::enter()? } else { None };
     let (ended, end) = mpsc::channel();
@@ -51,7 +56,8 @@ type Ended = mpsc::Sender<Result<Status, Error>>;
 fn relay(sandbox: &Arc<Sandbox>, command: Command, ended: Ended) -> Result<Status, Error> {
     use crate::error::Doing;
     // Caught before the command starts, so that none that is meant for it gets lost.
-    let signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH]).doing("catch signals")?;
+    let signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH])
+        .doing("catch signals")?;
     let mut process = sandbox.spawn(command)?;
     let (pid, input, target) = (process.pid(), process.input()?, Arc::clone(sandbox));
     thread::spawn(move || pass_signals(signals, &target, pid, &ended));

@@ -27,7 +27,10 @@ pub(crate) fn missing_packages() -> Vec<&'static str> {
 
 /// Where the disk is, once built.
 pub(crate) fn path(cache: &Cache) -> PathBuf {
-    cache.dir().join("templates").join(format!("base-{}.ext4", &blake3::hash(RECIPE.as_bytes()).to_hex()[..16]))
+    cache
+        .dir()
+        .join("templates")
+        .join(format!("base-{}.ext4", &blake3::hash(RECIPE.as_bytes()).to_hex()[..16]))
 }
 
 pub(super) fn disk(cache: &Cache) -> Result<PathBuf, Error> {
@@ -43,7 +46,8 @@ pub(super) fn disk(cache: &Cache) -> Result<PathBuf, Error> {
 
 fn build(cache: &Cache, work: &Path) -> Result<(), Error> {
     let format = "$(ORIGIN)|$(CODENAME)|$(REPO_URI)";
-    let index = Command::new("apt-get").args(["indextargets", "--format", format, "Created-By: Packages"]).output();
+    let index =
+        Command::new("apt-get").args(["indextargets", "--format", format, "Created-By: Packages"]).output();
     let (suite, sources) = debian_sources(&String::from_utf8_lossy(&index.doing("run apt-get")?.stdout));
 
     let (output, writer) = io::pipe().doing("make a pipe")?;
@@ -97,9 +101,14 @@ mod tests {
                      Other|bookworm|http://example.com/other/\n";
         let (suite, sources) = debian_sources(index);
         assert_eq!(suite, "bookworm");
-        let expected =
-            ["deb http://example.com/debian/ bookworm main", "deb http://example.com/security/ bookworm-security main"];
+        let expected = [
+            "deb http://example.com/debian/ bookworm main",
+            "deb http://example.com/security/ bookworm-security main",
+        ];
         assert_eq!(Vec::from_iter(sources), expected);
-        assert_eq!(debian_sources("Ubuntu|noble|http://example.com/\n"), (FALLBACK_SUITE.into(), BTreeSet::new()));
+        assert_eq!(
+            debian_sources("Ubuntu|noble|http://example.com/\n"),
+            (FALLBACK_SUITE.into(), BTreeSet::new())
+        );
     }
 }

@@ -6,10 +6,10 @@ suite=$1
 shift
 
 packages=bash,ca-certificates,curl,git,iproute2,less,libnss-myhostname,netbase,procps,sudo
-packages=$packages,python3,python3-pip,python3-venv,python-is-python3
+packages=$packages,python3,python3-pip,python3-venv,python-is-python3,nodejs
 
 # shellcheck disable=SC2016 # mmdebstrap's hooks get the new root as $1.
-mmdebstrap --variant=apt --format=tar --include="$packages" \
+mmdebstrap --variant=minbase --format=tar --include="$packages" \
     --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-include=/usr/share/doc/*/copyright' \
     --dpkgopt='path-exclude=/usr/share/man/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
     --dpkgopt=force-unsafe-io --aptopt='Acquire::Retries "3"' \
@@ -31,8 +31,8 @@ rm -f etc/hostname etc/resolv.conf
 printf '127.0.0.1 localhost\n::1 localhost\n' >etc/hosts
 chmod 644 etc/hosts
 cd ..
-# No journal: a sandbox's disk never outlives its memory.
-mke2fs -q -t ext4 -b 4096 -m 0 -N 2000000 -O ^has_journal,^resize_inode,sparse_super2 \
+# No journal or checksums: a sandbox's disk never outlives its memory.
+mke2fs -q -t ext4 -b 4096 -m 0 -N 2000000 -O ^has_journal,^metadata_csum,^resize_inode,sparse_super2 \
     -E lazy_itable_init=1,nodiscard,num_backup_sb=0,root_owner=0:0 -d root disk.ext4 64G
 END
 chmod 444 disk.ext4

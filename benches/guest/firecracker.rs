@@ -1,0 +1,76 @@
+//! Drives Firecracker on our kernel, disk and agent. It runs without its jailer, and its disk is read-only.
+
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::process::{Child, Command, Stdio};
+use std::sync::Once;
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::inputs::Inputs;
+
+/// Firecracker's own default, which is tuned for boot time.
+const CMDLINE: &str =
+    "reboot=k panic=1 nomodule 8250.nr_uarts=0 i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce";
+const TAP: &str = "sandboxd-bench";
+
+pub struct Firecracker<'a> {
+    inputs: &'a Inputs,
+    dir: TempDir,
+    ready: UnixListener,
+    process: Option<Child>,
+}
+
+impl<'a> Firecracker<'a> {
+    /// Does all that can be done before the clock starts.
+    pub fn new(inputs: &'a Inputs, memory_mib: u32) -> Self {
+        static MAKE_TAP: Once = Once::new();
+        MAKE_TAP.call_once(|| {
+            let script =
+                format!("PATH=$PATH:/sbin; test -e /sys/class/net/{TAP} || ip tuntap add {TAP} mode tap");
+            let made = Command::new("sh").args(["-c", &script]).status().unwrap().success();
+            assert!(made, "Firecracker needs a TAP: sudo ip tuntap add {TAP} mode tap user $USER");
+        });
+        let dir = tempfile::tempdir().unwrap();
+        let config = json!({
+            "boot-source": {
+                "kernel_image_path": inputs.dir.path().join("vmlinux"),
+                "initrd_path": inputs.dir.path().join("initrd"),
+                "boot_args": format!("{CMDLINE} {}", guest_kernel::CMDLINE),
+            },
+            "machine-config": { "vcpu_count": 1, "mem_size_mib": memory_mib },
+            "drives": [{
+                "drive_id": "root",
+                "path_on_host": inputs.template.disk(),
+                "is_root_device": false,
+                "is_read_only": true,
+            }],
+            "network-interfaces": [{ "iface_id": "eth0", "host_dev_name": TAP }],
+            "vsock": { "guest_cid": 3, "uds_path": "vsock" },
+        });
+        std::fs::write(dir.path().join("config"), config.to_string()).unwrap();
+        let ready =
+            UnixListener::bind(dir.path().join(format!("vsock_{}", guest_kernel::READY_PORT))).unwrap();
+        Self { inputs, dir, ready, process: None }
+    }
+
+    fn start(&mut self, arguments: &[&str]) {
+        let mut command = Command::new(self.inputs.firecracker.as_ref().unwrap());
+        command.args(["--level", "Error"]).args(arguments).current_dir(self.dir.path()).stdin(Stdio::null());
+        self.process = Some(command.spawn().unwrap());
+    }
+
+    /// Returns the agent's first connection.
+    pub fn boot(&mut self, arguments: &[&str]) -> UnixStream {
+        self.start(&[arguments, &["--config-file", "config"]].concat());
+        self.ready.accept().unwrap().0
+    }
+}
+
+impl Drop for Firecracker<'_> {
+    fn drop(&mut self) {
+        if let Some(process) = &mut self.process {
+            process.kill().and_then(|()| process.wait()).unwrap();
+        }
+    }
+}

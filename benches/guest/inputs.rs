@@ -1,0 +1,53 @@
+//! The kernel, disk and agent that every contender gets.
+
+use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs};
+
+use guest_kernel::{CMDLINE, Command, INITRD, READY_PORT};
+use sandboxd::{Cache, Template};
+use tempfile::TempDir;
+use vmm::{Config, Disk, Net};
+
+/// The counted clock leaps ahead while the host waits for a file, so any real limit could be hit.
+pub const FOREVER: Duration = Duration::MAX;
+
+pub struct Inputs {
+    pub dir: TempDir,
+    pub template: Template,
+    pub firecracker: Option<PathBuf>,
+}
+
+impl Inputs {
+    /// Copies programs and the kernel to local storage. Each warm-up run brings what it needs of the disk
+    /// into the page cache.
+    pub fn load() -> Self {
+        let (dir, template) = (tempfile::tempdir().unwrap(), Cache::default().template("base").unwrap());
+        let copy =
+            |from: &Path, name| fs::copy(from, dir.path().join(name)).map(|_| dir.path().join(name)).unwrap();
+        copy(template.kernel(), "vmlinux");
+        fs::write(dir.path().join("initrd"), INITRD).unwrap();
+        let firecracker = env::var_os("FIRECRACKER")
+            .filter(|path| !path.is_empty())
+            .map(|path| copy(path.as_ref(), "firecracker"));
+        Self { dir, template, firecracker }
+    }
+
+    /// A jailed VM with 1 vCPU, block, net and vsock, and the other end of its network.
+    pub fn config(&self, memory_mib: u32) -> (Config, UnixDatagram) {
+        let (ours, theirs) = UnixDatagram::pair().unwrap();
+        let config = Config::new(self.dir.path().join("vmlinux"))
+            .initrd(INITRD)
+            .cmdline(CMDLINE)
+            .memory_mib(memory_mib)
+            .disk(Disk::copy_on_write(self.template.disk(), self.dir.path()))
+            .net(Net::frames(theirs))
+            .listen(READY_PORT);
+        (config, ours)
+    }
+}
+
+pub fn run_true(agent: UnixStream) {
+    assert!(Command::new("/bin/true").output(agent).unwrap().status.success());
+}

@@ -1,0 +1,97 @@
+//! The VMM as a guest in someone else's process.
+
+use std::fs;
+use std::io::{BufReader, Read, Write};
+use std::net::TcpStream;
+use std::os::unix::net::UnixDatagram;
+use std::process::{Command, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use vmm::{Net, Vm};
+
+use crate::fixtures::*;
+
+#[test]
+fn the_example_service_runs_a_command_with_no_exec_and_no_fork() {
+    assert!(include_str!("../../examples/embed/src/main.rs").lines().count() < 60);
+    let trace = tempfile::NamedTempFile::new().unwrap();
+    let mut strace = Command::new("strace");
+    strace.args(["-f", "--seccomp-bpf", "-e", "trace=%process", "-o"]).arg(trace.path());
+    strace.arg(program("embed").get_program()).args([BASE.kernel(), BASE.disk()]).arg("127.0.0.1:0");
+    let mut service = strace.stdout(Stdio::piped()).spawn().unwrap();
+    let mut client =
+        TcpStream::connect(next_line(&mut BufReader::new(service.stdout.take().unwrap()))).unwrap();
+    client.write_all(b"echo $((6 * 7)) $(uname -s)\n").unwrap();
+    let mut answer = String::new();
+    client.read_to_string(&mut answer).unwrap();
+    let traced = fs::read_to_string(format!("/proc/{0}/task/{0}/children", service.id())).unwrap();
+    kill_process(Pid::from_raw(traced.trim().parse().unwrap()).unwrap(), Signal::TERM).unwrap();
+    service.wait().unwrap();
+    assert_eq!(answer, "42 Linux\n");
+
+    let trace = fs::read_to_string(trace.path()).unwrap();
+    let calls = |name: &'static str| {
+        trace.lines().filter(move |line| line.contains(name) && !line.contains("resumed>"))
+    };
+    assert_eq!((calls(" execve").count(), calls("fork(").count()), (1, 0), "{trace}");
+    assert!(
+        calls(" clone").count() >= 2 && calls(" clone").all(|line| line.contains("CLONE_THREAD")),
+        "{trace}"
+    );
+}
+
+#[test]
+fn two_hundred_vms_leave_no_thread_descriptor_or_mapping() {
+    // glibc would keep the stacks and heaps of ended threads for reuse, and blur the count.
+    alone(&["GLIBC_TUNABLES=glibc.pthread.stack_cache_size=0:glibc.malloc.arena_max=1"], || {
+        let census = || {
+            let maps = fs::read_to_string("/proc/self/maps").unwrap();
+            let [threads, descriptors] =
+                ["task", "fd"].map(|dir| fs::read_dir(format!("/proc/self/{dir}")).unwrap().count());
+            (threads, descriptors, maps.lines().count())
+        };
+        let config = || config().vcpus(2).net(Net::frames(UnixDatagram::pair().unwrap().0));
+        drop(boot(config()));
+        let before = census();
+        for round in 0..200 {
+            if round % scaled(100, 1) == 0 {
+                assert_eq!(run(&boot(config()), shell("echo up")), "up");
+            } else {
+                drop(Vm::boot(config()).unwrap());
+            }
+        }
+        // A joined thread is listed until the kernel has finished with it.
+        let deadline = std::time::Instant::now() + PATIENCE / 10;
+        while census().0 > before.0 && std::time::Instant::now() < deadline {
+            std::thread::yield_now();
+        }
+        let after = census();
+        assert!(
+            after.0 <= before.0 && (after.1, after.2) == (before.1, before.2),
+            "{before:?} became {after:?}"
+        );
+    });
+}
+
+#[test]
+fn every_thread_of_a_vm_is_jailed_and_its_memory_is_kept_from_forks() {
+    alone(&[], || {
+        let _vm = Vm::boot(config().vcpus(2)).unwrap();
+        let statuses =
+            fs::read_dir("/proc/self/task").unwrap().map(|task| task.unwrap().path().join("status"));
+        let statuses = statuses.map(|path| fs::read_to_string(path).unwrap());
+        let ours: Vec<_> = statuses.filter(|status| status.starts_with("Name:\tvmm-")).collect();
+        assert_eq!(ours.len(), 3);
+        for line in ["Seccomp:\t2", "NoNewPrivs:\t1", "CapPrm:\t0000000000000000"] {
+            assert!(ours.iter().all(|status| status.contains(line)), "{line} in {ours:?}");
+        }
+        let smaps = fs::read_to_string("/proc/self/smaps").unwrap();
+        let flags = smaps
+            .split("Size:             131072 kB")
+            .nth(1)
+            .unwrap()
+            .lines()
+            .find(|l| l.starts_with("VmFlags"));
+        assert!(flags.is_some_and(|flags| flags.contains(" dc") && flags.contains(" dd")), "{flags:?}");
+    });
+}

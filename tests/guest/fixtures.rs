@@ -1,0 +1,109 @@
+//! What the tests share: the template, a guest on the bare `vmm` API, and ways to run programs.
+
+use std::io::{BufRead, Write};
+use std::path::PathBuf;
+use std::process::{self, Stdio};
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use guest_kernel::{AGENT_PORT, Command, Output, READY_PORT};
+use sandboxd::{Cache, Template};
+use vmm::{Config, Disk, Vm};
+
+/// Only ever reached by a test that fails.
+pub const PATIENCE: Duration = Duration::from_secs(600);
+
+pub static BASE: LazyLock<Template> = LazyLock::new(|| {
+    assert_eq!(emulator::probe_kvm(), emulator::Kvm::Usable, "run these tests with ./dev test");
+    Cache::default().template("base").unwrap()
+});
+
+/// `long` under `./dev test --full`, and `short` otherwise.
+pub fn scaled<T>(short: T, long: T) -> T {
+    if std::env::var_os("SANDBOXD_TEST_FULL").is_some() { long } else { short }
+}
+
+pub fn diskless() -> Config {
+    Config::new(BASE.kernel()).initrd(guest_kernel::INITRD).cmdline(guest_kernel::CMDLINE).listen(READY_PORT)
+}
+
+pub fn config() -> Config {
+    diskless().disk(Disk::copy_on_write(BASE.disk(), std::env::temp_dir()))
+}
+
+pub fn boot(config: Config) -> Vm {
+    let vm = Vm::boot(config).unwrap();
+    vm.accept(READY_PORT, PATIENCE).unwrap_or_else(|error| panic!("{error}\n{}", vm.console_tail()));
+    vm
+}
+
+pub fn shell(script: &str) -> Command {
+    Command::new("sh").args(["-ec", script]).user("root")
+}
+
+pub fn python(program: &str) -> Command {
+    Command::new("python3").args(["-IS", "-c", program]).user("root")
+}
+
+/// The trimmed stdout of a command that must have succeeded.
+#[track_caller]
+pub fn said(output: Output) -> String {
+    assert!(output.status.success(), "{:?}: {}", output.status, text(&output.stderr));
+    text(&output.stdout).trim().to_owned()
+}
+
+#[track_caller]
+pub fn run(vm: &Vm, command: Command) -> String {
+    said(command.output(vm.connect(AGENT_PORT).unwrap()).unwrap())
+}
+
+pub fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+/// Bytes that no buffer's size can hide a mistake in.
+pub fn noise(length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    blake3::Hasher::new().finalize_xof().fill(&mut bytes);
+    bytes
+}
+
+/// What `cksum` prints for these bytes, in any guest.
+pub fn cksum(bytes: &[u8]) -> String {
+    text(&feed(&mut process::Command::new("cksum"), bytes).stdout).trim().to_owned()
+}
+
+/// A program that `./dev test` has built.
+pub fn program(name: &str) -> process::Command {
+    let tests: PathBuf = std::env::current_exe().unwrap();
+    let mut command = process::Command::new(tests.ancestors().nth(2).unwrap().join(name));
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+pub fn feed(command: &mut process::Command, input: &[u8]) -> process::Output {
+    let mut child =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut stdin = child.stdin.take().unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(move || stdin.write_all(input));
+        child.wait_with_output().unwrap()
+    })
+}
+
+pub fn next_line(reader: &mut impl BufRead) -> String {
+    let mut line = String::new();
+    reader.read_line(&mut line).unwrap();
+    line.trim_end().to_owned()
+}
+
+/// Runs `body` in a process of its own, which `wrapper` starts: the calling test, run again.
+pub fn alone(wrapper: &[&str], body: impl FnOnce()) {
+    if std::env::var_os("SANDBOXD_TEST_ALONE").is_some() {
+        return body();
+    }
+    let mut command = process::Command::new("env");
+    command.arg("SANDBOXD_TEST_ALONE=1").args(wrapper).arg(std::env::current_exe().unwrap());
+    let output = command.args(["--exact", std::thread::current().name().unwrap()]).output().unwrap();
+    assert!(text(&output.stdout).contains("1 passed"), "{}{}", text(&output.stdout), text(&output.stderr));
+}
