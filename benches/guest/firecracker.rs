@@ -1,12 +1,13 @@
 //! Drives Firecracker on our kernel, disk and agent. It runs without its jailer, and its disk is read-only.
 
 use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::{Once, OnceLock};
 
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::inputs::Inputs;
@@ -39,6 +40,7 @@ pub struct Firecracker<'a> {
     dir: TempDir,
     ready: UnixListener,
     process: Option<Child>,
+    api: Option<BufReader<UnixStream>>,
 }
 
 impl<'a> Firecracker<'a> {
@@ -71,7 +73,7 @@ impl<'a> Firecracker<'a> {
         std::fs::write(dir.path().join("config"), config.to_string()).unwrap();
         let ready =
             UnixListener::bind(dir.path().join(format!("vsock_{}", guest_kernel::READY_PORT))).unwrap();
-        Self { inputs, dir, ready, process: None }
+        Self { inputs, dir, ready, process: None, api: None }
     }
 
     fn start(&mut self, arguments: &[&str]) {
@@ -84,6 +86,59 @@ impl<'a> Firecracker<'a> {
     pub fn boot(&mut self, arguments: &[&str]) -> UnixStream {
         self.start(&[arguments, &["--config-file", "config"]].concat());
         self.ready.accept().unwrap().0
+    }
+
+    /// Boots with the API on, for a snapshot.
+    pub fn boot_with_api(&mut self) -> UnixStream {
+        self.boot(&["--api-sock", "api"])
+    }
+
+    /// Starts a process that goes on from the snapshot in `dir`.
+    pub fn restore(&mut self, dir: &Path, track_dirty_pages: bool) {
+        self.start(&["--api-sock", "api"]);
+        let memory = json!({ "backend_type": "File", "backend_path": dir.join("memory") });
+        let body = json!({
+            "snapshot_path": dir.join("state"),
+            "mem_backend": memory,
+            "track_dirty_pages": track_dirty_pages,
+            "resume_vm": true,
+        });
+        self.call("PUT /snapshot/load", &body);
+    }
+
+    /// Pauses, stores a snapshot of the kind `Full` or `Diff` in `dir`, and resumes.
+    pub fn snapshot(&mut self, kind: &str, dir: &Path) {
+        self.call("PATCH /vm", &json!({ "state": "Paused" }));
+        let (state, memory) = (dir.join("state"), dir.join("memory"));
+        self.call(
+            "PUT /snapshot/create",
+            &json!({ "snapshot_type": kind, "snapshot_path": state, "mem_file_path": memory }),
+        );
+        self.call("PATCH /vm", &json!({ "state": "Resumed" }));
+    }
+
+    /// A new connection to the agent.
+    pub fn agent(&self) -> UnixStream {
+        let mut stream = UnixStream::connect(self.dir.path().join("vsock")).unwrap();
+        stream.write_all(format!("CONNECT {}\n", guest_kernel::AGENT_PORT).as_bytes()).unwrap();
+        assert!(stream.read(&mut [0; 32]).unwrap() > 0);
+        stream
+    }
+
+    fn call(&mut self, route: &str, body: &Value) {
+        let api = self.api.get_or_insert_with(|| {
+            loop {
+                match UnixStream::connect(self.dir.path().join("api")) {
+                    Ok(stream) => break BufReader::new(stream),
+                    Err(_) => std::thread::sleep(std::time::Duration::from_micros(200)),
+                }
+            }
+        });
+        let body = body.to_string();
+        let request = format!("{route} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+        api.get_mut().write_all(request.as_bytes()).unwrap();
+        let head: Vec<_> = api.lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+        assert!(head[0].contains(" 204"), "{route}: {head:?} {}", String::from_utf8_lossy(api.buffer()));
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use guest_kernel::{CMDLINE, Command, INITRD, READY_PORT};
-use sandboxd::{Cache, Template};
+use sandboxd::{Cache, Options, Sandbox, Template};
 use tempfile::TempDir;
 use vmm::{Config, Disk, Net};
 
@@ -23,7 +23,11 @@ impl Inputs {
     /// Copies programs and the kernel to local storage. Each warm-up run brings what it needs of the disk
     /// into the page cache.
     pub fn load() -> Self {
-        let (dir, template) = (tempfile::tempdir().unwrap(), Cache::default().template("base").unwrap());
+        let (dir, built) = (tempfile::tempdir().unwrap(), Cache::default().template("base").unwrap());
+        // A cache of its own keeps the template's snapshots local too.
+        std::os::unix::fs::symlink(built.kernel().ancestors().nth(2).unwrap(), dir.path().join("kernel"))
+            .unwrap();
+        let template = Cache::new(dir.path()).template(built.disk().to_str().unwrap()).unwrap();
         let copy =
             |from: &Path, name| fs::copy(from, dir.path().join(name)).map(|_| dir.path().join(name)).unwrap();
         copy(template.kernel(), "vmlinux");
@@ -32,6 +36,11 @@ impl Inputs {
             .filter(|path| !path.is_empty())
             .map(|path| copy(path.as_ref(), "firecracker"));
         Self { dir, template, firecracker }
+    }
+
+    pub fn sandbox(&self, memory_mib: u32) -> Sandbox {
+        Sandbox::create(&self.template, &Options::new().memory_mib(memory_mib).scratch_dir(self.dir.path()))
+            .unwrap()
     }
 
     /// A jailed VM with 1 vCPU, block, net and vsock, and the other end of its network.

@@ -1,12 +1,18 @@
 //! Benchmarks of real guests. With `FIRECRACKER` set to its binary, it is measured beside us.
 
 mod cold_boot;
+mod diff;
 mod firecracker;
+mod fork;
 mod inputs;
+mod restore;
 
 fn main() {
     assert_eq!(emulator::probe_kvm(), emulator::Kvm::Usable, "this host needs ./dev bench");
     let mut suite = benchmarks::Suite::new("wall");
     let inputs = inputs::Inputs::load();
     cold_boot::measure(&mut suite, &inputs);
+    restore::measure(&mut suite, &inputs);
+    diff::measure(&mut suite, &inputs);
+    fork::measure(&mut suite, &inputs);
 }

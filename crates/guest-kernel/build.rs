@@ -38,6 +38,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     append(&mut archive, "root", 0o040_755, [0, 0], &[]);
     append(&mut archive, "init", 0o100_755, [0, 0], &agent);
     append(&mut archive, "TRAILER!!!", 0, [0, 0], &[]);
+    println!("cargo::rustc-env=INITRD_CHECKSUM={}", blake3::hash(&archive));
     Ok(fs::write(out.join("initrd.cpio"), archive)?)
 }
 

@@ -25,9 +25,12 @@ pub fn expect(output: Output, code: i32, stdout: &str, in_stderr: &str) {
 
 #[test]
 fn python_prints_42_and_nothing_else_is_said() {
-    let output = sandboxd_run(&["--", "python3", "-c", "print(6*7)"]).output().unwrap();
-    assert_eq!(text(&output.stderr), "");
-    expect(output, 0, "42\n", "");
+    for flags in [&["--cold"][..], &[], &["--isolation", "thread"]] {
+        let output = sandboxd_run(flags).args(["--", "python3", "-c", "print(6*7)"]).output().unwrap();
+        // The first restore may have to make the snapshot, and say so.
+        assert!(flags.is_empty() || output.stderr.is_empty(), "{output:?}");
+        expect(output, 0, "42\n", "");
+    }
 }
 
 #[test]
@@ -35,14 +38,14 @@ fn base_has_its_tools_and_an_account_with_sudo() {
     let script =
         "id -un; pwd; sudo id -un; which pip curl git | wc -l; test -s /etc/ssl/certs/ca-certificates.crt";
     let output = sandboxd_run(&["bash", "-ec", script]).output().unwrap();
-    assert_eq!(text(&output.stderr), "");
+    assert!(!text(&output.stderr).contains("sudo"), "{output:?}");
     expect(output, 0, "user\n/home/user\nroot\n3\n", "");
 }
 
 #[test]
 fn flags_streams_and_the_exit_code_pass_through() {
     let flags =
-        ["-e", "A=$(x) 'b'=é", "-e", "OURS", "-u", "root", "-w", "/etc", "--cpus", "2", "--memory", "100"];
+        ["-e", "A=$(x) 'b'=é", "-e", "OURS", "-u", "root", "-w", "/etc", "--cpus", "2", "--memory", "128"];
     let script = r#"cat; echo "$A" "$OURS" "$1" $(id -u) $(pwd) $(nproc); echo oops >&2; exit 7"#;
     let mut command = sandboxd_run(&flags);
     command.args(["--", "sh", "-c", script, "sh", "* --help"]).env("OURS", "passed");
@@ -70,6 +73,13 @@ fn each_kind_of_failure_has_its_exit_code() {
         (&["-u", "ghost", "true"], 125, "no user \"ghost\""),
         (&["-w", "/nowhere", "true"], 125, "/nowhere"),
         (&["--template", "nope", "true"], 125, "no template \"nope\""),
+        (
+            &["--isolation", "process", "-u", "root", "sh", "-c", "echo c >/proc/sysrq-trigger"],
+            125,
+            "panicked",
+        ),
+        (&["--disk", "20", "sh", "-c", "head -c 30M /dev/zero >big"], 1, "No space left"),
+        (&["--disk", "1", "true"], 125, "from 16 to"),
         (&["--cpus", "33", "true"], 125, "1..=32"),
     ] {
         expect(sandboxd_run(arguments).output().unwrap(), code, "", message);

@@ -61,10 +61,7 @@ fn two_hundred_vms_leave_no_thread_descriptor_or_mapping() {
             }
         }
         // A joined thread is listed until the kernel has finished with it.
-        let deadline = std::time::Instant::now() + PATIENCE / 10;
-        while census().0 > before.0 && std::time::Instant::now() < deadline {
-            std::thread::yield_now();
-        }
+        eventually(|| census().0 <= before.0);
         let after = census();
         assert!(
             after.0 <= before.0 && (after.1, after.2) == (before.1, before.2),

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use guest_kernel::{AGENT_PORT, Command, Output, READY_PORT};
-use sandboxd::{Cache, Template};
+use sandboxd::{Cache, Isolation, Options, Sandbox, Template};
 use vmm::{Config, Disk, Vm};
 
 /// Only ever reached by a test that fails.
@@ -17,6 +17,33 @@ pub static BASE: LazyLock<Template> = LazyLock::new(|| {
     assert_eq!(emulator::probe_kvm(), emulator::Kvm::Usable, "run these tests with ./dev test");
     Cache::default().template("base").unwrap()
 });
+
+pub static PROCESSES: LazyLock<Isolation> =
+    LazyLock::new(|| Isolation::process(program("sandboxd").get_program()).unwrap());
+
+/// One small size for most tests, so that they share the template's snapshot.
+pub fn small() -> Options {
+    Options::new().memory_mib(128)
+}
+
+pub fn sandbox(options: &Options) -> Sandbox {
+    Sandbox::create(&BASE, options).unwrap()
+}
+
+#[track_caller]
+pub fn sh(sandbox: &Sandbox, script: &str) -> String {
+    said(sandbox.output(shell(script)).unwrap())
+}
+
+/// Waits for what has no event of its own.
+#[track_caller]
+pub fn eventually(mut holds: impl FnMut() -> bool) {
+    let start = std::time::Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < PATIENCE / 4, "it never came true");
+        std::thread::sleep(Duration::from_millis(50));
+    }
+}
 
 /// `long` under `./dev test --full`, and `short` otherwise.
 pub fn scaled<T>(short: T, long: T) -> T {
@@ -97,13 +124,25 @@ pub fn next_line(reader: &mut impl BufRead) -> String {
     line.trim_end().to_owned()
 }
 
-/// Runs `body` in a process of its own, which `wrapper` starts: the calling test, run again.
-pub fn alone(wrapper: &[&str], body: impl FnOnce()) {
-    if std::env::var_os("SANDBOXD_TEST_ALONE").is_some() {
-        return body();
-    }
+/// The calling test, to be run again in a process that `wrapper` starts. There, `handed_over` gives `value`.
+pub fn again(wrapper: &[&str], value: &str) -> process::Command {
     let mut command = process::Command::new("env");
-    command.arg("SANDBOXD_TEST_ALONE=1").args(wrapper).arg(std::env::current_exe().unwrap());
-    let output = command.args(["--exact", std::thread::current().name().unwrap()]).output().unwrap();
+    command.env("SANDBOXD_TEST_AGAIN", value).args(wrapper).arg(std::env::current_exe().unwrap());
+    command.args(["--nocapture", "--exact", std::thread::current().name().unwrap()]);
+    command
+}
+
+pub fn handed_over() -> Option<String> {
+    std::env::var("SANDBOXD_TEST_AGAIN").ok()
+}
+
+#[track_caller]
+pub fn passes(mut test: process::Command) {
+    let output = test.output().unwrap();
     assert!(text(&output.stdout).contains("1 passed"), "{}{}", text(&output.stdout), text(&output.stderr));
+}
+
+/// Runs `body` in a process of its own, which `wrapper` starts.
+pub fn alone(wrapper: &[&str], body: impl FnOnce()) {
+    if handed_over().is_some() { body() } else { passes(again(wrapper, "")) }
 }

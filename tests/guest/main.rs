@@ -4,4 +4,7 @@ mod cli;
 mod devices;
 mod embedding;
 mod fixtures;
+mod lifecycle;
 mod machine;
+mod snapshots;
+mod workers;

@@ -20,6 +20,9 @@ pub use guest_protocol::{
 /// An initramfs that holds the agent.
 pub static INITRD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/initrd.cpio"));
 
+/// Tells one build of [`INITRD`] from another.
+pub const INITRD_CHECKSUM: &str = env!("INITRD_CHECKSUM");
+
 /// The kernel parameters that go with our kernel, on any VMM.
 ///
 /// Expedited RCU keeps the boot from idling through grace periods. The TSC is KVM's, so the checks of

@@ -40,7 +40,7 @@ const SET_ID: &[i64] = &[
 ];
 
 /// A test of the low 32 bits of one argument.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 struct Argument {
     index: u8,
     mask: u32,
@@ -87,6 +87,24 @@ impl AllowList {
     pub fn call_with(self, number: i64, arguments: &[(u8, u32)]) -> Self {
         let tests = arguments.iter().map(|&(index, value)| Argument { index, mask: u32::MAX, value });
         self.alternative(number, tests.collect())
+    }
+
+    /// Allows a system call when these bits of one argument have this value.
+    pub fn call_with_bits(self, number: i64, index: u8, mask: u32, value: u32) -> Self {
+        self.alternative(number, vec![Argument { index, mask, value }])
+    }
+
+    /// Allows what either list does.
+    pub fn and(mut self, other: Self) -> Self {
+        for (number, alternatives) in other.calls {
+            let ours = self.calls.entry(number).or_default();
+            for tests in alternatives {
+                if !ours.contains(&tests) {
+                    ours.push(tests);
+                }
+            }
+        }
+        self
     }
 
     /// Allows one ioctl request.

@@ -1,6 +1,8 @@
-//! Confines a thread by a function call: seccomp, no capabilities, `no_new_privs` and Landlock.
+//! Confines a thread or a process by a function call.
 //!
-//! A forbidden call fails with `EPERM`. It never kills, since the thread lives in someone else's process.
+//! A [`ThreadJail`] is seccomp, no capabilities, `no_new_privs` and Landlock. A forbidden call fails with
+//! `EPERM` and never kills, since the thread lives in someone else's process. A [`Nursery`] forks processes
+//! that also have their own namespaces, an empty root and a [`Cgroup`], and that a forbidden call kills.
 //!
 //! ```
 //! use jailer::{AllowList, ThreadJail};
@@ -15,25 +17,35 @@
 //! ```
 
 mod allow_list;
+mod cgroup;
+mod process;
 mod thread;
 
 use std::fmt;
 
 pub use allow_list::AllowList;
+pub use cgroup::{Cgroup, Cgroups, Limits};
+pub use process::Nursery;
 pub use thread::ThreadJail;
 
 /// A protection that a host may lack. The jail works without it, and says so.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum Protection {
     /// The kernel's Landlock module, a second lock on files and TCP behind seccomp.
     Landlock,
+    /// A process's own namespaces and empty root, which need user namespaces or root.
+    Namespaces,
+    /// Limits on a process's CPU, memory and tasks, which need a delegated cgroup v2 with those controllers.
+    Cgroup,
 }
 
 impl fmt::Display for Protection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Landlock => "Landlock",
+            Self::Namespaces => "namespaces",
+            Self::Cgroup => "cgroup limits",
         })
     }
 }

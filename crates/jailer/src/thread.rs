@@ -9,7 +9,7 @@ use crate::{AllowList, Error, Protection};
 /// A compiled jail that any number of threads can enter.
 #[derive(Clone, Debug)]
 pub struct ThreadJail {
-    filter: BpfProgram,
+    pub(crate) filter: BpfProgram,
 }
 
 impl ThreadJail {

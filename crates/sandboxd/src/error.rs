@@ -23,8 +23,14 @@ pub enum Error {
     #[error("cannot build the template: {0}")]
     Build(String),
     /// The VM could not be made or reached.
+    #[error("{0}")]
+    Vm(String),
+    /// A snapshot cannot be read or written.
     #[error(transparent)]
-    Vm(#[from] vmm::Error),
+    Snapshot(#[from] vmm::SnapshotError),
+    /// This host, or this version, cannot run what a snapshot holds.
+    #[error("cannot restore the snapshot: {0}")]
+    Incompatible(String),
     /// The guest's agent refused a request, or did not answer.
     #[error(transparent)]
     Agent(#[from] guest_kernel::Error),
@@ -46,6 +52,15 @@ pub enum Error {
         /// The host's answer.
         source: io::Error,
     },
+}
+
+impl From<vmm::Error> for Error {
+    fn from(error: vmm::Error) -> Self {
+        match error {
+            vmm::Error::Config(why) => Self::Invalid(why),
+            other => Self::Vm(crate::text::explain(&other)),
+        }
+    }
 }
 
 /// Names the action behind an error from the host.

@@ -14,12 +14,21 @@ mod cache;
 #[doc(hidden)]
 pub mod cli;
 mod error;
+mod random;
 mod sandbox;
 mod template;
 mod text;
+mod worker;
 
 pub use cache::Cache;
 pub use error::Error;
 pub use guest_kernel::{Command, Event, Output, Process, Status, WindowSize};
 pub use sandbox::{Options, Sandbox};
 pub use template::Template;
+pub use vmm::{Exit, Protection, Snapshot};
+pub use worker::Isolation;
+
+/// Locks past poisoning: one request's panic must not take every later one with it.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

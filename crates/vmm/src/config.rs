@@ -5,15 +5,13 @@ use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
-use devices::NetBackend;
-
-use crate::error::Doing;
+use crate::plan::Card;
 use crate::{Disk, Error};
 
-const VCPUS: RangeInclusive<u32> = 1..=32;
-const MEMORY_MIB: RangeInclusive<u32> = 64..=256 * 1024;
+pub(crate) const VCPUS: RangeInclusive<u32> = 1..=32;
+pub(crate) const MEMORY_MIB: RangeInclusive<u32> = 64..=256 * 1024;
 /// What the other devices leave of the interrupt lines.
-const MAX_DISKS: usize = 7;
+pub(crate) const MAX_DISKS: usize = 7;
 /// From IPv4's minimum to what virtio-net can state.
 const MTU: RangeInclusive<u16> = 68..=u16::MAX;
 
@@ -30,6 +28,7 @@ pub struct Config {
     pub(crate) net: Option<Net>,
     pub(crate) listeners: Vec<u32>,
     pub(crate) console: bool,
+    pub(crate) balloon: bool,
     pub(crate) jail: bool,
 }
 
@@ -47,6 +46,7 @@ impl Config {
             net: None,
             listeners: Vec::new(),
             console: false,
+            balloon: false,
             jail: true,
         }
     }
@@ -103,6 +103,12 @@ impl Config {
         self
     }
 
+    /// Adds a balloon, through which Linux gives memory back to the host a few seconds after freeing it.
+    pub fn balloon(mut self, on: bool) -> Self {
+        self.balloon = on;
+        self
+    }
+
     /// Turns the thread jail off, for debugging. It is on by default.
     pub fn jail(mut self, on: bool) -> Self {
         self.jail = on;
@@ -112,6 +118,7 @@ impl Config {
     pub(crate) fn check(&self) -> Result<(), Error> {
         within("the number of vCPUs", self.vcpus, &VCPUS)?;
         within("the memory size in MiB", self.memory_mib, &MEMORY_MIB)?;
+        self.net.as_ref().and_then(|net| net.card.mtu).map_or(Ok(()), |mtu| within("the MTU", mtu, &MTU))?;
         within("the number of disks", self.disks.len(), &(0..=MAX_DISKS))
     }
 }
@@ -131,13 +138,12 @@ fn within<T: PartialOrd + std::fmt::Display>(
 #[derive(Debug)]
 #[must_use]
 pub struct Net {
-    link: Link,
-    mac: [u8; 6],
-    mtu: Option<u16>,
+    pub(crate) link: Link,
+    pub(crate) card: Card,
 }
 
 #[derive(Debug)]
-enum Link {
+pub(crate) enum Link {
     Tap(String),
     Frames(OwnedFd),
 }
@@ -154,27 +160,18 @@ impl Net {
     }
 
     fn on(link: Link) -> Self {
-        Self { link, mac: [0x02, 0x73, 0x62, 0x78, 0x00, 0x02], mtu: None }
+        Self { link, card: Card { mac: [0x02, 0x73, 0x62, 0x78, 0x00, 0x02], mtu: None } }
     }
 
     /// The guest's MAC address. All guests have the same by default, so set it on a shared bridge.
     pub fn mac(mut self, mac: [u8; 6]) -> Self {
-        self.mac = mac;
+        self.card.mac = mac;
         self
     }
 
     /// The MTU to tell the guest, from 68 to 65535. It assumes 1500 otherwise.
     pub fn mtu(mut self, mtu: u16) -> Self {
-        self.mtu = Some(mtu);
+        self.card.mtu = Some(mtu);
         self
-    }
-
-    pub(crate) fn open(self) -> Result<devices::Net, Error> {
-        self.mtu.map_or(Ok(()), |mtu| within("the MTU", mtu, &MTU))?;
-        let backend = match self.link {
-            Link::Tap(name) => NetBackend::tap(&name).doing(&format!("open the TAP interface {name:?}"))?,
-            Link::Frames(socket) => NetBackend::frames(socket).doing("use the frame socket")?,
-        };
-        Ok(devices::Net::new(backend, self.mac, self.mtu))
     }
 }

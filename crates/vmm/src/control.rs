@@ -1,6 +1,7 @@
 //! What a VM's threads should be doing, and how they are told.
 
 use std::collections::BTreeSet;
+use std::os::fd::OwnedFd;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -26,6 +27,7 @@ struct State {
     running: bool,
     parked: usize,
     exit: Option<Exit>,
+    closed_on_exit: Vec<OwnedFd>,
     vcpu_threads: Vec<Pid>,
     missing: BTreeSet<Protection>,
     jail_error: Option<jailer::Error>,
@@ -93,8 +95,16 @@ impl Control {
         let mut state = lock(&self.state);
         if state.exit.is_none() {
             state.exit = Some(reason);
+            state.closed_on_exit.clear();
             self.interrupt(&state);
             self.changed.notify_all();
+        }
+    }
+
+    pub(crate) fn close_on_exit(&self, fd: OwnedFd) {
+        let mut state = lock(&self.state);
+        if state.exit.is_none() {
+            state.closed_on_exit.push(fd);
         }
     }
 

@@ -1,68 +1,79 @@
-//! The description of a disk, and opening it.
+//! The description of a disk, and opening its files.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use devices::FileDisk;
+use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::overlay::Overlay;
 
 const SECTOR: u64 = 512;
 
 /// A raw disk image, as a file or a block device, and what the guest may do to it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[must_use]
 pub struct Disk {
-    image: PathBuf,
-    access: Access,
+    pub(crate) image: PathBuf,
+    pub(crate) access: Access,
+    pub(crate) limit: u64,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-enum Access {
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Access {
     ReadOnly,
     Writable,
     CopyOnWrite { scratch_dir: PathBuf },
 }
 
 impl Disk {
+    fn new(image: impl Into<PathBuf>, access: Access) -> Self {
+        let image = image.into();
+        Self { image: std::path::absolute(&image).unwrap_or(image), access, limit: u64::MAX }
+    }
+
     /// The guest cannot write.
     pub fn read_only(image: impl Into<PathBuf>) -> Self {
-        Self { image: image.into(), access: Access::ReadOnly }
+        Self::new(image, Access::ReadOnly)
     }
 
-    /// The guest's writes change the image.
+    /// The guest's writes change the image. A VM with such a disk cannot have snapshots.
     pub fn writable(image: impl Into<PathBuf>) -> Self {
-        Self { image: image.into(), access: Access::Writable }
+        Self::new(image, Access::Writable)
     }
 
-    /// The guest's writes go to a nameless file in `scratch_dir` and end with the VM.
+    /// The guest's writes go to a nameless file in `scratch_dir`, and last only in snapshots.
     /// The image is only read, so any number of VMs can share it.
     pub fn copy_on_write(image: impl Into<PathBuf>, scratch_dir: impl Into<PathBuf>) -> Self {
-        Self { image: image.into(), access: Access::CopyOnWrite { scratch_dir: scratch_dir.into() } }
+        Self::new(image, Access::CopyOnWrite { scratch_dir: scratch_dir.into() })
     }
 
-    pub(crate) fn open(&self) -> Result<Box<dyn devices::Disk>, Error> {
-        let blame = |path: &Path| {
-            let path = path.to_owned();
-            |source| Error::Disk { path, source }
-        };
-        let (image, size) =
-            open_image(&self.image, self.access == Access::Writable).map_err(blame(&self.image))?;
+    /// Fails the writes that would take a copy-on-write disk's changes over this size.
+    pub fn limit_mib(mut self, mib: u32) -> Self {
+        self.limit = u64::from(mib) << 20;
+        self
+    }
+
+    /// The image, and then the scratch file if it has one.
+    pub(crate) fn open(&self) -> Result<Vec<File>, Error> {
+        let image = open_image(&self.image, self.access == Access::Writable).map_err(blame(&self.image))?;
         Ok(match &self.access {
-            Access::CopyOnWrite { scratch_dir } => {
-                let scratch = tempfile::tempfile_in(scratch_dir).map_err(blame(scratch_dir))?;
-                Box::new(Overlay::new(image, size, scratch))
-            }
-            access => {
-                Box::new(FileDisk::new(image, *access == Access::ReadOnly).map_err(blame(&self.image))?)
-            }
+            Access::CopyOnWrite { scratch_dir } => vec![image, scratch_file(scratch_dir)?],
+            _ => vec![image],
         })
     }
 }
 
-fn open_image(path: &Path, write: bool) -> io::Result<(File, u64)> {
+pub(crate) fn blame(path: &Path) -> impl FnOnce(io::Error) -> Error {
+    |source| Error::Disk { path: path.to_owned(), source }
+}
+
+pub(crate) fn scratch_file(dir: &Path) -> Result<File, Error> {
+    tempfile::tempfile_in(dir).map_err(blame(dir))
+}
+
+fn open_image(path: &Path, write: bool) -> io::Result<File> {
     let invalid = |why: String| Err(io::Error::new(io::ErrorKind::InvalidInput, why));
     // Opening a FIFO would otherwise wait for a writer.
     let mut file = File::options().read(true).write(write).custom_flags(libc::O_NONBLOCK).open(path)?;
@@ -75,6 +86,6 @@ fn open_image(path: &Path, write: bool) -> io::Result<(File, u64)> {
         size if size % SECTOR != 0 => {
             invalid(format!("its size, {size} bytes, is not a multiple of {SECTOR}"))
         }
-        size => Ok((file, size)),
+        _ => Ok(file),
     }
 }

@@ -28,6 +28,12 @@ pub enum Error {
         /// What is wrong with it.
         source: io::Error,
     },
+    /// A snapshot cannot be read or written.
+    #[error(transparent)]
+    Snapshot(#[from] crate::SnapshotError),
+    /// This host, or this version, cannot run what a snapshot holds.
+    #[error("cannot restore the snapshot: {0}")]
+    Incompatible(String),
     /// The host refused something.
     #[error("cannot {action}")]
     #[non_exhaustive]

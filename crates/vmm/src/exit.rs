@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// Why a VM stopped.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum Exit {
     /// The guest powered off or halted.

@@ -22,7 +22,9 @@
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("vmm runs on x86-64 Linux only");
 
+mod assembly;
 mod bus;
+mod capture;
 mod config;
 mod control;
 mod disk;
@@ -30,10 +32,15 @@ mod error;
 mod exit;
 mod kick;
 mod overlay;
+mod plan;
 mod ram;
+mod restore;
+mod state;
 mod threads;
 mod vcpu;
 mod vm;
+#[doc(hidden)]
+pub mod worker;
 mod x86_64;
 
 pub use config::{Config, Net};
@@ -41,4 +48,6 @@ pub use disk::Disk;
 pub use error::Error;
 pub use exit::Exit;
 pub use jailer::Protection;
+pub use restore::Restore;
+pub use snapshot::{Error as SnapshotError, Snapshot};
 pub use vm::Vm;

@@ -24,7 +24,7 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
-    fn allow_list(self) -> AllowList {
+    pub(crate) fn allow_list(self) -> AllowList {
         // Any thread may stop the VM: it writes to an eventfd and kicks the vCPUs of this process.
         let any_thread = AllowList::new()
             .call(libc::SYS_write)
@@ -34,6 +34,7 @@ impl Kind {
             Self::Devices => any_thread
                 .calls(&[libc::SYS_epoll_ctl, libc::SYS_epoll_pwait, libc::SYS_epoll_wait])
                 .calls(&[libc::SYS_read, libc::SYS_readv, libc::SYS_writev])
+                .calls(&[libc::SYS_pread64, libc::SYS_pwrite64])
                 .calls(&[libc::SYS_preadv, libc::SYS_pwritev, libc::SYS_fallocate, libc::SYS_fdatasync])
                 .calls(&[libc::SYS_recvfrom, libc::SYS_recvmsg, libc::SYS_sendmsg, libc::SYS_sendto])
                 .call(libc::SYS_shutdown)

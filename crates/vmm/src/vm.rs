@@ -7,15 +7,15 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use devices::{Block, Device, EventLoop, Mmio, Rng, Serial, Vsock, VsockHandle};
-use kvm_ioctls::Kvm;
+use devices::{Mmio, Serial, VsockHandle};
 
 use crate::bus::Bus;
-use crate::control::{Control, lock};
+use crate::capture::{Lineage, Parts};
+use crate::control::lock;
 use crate::error::Doing;
-use crate::ram::Machine;
-use crate::threads::{Kind, Threads};
-use crate::{Config, Error, Exit, Protection, kick, vcpu, x86_64};
+use crate::plan::Plan;
+use crate::threads::Threads;
+use crate::{Config, Error, Exit, Protection, Restore, Snapshot};
 
 /// A running VM. It can be shared between threads.
 ///
@@ -23,72 +23,73 @@ use crate::{Config, Error, Exit, Protection, kick, vcpu, x86_64};
 /// service drops it on a blocking thread.
 pub struct Vm {
     /// Declared first, so that the threads have ended before the rest goes.
-    threads: Threads,
+    pub(crate) threads: Threads,
     /// Only the threads own the devices, so their sockets close as soon as the guest stops.
-    bus: Weak<Bus>,
-    serial: Arc<Mutex<Serial>>,
-    vsock: VsockHandle,
-    listeners: BTreeMap<u32, Mutex<Receiver<UnixStream>>>,
-    _machine: Machine,
+    pub(crate) bus: Weak<Bus>,
+    pub(crate) serial: Arc<Mutex<Serial>>,
+    pub(crate) vsock: VsockHandle,
+    pub(crate) listeners: BTreeMap<u32, Mutex<Receiver<UnixStream>>>,
+    pub(crate) paused: Mutex<bool>,
+    pub(crate) lineage: Mutex<Lineage>,
+    pub(crate) parts: Parts,
 }
 
 impl Vm {
     /// Makes the VM and starts it. Returns when the guest begins to run, not when it has booted.
     pub fn boot(config: Config) -> Result<Self, Error> {
-        config.check()?;
-        let mut kernel = x86_64::Kernel::open(&config.kernel)?;
-        let mut models: Vec<Device> = Vec::new();
-        for (index, disk) in config.disks.iter().enumerate() {
-            models.push(Block::new(disk.open()?, &format!("disk{index}")).into());
-        }
-        if let Some(net) = config.net {
-            models.push(net.open()?.into());
-        }
-        let (vsock_device, vsock) = Vsock::new().doing("create the vsock device")?;
-        models.extend([vsock_device.into(), Rng::new().into()]);
-        let mut listeners = BTreeMap::new();
-        for &port in &config.listeners {
-            listeners.insert(port, Mutex::new(vsock.listen(port).doing("listen on a vsock port")?));
-        }
-        let cmdline = x86_64::cmdline(models.len(), config.console, &config.cmdline)?;
+        Self::start(Plan::boot(config)?.0)
+    }
 
-        let kvm = Kvm::new().doing("open /dev/kvm (is KVM enabled, and is this user in the group kvm?)")?;
-        // Memory comes before the interrupt controller: the other order waits out an RCU grace period.
-        let machine = Machine::new(&kvm, u64::from(config.memory_mib) << 20)?;
-        let entry = x86_64::load(&machine.ram, &mut kernel, &config.initrd, &cmdline, config.vcpus)?;
-        let vcpus = x86_64::create_vcpus(&kvm, &machine.fd, config.vcpus, entry)?;
+    /// Makes a VM that goes on from `snapshot`, whose memory it maps copy-on-write.
+    ///
+    /// The guest's vsock connections are reset. Its clock goes on from where it stood, and its random
+    /// numbers are those of every other VM from this snapshot, until something in it sees to both.
+    pub fn restore(snapshot: &Snapshot, restore: Restore) -> Result<Self, Error> {
+        Self::start(Plan::restore(snapshot, restore)?)
+    }
 
-        let virtio = models.into_iter().map(|model| Mmio::new(model, machine.ram.clone()));
-        let virtio = virtio.collect::<Result<Vec<_>, _>>().doing("create a virtio device")?;
-        let mut events = EventLoop::new(&virtio).doing("create the devices' event loop")?;
-        let serial = Arc::new(Mutex::new(Serial::new().doing("create the serial port")?));
-        let bus = Arc::new(Bus { virtio, serial: Arc::clone(&serial), ram: machine.ram.clone() });
-        bus.wire(&machine.fd)?;
+    #[doc(hidden)]
+    pub fn start(plan: Plan) -> Result<Self, Error> {
+        crate::assembly::assemble(plan)
+    }
 
-        let jail = |kind: Kind| config.jail.then(|| kind.jail()).transpose();
-        let mut threads = Threads::new(Control::new(vcpus.len() + 1, events.waker()));
-        threads.start(Kind::Devices, "vmm-devices".into(), jail(Kind::Devices)?, move || {
-            events.run().err().map(|error| Exit::VmmError(format!("the devices' event loop ended: {error}")))
-        })?;
-        let vcpu_jail = jail(Kind::Vcpu)?;
-        for (index, mut fd) in vcpus.into_iter().enumerate() {
-            kick::arm(&fd).doing("set a vCPU's signal mask")?;
-            let bus = Arc::clone(&bus);
-            threads.start(Kind::Vcpu, format!("vmm-vcpu{index}"), vcpu_jail.clone(), move || {
-                vcpu::run(&mut fd, &bus)
-            })?;
-        }
-        threads.control.pause()?;
-        threads.control.resume();
-        Ok(Self { threads, bus: Arc::downgrade(&bus), serial, vsock, listeners, _machine: machine })
+    /// Returns once the vCPUs and the devices stand still. Connections stay open, and time goes on.
+    pub fn pause(&self) -> Result<(), Error> {
+        let mut paused = lock(&self.paused);
+        *paused = true;
+        self.threads.control.pause()
+    }
+
+    /// Lets a paused VM go on.
+    pub fn resume(&self) -> Result<(), Error> {
+        let mut paused = lock(&self.paused);
+        *paused = false;
+        self.threads.control.resume();
+        self.running()
+    }
+
+    fn running(&self) -> Result<(), Error> {
+        self.wait_timeout(Duration::ZERO).map_or(Ok(()), |exit| Err(Error::Stopped(exit)))
     }
 
     /// Connects to a vsock port in the guest, without waiting. If the guest refuses, the stream just ends.
     /// At most 1024 connections are open at once.
     pub fn connect(&self, port: u32) -> Result<UnixStream, Error> {
         let (ours, theirs) = UnixStream::pair().doing("create a socket pair")?;
-        let attached = self.vsock.attach(port, theirs).doing("connect to the guest");
-        self.wait_timeout(Duration::ZERO).map_or(attached.map(|()| ours), |exit| Err(Error::Stopped(exit)))
+        self.attach(port, theirs).map(|()| ours)
+    }
+
+    /// Like [`connect`](Self::connect), with one end of a pair that the caller made.
+    #[doc(hidden)]
+    pub fn attach(&self, port: u32, stream: UnixStream) -> Result<(), Error> {
+        let attached = self.vsock.attach(port, stream).doing("connect to the guest");
+        self.running().and(attached)
+    }
+
+    /// Closes `fd` when the VM stops, for a process that polls its peer.
+    #[doc(hidden)]
+    pub fn close_on_exit(&self, fd: std::os::fd::OwnedFd) {
+        self.threads.control.close_on_exit(fd);
     }
 
     /// Waits for the guest to connect to a port that was given to [`Config::listen`].

@@ -51,7 +51,8 @@ pub fn prepare() -> io::Result<()> {
 
 fn mount_root() -> Result<(), Errno> {
     // No background work on the disk's tables: it would wake an idle guest and dirty its memory.
-    let options = c"noinit_itable,no_prefetch_block_bitmaps,noblock_validity";
+    // Discards give what a guest deletes back to the host.
+    let options = c"noinit_itable,no_prefetch_block_bitmaps,noblock_validity,discard";
     match mount(ROOT_DISK, "/root", "ext4", MountFlags::NOATIME, options) {
         Err(Errno::ACCESS | Errno::ROFS) => mount(ROOT_DISK, "/root", "ext4", MountFlags::RDONLY, options),
         result => result,

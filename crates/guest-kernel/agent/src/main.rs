@@ -7,6 +7,7 @@ mod launch;
 mod network;
 mod relay;
 mod serve;
+mod settings;
 mod sys;
 
 use std::io;

@@ -4,10 +4,10 @@ use std::fs::File;
 use std::time::Duration;
 use std::{io, thread};
 
-use guest_protocol::wire::{self, Reply, Request, Setting};
+use guest_protocol::wire::{self, Reply, Request};
 use guest_protocol::{AGENT_PORT, READY_PORT};
 
-use crate::{Doing, children, network, relay, sys};
+use crate::{Doing, children, relay, settings, sys};
 
 const STACK_SIZE: usize = 256 * 1024;
 
@@ -39,7 +39,7 @@ fn answer(host: File) -> io::Result<()> {
     loop {
         let outcome = match wire::receive(&host) {
             Ok(Request::Run(command)) => return relay::run(host, &command),
-            Ok(Request::Setup(settings)) => settings.into_iter().try_for_each(apply),
+            Ok(Request::Setup(settings)) => settings.into_iter().try_for_each(settings::apply),
             Ok(Request::Signal { pid, signal }) => children::signal(pid, signal),
             Ok(Request::Resize { pid, size }) => children::resize(pid, size),
             Err(error) if error.kind() == io::ErrorKind::InvalidData => {
@@ -51,12 +51,5 @@ fn answer(host: File) -> io::Result<()> {
             Err(error) => return Err(error),
         };
         wire::send(&host, &outcome.map_or_else(|error| Reply::Failed(error.to_string()), |()| Reply::Done))?;
-    }
-}
-
-fn apply(setting: Setting) -> io::Result<()> {
-    match setting {
-        Setting::Hostname(name) => rustix::system::sethostname(name.as_bytes()).doing("set the hostname"),
-        Setting::Network { address, prefix, gateway } => network::configure(address, prefix, gateway),
     }
 }

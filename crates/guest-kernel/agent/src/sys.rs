@@ -63,6 +63,19 @@ pub fn accept_from_host(listener: &OwnedFd) -> io::Result<Option<File>> {
     Ok((peer.svm_cid == libc::VMADDR_CID_HOST).then_some(connection))
 }
 
+/// Credits the seed, and has every generator of the kernel start afresh from it.
+pub fn reseed(seed: [u8; 32]) -> io::Result<()> {
+    const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
+    const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+    let device = File::open("/dev/urandom")?;
+    let pool = [&256_i32.to_ne_bytes()[..], &32_i32.to_ne_bytes(), &seed].concat();
+    // SAFETY: the first call reads a count of bits, a length and that many bytes. The second takes nothing.
+    unsafe {
+        check(libc::ioctl(device.as_raw_fd(), RNDADDENTROPY, pool.as_ptr()))?;
+        check(libc::ioctl(device.as_raw_fd(), RNDRESEEDCRNG, 0)).map(drop)
+    }
+}
+
 fn child_signal() -> libc::sigset_t {
     let mut set = MaybeUninit::uninit();
     // SAFETY: `sigemptyset` initialises the set.

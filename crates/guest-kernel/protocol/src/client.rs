@@ -4,6 +4,7 @@
 use std::io::{self, BufReader, Write};
 use std::net::Ipv4Addr;
 use std::os::unix::net::UnixStream;
+use std::time::SystemTime;
 
 use crate::wire::{self, Kind, Reply, Request, Setting};
 use crate::{Command, Status, WindowSize};
@@ -105,6 +106,31 @@ impl Setup {
     /// Brings `eth0` up, with an address and a default route.
     pub fn network(self, address: Ipv4Addr, prefix: u8, gateway: Ipv4Addr) -> Self {
         self.with(Setting::Network { address, prefix, gateway })
+    }
+
+    /// Stops every command, unnoticed by it, as before a snapshot.
+    pub fn freeze(self) -> Self {
+        self.with(Setting::Frozen(true))
+    }
+
+    /// Lets the commands go on.
+    pub fn thaw(self) -> Self {
+        self.with(Setting::Frozen(false))
+    }
+
+    /// Sets the guest's date and time.
+    pub fn clock(self, now: SystemTime) -> Self {
+        self.with(Setting::Clock(now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()))
+    }
+
+    /// Reseeds the kernel's random numbers with these fresh bytes.
+    pub fn entropy(self, seed: [u8; 32]) -> Self {
+        self.with(Setting::Entropy(seed))
+    }
+
+    /// Leaves at most this much of the root disk free, also to root.
+    pub fn disk_quota_mib(self, mib: u32) -> Self {
+        self.with(Setting::DiskQuota { mib })
     }
 
     /// Makes the changes. The stream can then carry another request.

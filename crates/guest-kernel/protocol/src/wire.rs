@@ -6,6 +6,7 @@
 
 use std::io::{self, IoSlice, Read, Write};
 use std::net::Ipv4Addr;
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -40,7 +41,18 @@ pub enum Request {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Setting {
     Hostname(String),
-    Network { address: Ipv4Addr, prefix: u8, gateway: Ipv4Addr },
+    Network {
+        address: Ipv4Addr,
+        prefix: u8,
+        gateway: Ipv4Addr,
+    },
+    Frozen(bool),
+    /// Since 1970.
+    Clock(Duration),
+    Entropy([u8; 32]),
+    DiskQuota {
+        mib: u32,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

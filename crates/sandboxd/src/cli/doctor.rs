@@ -5,9 +5,10 @@ use std::io::{self, Write};
 
 use emulator::Kvm;
 
+use super::run::Strength;
 use super::{Failure, accel};
-use crate::Cache;
 use crate::template::base;
+use crate::{Cache, Protection};
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Verdict {
@@ -38,6 +39,7 @@ pub(super) fn examine() -> Result<u8, Failure> {
         }
         Err(error) => (Verdict::Problem, "Jail", crate::text::explain(&error)),
     });
+    findings.push(process_jail());
     for (what, path, packages) in [
         ("Kernel", guest_kernel::kernel_path(cache.dir()), guest_kernel::missing_packages()),
         ("Template", base::path(&cache), base::missing_packages()),
@@ -72,4 +74,24 @@ pub(super) fn examine() -> Result<u8, Failure> {
         writeln!(io::stdout(), "{mark:8} {what:9} {finding}")?;
     }
     Ok(findings.iter().any(|(verdict, ..)| *verdict == Verdict::Problem).into())
+}
+
+fn process_jail() -> (Verdict, &'static str, String) {
+    let tried = Strength::Process.isolation().and_then(|isolation| isolation.missing_protections());
+    let remedy = |protection: &Protection| match protection {
+        Protection::Namespaces => Some("without namespaces, allow unprivileged user namespaces"),
+        Protection::Cgroup => {
+            Some("without cgroup limits, start it with `systemd-run --user --scope -p Delegate=yes`")
+        }
+        _ => None,
+    };
+    match tried.map(|lacking| lacking.iter().filter_map(remedy).collect::<Vec<_>>().join("; ")) {
+        Ok(remedies) if remedies.is_empty() => {
+            (Verdict::Good, "Workers", "every protection is available".into())
+        }
+        Ok(remedies) => (Verdict::Warning, "Workers", format!("rather than run {remedies}")),
+        Err(error) => {
+            (Verdict::Warning, "Workers", format!("use --isolation thread: {}", crate::text::explain(&error)))
+        }
+    }
 }

@@ -13,6 +13,7 @@ use clap::{Parser, Subcommand};
 
 use self::progress::Progress;
 use crate::text;
+use crate::worker::zygote;
 
 /// Tells our own failure from the command's, as `env`, `timeout` and `docker` do.
 const OWN_FAILURE: u8 = 125;
@@ -45,6 +46,9 @@ enum Action {
 pub fn main() -> ExitCode {
     if let Some(code) = emulator::serve_if_inside() {
         return code;
+    }
+    if std::env::args_os().nth(1).is_some_and(|first| first == zygote::ARGUMENT) {
+        return ExitCode::from(u8::from(zygote::main().is_err()));
     }
     let outcome = match Cli::try_parse() {
         Ok(cli) => perform(cli.action),

@@ -1,12 +1,12 @@
 //! Shows long work on stderr: a spinner on a terminal, and a line per step elsewhere.
 
 use std::io::IsTerminal;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::Cache;
+use crate::{Cache, lock};
 
 #[derive(Default)]
 struct Shown {
@@ -29,7 +29,7 @@ impl Progress {
     pub(super) fn reporter(&self) -> impl Fn(&str) + Send + Sync + use<> {
         let shown = Arc::clone(&self.0);
         move |line| {
-            let mut shown = shown.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut shown = lock(&shown);
             if std::mem::replace(&mut shown.line, line.to_owned()) == line {
                 return;
             }
@@ -52,7 +52,7 @@ fn spinner() -> ProgressBar {
 
 impl Drop for Progress {
     fn drop(&mut self) {
-        if let Some(spinner) = self.0.lock().unwrap_or_else(PoisonError::into_inner).spinner.take() {
+        if let Some(spinner) = lock(&self.0).spinner.take() {
             spinner.finish_and_clear();
         }
     }

@@ -7,10 +7,25 @@ use std::time::Duration;
 
 use super::accel::{self, Accel};
 use super::{Failure, Progress, say, session};
-use crate::{Command, Options, Sandbox};
+use crate::{Command, Error, Isolation, Options, Sandbox};
 
 /// What the emulated host needs beside the guest's memory.
 const HOST_MEMORY_MIB: u32 = 1024;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(super) enum Strength {
+    /// On jailed threads of this process
+    Thread,
+    /// In a jailed process of its own
+    Process,
+}
+
+impl Strength {
+    pub(super) fn isolation(self) -> Result<Isolation, Error> {
+        // This path outlives an upgrade of the program's file.
+        if self == Self::Process { Isolation::process("/proc/self/exe") } else { Ok(Isolation::thread()) }
+    }
+}
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -23,6 +38,15 @@ pub(super) struct Arguments {
     /// Memory, from 64 to 262144
     #[arg(long, default_value_t = 512, value_name = "MIB", value_parser = clap::value_parser!(u32).range(64..=262_144))]
     memory: u32,
+    /// How much it may add to the template's disk, from 16 to 61440
+    #[arg(long, default_value_t = 10_240, value_name = "MIB")]
+    disk: u32,
+    /// Boot the kernel, in place of restoring the template's snapshot
+    #[arg(long)]
+    cold: bool,
+    /// Where the VM runs [default: thread]
+    #[arg(long, ignore_case = true)]
+    isolation: Option<Strength>,
     /// End the command after this many seconds, with exit code 124; 0 means never
     #[arg(long, value_name = "S", value_parser = seconds)]
     timeout: Option<Duration>,
@@ -72,15 +96,20 @@ impl Arguments {
 
 pub(super) fn run(arguments: Arguments) -> Result<u8, Failure> {
     let command = arguments.command()?;
+    let options = Options::new().cpus(arguments.cpus).memory_mib(arguments.memory).disk_mib(arguments.disk);
+    options.check()?;
     let host = accel::emulated_host(arguments.accel)?;
+    let progress = Progress::new();
     // Built out here, since the emulated host has no network.
-    let template = Progress::new().cache().template(&arguments.template)?;
+    let template = progress.cache().template(&arguments.template)?;
     if let Some(host) = host {
+        drop(progress);
         let on_terminal = arguments.tty && std::io::stdin().is_terminal();
         return accel::run_again(&host.memory_mib(arguments.memory + HOST_MEMORY_MIB).terminal(on_terminal));
     }
-    let sandbox =
-        Sandbox::create(&template, &Options::new().cpus(arguments.cpus).memory_mib(arguments.memory))?;
+    let isolation = arguments.isolation.unwrap_or(Strength::Thread).isolation()?;
+    let sandbox = Sandbox::create(&template, &options.cold(arguments.cold).isolation(isolation))?;
+    drop(progress);
     for protection in sandbox.missing_protections() {
         say(&format!("the jail works without {protection}, which this host lacks"));
     }

@@ -34,9 +34,11 @@ pub(super) fn attend(
     let sandbox = Arc::new(sandbox);
     let raw_mode = if tty { RawMode::enter()? } else { None };
     let (ended, end) = mpsc::channel();
-    thread::spawn(move || ended.clone().send(relay(&sandbox, command, ended)));
+    let relayed = Arc::clone(&sandbox);
+    thread::spawn(move || ended.clone().send(relay(&relayed, command, ended)));
     let outcome = end.recv_timeout(limit.unwrap_or(Duration::MAX));
     drop(raw_mode);
+    sandbox.end();
     let (code, complaint) = match outcome {
         Ok(Ok(Status::OutOfMemory)) => {
             (Status::OutOfMemory.code(), "the sandbox ran out of memory; give it more with --memory".into())

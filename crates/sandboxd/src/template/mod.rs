@@ -1,18 +1,30 @@
 //! What sandboxes are made from.
 
 pub(crate) mod base;
+mod snapshots;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
 use crate::error::Doing;
-use crate::{Cache, Error};
+use crate::{Cache, Error, Snapshot};
 
 /// A root disk and the kernel that boots it. No sandbox ever writes to it.
+/// Keep it, or a clone, for many creates: it holds its snapshots open.
 #[derive(Clone, Debug)]
-pub struct Template {
+pub struct Template(Arc<Files>);
+
+#[derive(Debug)]
+struct Files {
+    cache: Cache,
     kernel: PathBuf,
     disk: PathBuf,
+    /// By vCPUs and memory. Each has its own lock, so that making one holds up no other size.
+    snapshots: Mutex<BTreeMap<(u32, u32), Slot>>,
 }
+
+type Slot = Arc<Mutex<Option<Snapshot>>>;
 
 impl Template {
     pub(crate) fn find(cache: &Cache, name: &str) -> Result<Self, Error> {
@@ -24,16 +36,21 @@ impl Template {
             let advice = "use base, or the path of an ext4 image, such as ./root.ext4";
             return Err(Error::NotFound(format!("there is no template {name:?}; {advice}")));
         };
-        Ok(Self { kernel: cache.kernel()?, disk })
+        Ok(Self(Arc::new(Files {
+            cache: cache.clone(),
+            kernel: cache.kernel()?,
+            disk,
+            snapshots: Mutex::default(),
+        })))
     }
 
     /// The uncompressed kernel.
     pub fn kernel(&self) -> &Path {
-        &self.kernel
+        &self.0.kernel
     }
 
     /// The ext4 image.
     pub fn disk(&self) -> &Path {
-        &self.disk
+        &self.0.disk
     }
 }

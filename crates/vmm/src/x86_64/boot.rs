@@ -56,21 +56,21 @@ pub(crate) fn cmdline(virtio_devices: usize, console: bool, extra: &str) -> Resu
 }
 
 /// A kernel file whose headers make sense.
+#[derive(serde::Serialize, serde::Deserialize)]
 pub(crate) struct Kernel {
     path: PathBuf,
-    file: File,
     /// The guest address just past its last segment.
     end: u64,
 }
 
 impl Kernel {
-    pub(crate) fn open(path: &Path) -> Result<Self, Error> {
+    pub(crate) fn open(path: &Path) -> Result<(Self, File), Error> {
         let refuse = |reason| Error::Kernel { path: path.to_owned(), reason };
         // Opening a FIFO would otherwise wait for a writer.
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
         let file = file.map_err(|error| refuse(error.to_string()))?;
         let end = inspect(&file).map_err(refuse)?;
-        Ok(Self { path: path.to_owned(), file, end })
+        Ok((Self { path: path.to_owned(), end }, file))
     }
 }
 
@@ -118,7 +118,8 @@ fn inspect(file: &File) -> Result<u64, String> {
 /// Fills RAM with all that Linux expects to find, and returns its entry point.
 pub(crate) fn load(
     ram: &GuestRam,
-    kernel: &mut Kernel,
+    kernel: &Kernel,
+    file: &mut File,
     initrd: &[u8],
     cmdline: &str,
     vcpus: u32,
@@ -132,7 +133,7 @@ pub(crate) fn load(
             low_end >> 20
         )));
     }
-    let loaded = Elf::load(ram, None, &mut kernel.file, Some(GuestAddress(HIGH_MEMORY)))
+    let loaded = Elf::load(ram, None, file, Some(GuestAddress(HIGH_MEMORY)))
         .map_err(|error| Error::Kernel { path: kernel.path.clone(), reason: error.to_string() })?;
     write_tables(ram, initrd, low_end - initrd_size, cmdline, vcpus)
         .map_err(io::Error::other)

@@ -3,11 +3,11 @@
 use std::io;
 
 use devices::GuestRam;
-use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, Msrs, kvm_dtable, kvm_msr_entry, kvm_regs, kvm_segment};
+use kvm_bindings::{CpuId, kvm_dtable, kvm_regs, kvm_segment};
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryError};
 
-use super::{GDT, KVM_TSS, PAGE_TABLES, ZERO_PAGE, cpuid};
+use super::{CpuModel, GDT, KVM_TSS, PAGE_TABLES, ZERO_PAGE, cpuid, state};
 use crate::Error;
 use crate::error::Doing;
 
@@ -38,25 +38,31 @@ pub(super) fn write_tables(ram: &GuestRam) -> Result<(), GuestMemoryError> {
 }
 
 /// There is no PIT: the guest has kvmclock and the TSC-deadline timer, so it calibrates nothing.
-pub(crate) fn create_vcpus(kvm: &Kvm, vm: &VmFd, count: u32, entry: u64) -> Result<Vec<VcpuFd>, Error> {
+pub(super) fn create_blank_vcpus(vm: &VmFd, cpu: &CpuModel, count: u32) -> Result<Vec<VcpuFd>, Error> {
     vm.set_tss_address(KVM_TSS).doing("place KVM's task state segment")?;
     vm.create_irq_chip().doing("create the interrupt controller")?;
-    let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).doing("read KVM's CPU features")?;
-    let msrs = FIRMWARE_MSRS.map(|(index, data)| kvm_msr_entry { index, data, ..Default::default() });
-    let msrs = Msrs::from_entries(&msrs).map_err(io::Error::other).doing("list the vCPUs' MSRs")?;
     let create = |index: u32| {
         let vcpu = vm.create_vcpu(index.into()).doing("create a vCPU")?;
-        let table = CpuId::from_entries(&cpuid::for_vcpu(supported.as_slice(), index, count));
+        let table = CpuId::from_entries(&cpuid::for_vcpu(&cpu.0, index, count));
         vcpu.set_cpuid2(&table.map_err(io::Error::other).doing("list the CPU features")?)
             .doing("set a vCPU's features")?;
-        vcpu.set_msrs(&msrs).doing("set a vCPU's MSRs")?;
-        // The others wait for the first to start them.
-        if index == 0 {
-            enter_long_mode(&vcpu, entry).doing("set the first vCPU's registers")?;
-        }
         Ok(vcpu)
     };
     (0..count).map(create).collect()
+}
+
+pub(crate) fn create_vcpus(
+    kvm: &Kvm,
+    vm: &VmFd,
+    count: u32,
+    entry: u64,
+) -> Result<(CpuModel, Vec<VcpuFd>), Error> {
+    let cpu = CpuModel::of_host(kvm)?;
+    let vcpus = create_blank_vcpus(vm, &cpu, count)?;
+    vcpus.iter().try_for_each(|vcpu| state::write_msrs(vcpu, &FIRMWARE_MSRS))?;
+    // The others wait for the first to start them.
+    enter_long_mode(&vcpus[0], entry).doing("set the first vCPU's registers")?;
+    Ok((cpu, vcpus))
 }
 
 fn enter_long_mode(vcpu: &VcpuFd, entry: u64) -> Result<(), kvm_ioctls::Error> {

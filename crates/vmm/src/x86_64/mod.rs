@@ -3,12 +3,16 @@
 mod boot;
 mod cpu;
 mod cpuid;
+mod features;
 mod mp_table;
+mod state;
 
 use std::ops::Range;
 
 pub(crate) use boot::{Kernel, cmdline, load, reset_reason};
 pub(crate) use cpu::create_vcpus;
+pub(crate) use features::CpuModel;
+pub(crate) use state::MachineState;
 
 pub(crate) const SERIAL_PORTS: Range<u16> = 0x3f8..0x400;
 pub(crate) const SERIAL_IRQ: u32 = 4;
@@ -32,6 +36,11 @@ const KVM_TSS: usize = 0xfffb_d000;
 pub(crate) fn ram_ranges(size: u64) -> impl Iterator<Item = Range<u64>> {
     let low = size.min(HOLE.start);
     [0..low, HOLE.end..HOLE.end + (size - low)].into_iter().filter(|range| !range.is_empty())
+}
+
+/// How much RAM lies below this guest-physical address.
+pub(crate) fn ram_offset(address: u64) -> u64 {
+    if address < HOLE.end { address } else { address - (HOLE.end - HOLE.start) }
 }
 
 /// Where a virtio device sits.

@@ -1,0 +1,173 @@
+//! The jail of a whole process, which is forked into it without an exec.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use rustix::fs::{Mode, OFlags};
+use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
+use rustix::process::{DumpableBehavior, Resource, Rlimit};
+use seccompiler::{BackendError, BpfProgram, SeccompAction, SeccompFilter, TargetArch};
+
+use crate::{AllowList, Error, Protection, ThreadJail};
+
+const MAX_DESCRIPTORS: u64 = 4096;
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
+const OWN_NAMESPACES: i32 = libc::CLONE_NEWCGROUP
+    | libc::CLONE_NEWIPC
+    | libc::CLONE_NEWNET
+    | libc::CLONE_NEWNS
+    | libc::CLONE_NEWPID
+    | libc::CLONE_NEWUTS;
+/// glibc tries these and does without: `clone3` for a thread, and a file in /proc when it frees memory.
+const PRETEND_ABSENT: [i64; 2] = [libc::SYS_clone3, libc::SYS_openat];
+
+/// What starting a thread, and jailing it, takes.
+const THREADS: &[i64] = &[
+    libc::SYS_capset,
+    libc::SYS_exit_group,
+    libc::SYS_landlock_create_ruleset,
+    libc::SYS_landlock_restrict_self,
+    libc::SYS_rseq,
+    libc::SYS_rt_sigaction,
+    libc::SYS_sched_getaffinity,
+    libc::SYS_seccomp,
+    libc::SYS_set_robust_list,
+];
+
+/// A single-threaded process that has given up its files, and forks jailed children.
+#[derive(Debug)]
+pub struct Nursery {
+    proc: File,
+    namespaces: i32,
+    absent: BpfProgram,
+    jail: ThreadJail,
+}
+
+impl Nursery {
+    /// Turns the calling process into one, for good: where the host allows, its root becomes empty.
+    /// Its children may make the `allowed` calls, and start and jail threads.
+    pub fn new(allowed: AllowList) -> Result<Self, Error> {
+        let thread = libc::CLONE_THREAD.cast_unsigned();
+        let allowed = (allowed.calls(THREADS).calls(&PRETEND_ABSENT))
+            .call_with_bits(libc::SYS_clone, 0, thread, thread)
+            .call_with(libc::SYS_prctl, &[(0, libc::PR_SET_NAME.cast_unsigned())])
+            .call_with(libc::SYS_prctl, &[(0, libc::PR_SET_NO_NEW_PRIVS.cast_unsigned())]);
+        let filters =
+            allowed.compile(SeccompAction::KillProcess).and_then(|filter| Ok((filter, absence_filter()?)));
+        let (filter, absent) = filters.map_err(Error::during("compile the seccomp filter"))?;
+        let proc = File::open("/proc").map_err(Error::during("open /proc"))?;
+        let descriptors =
+            rustix::process::getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX).min(MAX_DESCRIPTORS);
+        for (resource, most) in [(Resource::Core, 0), (Resource::Memlock, 0), (Resource::Nofile, descriptors)]
+        {
+            let limit = Rlimit { current: Some(most), maximum: Some(most) };
+            rustix::process::setrlimit(resource, limit).map_err(Error::during("set resource limits"))?;
+        }
+        // SAFETY: no handler is installed. The kernel then reaps the children.
+        unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+        let own_user = if enter_user_namespace().is_ok() { libc::CLONE_NEWUSER } else { 0 };
+        let namespaces = if empty_the_root().is_ok() { OWN_NAMESPACES | own_user } else { 0 };
+        Ok(Self { proc, namespaces, absent, jail: ThreadJail { filter } })
+    }
+
+    /// Runs `body` in a new jailed process, and returns a pidfd of it.
+    ///
+    /// Of our descriptors the child has only the standard streams and `keep`. It also gets its own
+    /// `/proc/self/pagemap`, and the protections that it lacks.
+    pub fn fork(
+        &self,
+        cgroup: Option<BorrowedFd<'_>>,
+        keep: OwnedFd,
+        body: impl FnOnce(OwnedFd, File, Vec<Protection>),
+    ) -> Result<OwnedFd, Error> {
+        if let Some(pidfd) = fork(self.namespaces, cgroup).map_err(Error::during("fork a jailed process"))? {
+            return Ok(pidfd);
+        }
+        let child = || self.confine(&keep).map(|(pagemap, missing)| body(keep, pagemap, missing));
+        let succeeded = matches!(catch_unwind(AssertUnwindSafe(child)), Ok(Ok(())));
+        // SAFETY: the child ends here, so nothing uses the descriptors that were closed under their owners.
+        unsafe { libc::_exit((!succeeded).into()) }
+    }
+
+    fn confine(&self, keep: &OwnedFd) -> Result<(File, Vec<Protection>), Box<dyn std::error::Error>> {
+        // Before it stops being dumpable, which would make the file root's.
+        let pagemap = rustix::fs::openat(&self.proc, "self/pagemap", OFlags::RDONLY, Mode::empty())?;
+        let (low, high) =
+            (keep.as_raw_fd().min(pagemap.as_raw_fd()), keep.as_raw_fd().max(pagemap.as_raw_fd()));
+        for (first, last) in [(3, low - 1), (low + 1, high - 1), (high + 1, i32::MAX)] {
+            // SAFETY: the owners of these are never used or dropped in the child.
+            if first <= last && unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } != 0 {
+                return Err(io::Error::last_os_error().into());
+            }
+        }
+        rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+        seccompiler::apply_filter(&self.absent)?;
+        let mut missing = self.jail.enter()?;
+        missing.extend((self.namespaces == 0).then_some(Protection::Namespaces));
+        Ok((pagemap.into(), missing))
+    }
+}
+
+fn absence_filter() -> Result<BpfProgram, BackendError> {
+    let calls = BTreeMap::from(PRETEND_ABSENT.map(|call| (call, Vec::new())));
+    let absent = SeccompAction::Errno(libc::ENOSYS.cast_unsigned());
+    SeccompFilter::new(calls, SeccompAction::Allow, absent, TargetArch::x86_64)?.try_into()
+}
+
+fn unshare(flags: i32) -> io::Result<()> {
+    // SAFETY: none of our flags touches memory or the table of descriptors.
+    if unsafe { libc::unshare(flags) } == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+fn enter_user_namespace() -> io::Result<()> {
+    let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    unshare(libc::CLONE_NEWUSER)?;
+    fs::write("/proc/self/setgroups", "deny")?;
+    fs::write("/proc/self/uid_map", format!("{uid} {uid} 1"))?;
+    fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))
+}
+
+/// Done once here, so that each child copies a table of one mount.
+fn empty_the_root() -> io::Result<()> {
+    unshare(libc::CLONE_NEWNS)?;
+    rustix::mount::mount_change("/", MountPropagationFlags::REC | MountPropagationFlags::PRIVATE)?;
+    let flags = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    rustix::mount::mount("empty", "/dev", "tmpfs", flags, None)?;
+    std::env::set_current_dir("/dev")?;
+    rustix::process::pivot_root(".", ".")?;
+    rustix::mount::unmount(".", UnmountFlags::DETACH)?;
+    std::env::set_current_dir("/")
+}
+
+/// `None` in the child. Namespaces are made here, since a process that unshares its PIDs can have no threads.
+fn fork(namespaces: i32, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Option<OwnedFd>> {
+    // The kernel's own test of whether we have other threads, whose locks the child would find taken.
+    if unshare(libc::CLONE_THREAD).is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL)) {
+        return Err(io::Error::other("the nursery has more than one thread"));
+    }
+    let mut pidfd = -1;
+    let (flags, signal) = (u64::from((namespaces | libc::CLONE_PIDFD).cast_unsigned()), libc::SIGCHLD as u64);
+    // SAFETY: with one thread and no new stack, this is a plain fork. The kernel writes only `pidfd`.
+    let result = unsafe {
+        match cgroup.map(|cgroup| u64::from(cgroup.as_raw_fd().cast_unsigned())) {
+            // Moving a process into a cgroup later would wait out an RCU grace period.
+            Some(cgroup) => {
+                let arguments =
+                    [flags | CLONE_INTO_CGROUP, &raw mut pidfd as u64, 0, 0, signal, 0, 0, 0, 0, 0, cgroup];
+                libc::syscall(libc::SYS_clone3, &raw const arguments, size_of_val(&arguments))
+            }
+            // Containers often forbid the newer call.
+            None => libc::syscall(libc::SYS_clone, flags | signal, 0, &raw mut pidfd, 0, 0),
+        }
+    };
+    match result {
+        ..0 => Err(io::Error::last_os_error()),
+        0 => Ok(None),
+        // SAFETY: the kernel has just made this descriptor for us.
+        _ => Ok(Some(unsafe { OwnedFd::from_raw_fd(pidfd) })),
+    }
+}

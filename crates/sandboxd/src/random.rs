@@ -1,0 +1,20 @@
+//! Unguessable bytes and names.
+
+use rustix::rand::{GetRandomFlags, getrandom};
+
+/// Up to 256 bytes, which the kernel always gives whole.
+pub(crate) fn bytes<const N: usize>() -> [u8; N] {
+    const { assert!(N <= 256) };
+    let mut bytes = [0; N];
+    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
+        .expect("Linux has getrandom");
+    bytes
+}
+
+/// 100 random bits, as lower-case letters and digits.
+pub(crate) fn id() -> String {
+    bytes::<20>()
+        .map(|byte| char::from(b"abcdefghijkmnpqrstuvwxyz23456789"[usize::from(byte % 32)]))
+        .iter()
+        .collect()
+}

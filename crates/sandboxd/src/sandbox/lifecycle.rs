@@ -1,0 +1,110 @@
+//! Pauses, snapshots and forks.
+
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use guest_kernel::Setup;
+use snapshot::Draft;
+use vmm::worker::Lineage;
+
+use super::{AGENT_TIMEOUT, Sandbox};
+use crate::error::Doing;
+use crate::{Error, Snapshot, lock, random};
+
+const MAX_CHILDREN: usize = 100;
+
+/// Its lock puts these operations in order.
+pub(super) struct Lifecycle {
+    pub lineage: Lineage,
+    pub paused: Option<Frozen>,
+    pub standstill: Duration,
+}
+
+/// The connection that froze the workload. Thawing on the same one cannot overtake the freeze.
+pub(super) struct Frozen(UnixStream);
+
+impl Sandbox {
+    /// Stops its CPUs, and keeps its memory. Calls that need the guest wait until it is resumed.
+    pub fn pause(&self) -> Result<(), Error> {
+        let mut lifecycle = lock(&self.lifecycle);
+        if lifecycle.paused.is_none() {
+            lifecycle.paused = Some(self.freeze()?);
+        }
+        self.worker.pause().map_err(|error| self.explain(error))
+    }
+
+    /// Lets a paused sandbox go on.
+    pub fn resume(&self) -> Result<(), Error> {
+        let mut lifecycle = lock(&self.lifecycle);
+        self.worker.resume().map_err(|error| self.explain(error))?;
+        lifecycle.paused.take().into_iter().for_each(Frozen::thaw);
+        Ok(())
+    }
+
+    /// Stores the sandbox, with its processes, in the new folder `dir`, and lets it go on unless it was paused.
+    ///
+    /// Only what has changed since its last snapshot takes space. To suspend a sandbox, pause it, take a
+    /// snapshot and drop it. To roll back, [`restore`](Self::restore) an earlier one.
+    pub fn snapshot(&self, dir: impl AsRef<Path>) -> Result<Snapshot, Error> {
+        self.seal(dir.as_ref(), |draft| draft, true)
+    }
+
+    /// Makes up to 100 copies, with its processes and each with its own hostname, while it goes on.
+    pub fn fork(&self, count: usize) -> Result<Vec<Self>, Error> {
+        if count > MAX_CHILDREN {
+            return Err(Error::Invalid(format!("a fork makes at most {MAX_CHILDREN} copies, not {count}")));
+        }
+        let snapshot = self.transient_snapshot()?;
+        (0..count).map(|_| Self::restore(&snapshot, &self.options.clone().hostname(random::id()))).collect()
+    }
+
+    /// How long its processes stood still for its last snapshot or fork.
+    pub fn last_standstill(&self) -> Duration {
+        lock(&self.lifecycle).standstill
+    }
+
+    /// A snapshot that lasts only as long as it is open.
+    #[doc(hidden)]
+    pub fn transient_snapshot(&self) -> Result<Snapshot, Error> {
+        let dir =
+            tempfile::tempdir_in(&self.options.scratch_dir).on("write in", &self.options.scratch_dir)?;
+        self.seal(&dir.path().join("fork"), Draft::transient, false)
+    }
+
+    pub(crate) fn seal(
+        &self,
+        dir: &Path,
+        style: fn(Draft) -> Draft,
+        advance: bool,
+    ) -> Result<Snapshot, Error> {
+        let mut lifecycle = lock(&self.lifecycle);
+        let mut draft = style(Draft::new(dir, lifecycle.lineage.contents.clone())?);
+        let start = Instant::now();
+        let frozen = lifecycle.paused.is_none().then(|| self.freeze()).transpose()?;
+        let generations = lifecycle.lineage.next_generations();
+        let state = self.worker.capture(generations, &mut draft);
+        frozen.into_iter().for_each(Frozen::thaw);
+        lifecycle.standstill = start.elapsed();
+        let snapshot = draft.publish(state.map_err(|error| self.explain(error))?, self.note.encode())?;
+        if advance {
+            (lifecycle.lineage.contents, lifecycle.lineage.since) =
+                (snapshot.contents().clone(), generations.1);
+        }
+        Ok(snapshot)
+    }
+
+    /// A guest that does not answer cannot keep itself from being paused or stored.
+    fn freeze(&self) -> Result<Frozen, Error> {
+        let agent = self.agent()?;
+        agent.set_read_timeout(Some(AGENT_TIMEOUT)).doing("set a time-out")?;
+        let _ = Setup::new().freeze().apply(&agent);
+        Ok(Frozen(agent))
+    }
+}
+
+impl Frozen {
+    fn thaw(self) {
+        let _ = Setup::new().thaw().apply(&self.0);
+    }
+}

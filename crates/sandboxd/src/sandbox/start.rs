@@ -1,0 +1,94 @@
+//! How a sandbox comes to run: by a boot, or from a snapshot.
+
+use std::os::unix::net::UnixStream;
+use std::sync::Mutex;
+use std::time::{Duration, SystemTime};
+
+use guest_kernel::{READY_PORT, Setup};
+use snapshot::Contents;
+use vmm::worker::{Lineage, Plan};
+use vmm::{Config, Disk, Restore};
+
+use super::{Lifecycle, Note, Sandbox};
+use crate::worker::Worker;
+use crate::{Error, Options, Snapshot, Template, random};
+
+/// Enough for the largest guest on a busy emulated host.
+const BOOT_TIMEOUT: Duration = Duration::from_secs(500);
+const WAKE_TIMEOUT: Duration = Duration::from_secs(120);
+
+impl Sandbox {
+    /// Returns once the sandbox can run commands. The first of each size boots the template to make its
+    /// snapshot, and the others restore that.
+    pub fn create(template: &Template, options: &Options) -> Result<Self, Error> {
+        options.check()?;
+        if !options.cold {
+            return template.with_snapshot(options, |snapshot| Self::restore(snapshot, options));
+        }
+        let (note, setup) = settle(Note::new(options.cpus, options.memory_mib), options);
+        let (sandbox, agent) = Self::boot(template, note, options)?;
+        sandbox.wake(&agent, setup).map(|()| sandbox)
+    }
+
+    /// Makes a sandbox that goes on from `snapshot`, with its processes. Its clock is set and its kernel
+    /// reseeded before any of them runs; generators inside them are as they were.
+    pub fn restore(snapshot: &Snapshot, options: &Options) -> Result<Self, Error> {
+        options.check()?;
+        let (note, setup) = settle(Note::of(snapshot)?, options);
+        let restore = Restore::new(&options.scratch_dir).disk_limit_mib(note.disk_limit_mib());
+        let sandbox =
+            Self::start(Plan::restore(snapshot, restore)?, snapshot.contents().clone(), note, options)?;
+        sandbox.wake(&sandbox.agent()?, setup).map(|()| sandbox)
+    }
+
+    /// Also returns the agent's first connection.
+    pub(crate) fn boot(
+        template: &Template,
+        note: Note,
+        options: &Options,
+    ) -> Result<(Self, UnixStream), Error> {
+        let config = Config::new(template.kernel())
+            .initrd(guest_kernel::INITRD)
+            .cmdline(guest_kernel::CMDLINE)
+            .vcpus(note.cpus)
+            .memory_mib(note.memory_mib)
+            .disk(Disk::copy_on_write(template.disk(), &options.scratch_dir).limit_mib(note.disk_limit_mib()))
+            .balloon(true)
+            .listen(READY_PORT);
+        let (plan, contents) = Plan::boot(config)?;
+        let sandbox = Self::start(plan, contents, note, options)?;
+        let agent =
+            sandbox.worker.accept(READY_PORT, BOOT_TIMEOUT).map_err(|error| sandbox.explain(error))?;
+        Ok((sandbox, agent))
+    }
+
+    fn start(plan: Plan, contents: Contents, note: Note, options: &Options) -> Result<Self, Error> {
+        let worker = Worker::start(&options.isolation, plan, note.cpus, note.memory_mib)?;
+        let lifecycle = Mutex::new(Lifecycle {
+            lineage: Lineage::new(contents),
+            paused: None,
+            standstill: Duration::ZERO,
+        });
+        Ok(Self { worker, note, options: options.clone(), lifecycle })
+    }
+
+    /// The time goes last and apart, so that it does not age while the guest's first pages come in.
+    fn wake(&self, agent: &UnixStream, setup: Setup) -> Result<(), Error> {
+        let woken = (agent.set_read_timeout(Some(WAKE_TIMEOUT)).map_err(guest_kernel::Error::from))
+            .and_then(|()| setup.entropy(random::bytes()).apply(agent))
+            .and_then(|()| Setup::new().clock(SystemTime::now()).thaw().apply(agent));
+        woken.map_err(|error| self.explain(error.into()))
+    }
+}
+
+/// Fills in what the note leaves open, and returns what the guest must be told of that.
+fn settle(mut note: Note, options: &Options) -> (Note, Setup) {
+    let mut setup = Setup::new();
+    if let Some(name) = options.hostname.clone().or_else(|| note.hostname.is_none().then(random::id)) {
+        setup = setup.hostname(note.hostname.insert(name).as_str());
+    }
+    if note.disk_mib.is_none() {
+        setup = setup.disk_quota_mib(*note.disk_mib.insert(options.disk_mib));
+    }
+    (note, setup)
+}

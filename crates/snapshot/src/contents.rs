@@ -1,0 +1,101 @@
+//! The memory and the disks of a VM at one moment.
+
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::envelope::Checksum;
+use crate::{BLOCK, Space, Stack, to_usize};
+
+/// The memory and the disks of a VM at one moment, as open files. Clones share them.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Contents {
+    /// What no layer holds is zeros.
+    pub memory: Stack,
+    /// In the guest's order.
+    pub disks: Vec<Disk>,
+}
+
+/// One disk.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Disk {
+    /// Shows through where no layer holds anything.
+    pub image: Arc<Image>,
+    /// The guest's changes.
+    pub changes: Stack,
+}
+
+impl Disk {
+    /// The image, unchanged.
+    pub fn blank(image: Arc<Image>) -> Self {
+        Self { changes: Stack::empty(image.size()), image }
+    }
+}
+
+impl Contents {
+    /// Those of a VM before it boots.
+    pub fn blank(memory_size: u64, images: Vec<Arc<Image>>) -> Self {
+        Self { memory: Stack::empty(memory_size), disks: images.into_iter().map(Disk::blank).collect() }
+    }
+
+    pub(crate) fn stacks(&self) -> impl Iterator<Item = (Space, &Stack)> {
+        let disks = (0..).zip(&self.disks).map(|(index, disk)| (Space::Disk(index), &disk.changes));
+        std::iter::once((Space::Memory, &self.memory)).chain(disks)
+    }
+
+    pub(crate) fn stack_mut(&mut self, space: Space) -> &mut Stack {
+        match space {
+            Space::Memory => &mut self.memory,
+            Space::Disk(index) => &mut self.disks[usize::from(index)].changes,
+        }
+    }
+}
+
+/// Tells images apart without reading them whole: a file system's identity and its time of last
+/// writing are in its first block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Fingerprint {
+    pub size: u64,
+    first_block: Checksum,
+}
+
+impl Fingerprint {
+    pub(crate) fn of(mut file: &File) -> io::Result<Self> {
+        let size = file.seek(SeekFrom::End(0))?;
+        let mut block = vec![0; to_usize(size.min(BLOCK))];
+        file.read_exact_at(&mut block, 0)?;
+        Ok(Self { size, first_block: blake3::hash(&block).into() })
+    }
+}
+
+/// A raw disk image, which must never change.
+#[derive(Debug)]
+pub struct Image {
+    pub(crate) file: File,
+    /// Where it first was, for a snapshot on another file system to point to.
+    pub(crate) origin: PathBuf,
+    pub(crate) fingerprint: Fingerprint,
+}
+
+impl Image {
+    /// `file` is open for reading, and `origin` is its absolute path.
+    pub fn new(file: File, origin: &Path) -> io::Result<Self> {
+        Ok(Self { fingerprint: Fingerprint::of(&file)?, file, origin: origin.to_owned() })
+    }
+
+    /// Open for reading only.
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// In bytes.
+    pub fn size(&self) -> u64 {
+        self.fingerprint.size
+    }
+}

@@ -1,0 +1,149 @@
+//! Seals what has changed into a new snapshot.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::compact::compact;
+use crate::error::Error;
+use crate::folder::Folder;
+use crate::layer::{CHUNK, LayerWriter};
+use crate::snapshot::MAX_LAYERS;
+use crate::{BLOCK, Contents, Snapshot, Stack, to_usize};
+
+const BLOCK_LEN: usize = to_usize(BLOCK);
+static ZEROS: [u8; BLOCK_LEN] = [0; BLOCK_LEN];
+
+/// What a block belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Space {
+    /// The guest's RAM, without its holes.
+    Memory,
+    /// The disk of this number.
+    Disk(u8),
+}
+
+/// Takes what may have changed in a VM: whole blocks, in rising order within each space.
+pub trait Sink {
+    /// These bytes are now at `offset`.
+    fn data(&mut self, space: Space, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    /// This range is now zeros.
+    fn zeros(&mut self, space: Space, range: Range<u64>) -> io::Result<()>;
+}
+
+/// A snapshot that is being written. Nothing shows at its path before it is published.
+///
+/// Memory that equals the parent's is left out, so a VM may offer more than has changed.
+pub struct Draft {
+    folder: Folder,
+    parent: Contents,
+    writers: BTreeMap<Space, LayerWriter>,
+    parents_bytes: Vec<u8>,
+    flat: bool,
+    durable: bool,
+}
+
+impl Draft {
+    /// Starts a snapshot at `dir`, which must not exist, of changes to `parent`.
+    pub fn new(dir: impl AsRef<Path>, parent: Contents) -> Result<Self, Error> {
+        let (folder, writers) = (Folder::create(dir.as_ref())?, BTreeMap::new());
+        Ok(Self { folder, parent, writers, parents_bytes: vec![0; CHUNK], flat: false, durable: true })
+    }
+
+    /// Merges each stack into one layer, shared with no other snapshot.
+    #[must_use]
+    pub fn flat(mut self) -> Self {
+        self.flat = true;
+        self
+    }
+
+    /// Does not wait for storage, for a snapshot that need not survive a crash of the host.
+    #[must_use]
+    pub fn transient(mut self) -> Self {
+        self.durable = false;
+        self
+    }
+
+    /// Completes the snapshot with the machine's state, and a note that is the caller's own.
+    pub fn publish(mut self, state: Vec<u8>, note: Vec<u8>) -> Result<Snapshot, Error> {
+        let mut contents = self.parent.clone();
+        for (space, parent) in self.parent.stacks() {
+            let mut stack = parent.clone();
+            if let Some(writer) = self.writers.remove(&space) {
+                stack = stack.with(Arc::new(writer.finish()?))?;
+            }
+            if self.flat && !stack.layers().is_empty() || stack.layers().len() > MAX_LAYERS {
+                // The bottom layer is usually a template's, and worth sharing.
+                let path = self.folder.path(&format!("merged-{space:?}"));
+                stack = compact(&stack, space, usize::from(!self.flat), &path)?;
+                // It is in the merged one now, if there was one.
+                let _ = std::fs::remove_file(self.folder.path(&format!("new-{space:?}")));
+            }
+            *contents.stack_mut(space) = stack;
+        }
+        Snapshot::store(self.folder, &contents, state, note, self.durable)
+    }
+
+    /// The stack that `range` is to go on, if it fits there.
+    fn parent_of<'a>(parent: &'a Contents, space: Space, range: &Range<u64>) -> io::Result<&'a Stack> {
+        let fits = |stack: &Stack| {
+            let aligned = (range.start | range.end).is_multiple_of(BLOCK);
+            aligned && range.start <= range.end && range.end / BLOCK <= stack.size().div_ceil(BLOCK)
+        };
+        let found = parent.stacks().find(|&(its, stack)| its == space && fits(stack));
+        found
+            .map(|(_, stack)| stack)
+            .ok_or_else(|| io::Error::other(format!("{range:?} is no part of {space:?}")))
+    }
+
+    fn writer(&mut self, space: Space) -> io::Result<&mut LayerWriter> {
+        Ok(match self.writers.entry(space) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                entry.insert(LayerWriter::create(&self.folder.path(&format!("new-{space:?}")))?)
+            }
+        })
+    }
+}
+
+impl Sink for Draft {
+    fn data(&mut self, space: Space, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        Self::parent_of(&self.parent, space, &(offset..offset.saturating_add(bytes.len() as u64)))?;
+        for (offset, chunk) in (offset..).step_by(CHUNK).zip(bytes.chunks(CHUNK)) {
+            if space == Space::Memory {
+                self.parent.memory.read_at(offset, &mut self.parents_bytes[..chunk.len()])?;
+            }
+            for (start, block) in (0..).step_by(BLOCK_LEN).zip(chunk.chunks(BLOCK_LEN)) {
+                let at = offset + start as u64;
+                if space == Space::Memory && self.parents_bytes[start..start + BLOCK_LEN] == *block {
+                    continue;
+                }
+                if block == ZEROS {
+                    self.writer(space)?.zeros(at..at + BLOCK)?;
+                } else {
+                    self.writer(space)?.data(at, block)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn zeros(&mut self, space: Space, range: Range<u64>) -> io::Result<()> {
+        let parent = Self::parent_of(&self.parent, space, &range)?;
+        let ranges = match space {
+            Space::Memory => {
+                parent.pieces(range).filter(|piece| piece.data.is_some()).map(|piece| piece.range).collect()
+            }
+            Space::Disk(_) => vec![range],
+        };
+        ranges
+            .into_iter()
+            .filter(|range| !range.is_empty())
+            .try_for_each(|range| self.writer(space)?.zeros(range))
+    }
+}

@@ -1,0 +1,164 @@
+//! One immutable file of changed blocks: their data, an index, and the index's offset.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::envelope::{self, Checksum};
+use crate::error::{At, Error, corrupt};
+use crate::{BLOCK, to_usize};
+
+const MAGIC: [u8; 8] = *b"sbxlayer";
+pub(crate) const CHUNK: usize = 256 << 10;
+
+#[derive(Serialize, Deserialize)]
+struct Index {
+    data_checksum: Checksum,
+    runs: Vec<Run>,
+}
+
+/// In blocks. The data of the runs that have any follows one after another from the file's start.
+#[derive(Serialize, Deserialize)]
+struct Run {
+    gap: u64,
+    length: u64,
+    has_data: bool,
+}
+
+/// A range of bytes that a layer changes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Extent {
+    /// Where it lies in the memory or the disk.
+    pub range: Range<u64>,
+    /// Where its data starts in the layer's file. `None` means zeros.
+    pub offset: Option<u64>,
+}
+
+/// An open layer, whose index has been checked.
+#[derive(Debug)]
+pub struct Layer {
+    pub(crate) file: File,
+    pub(crate) path: PathBuf,
+    pub(crate) id: Checksum,
+    pub(crate) length: u64,
+    data: (u64, Checksum),
+    extents: Vec<Extent>,
+}
+
+impl Layer {
+    pub(crate) fn open(file: File, path: PathBuf) -> Result<Self, Error> {
+        let length = file.metadata().at(&path)?.len();
+        let mut word = [0; 8];
+        file.read_exact_at(&mut word, length.saturating_sub(8)).at(&path)?;
+        let data_length = u64::from_le_bytes(word);
+        if data_length >= length {
+            return Err(corrupt(&path, "it has no index"));
+        }
+        let (index, id): (Index, _) = envelope::unwrap(MAGIC, &file, data_length, &path)?;
+        let extents = locate(&index.runs).filter(|(_, total)| *total == data_length);
+        let (extents, _) = extents.ok_or_else(|| corrupt(&path, "its index does not fit its data"))?;
+        Ok(Self { file, path, id, length, data: (data_length, index.data_checksum), extents })
+    }
+
+    /// Open for reading only.
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// In rising order, and never overlapping.
+    pub fn extents(&self) -> &[Extent] {
+        &self.extents
+    }
+
+    pub(crate) fn verify(&self) -> Result<(), Error> {
+        let (length, expected) = self.data;
+        if checksum(&self.file, length).at(&self.path)? != expected {
+            return Err(corrupt(&self.path, "its data's checksum is wrong"));
+        }
+        Ok(())
+    }
+}
+
+/// The extents, and the length of their data. `None` if a run is empty or a sum overflows.
+fn locate(runs: &[Run]) -> Option<(Vec<Extent>, u64)> {
+    let (mut extents, mut end, mut data) = (Vec::with_capacity(runs.len()), 0_u64, 0);
+    for run in runs {
+        let start = end.checked_add(run.gap.checked_mul(BLOCK)?)?;
+        end = start.checked_add(run.length.checked_mul(BLOCK)?).filter(|&end| end > start)?;
+        extents.push(Extent { range: start..end, offset: run.has_data.then_some(data) });
+        data += if run.has_data { end - start } else { 0 };
+    }
+    Some((extents, data))
+}
+
+fn checksum(file: &File, length: u64) -> io::Result<Checksum> {
+    let (mut hasher, mut buffer) = (blake3::Hasher::new(), vec![0; CHUNK]);
+    for offset in (0..length).step_by(CHUNK) {
+        let chunk = &mut buffer[..to_usize(length - offset).min(CHUNK)];
+        file.read_exact_at(chunk, offset)?;
+        hasher.update(chunk);
+    }
+    Ok(hasher.finalize().into())
+}
+
+/// Takes whole blocks in rising order.
+pub(crate) struct LayerWriter {
+    file: BufWriter<File>,
+    path: PathBuf,
+    runs: Vec<Run>,
+    end: u64,
+    data_length: u64,
+}
+
+impl LayerWriter {
+    pub(crate) fn create(path: &Path) -> io::Result<Self> {
+        let file = BufWriter::with_capacity(CHUNK, crate::folder::create_file(path)?);
+        Ok(Self { file, path: path.to_owned(), runs: Vec::new(), end: 0, data_length: 0 })
+    }
+
+    /// The end of what it has been given.
+    pub(crate) fn end(&self) -> u64 {
+        self.end
+    }
+
+    pub(crate) fn data(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.add(offset..offset + bytes.len() as u64, true)?;
+        self.data_length += bytes.len() as u64;
+        self.file.write_all(bytes)
+    }
+
+    pub(crate) fn zeros(&mut self, range: Range<u64>) -> io::Result<()> {
+        self.add(range, false)
+    }
+
+    fn add(&mut self, range: Range<u64>, has_data: bool) -> io::Result<()> {
+        if range.start < self.end || range.is_empty() || !(range.start | range.end).is_multiple_of(BLOCK) {
+            return Err(io::Error::other("its blocks came out of order or in parts"));
+        }
+        let (gap, length) = ((range.start - self.end) / BLOCK, (range.end - range.start) / BLOCK);
+        match self.runs.last_mut() {
+            Some(last) if gap == 0 && last.has_data == has_data => last.length += length,
+            _ => self.runs.push(Run { gap, length, has_data }),
+        }
+        self.end = range.end;
+        Ok(())
+    }
+
+    /// The checksum is taken only now, so that a paused guest does not wait for it.
+    /// The layer comes back on a new descriptor that cannot write.
+    pub(crate) fn finish(self) -> Result<Layer, Error> {
+        let Self { file, path, runs, data_length, .. } = self;
+        let complete = || {
+            let mut file = file.into_inner()?;
+            let (index, _) =
+                envelope::wrap(MAGIC, &Index { data_checksum: checksum(&file, data_length)?, runs })?;
+            file.write_all(&[&index[..], &data_length.to_le_bytes()].concat())?;
+            File::open(&path)
+        };
+        Layer::open(complete().at(&path)?, path)
+    }
+}

@@ -1,0 +1,204 @@
+//! A snapshot's manifest, and opening the files that it names.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::contents::Fingerprint;
+use crate::envelope::{self, Checksum};
+use crate::error::{At, Error, corrupt};
+use crate::folder::{Folder, create_file};
+use crate::{Contents, Disk, Draft, Image, Layer, Space, Stack};
+
+const MAGIC: [u8; 8] = *b"sbxsnap\n";
+const MANIFEST: &str = "manifest";
+/// A longer stack is compacted, which bounds the descriptors that a VM holds.
+pub(crate) const MAX_LAYERS: usize = 16;
+const MAX_DISKS: usize = 8;
+
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    #[serde(with = "serde_bytes")]
+    state: Vec<u8>,
+    #[serde(with = "serde_bytes")]
+    note: Vec<u8>,
+    memory_size: u64,
+    memory: Vec<LayerEntry>,
+    disks: Vec<DiskEntry>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct LayerEntry {
+    id: Checksum,
+    length: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct DiskEntry {
+    image: Fingerprint,
+    origin: Vec<u8>,
+    layers: Vec<LayerEntry>,
+}
+
+fn layer_name(space: Space, level: usize) -> String {
+    match space {
+        Space::Memory => format!("memory-{level}"),
+        Space::Disk(index) => format!("disk{index}-{level}"),
+    }
+}
+
+fn image_name(index: u8) -> String {
+    format!("disk{index}-image")
+}
+
+/// An open snapshot. It stays usable if its folder is deleted, and clones share its files.
+#[derive(Clone, Debug)]
+pub struct Snapshot(Arc<Opened>);
+
+#[derive(Debug)]
+struct Opened {
+    dir: PathBuf,
+    manifest: File,
+    state: Vec<u8>,
+    note: Vec<u8>,
+    contents: Contents,
+}
+
+impl Snapshot {
+    /// Opens the snapshot in `dir`, and checks its manifest, its files' lengths and its layers' indexes.
+    /// Their data is checked by [`verify`](Self::verify).
+    pub fn open(dir: impl AsRef<Path>) -> Result<Self, Error> {
+        // Opening a FIFO would otherwise wait for a writer.
+        let no_waiting = rustix::fs::OFlags::NONBLOCK.bits().cast_signed();
+        Self::load(dir.as_ref(), &mut |path| File::options().read(true).custom_flags(no_waiting).open(path))
+    }
+
+    /// Reads every layer, and checks it against its checksum.
+    pub fn verify(&self) -> Result<(), Error> {
+        self.0.contents.stacks().flat_map(|(_, stack)| stack.layers()).try_for_each(|layer| layer.verify())
+    }
+
+    /// Writes the same snapshot to `dir`, with one layer for its memory and one for each disk.
+    pub fn compact(&self, dir: impl AsRef<Path>) -> Result<Self, Error> {
+        Draft::new(dir, self.0.contents.clone())?.flat().publish(self.0.state.clone(), self.0.note.clone())
+    }
+
+    /// The folder that it was opened from.
+    pub fn dir(&self) -> &Path {
+        &self.0.dir
+    }
+
+    /// The VMM's record of vCPUs and devices, which this crate does not interpret.
+    #[doc(hidden)]
+    pub fn state(&self) -> &[u8] {
+        &self.0.state
+    }
+
+    /// What its writer kept with it.
+    #[doc(hidden)]
+    pub fn note(&self) -> &[u8] {
+        &self.0.note
+    }
+
+    #[doc(hidden)]
+    pub fn contents(&self) -> &Contents {
+        &self.0.contents
+    }
+
+    /// Its files, in the order that [`load`](Self::load) asks for them.
+    #[doc(hidden)]
+    pub fn files(&self) -> Vec<&File> {
+        let layers = self.0.contents.stacks().flat_map(|(_, stack)| stack.layers()).map(|layer| layer.file());
+        let images = self.0.contents.disks.iter().map(|disk| disk.image.file());
+        std::iter::once(&self.0.manifest).chain(layers).chain(images).collect()
+    }
+
+    /// Like [`open`](Self::open), for a process that is handed the files.
+    #[doc(hidden)]
+    pub fn load(dir: &Path, open: &mut dyn FnMut(&Path) -> io::Result<File>) -> Result<Self, Error> {
+        let path = dir.join(MANIFEST);
+        let file = open(&path).at(&path)?;
+        let (manifest, _): (Manifest, _) = envelope::unwrap(MAGIC, &file, 0, &path)?;
+        let longest =
+            manifest.disks.iter().map(|disk| disk.layers.len()).fold(manifest.memory.len(), usize::max);
+        if manifest.disks.len() > MAX_DISKS || longest > MAX_LAYERS {
+            return Err(corrupt(&path, "it names too many files"));
+        }
+        let mut stack = |space, size, entries: &[LayerEntry]| {
+            entries.iter().enumerate().try_fold(Stack::empty(size), |stack, (level, entry)| {
+                let path = dir.join(layer_name(space, level));
+                stack.with(Arc::new(open_layer(open(&path).at(&path)?, path, entry)?))
+            })
+        };
+        let memory = stack(Space::Memory, manifest.memory_size, &manifest.memory)?;
+        let stacks = (0..)
+            .zip(&manifest.disks)
+            .map(|(index, disk)| stack(Space::Disk(index), disk.image.size, &disk.layers));
+        let stacks = stacks.collect::<Result<Vec<_>, _>>()?;
+        let mut disks = Vec::new();
+        for ((index, entry), changes) in (0..).zip(&manifest.disks).zip(stacks) {
+            let path = dir.join(image_name(index));
+            let image = open(&path)
+                .and_then(|file| Image::new(file, OsStr::from_bytes(&entry.origin).as_ref()))
+                .at(&path)?;
+            if image.fingerprint != entry.image {
+                return Err(corrupt(&path, "the image has changed since the snapshot was taken"));
+            }
+            disks.push(Disk { image: Arc::new(image), changes });
+        }
+        let Manifest { state, note, .. } = manifest;
+        let contents = Contents { memory, disks };
+        Ok(Self(Arc::new(Opened { dir: dir.to_owned(), manifest: file, state, note, contents })))
+    }
+
+    /// Fills the folder and publishes it.
+    pub(crate) fn store(
+        folder: Folder,
+        contents: &Contents,
+
+        state: Vec<u8>,
+        note: Vec<u8>,
+        durable: bool,
+    ) -> Result<Self, Error> {
+        for (space, stack) in contents.stacks() {
+            for (level, layer) in stack.layers().iter().enumerate() {
+                folder.add_layer(&layer_name(space, level), layer)?;
+            }
+        }
+
+        let entries = |stack: &Stack| {
+            stack.layers().iter().map(|layer| LayerEntry { id: layer.id, length: layer.length }).collect()
+        };
+        let mut disks = Vec::new();
+        for (index, Disk { image, changes }) in (0..).zip(&contents.disks) {
+            folder.add_image(&image_name(index), image)?;
+            let origin = image.origin.as_os_str().as_bytes().to_vec();
+            disks.push(DiskEntry { image: image.fingerprint, origin, layers: entries(changes) });
+        }
+        let (memory_size, memory) = (contents.memory.size(), entries(&contents.memory));
+        let path = folder.path(MANIFEST);
+        let (bytes, _) =
+            envelope::wrap(MAGIC, &Manifest { state, note, memory_size, memory, disks }).at(&path)?;
+        create_file(&path).and_then(|mut file| file.write_all(&bytes)).at(&path)?;
+        let dir = folder.destination.clone();
+        folder.publish(durable)?;
+        Self::open(dir)
+    }
+}
+
+fn open_layer(file: File, path: PathBuf, entry: &LayerEntry) -> Result<Layer, Error> {
+    if file.metadata().at(&path)?.len() < entry.length {
+        return Err(Error::Truncated(path));
+    }
+    let layer = Layer::open(file, path)?;
+    if layer.id != entry.id {
+        return Err(corrupt(&layer.path, "it belongs to another snapshot"));
+    }
+    Ok(layer)
+}

@@ -1,0 +1,146 @@
+//! Snapshots on disk: what they hold, what they share, and what is refused.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
+use std::sync::Arc;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use snapshot::{Contents, Draft, Error, Image, Sink, Snapshot, Space};
+
+const PAGE: usize = 4096;
+const PAGES: usize = 80;
+
+fn blank(dir: &Path) -> Contents {
+    let path = dir.join("image");
+    fs::write(&path, [9; PAGE]).unwrap();
+    Contents::blank(
+        (PAGES * PAGE) as u64,
+        vec![Arc::new(Image::new(File::open(&path).unwrap(), &path).unwrap())],
+    )
+}
+
+/// Offers all of memory, as a VM whose every page is dirty would.
+fn seal(dir: &Path, parent: &Contents, memory: &[u8]) -> Snapshot {
+    let mut draft = Draft::new(dir, parent.clone()).unwrap().transient();
+    draft.data(Space::Memory, 0, memory).unwrap();
+    draft.publish(b"state".to_vec(), b"note".to_vec()).unwrap()
+}
+
+fn memory_of(snapshot: &Snapshot) -> Vec<u8> {
+    let mut bytes = vec![1; PAGES * PAGE];
+    snapshot.contents().memory.read_at(0, &mut bytes).unwrap();
+    bytes
+}
+
+fn rewrite(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
+    let mut bytes = fs::read(path).unwrap();
+    change(&mut bytes);
+    fs::remove_file(path).and_then(|()| fs::write(path, bytes)).unwrap();
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 24, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+    })]
+    #[test]
+    fn a_chain_of_any_length_reads_as_plain_memory_without_its_ancestors(
+        steps in prop::collection::vec((0..PAGES, 1..9usize, 0..4u8, prop::bool::weighted(0.03)), 1..45)
+    ) {
+        let dir = tempfile::tempdir().unwrap();
+        let (mut parent, mut model) = (blank(dir.path()), vec![0; PAGES * PAGE]);
+        for (step, (page, count, byte, flatten)) in steps.into_iter().enumerate() {
+            model[page * PAGE..(page + count).min(PAGES) * PAGE].fill(byte);
+            let mut snapshot = seal(&dir.path().join(step.to_string()), &parent, &model);
+            if flatten {
+                snapshot = snapshot.compact(dir.path().join(format!("flat{step}"))).unwrap();
+            }
+            snapshot.verify().unwrap();
+            prop_assert!(memory_of(&Snapshot::open(snapshot.dir()).unwrap()) == model);
+            fs::remove_dir_all(snapshot.dir()).unwrap();
+            parent = snapshot.contents().clone();
+        }
+    }
+
+    #[test]
+    fn any_damaged_byte_is_noticed(position: prop::sample::Index, flip in 1..=255u8, in_manifest: bool) {
+        let dir = tempfile::tempdir().unwrap();
+        let snapshot = seal(&dir.path().join("s"), &blank(dir.path()), &[5; PAGE]);
+        rewrite(&snapshot.dir().join(if in_manifest { "manifest" } else { "memory-0" }), |bytes| {
+            let tail = bytes.len().saturating_sub(200);
+            *position.get_mut(&mut bytes[tail..]) ^= flip;
+        });
+        prop_assert!(Snapshot::open(snapshot.dir()).and_then(|snapshot| snapshot.verify()).is_err());
+    }
+}
+
+#[test]
+fn a_diff_stores_only_what_differs_and_shares_the_rest() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut memory = vec![1; PAGES * PAGE];
+    let first = seal(&dir.path().join("first"), &blank(dir.path()), &memory);
+    memory[5 * PAGE] = 2;
+    let second = seal(&dir.path().join("second"), first.contents(), &memory);
+    let stat = |snapshot: &Snapshot, name| fs::metadata(snapshot.dir().join(name)).unwrap();
+    assert_eq!(stat(&first, "memory-0").ino(), stat(&second, "memory-0").ino());
+    assert!(stat(&second, "memory-1").len() < 2 * PAGE as u64);
+    assert_eq!(
+        (stat(&second, "").permissions().mode() & 0o077, stat(&second, "memory-1").mode() & 0o222),
+        (0, 0)
+    );
+    assert_eq!((second.state(), second.note()), (&b"state"[..], &b"note"[..]));
+}
+
+#[test]
+fn each_kind_of_damage_is_refused_by_name() {
+    type Damage = fn(&mut Vec<u8>);
+    let cases: [(&str, Damage, &str); 7] = [
+        ("manifest", |bytes| bytes.truncate(40), "manifest is truncated"),
+        ("manifest", |bytes| bytes[20] ^= 1, "manifest is corrupt"),
+        ("manifest", |bytes| bytes[8] = 2, "newer format 2"),
+        ("manifest", |bytes| bytes.fill(b'x'), "not in sandboxd's format"),
+        ("memory-0", |bytes| bytes.truncate(PAGE), "memory-0 is truncated"),
+        ("memory-0", |bytes| bytes[7] ^= 1, "memory-0 is corrupt: its data"),
+        ("disk0-image", |bytes| bytes[7] ^= 1, "the image has changed"),
+    ];
+    for (name, damage, expected) in cases {
+        let dir = tempfile::tempdir().unwrap();
+        let snapshot = seal(&dir.path().join("s"), &blank(dir.path()), &[5; PAGE]);
+        rewrite(&snapshot.dir().join(name), damage);
+        let error = Snapshot::open(snapshot.dir()).and_then(|snapshot| snapshot.verify()).unwrap_err();
+        assert!(error.to_string().contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn blocks_out_of_place_are_refused_and_an_abandoned_draft_leaves_nothing() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut draft = Draft::new(dir.path().join("s"), blank(dir.path())).unwrap();
+    draft.data(Space::Memory, 8192, &[1; PAGE]).unwrap();
+    for (space, offset, length) in [
+        (Space::Memory, 0, PAGE),
+        (Space::Memory, 20_000, PAGE),
+        (Space::Memory, 16_384, 7),
+        (Space::Memory, u64::MAX - 4095, PAGE),
+        (Space::Disk(0), 4096, PAGE),
+        (Space::Disk(1), 0, PAGE),
+    ] {
+        assert!(draft.data(space, offset, &vec![1; length]).is_err(), "{space:?} {offset}");
+    }
+    assert!(matches!(Draft::new(dir.path().join("s"), blank(dir.path())), Err(Error::Exists(_))));
+    drop(draft);
+    assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
+    assert!(matches!(Draft::new(dir.path(), blank(dir.path())), Err(Error::Exists(_))));
+}
+
+#[test]
+fn an_image_that_is_gone_is_copied_from_its_descriptor() {
+    let dir = tempfile::tempdir().unwrap();
+    let parent = blank(dir.path());
+    fs::remove_file(dir.path().join("image")).unwrap();
+    assert_eq!(
+        fs::read(seal(&dir.path().join("s"), &parent, &[]).dir().join("disk0-image")).unwrap(),
+        [9; PAGE]
+    );
+}

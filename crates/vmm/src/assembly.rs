@@ -1,0 +1,207 @@
+//! Puts a VM together, from a kernel or from a snapshot, and starts its threads.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::sync::{Arc, Mutex};
+
+use devices::{Balloon, Block, Device, EventLoop, FileDisk, Mmio, NetBackend, Rng, Serial, Vsock};
+use snapshot::{Contents, Image, Snapshot};
+
+use crate::bus::Bus;
+use crate::capture::Lineage;
+use crate::config::{MAX_DISKS, MEMORY_MIB};
+use crate::control::{Control, lock};
+use crate::disk::{Access, blame};
+use crate::error::Doing;
+use crate::overlay::{Overlay, Shared};
+use crate::plan::{Boot, Origin, Outline, Plan};
+use crate::ram::{Freed, Machine};
+use crate::state::{Fittings, State, corrupt};
+use crate::threads::{Kind, Threads};
+use crate::{Error, Exit, Vm, kick, ram, vcpu, x86_64};
+
+/// A plan's files, taken in order.
+struct Files(std::vec::IntoIter<File>);
+
+impl Files {
+    fn next(&mut self) -> io::Result<File> {
+        self.0.next().ok_or_else(|| io::Error::other("too few were handed over"))
+    }
+
+    fn take(&mut self) -> Result<File, Error> {
+        self.next().doing("take the VM's files")
+    }
+}
+
+/// Where the guest's first instruction comes from.
+enum Start {
+    Kernel(Boot, File),
+    Saved(State),
+}
+
+#[derive(Default)]
+struct Disks {
+    backends: Vec<Box<dyn devices::Disk>>,
+    overlays: Vec<Arc<Mutex<Overlay>>>,
+}
+
+impl Disks {
+    fn add_overlay(&mut self, overlay: Overlay) {
+        let overlay = Arc::new(Mutex::new(overlay));
+        self.backends.push(Box::new(Shared(Arc::clone(&overlay))));
+        self.overlays.push(overlay);
+    }
+}
+
+fn from_kernel(boot: Boot, files: &mut Files) -> Result<(Start, Contents, Disks), Error> {
+    let (kernel, mut images, mut disks) = (files.take()?, Vec::new(), Disks::default());
+    for disk in &boot.disks {
+        if disk.access == Access::Writable {
+            disks.backends.push(Box::new(FileDisk::new(files.take()?, false).map_err(blame(&disk.image))?));
+            continue;
+        }
+        let image = Arc::new(Image::new(files.take()?, &disk.image).map_err(blame(&disk.image))?);
+        let scratch = (disk.access != Access::ReadOnly).then(|| files.take()).transpose()?;
+        disks.add_overlay(Overlay::new(snapshot::Disk::blank(Arc::clone(&image)), scratch, disk.limit));
+        images.push(image);
+    }
+    let contents = Contents::blank(boot.memory_size, images);
+    Ok((Start::Kernel(boot, kernel), contents, disks))
+}
+
+fn from_snapshot(
+    snapshot: &Snapshot,
+    limit: u64,
+    files: &mut Files,
+) -> Result<(Start, Contents, Disks), Error> {
+    let (state, contents, mut disks) =
+        (State::decode(snapshot.state())?, snapshot.contents(), Disks::default());
+    let size = contents.memory.size();
+    if !size.is_multiple_of(1 << 20) || !u32::try_from(size >> 20).is_ok_and(|mib| MEMORY_MIB.contains(&mib))
+    {
+        return Err(corrupt(&"its memory has an impossible size"));
+    }
+    if state.fittings.read_only_disks.len() != contents.disks.len() || contents.disks.len() > MAX_DISKS {
+        return Err(corrupt(&"it has the wrong number of disks"));
+    }
+    for (disk, &read_only) in contents.disks.iter().zip(&state.fittings.read_only_disks) {
+        disks.add_overlay(Overlay::new(disk.clone(), Some(files.take()?).filter(|_| !read_only), limit));
+    }
+    Ok((Start::Saved(state), contents.clone(), disks))
+}
+
+pub(crate) fn assemble(plan: Plan) -> Result<Vm, Error> {
+    let Outline { origin, net, listeners: ports, jail } = plan.outline;
+    let mut files = Files(plan.files.into_iter());
+    let (mut start, contents, disks) = match origin {
+        Origin::Boot(boot) => from_kernel(boot, &mut files)?,
+        Origin::Restore { dir, disk_limit } => {
+            from_snapshot(&Snapshot::load(&dir, &mut |_| files.next())?, disk_limit, &mut files)?
+        }
+    };
+    let fittings = match &start {
+        Start::Kernel(boot, _) => Fittings {
+            read_only_disks: disks.backends.iter().map(|disk| disk.is_read_only()).collect(),
+            card: net.as_ref().map(|&(_, card)| card),
+            balloon: boot.balloon,
+        },
+        Start::Saved(state) => state.fittings.clone(),
+    };
+
+    let blocks =
+        (0..).zip(disks.backends).map(|(index, disk)| Block::new(disk, &format!("disk{index}")).into());
+    let mut models: Vec<Device> = blocks.collect();
+    match (net, fittings.card) {
+        (Some((tap, _)), Some(card)) => {
+            let backend = match tap {
+                Some(name) => NetBackend::tap(&name).doing(&format!("open the TAP interface {name:?}"))?,
+                None => NetBackend::frames(files.take()?.into()).doing("use the frame socket")?,
+            };
+            models.push(devices::Net::new(backend, card.mac, card.mtu).into());
+        }
+        (None, None) => {}
+        (None, Some(_)) => {
+            return Err(Error::Config("the snapshot has a network card, so it needs Restore::net".into()));
+        }
+        (Some(_), None) => {
+            return Err(Error::Config("the snapshot has no network card for Restore::net".into()));
+        }
+    }
+    let (vsock_device, vsock) = Vsock::new().doing("create the vsock device")?;
+    models.extend([vsock_device.into(), Rng::new().into()]);
+    let mut listeners = BTreeMap::new();
+    for port in ports {
+        listeners.insert(port, Mutex::new(vsock.listen(port).doing("listen on a vsock port")?));
+    }
+
+    let kvm = ram::kvm_from(files.take()?);
+    // Memory comes before the interrupt controller: the other order waits out an RCU grace period.
+    let machine = Machine::new(&kvm, &contents.memory)?;
+    let freed = Freed::new(machine.ram.clone());
+    models.extend(fittings.balloon.then(|| Balloon::new(Box::new(freed.clone())).into()));
+    let (cpu, vcpus) = match &mut start {
+        Start::Kernel(boot, file) => {
+            let entry =
+                x86_64::load(&machine.ram, &boot.kernel, file, &plan.initrd, &boot.cmdline, boot.vcpus)?;
+            x86_64::create_vcpus(&kvm, &machine.fd, boot.vcpus, entry)?
+        }
+        Start::Saved(state) => state.machine.restore(&kvm, &machine.fd)?,
+    };
+
+    let virtio = models.into_iter().map(|model| Mmio::new(model, machine.ram.clone()));
+    let virtio = virtio.collect::<Result<Vec<_>, _>>().doing("create a virtio device")?;
+    let events = EventLoop::new(&virtio).doing("create the devices' event loop")?;
+    let serial = Arc::new(Mutex::new(Serial::new().doing("create the serial port")?));
+    let bus = Arc::new(Bus { virtio, serial: Arc::clone(&serial), ram: machine.ram.clone() });
+    bus.wire(&machine.fd)?;
+    if let Start::Saved(state) = &start {
+        restore_devices(&bus, state)?;
+    }
+
+    let vcpus: Vec<_> = vcpus.into_iter().map(|fd| Arc::new(Mutex::new(fd))).collect();
+    Ok(Vm {
+        threads: start_threads(events, &vcpus, &bus, jail)?,
+        bus: Arc::downgrade(&bus),
+        serial,
+        vsock,
+        listeners,
+        paused: Mutex::new(false),
+        lineage: Mutex::new(Lineage::new(contents)),
+        parts: crate::capture::Parts { fittings, overlays: disks.overlays, freed, cpu, vcpus, kvm, machine },
+    })
+}
+
+fn restore_devices(bus: &Bus, state: &State) -> Result<(), Error> {
+    if bus.virtio.len() != state.virtio.len() {
+        return Err(corrupt(&"it has the wrong number of devices"));
+    }
+    let restored = bus.virtio.iter().zip(&state.virtio).try_for_each(|(device, saved)| device.restore(saved));
+    restored
+        .and_then(|()| lock(&bus.serial).restore(&state.serial))
+        .map_err(|error| Error::Incompatible(error.to_string()))
+}
+
+fn start_threads(
+    mut events: EventLoop,
+    vcpus: &[Arc<Mutex<kvm_ioctls::VcpuFd>>],
+    bus: &Arc<Bus>,
+    jailed: bool,
+) -> Result<Threads, Error> {
+    let jail = |kind: Kind| jailed.then(|| kind.jail()).transpose();
+    let mut threads = Threads::new(Control::new(vcpus.len() + 1, events.waker()));
+    threads.start(Kind::Devices, "vmm-devices".into(), jail(Kind::Devices)?, move || {
+        events.run().err().map(|error| Exit::VmmError(format!("the devices' event loop ended: {error}")))
+    })?;
+    let vcpu_jail = jail(Kind::Vcpu)?;
+    for (index, fd) in vcpus.iter().enumerate() {
+        kick::arm(&lock(fd)).doing("set a vCPU's signal mask")?;
+        let (fd, bus) = (Arc::clone(fd), Arc::clone(bus));
+        threads.start(Kind::Vcpu, format!("vmm-vcpu{index}"), vcpu_jail.clone(), move || {
+            vcpu::run(&mut lock(&fd), &bus)
+        })?;
+    }
+    threads.control.pause()?;
+    threads.control.resume();
+    Ok(threads)
+}

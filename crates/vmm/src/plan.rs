@@ -1,0 +1,129 @@
+//! A VM with all its files open, so that a process with no file system can start it.
+
+use std::borrow::Cow;
+use std::fs::File;
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use snapshot::{Contents, Image, Snapshot};
+
+use crate::config::Link;
+use crate::disk::{self, Access};
+use crate::error::Doing;
+use crate::{Config, Disk, Error, Net, Restore, x86_64};
+
+/// A VM that is ready to start. Only `sandboxd` handles one.
+pub struct Plan {
+    pub(crate) outline: Outline,
+    pub(crate) initrd: Cow<'static, [u8]>,
+    /// In the order that the start takes them: the origin's, the network's, and `/dev/kvm`.
+    pub(crate) files: Vec<File>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Outline {
+    pub origin: Origin,
+    pub net: Option<(Option<String>, Card)>,
+    pub listeners: Vec<u32>,
+    pub jail: bool,
+}
+
+/// What the guest sees of its network.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Card {
+    pub mac: [u8; 6],
+    pub mtu: Option<u16>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Origin {
+    Boot(Boot),
+    Restore { dir: PathBuf, disk_limit: u64 },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Boot {
+    pub kernel: x86_64::Kernel,
+    pub cmdline: String,
+    pub vcpus: u32,
+    pub memory_size: u64,
+    pub disks: Vec<Disk>,
+    pub balloon: bool,
+}
+
+/// vsock and entropy.
+const CONSTANT_DEVICES: usize = 2;
+
+impl Plan {
+    /// Checks `config` and opens its files. Also returns what its first snapshot is a change to.
+    pub fn boot(config: Config) -> Result<(Self, Contents), Error> {
+        config.check()?;
+        let (kernel, kernel_file) = x86_64::Kernel::open(&config.kernel)?;
+        let devices = config.disks.len() + usize::from(config.net.is_some()) + usize::from(config.balloon);
+        let cmdline = x86_64::cmdline(devices + CONSTANT_DEVICES, config.console, &config.cmdline)?;
+        let (mut files, mut images) = (vec![kernel_file], Vec::new());
+        for disk in &config.disks {
+            let opened = disk.open()?;
+            if disk.access != Access::Writable {
+                let image = opened[0].try_clone().and_then(|file| Image::new(file, &disk.image));
+                images.push(Arc::new(image.map_err(disk::blame(&disk.image))?));
+            }
+            files.extend(opened);
+        }
+        let Config { vcpus, disks, balloon, net, listeners, jail, initrd, .. } = config;
+        let memory_size = u64::from(config.memory_mib) << 20;
+        let origin = Origin::Boot(Boot { kernel, cmdline, vcpus, memory_size, disks, balloon });
+        Ok((
+            Self { initrd, ..Self::new(origin, files, net, listeners, jail)? },
+            Contents::blank(memory_size, images),
+        ))
+    }
+
+    /// Opens what a VM needs beside the snapshot.
+    pub fn restore(snapshot: &Snapshot, restore: Restore) -> Result<Self, Error> {
+        let files = snapshot.files().into_iter().map(File::try_clone).collect::<io::Result<Vec<_>>>();
+        let mut files = files.doing("share the snapshot's files")?;
+        for _ in &snapshot.contents().disks {
+            files.push(disk::scratch_file(&restore.scratch_dir)?);
+        }
+        let origin = Origin::Restore { dir: snapshot.dir().to_owned(), disk_limit: restore.disk_limit };
+        Self::new(origin, files, restore.net, restore.listeners, restore.jail)
+    }
+
+    fn new(
+        origin: Origin,
+        mut files: Vec<File>,
+        net: Option<Net>,
+        listeners: Vec<u32>,
+        jail: bool,
+    ) -> Result<Self, Error> {
+        let net = net.map(|Net { link, card }| match link {
+            Link::Tap(name) => (Some(name), card),
+            Link::Frames(socket) => {
+                files.push(socket.into());
+                (None, card)
+            }
+        });
+        files.push(open_kvm()?);
+        Ok(Self { outline: Outline { origin, net, listeners, jail }, initrd: Cow::Borrowed(&[]), files })
+    }
+
+    /// What to send to another process of the same program.
+    pub fn into_message(self) -> io::Result<(Vec<u8>, Vec<File>)> {
+        let outline = postcard::to_stdvec(&self.outline).map_err(io::Error::other)?;
+        Ok(([&outline[..], &self.initrd].concat(), self.files))
+    }
+
+    /// The other half of [`into_message`](Self::into_message).
+    pub fn from_message(bytes: &[u8], files: Vec<File>) -> io::Result<Self> {
+        let (outline, initrd) = postcard::take_from_bytes(bytes).map_err(io::Error::other)?;
+        Ok(Self { outline, initrd: initrd.to_vec().into(), files })
+    }
+}
+
+pub(crate) fn open_kvm() -> Result<File, Error> {
+    let opened = File::options().read(true).write(true).open("/dev/kvm");
+    opened.doing("open /dev/kvm (is KVM enabled, and is this user in the group kvm?)")
+}
