@@ -1,0 +1,160 @@
+//! The record of decisions.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Write};
+use std::net::IpAddr;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use serde::Serialize;
+
+use crate::policy::{Query, Use};
+use crate::{Error, lock};
+
+const MAX_FIELD: usize = 1024;
+const MAX_FILE: u64 = 256 << 20;
+
+/// What a decision was about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum AuditKind {
+    /// A name was looked up.
+    Dns,
+    /// A TCP connection.
+    Connection,
+    /// An HTTP request.
+    Request,
+    /// A packet that is neither TCP nor DNS.
+    Packet,
+}
+
+/// One decision. It holds no header, query string or body.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct AuditRecord {
+    /// In UTC, as RFC 3339.
+    pub time: String,
+    /// The id that the link was attached with.
+    pub sandbox: String,
+    /// What was decided on.
+    pub kind: AuditKind,
+    /// Whether it went ahead.
+    pub allowed: bool,
+    /// The name or bare address.
+    pub host: String,
+    /// The port, except for a lookup.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
+    /// The address behind the host, once it is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<IpAddr>,
+    /// A request's method.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub method: Option<String>,
+    /// A request's normalised path.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<String>,
+    /// The rule that decided or is missing, or what else went wrong.
+    pub reason: String,
+    /// The names of the secrets that were put in.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<String>,
+    /// How many records before this one were left out, as the sandbox made them too fast.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub omitted: Option<u64>,
+}
+
+impl AuditRecord {
+    pub(crate) fn new(sandbox: &str, query: &Query, allowed: bool, reason: &str) -> Self {
+        let cut = |text: &str| text[..text.floor_char_boundary(MAX_FIELD)].to_owned();
+        let (kind, method, path) = match &query.usage {
+            Use::Lookup => (AuditKind::Dns, None, None),
+            Use::SomeRequests | Use::Stream => (AuditKind::Connection, None, None),
+            Use::Request { method, path, .. } => {
+                (AuditKind::Request, Some(cut(method)), Some(cut(path.as_str())))
+            }
+        };
+        let now = time::OffsetDateTime::now_utc();
+        let (hour, minute, second, milli) = now.to_hms_milli();
+        Self {
+            time: format!("{}T{hour:02}:{minute:02}:{second:02}.{milli:03}Z", now.date()),
+            sandbox: sandbox.to_owned(),
+            kind,
+            allowed,
+            host: query.host(),
+            port: (query.port != 0).then_some(query.port),
+            address: query.address,
+            method,
+            path,
+            reason: cut(reason),
+            secrets: Vec::new(),
+            omitted: None,
+        }
+    }
+}
+
+/// A file of JSON lines. At 256 MiB it is renamed to `PATH.1`, replacing the one before.
+#[derive(Debug)]
+pub struct AuditLog {
+    path: PathBuf,
+    file: Mutex<File>,
+    max_size: u64,
+}
+
+impl AuditLog {
+    /// Opens `path` for appending. A new file gets mode 0600.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = path.as_ref().to_owned();
+        match append_to(&path) {
+            Ok(file) => Ok(Self { path, file: Mutex::new(file), max_size: MAX_FILE }),
+            Err(source) => Err(Error::File { path, source }),
+        }
+    }
+
+    /// Appends one line, in one write.
+    pub fn write(&self, record: &AuditRecord) -> io::Result<()> {
+        let mut line = serde_json::to_vec(record)?;
+        line.push(b'\n');
+        let mut file = lock(&self.file);
+        if file.metadata()?.len() + line.len() as u64 > self.max_size {
+            // Another process may have renamed it already.
+            if let Ok(path) = fs::canonicalize(&self.path)
+                && fs::metadata(&path)?.len() + line.len() as u64 > self.max_size
+            {
+                fs::rename(&path, path.with_added_extension("1"))?;
+            }
+            *file = append_to(&self.path)?;
+        }
+        file.write_all(&line)
+    }
+}
+
+fn append_to(path: &Path) -> io::Result<File> {
+    OpenOptions::new().append(true).create(true).mode(0o600).open(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_log_keeps_two_bounded_files_of_whole_lines() {
+        let dir = tempfile::tempdir().unwrap();
+        let log = AuditLog { max_size: 5000, ..AuditLog::open(dir.path().join("audit.log")).unwrap() };
+        let query =
+            Query { name: Some("a.test".into()), claimed: None, address: None, port: 0, usage: Use::Lookup };
+        for _ in 0..20 {
+            log.write(&AuditRecord::new("one", &query, false, &"é\n".repeat(9000))).unwrap();
+        }
+        assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 2);
+        for name in ["audit.log", "audit.log.1"] {
+            let text = fs::read_to_string(dir.path().join(name)).unwrap();
+            assert!((1..=5000).contains(&text.len()));
+            for line in text.lines() {
+                assert_eq!(serde_json::from_str::<serde_json::Value>(line).unwrap()["sandbox"], "one");
+            }
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! A sandbox's only network: Ethernet frames come in, and connections that a [`Policy`] allows go out.
+//!
+//! The gateway ends TCP in user space and answers DNS itself, so no packet of the guest's reaches the
+//! host's network, and the guest never chooses the address behind a name. It can put a [`Secret`] that
+//! the guest never holds into requests.
+//!
+//! ```
+//! use egressd::{Access, Authority, Gateway, Names, Policy, Secret, Settings};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let policy = Policy::default().allow("GET api.example.com/v1".parse()?);
+//! assert!(!policy.explain("https://api.example.com/admin", "GET")?.is_allowed());
+//!
+//! let secret = Secret::new("TOKEN", "the real value", ["api.example.com".parse()?])?;
+//! println!("the guest gets TOKEN={}", secret.placeholder());
+//!
+//! let gateway = Gateway::new(Authority::generate()?, Settings::default())?;
+//! let (ours, _for_the_vm) = egressd::socket_pair()?;
+//! let link = gateway.attach("first", ours, Access::new(policy).secret(secret), Names::default())?;
+//! link.update(Access::default());
+//! # Ok(())
+//! # }
+//! ```
+#![forbid(unsafe_code)]
+
+mod access;
+mod audit;
+mod authority;
+mod error;
+mod flow;
+mod gateway;
+mod link;
+mod net;
+mod policy;
+mod rate;
+mod settings;
+
+pub use access::{Access, HeaderRule, Secret, ValuePart};
+pub use audit::{AuditKind, AuditLog, AuditRecord};
+pub use authority::Authority;
+pub use error::Error;
+pub use gateway::Gateway;
+pub use link::Link;
+pub use net::{Connections, GATEWAY_ADDRESS, GUEST_ADDRESS, MTU, Names, PREFIX, socket_pair};
+pub use policy::{Cidr, Decision, HostPattern, Policy, Rule};
+pub use settings::{Limits, Settings};
+
+/// A panic elsewhere must not take a sandbox's network with it.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+fn random<const N: usize>() -> Result<[u8; N], Error> {
+    let bytes = ring::rand::generate(&ring::rand::SystemRandom::new()).map_err(|_| Error::Random)?;
+    let bytes: [u8; 32] = bytes.expose();
+    Ok(std::array::from_fn(|index| bytes[index]))
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}

@@ -1,0 +1,226 @@
+//! A link's table of TCP connections.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use smoltcp::socket::tcp::State;
+use smoltcp::wire::TcpPacket;
+use tokio::sync::{Notify, oneshot};
+
+use super::connection::{Connection, Next, Tcp};
+use super::packet::{self, Key};
+use super::wire::Wire;
+use crate::Limits;
+use crate::rate::Rate;
+
+/// The connections that a guest had when it was saved.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Connections {
+    guest_mac: [u8; 6],
+    keys: Vec<Key>,
+}
+
+pub enum Arrival {
+    Handled,
+    New(u64, oneshot::Receiver<()>),
+    OverLimit(String),
+}
+
+pub struct Stack {
+    pub(super) wire: Wire,
+    pub(super) bandwidth: Rate,
+    /// Wakes the driver.
+    pub(super) work: Arc<Notify>,
+    table: HashMap<Key, Connection>,
+    /// Connections that may have something to send, in turn.
+    due: VecDeque<Key>,
+    /// Connections whose reset a paused guest may not have read.
+    lately_reset: VecDeque<Key>,
+    timer: Option<Instant>,
+    epoch: Instant,
+    last_id: u64,
+    openings: Rate,
+    limits: Limits,
+}
+
+impl Stack {
+    pub fn new(socket: OwnedFd, limits: Limits) -> io::Result<Self> {
+        Ok(Self {
+            wire: Wire::new(socket)?,
+            bandwidth: Rate::new(limits.bytes_per_second, Duration::from_millis(100)),
+            work: Arc::default(),
+            table: HashMap::new(),
+            due: VecDeque::new(),
+            lately_reset: VecDeque::new(),
+            timer: None,
+            epoch: Instant::now(),
+            last_id: 0,
+            openings: Rate::new(limits.connections_per_second, Duration::from_secs(2)),
+            limits,
+        })
+    }
+
+    fn now(&self) -> smoltcp::time::Instant {
+        smoltcp::time::Instant::ZERO + self.epoch.elapsed().into()
+    }
+
+    pub(super) fn get(&mut self, key: Key, id: u64) -> Option<&mut Connection> {
+        self.table.get_mut(&key).filter(|connection| connection.id == id)
+    }
+
+    fn enqueue(&mut self, key: Key) {
+        if !self.due.contains(&key) {
+            self.due.push_back(key);
+        }
+    }
+
+    /// Asks the driver to look at a connection.
+    pub(super) fn touch(&mut self, key: Key) {
+        self.enqueue(key);
+        self.work.notify_one();
+    }
+
+    pub(super) fn receive(&mut self, key: Key, packet: &[u8], segment: &TcpPacket<&[u8]>) -> Arrival {
+        let (now, sequence) = (self.now(), segment.seq_number());
+        let opens = segment.syn() && !segment.ack() && !segment.rst();
+        match self.table.get_mut(&key) {
+            Some(known) if opens && known.first == sequence => {}
+            _ if opens => return self.open(key, packet, segment),
+            Some(Connection { tcp: Some(tcp), .. }) => {
+                let sound = survives(|| tcp.receive(packet, sequence, &mut self.wire, now)).is_some();
+                if !sound || (segment.rst() && matches!(tcp.socket().state(), State::Closed | State::Listen))
+                {
+                    self.forget(key);
+                } else {
+                    self.enqueue(key);
+                }
+            }
+            _ if segment.rst() => self.forget(key),
+            _ if segment.ack() => self.wire.send_ip(&packet::reset(key, segment.ack_number())),
+            _ => {}
+        }
+        Arrival::Handled
+    }
+
+    fn open(&mut self, key: Key, packet: &[u8], segment: &TcpPacket<&[u8]>) -> Arrival {
+        self.forget(key);
+        let first = segment.seq_number();
+        let limit = if self.table.len() >= self.limits.connections {
+            format!("{} open connections", self.limits.connections)
+        } else if !self.openings.admit(Instant::now()) {
+            format!("{} new connections a second", self.limits.connections_per_second)
+        } else {
+            self.last_id += 1;
+            let (id, syn, (_alive, gone)) = (self.last_id, packet.to_vec(), oneshot::channel());
+            let new =
+                Connection { id, first, syn, tcp: None, orphaned: false, reader: None, writer: None, _alive };
+            self.table.insert(key, new);
+            return Arrival::New(id, gone);
+        };
+        self.wire.send_ip(&packet::refusal(key, first));
+        Arrival::OverLimit(limit)
+    }
+
+    fn forget(&mut self, key: Key) {
+        if self.table.remove(&key).is_some() {
+            self.due.retain(|due| *due != key);
+        }
+    }
+
+    pub(super) fn accept(&mut self, key: Key, id: u64) {
+        let now = self.now();
+        let Some(connection) = self.table.get_mut(&key).filter(|connection| connection.id == id) else {
+            return;
+        };
+        let syn = std::mem::take(&mut connection.syn);
+        connection.tcp = Tcp::accept(key, &syn, connection.first, &mut self.wire, now);
+        if connection.tcp.is_some() { self.touch(key) } else { self.abort(key) }
+    }
+
+    pub(super) fn abort(&mut self, key: Key) {
+        let now = self.now();
+        match self.table.get_mut(&key) {
+            Some(Connection { tcp: Some(tcp), .. }) => drop(survives(|| tcp.abort(&mut self.wire, now))),
+            Some(held) => self.wire.send_ip(&packet::refusal(key, held.first)),
+            None => return,
+        }
+        self.retire(key);
+        self.work.notify_one();
+    }
+
+    fn retire(&mut self, key: Key) {
+        self.forget(key);
+        self.lately_reset.push_front(key);
+        self.lately_reset.truncate(self.limits.connections);
+    }
+
+    /// Lets the connections that are due send, and says when to come back unasked.
+    pub(super) fn transmit(&mut self) -> Option<Instant> {
+        if self.timer.take_if(|timer| *timer <= Instant::now()).is_some() {
+            self.due = self.table.keys().copied().collect();
+        }
+        let now = self.now();
+        for _ in 0..self.due.len() {
+            let Some(key) = self.due.pop_front() else { break };
+            let Some(connection) = self.table.get_mut(&key) else { continue };
+            let Some(tcp) = &mut connection.tcp else { continue };
+            let was_blocked = self.wire.is_blocked();
+            let (orphaned, wire) = (connection.orphaned, &mut self.wire);
+            match survives(|| tcp.transmit(orphaned, wire, now)) {
+                Some(Next::Wait(until)) => {
+                    connection.wake();
+                    let until =
+                        until.map(|at| Duration::from_micros(at.total_micros().try_into().unwrap_or(0)));
+                    self.timer = self.timer.into_iter().chain(until.map(|at| self.epoch + at)).min();
+                    if self.wire.is_blocked() {
+                        self.due.push_back(key);
+                        // Stopping here leaves the one that filled the wire last in line.
+                        if !was_blocked {
+                            break;
+                        }
+                    }
+                }
+                Some(Next::Forget) | None => self.retire(key),
+            }
+        }
+        self.timer = self.timer.filter(|_| !self.table.is_empty());
+        self.timer
+    }
+
+    pub fn connections(&self) -> Connections {
+        let unread = self.lately_reset.iter().filter(|key| !self.table.contains_key(key));
+        Connections {
+            guest_mac: self.wire.guest_mac,
+            keys: self.table.keys().chain(unread).copied().collect(),
+        }
+    }
+
+    pub fn provoke(&mut self, old: Connections) {
+        for key in old.keys.into_iter().take(self.limits.connections.saturating_mul(2)) {
+            self.wire.guest_mac = old.guest_mac;
+            // The guest may have made a new connection from the same port by now, and that one is sound.
+            if !self.table.contains_key(&key) {
+                self.wire.send_ip(&packet::challenge(key));
+                self.retire(key);
+            }
+        }
+        self.work.notify_one();
+    }
+
+    pub fn close(&mut self) {
+        for key in self.table.keys().copied().collect::<Vec<_>>() {
+            self.abort(key);
+        }
+        self.wire.socket = None;
+    }
+}
+
+/// smoltcp asserts its invariants. Should a guest break one, it loses that connection and no more.
+fn survives<T>(call: impl FnOnce() -> T) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(call)).ok()
+}

@@ -1,0 +1,90 @@
+//! The frame socket. When it is full, frames wait; none is dropped.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, send, socketpair, sockopt};
+use tokio::io::unix::AsyncFd;
+
+pub const HEADER: usize = 14;
+pub const IPV4: [u8; 2] = [8, 0];
+pub const ARP: [u8; 2] = [8, 6];
+pub const GATEWAY_MAC: [u8; 6] = [0x02, 0x73, 0x62, 0x78, 0x00, 0x01];
+const SEND_BUFFER: usize = 1 << 20;
+/// With this many replies waiting, the guest is not read.
+const MAX_BACKLOG: usize = 256;
+
+/// The two ends of a link: one for [`Gateway::attach`](crate::Gateway::attach), one for the VM.
+pub fn socket_pair() -> io::Result<(OwnedFd, OwnedFd)> {
+    let (one, other) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    for end in [&one, &other] {
+        sockopt::set_socket_send_buffer_size(end, SEND_BUFFER)?;
+    }
+    Ok((one, other))
+}
+
+pub struct Wire {
+    /// `None` once the link has ended.
+    pub socket: Option<Arc<AsyncFd<OwnedFd>>>,
+    pub guest_mac: [u8; 6],
+    frame: Vec<u8>,
+    backlog: VecDeque<Vec<u8>>,
+}
+
+impl Wire {
+    pub fn new(socket: OwnedFd) -> io::Result<Self> {
+        if !matches!(sockopt::socket_type(&socket), Ok(SocketType::SEQPACKET | SocketType::DGRAM)) {
+            let message =
+                "cannot attach a guest to this descriptor; use a SOCK_SEQPACKET or SOCK_DGRAM socket";
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+        }
+        sockopt::set_socket_send_buffer_size(&socket, SEND_BUFFER)?;
+        let socket = Some(Arc::new(AsyncFd::new(socket)?));
+        Ok(Self { socket, guest_mac: [0xff; 6], frame: Vec::new(), backlog: VecDeque::new() })
+    }
+
+    pub fn is_blocked(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    pub fn is_swamped(&self) -> bool {
+        self.backlog.len() >= MAX_BACKLOG
+    }
+
+    /// Sends a frame whose payload `fill` writes.
+    pub fn send<R>(&mut self, kind: [u8; 2], length: usize, fill: impl FnOnce(&mut [u8]) -> R) -> R {
+        let length = HEADER + length;
+        if self.frame.len() < length {
+            self.frame.resize(length, 0);
+        }
+        self.frame[..6].copy_from_slice(&self.guest_mac);
+        self.frame[6..12].copy_from_slice(&GATEWAY_MAC);
+        self.frame[12..HEADER].copy_from_slice(&kind);
+        let result = fill(&mut self.frame[HEADER..length]);
+        if self.is_blocked() || !self.try_send(&self.frame[..length]) {
+            self.backlog.push_back(self.frame[..length].to_vec());
+        }
+        result
+    }
+
+    pub fn send_ip(&mut self, packet: &[u8]) {
+        self.send(IPV4, packet.len(), |payload| payload.copy_from_slice(packet));
+    }
+
+    pub fn flush(&mut self) {
+        while self.backlog.front().is_some_and(|frame| self.try_send(frame)) {
+            self.backlog.pop_front();
+        }
+    }
+
+    /// False if the frame must wait. A peer that has gone shows on the reading side.
+    fn try_send(&self, frame: &[u8]) -> bool {
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        self.socket
+            .as_ref()
+            .is_none_or(|socket| retry_on_intr(|| send(socket.as_fd(), frame, flags)) != Err(Errno::AGAIN))
+    }
+}

@@ -1,0 +1,148 @@
+//! Names, patterns of names and ranges of addresses.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr};
+use std::str::FromStr;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+/// The one spelling of a host name: lower case, with no final dot. An address is not a name.
+pub fn normal_name(text: &str) -> Option<String> {
+    let name = text.strip_suffix('.').unwrap_or(text);
+    let label = |label: &str| {
+        (1..=63).contains(&label.len())
+            && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+    };
+    let numeric = name.rsplit('.').next()?.bytes().all(|byte| byte.is_ascii_digit());
+    (name.len() <= 253 && name.split('.').all(label) && !numeric).then(|| name.to_ascii_lowercase())
+}
+
+/// Splits `host[:port]`, and takes the brackets off an IPv6 address.
+pub fn split_port(text: &str) -> Option<(&str, Option<u16>)> {
+    let (host, port) = match text.strip_prefix('[') {
+        Some(rest) => rest.split_once(']')?,
+        None => text.split_at(text.find(':').unwrap_or(text.len())),
+    };
+    if port.is_empty() {
+        return Some((host, None));
+    }
+    let digits = port.strip_prefix(':').filter(|port| port.bytes().all(|byte| byte.is_ascii_digit()))?;
+    Some((host, Some(digits.parse().ok().filter(|&port| port != 0)?)))
+}
+
+/// `example.com`; `*.example.com` for names below it, at any depth; or `*` for every name.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct HostPattern(String);
+
+impl HostPattern {
+    pub(crate) fn matches(&self, name: &str) -> bool {
+        self.0.strip_prefix('*').map_or(self.0 == name, |suffix| name.ends_with(suffix))
+    }
+
+    pub(crate) fn is_everything(&self) -> bool {
+        self.0 == "*"
+    }
+
+    /// Of two patterns that match one name, the narrower ranks higher.
+    pub(crate) fn rank(&self) -> (bool, usize) {
+        (!self.0.starts_with('*'), self.0.len())
+    }
+}
+
+impl FromStr for HostPattern {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let pattern = match text.trim() {
+            "*" => Some("*".to_owned()),
+            text => match text.strip_prefix("*.") {
+                Some(parent) => normal_name(parent).map(|parent| format!("*.{parent}")),
+                None => normal_name(text),
+            },
+        };
+        let advice = "write a name such as example.com or *.example.com, in ASCII, with no port or path";
+        pattern.map(Self).ok_or_else(|| Error::invalid("host", text, advice))
+    }
+}
+
+impl fmt::Display for HostPattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// A range of addresses such as `10.0.0.0/8`, or one address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Cidr(IpNet);
+
+impl Cidr {
+    pub(crate) fn contains(self, address: IpAddr) -> bool {
+        self.0.contains(&address) || self.0.contains(&unwrapped(address))
+    }
+
+    /// Whoever denies `0.0.0.0/0` means IPv6 too, and names that are not resolved yet.
+    pub(crate) fn is_everything(self) -> bool {
+        self.0.prefix_len() == 0 && !self.is_v6()
+    }
+
+    pub(crate) fn is_v6(self) -> bool {
+        self.0.addr().is_ipv6()
+    }
+}
+
+impl FromStr for Cidr {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let range = text.trim().parse().or_else(|_| text.trim().parse::<IpAddr>().map(IpNet::from));
+        let advice = "write an address, or a range such as 10.0.0.0/8";
+        range.map(|range| Self(range.trunc())).map_err(|_| Error::invalid("address range", text, advice))
+    }
+}
+
+impl fmt::Display for Cidr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.prefix_len() == self.0.max_prefix_len() { self.0.addr().fmt(f) } else { self.0.fmt(f) }
+    }
+}
+
+/// The IPv4 address that a mapped or NAT64 address leads to.
+fn unwrapped(address: IpAddr) -> IpAddr {
+    match address {
+        IpAddr::V6(v6) if v6.segments()[..6] == [0x64, 0xff9b, 0, 0, 0, 0] => {
+            let [.., a, b, c, d] = v6.octets();
+            Ipv4Addr::new(a, b, c, d).into()
+        }
+        _ => address.to_canonical(),
+    }
+}
+
+/// Whether an address belongs to the public internet.
+pub fn is_public(address: IpAddr) -> bool {
+    match unwrapped(address) {
+        IpAddr::V4(v4) => !matches!(
+            v4.octets(),
+            [0 | 10 | 127 | 224..=255, ..]
+                | [100, 64..=127, ..]
+                | [169, 254, ..]
+                | [172, 16..=31, ..]
+                | [192, 0, 0 | 2, _]
+                | [192, 88, 99, _]
+                | [192, 168, ..]
+                | [198, 18 | 19, ..]
+                | [198, 51, 100, _]
+                | [203, 0, 113, _]
+                // One cloud keeps its host services on this public-looking address.
+                | [168, 63, 129, 16]
+        ),
+        IpAddr::V6(v6) => match v6.segments() {
+            [0x2001, 0..0x200 | 0xdb8, ..] | [0x2002 | 0x3fff, ..] => false,
+            [first, ..] => (0x2000..0x4000).contains(&first),
+        },
+    }
+}

@@ -1,0 +1,47 @@
+//! A token bucket that needs no timer.
+
+use std::time::{Duration, Instant};
+
+pub struct Rate {
+    per_second: u64,
+    burst: Duration,
+    /// When all that was taken will have been earned.
+    even_at: Instant,
+}
+
+impl Rate {
+    /// Up to `burst` worth of the rate may be taken at once.
+    pub fn new(per_second: u64, burst: Duration) -> Self {
+        Self { per_second: per_second.max(1), burst, even_at: Instant::now() }
+    }
+
+    /// Takes `amount`, on credit if need be, and says how long to wait before taking more.
+    pub fn take(&mut self, amount: usize, now: Instant) -> Duration {
+        let cost = Duration::from_nanos((amount as u64).saturating_mul(1_000_000_000) / self.per_second);
+        self.even_at = self.even_at.max(now) + cost;
+        self.even_at.saturating_duration_since(now + self.burst)
+    }
+
+    /// Takes one, if there is one.
+    pub fn admit(&mut self, now: Instant) -> bool {
+        let admitted = self.even_at < now + self.burst;
+        if admitted {
+            self.take(1, now);
+        }
+        admitted
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_burst_is_free_and_the_rest_is_earned() {
+        let (mut rate, second) = (Rate::new(10, Duration::from_secs(2)), Duration::from_secs(1));
+        let now = Instant::now();
+        assert_eq!((0..100).filter(|_| rate.admit(now)).count(), 20);
+        assert_eq!((0..100).filter(|_| rate.admit(now + second)).count(), 10);
+        assert_eq!(rate.take(30, now + second), 3 * second);
+    }
+}
