@@ -6,8 +6,8 @@ RUN_PACKAGES=(
     debian-archive-keyring e2fsprogs fakechroot fakeroot mmdebstrap # the base template
     busybox-static qemu-system-x86 zstd                             # the emulated host
 )
-TEST_PACKAGES=(git iproute2 shellcheck strace)
-BENCH_PACKAGES=(iproute2)
+TEST_PACKAGES=(curl git iproute2 python3 shellcheck strace)
+BENCH_PACKAGES=(iproute2 nginx-light)
 
 as_root() {
     if [[ $EUID -eq 0 ]]; then "$@"; else sudo "$@"; fi
@@ -54,6 +54,14 @@ install_packages() {
     apt_get update || true
     if [[ " ${missing[*]} " == *' qemu-system-x86 '* && -n $(mirrors Debian bookworm) ]]; then
         install_qemu_from_backports
+    fi
+    # The benchmarks run their own nginx. Debian's would listen on port 80, now and after each boot.
+    if [[ " ${missing[*]} " == *' nginx-light '* && ! -e /usr/sbin/nginx ]]; then
+        as_root mkdir -p /etc/systemd/system
+        as_root ln -sf /dev/null /etc/systemd/system/nginx.service
+        apt_get install --no-install-recommends nginx-light
+        as_root update-rc.d nginx disable >&2 || true
+        [[ ! -s /run/nginx.pid ]] || as_root /usr/sbin/nginx -s stop
     fi
     apt_get install --no-install-recommends "${missing[@]}"
 }

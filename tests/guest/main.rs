@@ -2,6 +2,7 @@
 
 mod cli;
 mod devices;
+mod egress;
 mod embedding;
 mod fixtures;
 mod machine;

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 use std::{fmt, io};
 
-use rustls::crypto::ring::default_provider;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
@@ -73,7 +73,7 @@ impl Gateway {
             return Ok(config.clone());
         }
         let (certificate, key) = self.0.authority.issue(name)?;
-        let builder = ServerConfig::builder_with_provider(default_provider().into());
+        let builder = ServerConfig::builder_with_provider(provider());
         let builder = builder.with_safe_default_protocol_versions().map_err(failed)?.with_no_client_auth();
         let mut config = builder.with_single_cert(vec![certificate], key).map_err(failed)?;
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into(), b"http/1.0".into()];
@@ -93,7 +93,7 @@ impl Gateway {
             roots.add_parsable_certificates(
                 tokio::task::spawn_blocking(rustls_native_certs::load_native_certs).await?.certs,
             );
-            let builder = ClientConfig::builder_with_provider(default_provider().into());
+            let builder = ClientConfig::builder_with_provider(provider());
             let builder = builder.with_safe_default_protocol_versions().map_err(io::Error::other)?;
             let mut old = builder.with_root_certificates(roots).with_no_client_auth();
             // A resumed session would tell the server that two sandboxes belong together.
@@ -105,6 +105,11 @@ impl Gateway {
         };
         Ok(self.0.clients.get_or_try_init(load).await?[usize::from(http2)].clone())
     }
+}
+
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds")]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 impl fmt::Debug for Gateway {

@@ -110,6 +110,7 @@ fn listen(path: &Path) -> io::Result<AsyncFd<OwnedFd>> {
     rustix::fs::fchmod(&listener, 0o600.into())?;
     net::bind(&listener, &address)?;
     net::listen(&listener, 128)?;
+    #[allow(deprecated, reason = "it is sound for an `OwnedFd`, and its successor is unsafe")]
     AsyncFd::new(listener)
 }
 

@@ -72,7 +72,7 @@ impl Mask {
         self.held = data.split_off(safe);
         self.held_hidden = found
             .iter()
-            .filter(|(start, _)| *start < safe)
+            .filter(|(start, _)| *start <= safe)
             .map(|(_, end)| end.saturating_sub(safe))
             .max()
             .unwrap_or(0);

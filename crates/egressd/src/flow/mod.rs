@@ -144,7 +144,7 @@ impl Flow {
             ),
         };
         let inspect = match (&opening, &query.name) {
-            (Some(Opening::Closed), _) if !may_relay => return Ok(_ = stream.shutdown().await),
+            (Some(Opening::Closed), _) if !may_relay => return stream.shutdown().await.or(Ok(())),
             (Some(Opening::Http), _) => true,
             (Some(Opening::Tls(_)), Some(name)) if may_relay => decision.grant().is_some_and(|rule| {
                 rule.is_inspected() || (rule.is_public() && self.sandbox.access().edits_requests_to(name))
@@ -156,7 +156,8 @@ impl Flow {
         }
         stream.put_back(reader.into_bytes());
         let Some(Opening::Tls(server_name)) = opening else {
-            return Ok(http::serve(self.clone(), query.clone(), socket, stream, false, false).await);
+            http::serve(self.clone(), query.clone(), socket, stream, false, false).await;
+            return Ok(());
         };
         let name =
             query.name.as_ref().ok_or("denied: TLS to a bare address cannot be inspected; use a name")?;

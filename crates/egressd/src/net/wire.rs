@@ -42,6 +42,7 @@ impl Wire {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
         }
         sockopt::set_socket_send_buffer_size(&socket, SEND_BUFFER)?;
+        #[allow(deprecated, reason = "it is sound for an `OwnedFd`, and its successor is unsafe")]
         let socket = Some(Arc::new(AsyncFd::new(socket)?));
         Ok(Self { socket, guest_mac: [0xff; 6], frame: Vec::new(), backlog: VecDeque::new() })
     }

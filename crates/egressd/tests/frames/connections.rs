@@ -1,0 +1,218 @@
+//! DNS, TCP, relays, limits and restores.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::Shutdown;
+use std::time::{Duration, Instant};
+
+use egressd::{GATEWAY_ADDRESS, Limits, Names, Secret};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::TestRunner;
+use smoltcp::wire::IpProtocol;
+
+use crate::client::{ACK, RST, read_until};
+use crate::policy::seeded;
+use crate::rig::*;
+
+fn failure<T>(result: io::Result<T>) -> Option<ErrorKind> {
+    result.err().map(|error| error.kind())
+}
+
+fn limited(rules: &[&str], edit: impl FnOnce(&mut Limits)) -> Rig {
+    let mut limits = Limits::default();
+    edit(&mut limits);
+    Rig::with(rules, |settings| settings.limits(limits))
+}
+
+#[test]
+fn a_name_is_resolved_only_for_an_allowed_connection() {
+    let rig = Rig::new(&["*.a.test:PORT", "!y.a.test"]);
+    assert_eq!(rig.guest.lookup("b.test"), None);
+    has(rig.last_reason(), "add `b.test`");
+    assert_eq!(rig.guest.lookup("y.a.test"), None);
+    assert_eq!(rig.guest.lookup("X.a.test"), rig.guest.lookup("x.a.test"));
+    for (name, port) in [("x.a.test", 1), ("127.0.0.1", rig.mock.port)] {
+        assert_eq!(failure(rig.guest.connect(name, port)), Some(ErrorKind::ConnectionRefused));
+    }
+    assert!(rig.resolved.lock().unwrap().is_empty());
+    rig.tcp("x.a.test");
+    assert_eq!(*rig.resolved.lock().unwrap(), ["x.a.test"]);
+}
+
+#[test]
+fn a_relay_lets_the_server_speak_first_and_carries_each_half_close() {
+    let rig = Rig::new(&[]);
+    let mut stream = rig.raw_server("tcp://", |mut server| {
+        let mut all = Vec::new();
+        server.write_all(b"hello\n").and_then(|()| server.read_to_end(&mut all)).unwrap();
+        server.write_all(&all).and_then(|()| server.shutdown(Shutdown::Write)).unwrap();
+    });
+    read_until(&mut stream, "hello\n").unwrap();
+    let (data, mut back) = ((0..2 << 20).flat_map(u32::to_le_bytes).collect::<Vec<_>>(), Vec::new());
+    stream.write_all(&data).unwrap();
+    stream.shutdown();
+    stream.read_to_end(&mut back).unwrap();
+    assert!(back == data);
+}
+
+#[test]
+fn a_servers_reset_is_not_taken_for_an_end() {
+    let rig = Rig::new(&[]);
+    let mut stream = rig.raw_server("tcp://", |server| _ = server.peek(&mut [0]));
+    stream.write_all(b"never read").unwrap();
+    assert_eq!(failure(stream.read(&mut [0])), Some(ErrorKind::ConnectionReset));
+}
+
+#[test]
+fn a_tcp_rule_checks_the_server_name() {
+    let rig = Rig::new(&["tcp://a.test:PORT"]);
+    assert!(rig.relayed("a.test", "b.test").is_err() && rig.relayed("a.test", "127.0.0.1").is_err());
+    assert!(rig.mock.heads().is_empty());
+    has(rig.relayed("a.test", "a.test").unwrap(), "200 OK");
+}
+
+#[test]
+fn public_ends_tls_only_for_names_of_concern_and_keeps_denials() {
+    let rig = Rig::new(&["public"]);
+    has(rig.relayed("127.0.0.1", "127.0.0.1").unwrap(), "200 OK");
+    let secret = Secret::new("TOKEN", "the-value", ["x.a.test".parse().unwrap()]).unwrap();
+    rig.link.update(rig.access(&["public", "!b.test", "!y.x.a.test/admin"]).secret(secret));
+    for dialled in ["a.test", "127.0.0.1"] {
+        has(rig.relayed(dialled, "a.test").unwrap(), "200 OK");
+        assert!(rig.relayed(dialled, "b.test").is_err() && rig.relayed(dialled, "127.0.0.1").is_err());
+        has(get(&mut rig.tcp(dialled), "b.test", "/", "").unwrap(), "403");
+    }
+    has(get(&mut rig.https("x.a.test"), "x.a.test", "/", "").unwrap(), "200 OK");
+    has(get(&mut rig.https("y.x.a.test"), "y.x.a.test", "/admin", "").unwrap(), "403");
+    assert_eq!(rig.mock.heads().len(), 4);
+    rig.link.update(rig.access(&["public", "!127.0.0.0/8"]));
+    assert_eq!(failure(rig.guest.connect("a.test", rig.mock.port)), Some(ErrorKind::ConnectionRefused));
+}
+
+#[test]
+fn an_update_or_a_drop_ends_a_waiting_connection() {
+    let rig = Rig::new(&["tcp://a.test:PORT"]);
+    let mut stream = rig.tcp("a.test");
+    get(&mut stream, "a.test", "/", "").unwrap();
+    rig.link.update(rig.access(&["a.test:PORT"]));
+    assert_eq!(failure(stream.read(&mut [0])), Some(ErrorKind::ConnectionReset));
+    let mut stream = rig.tcp("a.test");
+    drop(rig.link);
+    assert_eq!(failure(stream.read(&mut [0])), Some(ErrorKind::ConnectionReset));
+    assert_eq!(rig.guest.0.recv(&mut [0; 99]).unwrap_or(0), 0);
+}
+
+#[test]
+fn a_restored_guest_keeps_its_addresses_and_loses_its_connections() {
+    let rig = Rig::new(&["*.test:PORT"]);
+    let (waiting, writing, address) =
+        (rig.tcp("b.test"), rig.tcp("b.test"), rig.guest.lookup("a.test").unwrap());
+    let saved = serde_json::to_string(&(rig.link.names(), rig.link.connections())).unwrap();
+    let (names, connections) = serde_json::from_str(&saved).unwrap();
+    let (link, guest) = attach(&rig.gateway, rig.access(&["*.test:PORT"]), names);
+    link.reset(connections);
+    assert_eq!(failure(waiting.moved_to(&guest).read(&mut [0])), Some(ErrorKind::ConnectionReset));
+    assert_eq!(
+        failure(get(&mut writing.moved_to(&guest), "b.test", "/", "")),
+        Some(ErrorKind::ConnectionReset)
+    );
+    has(
+        get(&mut guest.connect(&address.to_string(), rig.mock.port).unwrap(), "a.test", "/", "").unwrap(),
+        "200 OK",
+    );
+    assert!(serde_json::from_str::<Names>(r#"["a.test", "a.test"]"#).is_err());
+}
+
+#[test]
+fn connections_and_names_are_limited_and_closed_connections_do_not_count() {
+    let rig = limited(&["*.test:PORT"], |limits| (limits.connections, limits.names) = (2, 1));
+    for _ in 0..20 {
+        let mut stream = rig.tcp("a.test");
+        get(&mut stream, "a.test", "/", "Connection: close\r\n").unwrap();
+        assert_eq!(stream.read(&mut [0]).unwrap(), 0);
+        stream.shutdown();
+    }
+    assert_eq!(rig.guest.lookup("b.test"), None);
+    rig.wait_for("limit of 1 names");
+    let rig = limited(&["a.test:PORT"], |limits| limits.connections = 2);
+    let open = [rig.tcp("a.test"), rig.tcp("a.test")];
+    assert_eq!(failure(rig.guest.connect("a.test", rig.mock.port)), Some(ErrorKind::ConnectionRefused));
+    rig.wait_for("limit of 2 open connections");
+    open[0].emit(RST, &[], &[]);
+    rig.tcp("a.test");
+}
+
+#[test]
+fn bandwidth_is_limited() {
+    let (rig, start) = (limited(&[], |limits| limits.bytes_per_second = 2 << 20), Instant::now());
+    let mut stream = rig.raw_server("tcp://", |mut server| server.write_all(&vec![0; 1 << 20]).unwrap());
+    assert_eq!(io::copy(&mut stream, &mut io::sink()).unwrap(), 1 << 20);
+    assert!(start.elapsed() > Duration::from_millis(300));
+}
+
+#[test]
+fn a_flood_of_denials_is_cut_short_and_hides_no_grant() {
+    let rig = limited(&["a.test"], |limits| limits.audit_records_per_second = 1);
+    assert!((0..1000).all(|_| rig.guest.lookup("b.test").is_none()));
+    rig.guest.lookup("a.test").unwrap();
+    assert!((60..200).contains(&rig.records.lock().unwrap().len()));
+    has(rig.last_reason(), "allowed by");
+}
+
+#[test]
+fn udp_and_ping_are_refused_at_once() {
+    let rig = Rig::new(&["public"]);
+    for protocol in [IpProtocol::Udp, IpProtocol::Icmp] {
+        rig.guest.send([127, 0, 0, 1].into(), protocol, &[&[8, 0, 1, 187, 0, 8, 0, 0]]);
+        assert_eq!(rig.guest.receive(IpProtocol::Icmp)[34..36], [3, 13]);
+    }
+}
+
+#[test]
+fn the_link_outlives_any_frames() {
+    let rig = Rig::new(&["a.test:PORT"]);
+    let number = || prop_oneof![Just(0), -70_000..300_000, Just(i32::MIN), any::<i32>()];
+    let segment = (number(), number(), prop_oneof![Just(ACK), 0..64_u8], any::<[u8; 8]>(), 0..3000_usize);
+    let inputs = (vec(any::<u8>(), 0..90), vec(segment, 0..12));
+    let checked = TestRunner::new(seeded(300)).run(&inputs, |(noise, segments)| {
+        rig.guest.0.send(&noise).unwrap();
+        for kind in [[8, 0, 0x45], [8, 6, 0]] {
+            rig.guest.0.send(&[&[2; 12][..], &kind, &noise].concat()).unwrap();
+        }
+        let dns = [
+            4,
+            0,
+            0,
+            53,
+            0,
+            u8::try_from(noise.len() + 20).unwrap(),
+            0,
+            0,
+            0,
+            7,
+            1,
+            0,
+            0,
+            1,
+            0,
+            0,
+            0,
+            0,
+            0,
+            0,
+        ];
+        rig.guest.send(GATEWAY_ADDRESS, IpProtocol::Udp, &[&dns, &noise]);
+        rig.guest.receive(IpProtocol::Udp);
+        rig.guest.send(GATEWAY_ADDRESS, IpProtocol::Tcp, &[&noise]);
+        let mut stream = rig.tcp("a.test");
+        let (next, expected) = (stream.next.0, stream.expected.0);
+        for (ahead, acknowledged, flags, options, length) in segments {
+            (stream.next.0, stream.expected.0) =
+                (next.wrapping_add(ahead), expected.wrapping_add(acknowledged));
+            stream.emit(flags, &options[..length % 2 * 8], &vec![0x16; length]);
+        }
+        Ok(())
+    });
+    checked.unwrap();
+    has(get(&mut rig.https("a.test"), "a.test", "/", "").unwrap(), "200 OK");
+}

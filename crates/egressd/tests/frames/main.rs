@@ -1,0 +1,9 @@
+//! The gateway as a guest sees it, frame by frame, with mock servers on the loopback interface.
+
+mod binary;
+mod client;
+mod connections;
+mod mock;
+mod policy;
+mod requests;
+mod rig;

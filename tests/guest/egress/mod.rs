@@ -1,0 +1,13 @@
+//! Real programs, and a hostile root, behind the gateway.
+
+mod attacks;
+mod guest;
+#[path = "../../../crates/egressd/tests/frames/mock.rs"]
+mod mock;
+mod tools;
+
+fn allow(rules: &[String]) -> egressd::Access {
+    egressd::Access::new(
+        rules.iter().map(|rule| rule.parse().unwrap()).fold(Default::default(), egressd::Policy::allow),
+    )
+}
