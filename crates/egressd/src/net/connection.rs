@@ -14,6 +14,8 @@ use super::packet::Key;
 use super::wire::{IPV4, Wire};
 
 const BUFFER: usize = 256 << 10;
+/// A whole buffer at the usual MTU. A guest that asks for tiny segments must not keep the thread.
+const SEGMENTS_A_TURN: usize = 256;
 /// How long the guest may keep its half open once nothing reads it.
 const LINGER: Duration = Duration::from_secs(10);
 
@@ -105,9 +107,13 @@ impl Tcp {
         {
         }
         let mut port = Port::new(wire, &mut self.acknowledged);
-        while !self.finished
-            && self.interface.poll_egress(now, &mut port, &mut self.sockets) != PollResult::None
-        {}
+        for _ in 0..SEGMENTS_A_TURN {
+            if self.finished
+                || self.interface.poll_egress(now, &mut port, &mut self.sockets) == PollResult::None
+            {
+                break;
+            }
+        }
         if wire.is_blocked() {
             return Next::Wait(None);
         }
