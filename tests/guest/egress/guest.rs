@@ -40,7 +40,10 @@ impl Guest {
 
     pub fn run(&self, command: Command) -> Output {
         let command = self.env.iter().fold(command, |command, (name, value)| command.env(name, value));
-        command.output(self.vm.connect(AGENT_PORT).unwrap()).unwrap()
+        let start = std::time::Instant::now();
+        let output = command.output(self.vm.connect(AGENT_PORT).unwrap()).unwrap();
+        eprintln!("{:?} after {:.0?}", output.status, start.elapsed());
+        output
     }
 
     /// Calls `look` with all of the guest's RAM, in pieces. It must be the only guest of this process.

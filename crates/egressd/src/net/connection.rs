@@ -6,12 +6,12 @@ use smoltcp::iface::{Config, Interface, PollResult, SocketHandle, SocketSet};
 use smoltcp::phy::{self, Checksum, DeviceCapabilities, Medium};
 use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 use smoltcp::time::{Duration, Instant};
-use smoltcp::wire::{HardwareAddress, TcpPacket, TcpSeqNumber};
+use smoltcp::wire::{HardwareAddress, Ipv4Packet, TcpPacket, TcpSeqNumber};
 use tokio::sync::oneshot;
 
-use super::MTU;
 use super::packet::Key;
 use super::wire::{IPV4, Wire};
+use super::{GUEST_ADDRESS, MTU};
 
 const BUFFER: usize = 256 << 10;
 /// A whole buffer at the usual MTU. A guest that asks for tiny segments must not keep the thread.
@@ -174,8 +174,8 @@ impl phy::Device for Port<'_> {
         let mut capabilities = DeviceCapabilities::default();
         capabilities.medium = Medium::Ip;
         capabilities.max_transmission_unit = MTU.into();
-        // A Unix socket damages nothing, and a hostile guest can compute checksums.
-        capabilities.checksum.tcp = Checksum::Tx;
+        // A Unix socket damages nothing, and a hostile guest can compute checksums. `Outgoing` fills ours.
+        capabilities.checksum.tcp = Checksum::None;
         capabilities
     }
 }
@@ -190,10 +190,15 @@ impl phy::TxToken for Outgoing<'_> {
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, length: usize, write: F) -> R {
         self.0.send(IPV4, length, |packet| {
             let result = write(packet);
-            if let Some(Ok(tcp)) = packet.get(20..).map(TcpPacket::new_checked)
-                && tcp.ack()
-            {
-                *self.1 = tcp.ack_number();
+            let source = Ipv4Packet::new_unchecked(&*packet).src_addr();
+            if let Some(Ok(mut tcp)) = packet.get_mut(20..).map(TcpPacket::new_checked) {
+                if tcp.ack() {
+                    *self.1 = tcp.ack_number();
+                }
+                // smoltcp rounds a scaled window down, which can pull its edge back and cut off data that
+                // is on its way. Offering one unit less keeps the guest inside every later edge.
+                tcp.set_window_len(tcp.window_len().saturating_sub(1));
+                tcp.fill_checksum(&source.into(), &GUEST_ADDRESS.into());
             }
             result
         })

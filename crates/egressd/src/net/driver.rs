@@ -27,7 +27,11 @@ pub async fn drive(stack: Arc<Mutex<Stack>>, sandbox: Arc<Sandbox>) {
     'link: loop {
         let (timer, blocked, swamped) = {
             let mut stack = lock(&stack);
-            (stack.transmit(), stack.wire.is_blocked(), stack.wire.is_swamped())
+            let timer = stack.transmit();
+            if stack.is_idle() {
+                frame = Vec::new();
+            }
+            (timer, stack.wire.is_blocked(), stack.wire.is_swamped())
         };
         tokio::select! {
             ready = socket.readable(), if !swamped => {

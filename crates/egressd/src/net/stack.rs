@@ -73,6 +73,10 @@ impl Stack {
         self.table.get_mut(&key).filter(|connection| connection.id == id)
     }
 
+    pub(super) fn is_idle(&self) -> bool {
+        self.table.is_empty()
+    }
+
     fn enqueue(&mut self, key: Key) {
         if !self.due.contains(&key) {
             self.due.push_back(key);
@@ -188,7 +192,10 @@ impl Stack {
                 Some(Next::Forget) | None => self.retire(key),
             }
         }
-        self.timer = self.timer.filter(|_| !self.table.is_empty());
+        if self.is_idle() {
+            self.timer = None;
+            self.wire.release_buffer();
+        }
         self.timer
     }
 

@@ -75,6 +75,10 @@ impl Wire {
         self.send(IPV4, packet.len(), |payload| payload.copy_from_slice(packet));
     }
 
+    pub fn release_buffer(&mut self) {
+        self.frame = Vec::new();
+    }
+
     pub fn flush(&mut self) {
         while self.backlog.front().is_some_and(|frame| self.try_send(frame)) {
             self.backlog.pop_front();

@@ -56,6 +56,19 @@ fn a_relay_lets_the_server_speak_first_and_carries_each_half_close() {
 }
 
 #[test]
+fn a_window_that_was_offered_is_honoured_when_the_sandbox_is_slowed() {
+    let rig = limited(&[], |limits| limits.bytes_per_second = 4 << 20);
+    let mut stream = rig.raw_server("tcp://", |mut server| {
+        let count = io::copy(&mut server, &mut io::sink()).unwrap();
+        writeln!(server, "{count}").unwrap();
+    });
+    // This client never sends anything twice, and these sizes are no multiple of the window's unit.
+    (0..200).for_each(|_| stream.write_all(&[0; 10_001]).unwrap());
+    stream.shutdown();
+    assert_eq!(read_until(&mut stream, "\n").unwrap(), "2000200\n");
+}
+
+#[test]
 fn a_servers_reset_is_not_taken_for_an_end() {
     let rig = Rig::new(&[]);
     let mut stream = rig.raw_server("tcp://", |server| _ = server.peek(&mut [0]));
