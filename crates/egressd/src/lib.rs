@@ -28,6 +28,8 @@ mod access;
 mod audit;
 mod authority;
 mod error;
+#[doc(hidden)]
+pub mod flags;
 mod flow;
 mod gateway;
 mod link;

@@ -34,6 +34,9 @@ pub enum Error {
     /// The guest's agent refused a request, or did not answer.
     #[error(transparent)]
     Agent(#[from] guest_kernel::Error),
+    /// A policy, a secret or the gateway is at fault.
+    #[error(transparent)]
+    Egress(#[from] egressd::Error),
     /// The guest is no longer running.
     #[error("{exit}{}{console}", if console.is_empty() { "" } else { "; its last words:\n" })]
     #[non_exhaustive]

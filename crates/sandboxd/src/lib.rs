@@ -21,6 +21,7 @@ mod text;
 mod worker;
 
 pub use cache::Cache;
+pub use egressd;
 pub use error::Error;
 pub use guest_kernel::{Command, Event, Output, Process, Status, WindowSize};
 pub use sandbox::{Options, Sandbox};

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::process;
 use std::sync::{Arc, Mutex};
 
-use egressd::{Authority, Gateway, Names, Secret, Settings};
+use egressd::{Names, Secret, Settings};
 use rustix::net::{AddressFamily, RecvFlags, SocketType, eth, recv, socket, sockopt};
 
 use super::guest::Guest;
@@ -192,7 +192,7 @@ fn root_in_the_guest_gets_nothing_to_a_forbidden_server() {
                 }],
             ])
         });
-        let gateway = Gateway::new(Authority::generate().unwrap(), settings).unwrap();
+        let gateway = sandboxd::Cache::default().gateway(settings).unwrap();
         let access = super::allow(&["allowed.test:443/v1".into(), "*.wild.test".into()]);
         let secret = |value| Secret::new("TOKEN", value, ["allowed.test".parse().unwrap()]).unwrap();
         let (foreign, (ours, _theirs), _context) =

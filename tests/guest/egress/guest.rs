@@ -1,49 +1,25 @@
-//! How a guest is started and attached to a gateway.
+//! A guest behind a gateway, and all that it holds.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
 
-use egressd::{Access, GATEWAY_ADDRESS, GUEST_ADDRESS, Gateway, Link, MTU, Names, PREFIX};
-use guest_kernel::{AGENT_PORT, Command, Output, Setup};
+use egressd::{Access, Gateway};
+use guest_kernel::{Command, Output};
 use rustix::fs::{SeekFrom, seek};
-use vmm::{Net, Vm};
+use sandboxd::Sandbox;
 
-use super::mock::RUNTIME;
-use crate::fixtures::{boot, config, said, shell};
+use crate::fixtures::{sandbox, small};
 
-const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
-
-pub struct Guest {
-    vm: Vm,
-    _link: Link,
-    env: Vec<(String, String)>,
-}
+/// A sandbox on threads of this process, where its memory and its disk can be searched.
+pub struct Guest(pub Sandbox);
 
 impl Guest {
     pub fn start(gateway: &Gateway, access: Access) -> Self {
-        let trust = ["NODE_EXTRA_CA_CERTS", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT"]
-            .map(|name| (name, BUNDLE));
-        let placeholders = access.secrets.iter().map(|secret| (secret.name(), secret.placeholder()));
-        let env = placeholders.chain(trust).map(|(name, value)| (name.into(), value.into())).collect();
-        let (_context, (ours, theirs)) = (RUNTIME.enter(), egressd::socket_pair().unwrap());
-        let _link = gateway.attach("test", ours, access, Names::default()).unwrap();
-        let vm = boot(config().net(Net::frames(theirs).mtu(MTU)));
-        Setup::new()
-            .network(GUEST_ADDRESS, PREFIX, GATEWAY_ADDRESS)
-            .apply(&vm.connect(AGENT_PORT).unwrap())
-            .unwrap();
-        let guest = Self { vm, _link, env };
-        let script = format!("echo nameserver {GATEWAY_ADDRESS} >/etc/resolv.conf; echo \"$CA\" >>{BUNDLE}");
-        said(guest.run(shell(&script).env("CA", gateway.authority().certificate_pem())));
-        guest
+        Self(sandbox(&small().gateway(gateway.clone()).access(access)))
     }
 
     pub fn run(&self, command: Command) -> Output {
-        let command = self.env.iter().fold(command, |command, (name, value)| command.env(name, value));
-        let start = std::time::Instant::now();
-        let output = command.output(self.vm.connect(AGENT_PORT).unwrap()).unwrap();
-        eprintln!("{:?} after {:.0?}", output.status, start.elapsed());
-        output
+        self.0.output(command).unwrap()
     }
 
     /// Calls `look` with all of the guest's RAM, in pieces. It must be the only guest of this process.

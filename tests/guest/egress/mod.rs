@@ -3,7 +3,8 @@
 mod attacks;
 mod guest;
 #[path = "../../../crates/egressd/tests/frames/mock.rs"]
-mod mock;
+pub mod mock;
+mod sandboxes;
 mod tools;
 
 fn allow(rules: &[String]) -> egressd::Access {

@@ -5,9 +5,10 @@ use std::process;
 use std::sync::LazyLock;
 
 use bytes::Bytes;
-use egressd::{Authority, Gateway, Secret, Settings};
+use egressd::{Secret, Settings};
 use hyper::{Request, Response};
 use memchr::memmem;
+use sandboxd::Cache;
 use tempfile::TempDir;
 
 use super::guest::Guest;
@@ -97,7 +98,7 @@ fn real_tools_use_a_secret_that_the_guest_never_holds() {
         let secret = Secret::new("TOKEN", VALUE, ["api.test".parse().unwrap()]).unwrap();
         let (host, other_host) = (format!("api.test:{}", api.port), format!("other.test:{}", other.port));
         let access = super::allow(&[host.clone(), other_host.clone()]).secret(secret.clone());
-        let guest = Guest::start(&Gateway::new(Authority::generate().unwrap(), settings).unwrap(), access);
+        let guest = Guest::start(&Cache::default().gateway(settings).unwrap(), access);
         let sh = |script: &str| said(guest.run(shell(script).env("API", &host).env("OTHER", &other_host)));
         let saw = |parts: &[&str]| {
             let found =
@@ -148,14 +149,19 @@ fn real_tools_use_a_secret_that_the_guest_never_holds() {
         saw(&["GET /simple/tiny/"]);
 
         // To find the placeholder is the control.
-        let (mut ram, mut disk) = ([false; 2], [false; 2]);
+        let [mut ram, mut disk, mut stored] = [[false; 2]; 3];
         let search = |found: &mut [bool; 2], bytes: &[u8]| {
             found[0] = found[0] || memmem::find(bytes, secret.placeholder().as_bytes()).is_some();
             found[1] |= memmem::find(bytes, VALUE.as_bytes()).is_some();
         };
         guest.read_ram(|bytes| search(&mut ram, bytes));
         guest.read_disk(|bytes| search(&mut disk, bytes));
-        assert_eq!((ram, disk), ([true, false], [true, false]));
+        let snapshot = guest.0.snapshot(FILES.path().join("snapshot")).unwrap();
+        let files = std::fs::read_dir(snapshot.dir()).unwrap().map(|entry| entry.unwrap().path());
+        for path in files.filter(|path| !path.ends_with("disk0-image")) {
+            search(&mut stored, &std::fs::read(path).unwrap());
+        }
+        assert_eq!([ram, disk, stored], [[true, false]; 3]);
         std::fs::remove_dir_all(FILES.path()).unwrap();
     });
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Write};
 use std::process::Command;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use guest_protocol::WindowSize;
 use rustix::process::{Pid, Signal, WaitOptions};
@@ -21,7 +21,7 @@ struct Child {
 static CHILDREN: Mutex<BTreeMap<u32, Child>> = Mutex::new(BTreeMap::new());
 
 fn table() -> MutexGuard<'static, BTreeMap<u32, Child>> {
-    CHILDREN.lock().unwrap_or_else(PoisonError::into_inner)
+    crate::lock(&CHILDREN)
 }
 
 /// Returns the process's ID, and a pipe on which its end is told.

@@ -71,6 +71,7 @@ fn prepare(request: &Command) -> io::Result<(process::Command, Streams)> {
     if request.terminal.is_some() {
         command.env("TERM", "xterm-256color");
     }
+    command.envs(&*crate::lock(&crate::settings::ENV));
     command.envs(request.env.iter().map(|(name, value)| (OsStr::from_bytes(name), OsStr::from_bytes(value))));
 
     let home = Some(Path::new(&account.home)).filter(|home| home.is_dir()).unwrap_or(Path::new("/"));

@@ -12,6 +12,7 @@ mod sys;
 
 use std::io;
 use std::process::ExitCode;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Says what was being done when a call failed.
 trait Doing<T> {
@@ -25,6 +26,11 @@ impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
             io::Error::new(error.kind(), format!("cannot {action}: {error}"))
         })
     }
+}
+
+/// A panic ends the guest, so no lock is ever left poisoned.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn main() -> ExitCode {

@@ -1,8 +1,11 @@
 //! Changes to the guest as a whole.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use guest_protocol::wire::Setting;
@@ -10,10 +13,13 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::time::ClockId;
 
 use crate::boot::WORKLOAD;
-use crate::{Doing, network, sys};
+use crate::{Doing, lock, network, sys};
 
 /// A task in a long wait for I/O stops only when that ends, but before it runs any code of its own.
 const FREEZE_PATIENCE: Duration = Duration::from_secs(2);
+
+/// The variables that every command gets.
+pub static ENV: Mutex<BTreeMap<String, String>> = Mutex::new(BTreeMap::new());
 
 pub fn apply(setting: Setting) -> io::Result<()> {
     match setting {
@@ -26,7 +32,23 @@ pub fn apply(setting: Setting) -> io::Result<()> {
         }
         Setting::Entropy(seed) => sys::reseed(seed).doing("reseed the kernel"),
         Setting::DiskQuota { mib } => limit_disk(mib).doing("set the disk's quota"),
+        Setting::File { path, bytes, append } => {
+            write(path.as_ref(), &bytes, append).doing(&format!("write {path}"))
+        }
+        Setting::Env { name, value } => {
+            lock(&ENV).insert(name, value);
+            Ok(())
+        }
     }
+}
+
+fn write(path: &Path, bytes: &[u8], append: bool) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    if !append {
+        // It may be a link to nowhere.
+        let _ = fs::remove_file(path);
+    }
+    File::options().create(true).append(true).open(path)?.write_all(bytes)
 }
 
 fn freeze(frozen: bool) -> io::Result<()> {

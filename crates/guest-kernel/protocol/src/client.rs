@@ -133,6 +133,21 @@ impl Setup {
         self.with(Setting::DiskQuota { mib })
     }
 
+    /// Replaces a file, as root, and makes its folder if need be.
+    pub fn write_file(self, path: impl Into<String>, bytes: impl Into<Vec<u8>>) -> Self {
+        self.with(Setting::File { path: path.into(), bytes: bytes.into(), append: false })
+    }
+
+    /// Adds to a file, as root, and makes it if need be.
+    pub fn append_to_file(self, path: impl Into<String>, bytes: impl Into<Vec<u8>>) -> Self {
+        self.with(Setting::File { path: path.into(), bytes: bytes.into(), append: true })
+    }
+
+    /// Sets a variable for every later command.
+    pub fn env(self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.with(Setting::Env { name: name.into(), value: value.into() })
+    }
+
     /// Makes the changes. The stream can then carry another request.
     pub fn apply(self, stream: &UnixStream) -> Result<(), Error> {
         ask(stream, &Request::Setup(self.0))

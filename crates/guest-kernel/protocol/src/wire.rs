@@ -53,6 +53,15 @@ pub enum Setting {
     DiskQuota {
         mib: u32,
     },
+    File {
+        path: String,
+        bytes: Vec<u8>,
+        append: bool,
+    },
+    Env {
+        name: String,
+        value: String,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -2,6 +2,7 @@
 
 mod accel;
 mod doctor;
+mod policy;
 mod progress;
 mod run;
 mod session;
@@ -31,7 +32,10 @@ struct Cli {
 #[derive(Subcommand)]
 enum Action {
     /// Run a command in a new sandbox, as if it were local
-    Run(run::Arguments),
+    Run(Box<run::Arguments>),
+    /// Work with egress policies
+    #[command(subcommand)]
+    Policy(policy::Action),
     /// Say what this host can do, and how to mend what it cannot
     Doctor,
     /// Build the kernel and a template now, and print their paths
@@ -65,7 +69,8 @@ pub fn main() -> ExitCode {
 
 fn perform(action: Action) -> Result<u8, Failure> {
     match action {
-        Action::Run(arguments) => run::run(arguments),
+        Action::Run(arguments) => run::run(&arguments),
+        Action::Policy(action) => policy::perform(action),
         Action::Doctor => doctor::examine(),
         Action::Prepare { template } => {
             let template = Progress::new().cache().template(&template)?;

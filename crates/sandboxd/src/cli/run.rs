@@ -1,16 +1,22 @@
 //! `sandboxd run`: one command in one new sandbox.
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::io::IsTerminal;
 use std::os::unix::ffi::OsStrExt;
+use std::sync::Mutex;
 use std::time::Duration;
+
+use egressd::AuditRecord;
+use egressd::flags::{AccessFlags, OperatorFlags};
 
 use super::accel::{self, Accel};
 use super::{Failure, Progress, say, session};
-use crate::{Command, Error, Isolation, Options, Sandbox};
+use crate::{Command, Error, Isolation, Options, Sandbox, lock, text};
 
 /// What the emulated host needs beside the guest's memory.
 const HOST_MEMORY_MIB: u32 = 1024;
+const MAX_DENIALS_TOLD: usize = 20;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub(super) enum Strength {
@@ -44,7 +50,7 @@ pub(super) struct Arguments {
     /// Boot the kernel, in place of restoring the template's snapshot
     #[arg(long)]
     cold: bool,
-    /// Where the VM runs [default: thread]
+    /// Where the VM runs [default: thread, or process with a secret]
     #[arg(long, ignore_case = true)]
     isolation: Option<Strength>,
     /// End the command after this many seconds, with exit code 124; 0 means never
@@ -68,6 +74,10 @@ pub(super) struct Arguments {
     /// The program and its arguments; no shell reads them
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
+    #[command(flatten)]
+    access: AccessFlags,
+    #[command(flatten)]
+    operator: OperatorFlags,
 }
 
 fn seconds(text: &str) -> Result<Duration, String> {
@@ -84,6 +94,9 @@ impl Arguments {
             let mut parts = variable.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
             let name = parts.next().filter(|name| !name.is_empty());
             let name = name.ok_or_else(|| format!("-e takes NAME=VALUE or NAME, not {variable:?}"))?;
+            if self.access.secrets()?.iter().any(|(secret, _)| name == *secret) {
+                return Err(format!("{} is a secret, so -e may not set it", name.display()).into());
+            }
             if let Some(value) = parts.next().map(OsString::from).or_else(|| std::env::var_os(name)) {
                 command = command.env(name, value);
             }
@@ -94,10 +107,22 @@ impl Arguments {
     }
 }
 
-pub(super) fn run(arguments: Arguments) -> Result<u8, Failure> {
+/// Most programs can say only that a name was not found, so we say which rule is missing.
+fn denial_reporter() -> impl Fn(&AuditRecord) + Send + Sync {
+    let told = Mutex::new(BTreeSet::new());
+    move |record| {
+        let mut told = lock(&told);
+        if !record.allowed && told.len() < MAX_DENIALS_TOLD && told.insert(record.host.clone()) {
+            say(&text::last_lines(&format!("{}: {}", record.host, record.reason), 1));
+        }
+    }
+}
+
+pub(super) fn run(arguments: &Arguments) -> Result<u8, Failure> {
     let command = arguments.command()?;
     let options = Options::new().cpus(arguments.cpus).memory_mib(arguments.memory).disk_mib(arguments.disk);
     options.check()?;
+    let access = arguments.access.access()?;
     let host = accel::emulated_host(arguments.accel)?;
     let progress = Progress::new();
     // Built out here, since the emulated host has no network.
@@ -107,7 +132,10 @@ pub(super) fn run(arguments: Arguments) -> Result<u8, Failure> {
         let on_terminal = arguments.tty && std::io::stdin().is_terminal();
         return accel::run_again(&host.memory_mib(arguments.memory + HOST_MEMORY_MIB).terminal(on_terminal));
     }
-    let isolation = arguments.isolation.unwrap_or(Strength::Thread).isolation()?;
+    let strength = if access.secrets.is_empty() { Strength::Thread } else { Strength::Process };
+    let isolation = arguments.isolation.unwrap_or(strength).isolation()?;
+    let gateway = progress.cache().gateway(arguments.operator.settings(denial_reporter(), say)?)?;
+    let options = options.access(access).gateway(gateway);
     let sandbox = Sandbox::create(&template, &options.cold(arguments.cold).isolation(isolation))?;
     drop(progress);
     for protection in sandbox.missing_protections() {

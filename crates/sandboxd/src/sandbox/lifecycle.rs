@@ -4,19 +4,22 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use egressd::Access;
 use guest_kernel::Setup;
 use snapshot::Draft;
 use vmm::worker::Lineage;
 
-use super::{AGENT_TIMEOUT, Sandbox};
+use super::{AGENT_TIMEOUT, Note, Sandbox, network};
 use crate::error::Doing;
-use crate::{Error, Snapshot, lock, random};
+use crate::{Error, Options, Snapshot, lock, random};
 
 const MAX_CHILDREN: usize = 100;
 
 /// Its lock puts these operations in order.
 pub(super) struct Lifecycle {
     pub lineage: Lineage,
+    pub note: Note,
+    pub options: Options,
     pub paused: Option<Frozen>,
     pub standstill: Duration,
 }
@@ -56,7 +59,24 @@ impl Sandbox {
             return Err(Error::Invalid(format!("a fork makes at most {MAX_CHILDREN} copies, not {count}")));
         }
         let snapshot = self.transient_snapshot()?;
-        (0..count).map(|_| Self::restore(&snapshot, &self.options.clone().hostname(random::id()))).collect()
+        let options = lock(&self.lifecycle).options.clone();
+        (0..count).map(|_| Self::restore(&snapshot, &options.clone().hostname(random::id()))).collect()
+    }
+
+    /// Replaces what it may reach, and ends the connections that are no longer allowed.
+    pub fn set_access(&self, access: Access) -> Result<(), Error> {
+        let mut lifecycle = lock(&self.lifecycle);
+        let known = lifecycle.note.placeholders.len();
+        let (access, setup) = network::keep_placeholders(access, &mut lifecycle.note, Setup::new())?;
+        self.link.update(access.clone());
+        lifecycle.options.access = access;
+        if lifecycle.note.placeholders.len() == known {
+            return Ok(());
+        }
+        // A paused guest takes the request when it goes on.
+        let patience = if lifecycle.paused.is_some() { Duration::from_nanos(1) } else { AGENT_TIMEOUT };
+        self.call(Some(patience), |agent| setup.apply(&agent))
+            .or_else(|error| lifecycle.paused.as_ref().map(drop).ok_or(error))
     }
 
     /// How long its processes stood still for its last snapshot or fork.
@@ -67,8 +87,8 @@ impl Sandbox {
     /// A snapshot that lasts only as long as it is open.
     #[doc(hidden)]
     pub fn transient_snapshot(&self) -> Result<Snapshot, Error> {
-        let dir =
-            tempfile::tempdir_in(&self.options.scratch_dir).on("write in", &self.options.scratch_dir)?;
+        let scratch = lock(&self.lifecycle).options.scratch_dir.clone();
+        let dir = tempfile::tempdir_in(&scratch).on("write in", &scratch)?;
         self.seal(&dir.path().join("fork"), Draft::transient, false)
     }
 
@@ -84,9 +104,11 @@ impl Sandbox {
         let frozen = lifecycle.paused.is_none().then(|| self.freeze()).transpose()?;
         let generations = lifecycle.lineage.next_generations();
         let state = self.worker.capture(generations, &mut draft);
+        let mut note = lifecycle.note.clone();
+        (note.names, note.connections) = (self.link.names(), self.link.connections());
         frozen.into_iter().for_each(Frozen::thaw);
         lifecycle.standstill = start.elapsed();
-        let snapshot = draft.publish(state.map_err(|error| self.explain(error))?, self.note.encode())?;
+        let snapshot = draft.publish(state.map_err(|error| self.explain(error))?, note.encode())?;
         if advance {
             (lifecycle.lineage.contents, lifecycle.lineage.since) =
                 (snapshot.contents().clone(), generations.1);

@@ -1,6 +1,7 @@
 //! One sandbox: a VM, and the agent in it.
 
 mod lifecycle;
+pub(crate) mod network;
 mod note;
 mod options;
 mod start;
@@ -27,8 +28,8 @@ const EXIT_GRACE: Duration = Duration::from_secs(1);
 /// snapshot.
 pub struct Sandbox {
     worker: Worker,
-    note: Note,
-    options: Options,
+    link: egressd::Link,
+    hostname: String,
     lifecycle: Mutex<Lifecycle>,
 }
 
@@ -55,7 +56,7 @@ impl Sandbox {
 
     /// The name that it was given.
     pub fn hostname(&self) -> &str {
-        self.note.hostname.as_deref().unwrap_or_default()
+        &self.hostname
     }
 
     /// The parts of the jail that this host lacks.

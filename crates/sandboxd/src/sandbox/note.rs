@@ -1,5 +1,8 @@
 //! What a sandbox keeps in its snapshots, beside its VM.
 
+use std::collections::BTreeMap;
+
+use egressd::{Connections, Names};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Snapshot};
@@ -7,7 +10,7 @@ use crate::{Error, Snapshot};
 const VERSION: u32 = 1;
 
 /// Stored as JSON. A field that is added needs a default.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Note {
     version: u32,
     pub cpus: u32,
@@ -15,11 +18,17 @@ pub(crate) struct Note {
     /// A template leaves these two to each sandbox.
     pub disk_mib: Option<u32>,
     pub hostname: Option<String>,
+    /// The gateway's authority that the guest trusts. `None` until its network is set up.
+    pub authority: Option<String>,
+    /// By the secret's name.
+    pub placeholders: BTreeMap<String, String>,
+    pub names: Names,
+    pub connections: Connections,
 }
 
 impl Note {
     pub(crate) fn new(cpus: u32, memory_mib: u32) -> Self {
-        Self { version: VERSION, cpus, memory_mib, disk_mib: None, hostname: None }
+        Self { version: VERSION, cpus, memory_mib, ..Self::default() }
     }
 
     pub(crate) fn of(snapshot: &Snapshot) -> Result<Self, Error> {

@@ -2,13 +2,15 @@
 
 use std::path::PathBuf;
 
+use egressd::{Access, Gateway};
+
 use crate::{Error, Isolation};
 
 const DISK_MIB: std::ops::RangeInclusive<u32> = 16..=60 << 10;
 const MAX_HOSTNAME: usize = 63;
 
 /// The settings of a new sandbox. One that is restored keeps its snapshot's sizes.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[must_use]
 pub struct Options {
     pub(crate) cpus: u32,
@@ -18,6 +20,18 @@ pub struct Options {
     pub(crate) cold: bool,
     pub(crate) isolation: Isolation,
     pub(crate) scratch_dir: PathBuf,
+    pub(crate) access: Access,
+    pub(crate) env: Vec<(String, String)>,
+    gateway: Option<Gateway>,
+}
+
+impl std::fmt::Debug for Options {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Options")
+            .field("cpus", &self.cpus)
+            .field("memory_mib", &self.memory_mib)
+            .finish_non_exhaustive()
+    }
 }
 
 impl Default for Options {
@@ -27,7 +41,7 @@ impl Default for Options {
 }
 
 impl Options {
-    /// 1 vCPU, 512 MiB of memory and 10 GiB of disk, on threads of this process.
+    /// 1 vCPU, 512 MiB of memory and 10 GiB of disk, on threads of this process, that may reach nothing.
     pub fn new() -> Self {
         // /tmp is often in RAM.
         let scratch_dir = std::env::var_os("TMPDIR").map_or("/var/tmp".into(), PathBuf::from);
@@ -40,6 +54,9 @@ impl Options {
             cold: false,
             isolation,
             scratch_dir,
+            access: Access::default(),
+            env: Vec::new(),
+            gateway: None,
         }
     }
 
@@ -84,6 +101,35 @@ impl Options {
     pub fn scratch_dir(mut self, dir: impl Into<PathBuf>) -> Self {
         self.scratch_dir = dir.into();
         self
+    }
+
+    /// Sets a variable for every command that starts from now on.
+    pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.env.push((name.into(), value.into()));
+        self
+    }
+
+    /// What it may reach, and its secrets, whose placeholders its commands get as variables. Snapshots hold
+    /// neither, so give this again to a restore. Use secrets with [`Isolation::process`].
+    pub fn access(mut self, access: Access) -> Self {
+        self.access = access;
+        self
+    }
+
+    /// The gateway to use, in place of one with default settings and the default cache's authority. It runs on
+    /// the caller's tokio runtime, or else on threads of its own.
+    pub fn gateway(mut self, gateway: Gateway) -> Self {
+        self.gateway = Some(gateway);
+        self
+    }
+
+    pub(crate) fn chosen_gateway(&self) -> Result<Gateway, Error> {
+        self.gateway.clone().map_or_else(super::network::default_gateway, Ok)
+    }
+
+    /// These options without what is one sandbox's own.
+    pub(crate) fn for_template(&self) -> Self {
+        Self { access: Access::default(), env: Vec::new(), hostname: None, ..self.clone() }
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {

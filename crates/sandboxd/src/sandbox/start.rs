@@ -4,12 +4,13 @@ use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
+use egressd::Link;
 use guest_kernel::{READY_PORT, Setup};
 use snapshot::Contents;
 use vmm::worker::{Lineage, Plan};
-use vmm::{Config, Disk, Restore};
+use vmm::{Config, Disk, Net, Restore};
 
-use super::{Lifecycle, Note, Sandbox};
+use super::{Lifecycle, Note, Sandbox, network};
 use crate::worker::Worker;
 use crate::{Error, Options, Snapshot, Template, random};
 
@@ -26,54 +27,67 @@ impl Sandbox {
             return template.with_snapshot(options, |snapshot| Self::restore(snapshot, options));
         }
         let (note, setup) = settle(Note::new(options.cpus, options.memory_mib), options);
-        let (sandbox, agent) = Self::boot(template, note, options)?;
-        sandbox.wake(&agent, setup).map(|()| sandbox)
+        Self::boot(template, note, setup, options)
     }
 
     /// Makes a sandbox that goes on from `snapshot`, with its processes. Its clock is set and its kernel
     /// reseeded before any of them runs; generators inside them are as they were.
     pub fn restore(snapshot: &Snapshot, options: &Options) -> Result<Self, Error> {
         options.check()?;
-        let (note, setup) = settle(Note::of(snapshot)?, options);
-        let restore = Restore::new(&options.scratch_dir).disk_limit_mib(note.disk_limit_mib());
-        let sandbox =
-            Self::start(Plan::restore(snapshot, restore)?, snapshot.contents().clone(), note, options)?;
-        sandbox.wake(&sandbox.agent()?, setup).map(|()| sandbox)
+        let (mut note, setup) = settle(Note::of(snapshot)?, options);
+        let (link, socket, setup) =
+            network::attach(&options.chosen_gateway()?, &options.access, &mut note, setup)?;
+        link.reset(std::mem::take(&mut note.connections));
+        let restore =
+            Restore::new(&options.scratch_dir).disk_limit_mib(note.disk_limit_mib()).net(Net::frames(socket));
+        let sandbox = Self::start(
+            (Plan::restore(snapshot, restore)?, snapshot.contents().clone()),
+            link,
+            note,
+            options,
+        )?;
+        sandbox.wake(&sandbox.agent()?, setup, options).map(|()| sandbox)
     }
 
-    /// Also returns the agent's first connection.
     pub(crate) fn boot(
         template: &Template,
-        note: Note,
+        mut note: Note,
+        setup: Setup,
         options: &Options,
-    ) -> Result<(Self, UnixStream), Error> {
+    ) -> Result<Self, Error> {
+        let (link, socket, setup) =
+            network::attach(&options.chosen_gateway()?, &options.access, &mut note, setup)?;
         let config = Config::new(template.kernel())
             .initrd(guest_kernel::INITRD)
             .cmdline(guest_kernel::CMDLINE)
             .vcpus(note.cpus)
             .memory_mib(note.memory_mib)
             .disk(Disk::copy_on_write(template.disk(), &options.scratch_dir).limit_mib(note.disk_limit_mib()))
+            .net(Net::frames(socket).mtu(egressd::MTU))
             .balloon(true)
             .listen(READY_PORT);
-        let (plan, contents) = Plan::boot(config)?;
-        let sandbox = Self::start(plan, contents, note, options)?;
+        let sandbox = Self::start(Plan::boot(config)?, link, note, options)?;
         let agent =
             sandbox.worker.accept(READY_PORT, BOOT_TIMEOUT).map_err(|error| sandbox.explain(error))?;
-        Ok((sandbox, agent))
+        sandbox.wake(&agent, setup, options).map(|()| sandbox)
     }
 
-    fn start(plan: Plan, contents: Contents, note: Note, options: &Options) -> Result<Self, Error> {
+    fn start(
+        (plan, contents): (Plan, Contents),
+        link: Link,
+        note: Note,
+        options: &Options,
+    ) -> Result<Self, Error> {
         let worker = Worker::start(&options.isolation, plan, note.cpus, note.memory_mib)?;
-        let lifecycle = Mutex::new(Lifecycle {
-            lineage: Lineage::new(contents),
-            paused: None,
-            standstill: Duration::ZERO,
-        });
-        Ok(Self { worker, note, options: options.clone(), lifecycle })
+        let (hostname, lineage) = (note.hostname.clone().unwrap_or_default(), Lineage::new(contents));
+        let lifecycle =
+            Lifecycle { lineage, note, options: options.clone(), paused: None, standstill: Duration::ZERO };
+        Ok(Self { worker, link, hostname, lifecycle: Mutex::new(lifecycle) })
     }
 
     /// The time goes last and apart, so that it does not age while the guest's first pages come in.
-    fn wake(&self, agent: &UnixStream, setup: Setup) -> Result<(), Error> {
+    fn wake(&self, agent: &UnixStream, setup: Setup, options: &Options) -> Result<(), Error> {
+        let setup = options.env.iter().fold(setup, |setup, (name, value)| setup.env(name, value));
         let woken = (agent.set_read_timeout(Some(WAKE_TIMEOUT)).map_err(guest_kernel::Error::from))
             .and_then(|()| setup.entropy(random::bytes()).apply(agent))
             .and_then(|()| Setup::new().clock(SystemTime::now()).thaw().apply(agent));

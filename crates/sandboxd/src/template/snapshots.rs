@@ -4,11 +4,12 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use guest_kernel::Setup;
 use snapshot::Draft;
 
 use super::Template;
 use crate::error::Doing;
-use crate::sandbox::Note;
+use crate::sandbox::{Note, network};
 use crate::{Command, Error, Options, Sandbox, Snapshot, lock, random};
 
 /// Changes with whatever else shapes the guest that is stored.
@@ -58,7 +59,8 @@ impl Template {
 
     fn snapshot_dir(&self, options: &Options) -> Result<PathBuf, Error> {
         let disk = fs::metadata(self.disk()).on("find the image", self.disk())?;
-        let guest = (RECIPE, self.kernel(), guest_kernel::CMDLINE, guest_kernel::INITRD_CHECKSUM);
+        let authority = network::authority_id(&options.chosen_gateway()?);
+        let guest = (RECIPE, authority, self.kernel(), guest_kernel::CMDLINE, guest_kernel::INITRD_CHECKSUM);
         let inputs = format!(
             "{guest:?}{:?}{}",
             (self.disk(), disk.len(), disk.mtime(), disk.mtime_nsec()),
@@ -75,7 +77,8 @@ impl Template {
 
     fn take_snapshot(&self, options: &Options, dir: &Path) -> Result<(), Error> {
         self.0.cache.report("booting the template to take its snapshot, once for this size");
-        let (sandbox, _) = Sandbox::boot(self, Note::new(options.cpus, options.memory_mib), options)?;
+        let note = Note::new(options.cpus, options.memory_mib);
+        let sandbox = Sandbox::boot(self, note, Setup::new(), &options.for_template())?;
         for argv in WARM_UP {
             // An image need not have any of them.
             let _ = sandbox.output(Command::default().args(argv));
