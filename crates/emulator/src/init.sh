@@ -33,6 +33,12 @@ mount -t ext4 -o noatime,nobarrier,noinit_itable,no_prefetch_block_bitmaps vda s
 /busybox chmod 666 kvm net/tun
 /busybox ip link set lo up
 
+# When any CPU restores its FPU, QEMU rewrites a word of the first CPU's state without a lock. That word
+# also says whether a guest is running there, so no guest may.
+if [ "$(/busybox nproc)" -eq 3 ]; then
+    /busybox taskset -p 6 $$ >/dev/null
+fi
+
 # The dot keeps a newline at the end of the path.
 relay=$(/busybox cat /relay && echo .)
 cd /

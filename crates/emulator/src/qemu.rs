@@ -104,10 +104,11 @@ fn describe(command: &mut Command, machine: Machine, version: &str, [initramfs, 
 }
 
 /// Before 8.1, QEMU crashes a kernel that patches its own code while another CPU runs.
+/// Of three, the first runs no command: see `init.sh`.
 fn cpus(counted: bool, version: &str) -> u8 {
     let number = version.split_once("version ").unwrap_or_default().1;
     let mut parts = number.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().unwrap_or(0_u32));
-    if !counted && (parts.next(), parts.next()) >= (Some(8), Some(1)) { 2 } else { 1 }
+    if !counted && (parts.next(), parts.next()) >= (Some(8), Some(1)) { 3 } else { 1 }
 }
 
 /// An empty ext4 in a sparse file that has no name, and so cannot be left behind.
@@ -141,8 +142,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_second_cpu_needs_qemu_8_1_and_the_wall_clock() {
-        for (version, expected) in [("7.2.19", 1), ("8.0.4", 1), ("8.1.0", 2), ("10.0.2", 2), ("?", 1)] {
+    fn more_than_one_cpu_needs_qemu_8_1_and_the_wall_clock() {
+        for (version, expected) in [("7.2.19", 1), ("8.0.4", 1), ("8.1.0", 3), ("10.0.2", 3), ("?", 1)] {
             let banner = format!("QEMU emulator version {version} (Debian 1:9.9+ds)");
             assert_eq!(cpus(false, &banner), expected, "{version}");
             assert_eq!(cpus(true, &banner), 1);
