@@ -1,0 +1,65 @@
+#!/usr/bin/env bash
+# Lints and runs the tests that drive `sandboxd serve` through E2B's SDKs. Arguments go to pytest, in tests/sdk.
+set -euo pipefail
+
+NODE_VERSION=22.22.3
+root=$(dirname "$(dirname "$(realpath "$0")")")
+tests=$root/tests/sdk
+target=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}")
+environments=$target/sdk
+
+# provide NAME PINS COMMAND...: has COMMAND fill the folder NAME, unless it was last filled from the same PINS.
+provide() {
+    local folder=$environments/$1 pins=$2
+    shift 2
+    [[ ! -f $folder/pins || $(<"$folder/pins") != "$pins" ]] || return 0
+    echo "test-sdk: installing $folder" >&2
+    rm -rf "$folder"
+    "$@" "$folder" </dev/null
+    echo "$pins" >"$folder/pins"
+}
+
+install_python() {
+    python3 -m venv "$2"
+    "$2/bin/pip" install --quiet --disable-pip-version-check --no-deps --requirement "$1"
+    "$2/bin/pip" check --quiet
+}
+
+install_node() {
+    if ! command -v micromamba >/dev/null; then
+        echo 'test-sdk: the JavaScript SDK needs Node 22.19 or later: put it, or micromamba, on PATH' >&2
+        exit 125
+    fi
+    micromamba create --quiet --yes --prefix "$1" --channel conda-forge "nodejs=$NODE_VERSION"
+}
+
+install_javascript() {
+    mkdir "$1"
+    cp "$tests"/javascript/package{,-lock}.json "$1"
+    (cd "$1" && npm ci --ignore-scripts --no-audit --no-fund --no-update-notifier --loglevel=error)
+}
+
+node_is_recent() {
+    command -v node >/dev/null && printf '%s\n' v22.19.0 "$(node --version)" | sort --check=quiet --version-sort
+}
+
+provide_python() {
+    provide "$1" "$(python3 --version && cat "$2")" install_python "$2"
+}
+
+mkdir -p "$environments"
+provide_python python "$tests/requirements.txt"
+provide_python python-2.21 "$tests/requirements-2.21.txt"
+if ! node_is_recent; then
+    provide node "$NODE_VERSION" install_node
+    PATH=$environments/node/bin:$PATH
+fi
+provide javascript "$(cat "$tests"/javascript/package{,-lock}.json)" install_javascript
+
+cd "$tests"
+"$environments/python/bin/ruff" check --quiet
+"$environments/python/bin/ruff" format --quiet --check
+for file in javascript/*.mjs; do
+    node --check "$file"
+done
+PATH=$PATH:$target/release exec "$environments/python/bin/pytest" -v "$@"

@@ -1,0 +1,89 @@
+"""The server's process, and plain HTTP to it."""
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+
+import httpx
+
+from harness import ENVIRONMENTS, MOCK_NAME, PATIENCE, TESTS
+from harness.certificates import make_certificates
+from harness.waiting import eventually
+
+LOG = ENVIRONMENTS / "server.log"
+MEMORY_MIB = 128
+
+
+def log_tail():
+    return "\n".join(LOG.read_text(errors="replace").splitlines()[-30:]) if LOG.exists() else ""
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+class Server:
+    def __init__(self):
+        self.port, self.mock_port = free_ports(2)
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.key = f"e2b_{secrets.token_hex(20)}"
+
+    def variables(self):
+        """Every address that an SDK would otherwise take to be E2B's cloud."""
+        return {
+            "E2B_API_URL": self.url,
+            "E2B_SANDBOX_URL": self.url,
+            "E2B_VOLUME_API_URL": self.url,
+            "E2B_DOMAIN": f"localhost:{self.port}",
+            "E2B_API_KEY": self.key,
+        }
+
+    def request(self, method, target, **options):
+        """Sends a request with no credentials, to a path or to a URL on this server."""
+        url = httpx.URL(self.url).join(target)
+        assert (url.host, url.port) == ("127.0.0.1", self.port), f"{url} is not on the server"
+        return httpx.request(method, url, timeout=PATIENCE, trust_env=False, **options)
+
+    def api(self, method, path, headers=None, **options):
+        return self.request(method, path, headers={"X-API-Key": self.key, **(headers or {})}, **options)
+
+    @contextmanager
+    def running(self, folder):
+        make_certificates(folder)
+        with LOG.open("wb") as log:
+            process = subprocess.Popen(
+                self._command(folder),
+                env={**os.environ, "SANDBOXD_API_KEY": self.key, "TMPDIR": folder},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        try:
+            eventually(lambda: self._is_healthy(process), "the server to answer /health", seconds=600)
+            yield self
+        finally:
+            process.kill()
+            process.wait()
+
+    def _command(self, folder):
+        # Not `python3`, which may be a version manager's script that takes seconds under emulation.
+        python = [os.path.realpath(sys.executable), "-I", "-S"]
+        return [
+            *("emulated-host", "--memory", "6144", "--forward", f"{self.port}:{self.port}", "--"),
+            *(*python, TESTS / "harness/inside.py", folder, str(self.mock_port)),
+            *("--accel", "kvm", "--listen", f"127.0.0.1:{self.port}"),
+            *("--default-egress", "public", "--default-memory", str(MEMORY_MIB)),
+            *("--allow-private", "127.0.0.1/32", "--resolve", f"{MOCK_NAME}=127.0.0.1"),
+            *("--upstream-ca", f"{folder}/authority.pem"),
+        ]
+
+    def _is_healthy(self, process):
+        assert process.poll() is None, f"the server exited with {process.returncode}"
+        try:
+            return self.request("GET", "/health").status_code == 200
+        except httpx.TransportError:
+            return False

@@ -1,0 +1,89 @@
+"""What sandboxd does not offer gets a 501 that names it, and is never ignored."""
+
+import pytest
+from e2b import (
+    BuildException,
+    Sandbox,
+    SandboxException,
+    SandboxQuery,
+    Template,
+    TemplateException,
+    Volume,
+    VolumeException,
+)
+
+
+def refused(name, kind=SandboxException):
+    return pytest.raises(kind, match=f"(?is)^501: .*{name}")
+
+
+@pytest.fixture
+def egress_options(server):
+    """Were either ignored or obeyed, it would still lead only to the mock's host."""
+    return {
+        "proxy": {"egress_proxy": {"address": f"127.0.0.1:{server.mock_port}"}},
+        "dns": {"dns_servers": ["127.0.0.1"]},
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("volume", {"volume_mounts": {"/mnt/data": "data"}}),
+        ("mcp", {"mcp": {"time": {}}}),
+        ("iam", {"iam": {"tokens": {"cloud": {"audience": "mock.example.com", "token_type": "JWT-SVID"}}}}),
+        ("https", {"network": {"https_ports": [8443]}}),
+        ("memory", {"lifecycle": {"on_timeout": {"action": "pause", "mode": "filesystem"}}}),
+    ],
+    ids=["volume_mounts", "mcp", "iam", "https_ports", "auto-pause without memory"],
+)
+def test_a_create_is_refused_and_leaves_nothing(create, unique, name, options):
+    with refused(name):
+        create(metadata={"test": unique}, **options)
+    assert Sandbox.list(SandboxQuery({"test": unique})).next_items() == []
+
+
+@pytest.mark.parametrize("name", ["proxy", "dns"])
+def test_an_egress_option_is_refused_at_create(create, egress_options, name):
+    with refused(name):
+        create(network=egress_options[name])
+
+
+@pytest.mark.parametrize("name", ["proxy", "dns"])
+def test_an_egress_option_is_refused_in_an_update(sandbox, egress_options, name):
+    with refused(name):
+        sandbox.update_network(egress_options[name])
+
+
+@pytest.mark.parametrize("call", ["pause", "create_snapshot"])
+def test_saving_without_memory_is_refused(create, call):
+    sandbox = create()
+    with refused("memory"):
+        getattr(sandbox, call)(mode="filesystem")
+    assert sandbox.is_running()
+
+
+@pytest.mark.parametrize(
+    ("call", "arguments"), [("create", ["data"]), ("list", []), ("connect", ["data"]), ("destroy", ["data"])]
+)
+def test_volumes_are_refused(call, arguments):
+    with refused("volume", VolumeException):
+        getattr(Volume, call)(*arguments)
+
+
+def test_volume_contents_are_refused():
+    with refused("volume", VolumeException):
+        Volume("data", "data", token="token").read_file("/note")
+
+
+def test_template_builds_are_refused():
+    with refused("build", BuildException):
+        Template.build(Template().from_template("base").run_cmd("true"), "built")
+
+
+@pytest.mark.parametrize(
+    ("call", "arguments"), [("assign_tags", ["base", "v1"]), ("remove_tags", ["base", "v1"]), ("get_tags", ["base"])]
+)
+def test_template_tags_are_refused(call, arguments):
+    with refused("tag", TemplateException):
+        getattr(Template, call)(*arguments)

@@ -1,0 +1,89 @@
+"""Reaching a guest's ports by host name."""
+
+import os
+import socket
+
+import pytest
+from websockets.sync.client import connect
+
+from harness import PATIENCE
+from harness.guest import SITE_PORT, output, start_site
+
+
+@pytest.fixture(scope="module")
+def host(sandbox):
+    start_site(sandbox)
+    return sandbox.get_host(SITE_PORT)
+
+
+@pytest.fixture(scope="module")
+def private(create_for_module):
+    sandbox = create_for_module(network={"allow_public_traffic": False})
+    start_site(sandbox)
+    return sandbox
+
+
+def test_a_host_name_holds_the_port_and_the_id(server, sandbox):
+    assert sandbox.get_host(8000) == f"8000-{sandbox.sandbox_id}.localhost:{server.port}"
+
+
+@pytest.mark.parametrize("path", ["/a%20b/c?d=e&f", "/health", "/files?path=x", "/v2/sandboxes"])
+def test_any_path_reaches_the_guest_unchanged(server, host, path):
+    reply = server.request("GET", path, headers={"Host": host})
+    assert (reply.status_code, reply.text) == (200, f"GET {path} HTTP/1.1\r\n")
+
+
+def test_a_large_body_goes_both_ways(server, host):
+    body = os.urandom(1 << 20)
+    reply = server.request("POST", "/", headers={"Host": host}, content=body)
+    assert reply.content == b"POST / HTTP/1.1\r\n" + body
+
+
+def test_a_port_can_be_named_by_headers(server, sandbox, host):
+    reply = server.request("GET", "/", headers={"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": "8000"})
+    assert reply.text == "GET / HTTP/1.1\r\n"
+
+
+def test_a_websocket_carries_messages_both_ways(server, host):
+    connection = socket.create_connection(("127.0.0.1", server.port))
+    with connect(f"ws://{host}/", sock=connection, open_timeout=PATIENCE, ping_interval=None) as websocket:
+        for message in ("text", b"\x00\xff"):
+            websocket.send(message)
+            assert websocket.recv(PATIENCE) == message
+
+
+def test_a_closed_port_says_so(server, sandbox):
+    reply = server.request("GET", "/", headers={"Host": sandbox.get_host(8001)})
+    assert reply.status_code == 502
+    assert "port is not open" in reply.json()["message"]
+
+
+def test_an_unknown_sandbox_says_so(server, unique):
+    reply = server.request("GET", "/", headers={"Host": f"8000-{unique}.localhost:{server.port}"})
+    assert reply.status_code == 502
+    assert "was not found" in reply.json()["message"]
+
+
+def test_the_guest_api_answers_by_host_name(server, sandbox, folder):
+    sandbox.files.write(f"{folder}/note", "hello")
+    reply = server.request("GET", sandbox.download_url(f"{folder}/note"), headers={"Host": sandbox.get_host(49983)})
+    assert reply.text == "hello"
+
+
+def test_the_guest_api_is_not_public(server, sandbox):
+    reply = server.request("GET", "/files?path=/etc/passwd", headers={"Host": sandbox.get_host(49983)})
+    assert reply.status_code == 401
+
+
+@pytest.mark.parametrize("headers", [{}, {"E2B-Traffic-Access-Token": "wrong"}], ids=["no token", "a wrong token"])
+def test_a_private_port_refuses(server, private, headers):
+    assert server.request("GET", "/", headers={"Host": private.get_host(SITE_PORT), **headers}).status_code == 403
+
+
+def test_a_private_port_accepts_its_token(server, private):
+    headers = {"Host": private.get_host(SITE_PORT), "E2B-Traffic-Access-Token": private.traffic_access_token}
+    assert server.request("GET", "/", headers=headers).status_code == 200
+
+
+def test_commands_need_no_traffic_token(private):
+    assert output(private, "echo hello") == "hello"
