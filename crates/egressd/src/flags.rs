@@ -146,3 +146,8 @@ pub fn read_text(path: &Path) -> Result<String> {
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
     })
 }
+
+/// What both programs use for TLS.
+pub fn cryptography() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
+    crate::gateway::provider()
+}

@@ -108,7 +108,7 @@ impl Gateway {
 }
 
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds")]
-fn provider() -> Arc<CryptoProvider> {
+pub(crate) fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 

@@ -16,6 +16,8 @@ pub use guest_protocol::{
     AGENT_PORT, Command, Error, Event, Input, Output, Process, READY_PORT, Setup, Status, WindowSize, resize,
     signal,
 };
+#[doc(hidden)]
+pub use guest_protocol::{files, wire};
 
 /// An initramfs that holds the agent.
 pub static INITRD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/initrd.cpio"));
@@ -27,6 +29,7 @@ pub const INITRD_CHECKSUM: &str = env!("INITRD_CHECKSUM");
 ///
 /// Expedited RCU keeps the boot from idling through grace periods. The TSC is KVM's, so the checks of
 /// it, which wake an idle guest, are off. A lone vCPU keeps its `lock` prefixes, which cost far less to run
-/// than to patch out, and per-CPU data takes small pages.
-pub const CMDLINE: &str =
-    "rcupdate.rcu_expedited=1 tsc=reliable no_timer_check noreplace-smp percpu_alloc=page";
+/// than to patch out, and per-CPU data takes small pages. Free memory is reported in pieces of
+/// 512 KiB, as with larger ones the first 128 MiB never would be.
+pub const CMDLINE: &str = "rcupdate.rcu_expedited=1 tsc=reliable no_timer_check noreplace-smp percpu_alloc=page \
+    page_reporting.page_reporting_order=7";

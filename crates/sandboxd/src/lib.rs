@@ -10,9 +10,11 @@
 //! # Ok::<(), sandboxd::Error>(())
 //! ```
 
+mod api;
 mod cache;
 #[doc(hidden)]
 pub mod cli;
+mod daemon;
 mod error;
 mod random;
 mod sandbox;

@@ -18,3 +18,8 @@ pub(crate) fn id() -> String {
         .iter()
         .collect()
 }
+
+/// Whether [`id`] could have made it.
+pub(crate) fn is_id(text: &str) -> bool {
+    text.len() == 20 && text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit())
+}

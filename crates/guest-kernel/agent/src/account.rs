@@ -1,6 +1,8 @@
 //! Finds the account that a command runs as. A static program has no NSS, so this reads the files.
 
-use std::io;
+use std::path::{Path, PathBuf};
+
+use guest_protocol::wire::{Fault, Reply};
 
 pub struct Account {
     pub name: String,
@@ -11,17 +13,46 @@ pub struct Account {
     pub shell: String,
 }
 
-impl Account {
-    /// `wanted` is `USER` or `USER:GROUP`. Without it: `user`, or root.
-    pub fn find(wanted: Option<&str>) -> io::Result<Self> {
-        // An image may have neither file, and numbers still work there.
+/// The guest's users and groups. An image may have neither file, and numbers still work there.
+pub struct Names {
+    passwd: String,
+    group: String,
+}
+
+impl Names {
+    pub fn read() -> Self {
         let read = |path| String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into_owned();
-        let (passwd, group) = (read("/etc/passwd"), read("/etc/group"));
+        Self { passwd: read("/etc/passwd"), group: read("/etc/group") }
+    }
+
+    pub fn user(&self, uid: u32) -> String {
+        name_of(&self.passwd, uid)
+    }
+
+    pub fn group(&self, gid: u32) -> String {
+        name_of(&self.group, gid)
+    }
+}
+
+fn name_of(file: &str, number: u32) -> String {
+    let found = records(file).find(|record| record.get(2).and_then(|text| id(text)) == Some(number));
+    found.map_or_else(|| number.to_string(), |record| record[0].to_owned())
+}
+
+impl Account {
+    /// A relative path, or one under `~`, starts from the home.
+    pub fn resolve(&self, path: &Path) -> PathBuf {
+        Path::new(&self.home).join(path.strip_prefix("~").unwrap_or(path)).components().collect()
+    }
+
+    /// `wanted` is `USER` or `USER:GROUP`. Without it: `user`, or root.
+    pub fn find(wanted: Option<&str>) -> Result<Self, Box<Reply>> {
+        let Names { passwd, group } = Names::read();
         match wanted {
             Some(wanted) => Self::parse(wanted, &passwd, &group),
             None => Self::parse("user", &passwd, &group).or_else(|_| Self::parse("0", &passwd, &group)),
         }
-        .map_err(io::Error::other)
+        .map_err(|why| Box::new(Reply::Refused { fault: Fault::UnknownUser, why }))
     }
 
     fn parse(wanted: &str, passwd: &str, groups: &str) -> Result<Self, String> {

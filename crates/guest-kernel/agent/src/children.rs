@@ -48,8 +48,8 @@ pub fn reap_forever() -> ! {
     }
 }
 
-fn not_running(pid: u32) -> io::Error {
-    io::Error::other(format!("no command with process ID {pid} is running"))
+pub fn not_running(pid: u32) -> io::Error {
+    io::Error::new(io::ErrorKind::NotFound, format!("no command with process ID {pid} is running"))
 }
 
 pub fn signal(pid: u32, number: i32) -> io::Result<()> {

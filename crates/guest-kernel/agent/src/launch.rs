@@ -9,7 +9,7 @@ use std::path::Path;
 use std::process;
 use std::sync::Arc;
 
-use guest_protocol::wire::Reply;
+use guest_protocol::wire::{Fault, Reply};
 use guest_protocol::{Command, WindowSize};
 use rustix::fs::{Gid, Uid};
 use rustix::io::Errno;
@@ -35,8 +35,10 @@ pub struct Running {
     pub ended: PipeReader,
 }
 
-pub fn start(request: &Command) -> Result<Running, Reply> {
-    let (mut command, streams) = prepare(request).map_err(|error| Reply::Failed(error.to_string()))?;
+pub fn start(request: &Command) -> Result<Running, Box<Reply>> {
+    let account = Account::find(request.user.as_deref())?;
+    let refusal = |error: io::Error| Reply::Refused { fault: Fault::Invalid, why: error.to_string() };
+    let (mut command, streams) = prepare(request, account).map_err(refusal)?;
     let terminal = request.terminal.map(|_| Arc::clone(&streams.stdout));
     let (pid, ended) = children::spawn(&mut command, terminal).map_err(|error| {
         let program = command.get_program().display();
@@ -55,8 +57,7 @@ pub fn start(request: &Command) -> Result<Running, Reply> {
     Ok(Running { pid, streams, ended })
 }
 
-fn prepare(request: &Command) -> io::Result<(process::Command, Streams)> {
-    let account = Account::find(request.user.as_deref())?;
+fn prepare(request: &Command, account: Account) -> io::Result<(process::Command, Streams)> {
     let mut argv = request.argv.iter().map(|argument| OsStr::from_bytes(argument));
     let mut command =
         process::Command::new(argv.next().ok_or_else(|| io::Error::other("the command is empty"))?);
@@ -75,7 +76,8 @@ fn prepare(request: &Command) -> io::Result<(process::Command, Streams)> {
     command.envs(request.env.iter().map(|(name, value)| (OsStr::from_bytes(name), OsStr::from_bytes(value))));
 
     let home = Some(Path::new(&account.home)).filter(|home| home.is_dir()).unwrap_or(Path::new("/"));
-    let dir = request.dir.as_ref().map_or(home.to_owned(), |dir| home.join(OsStr::from_bytes(dir)));
+    let dir =
+        request.dir.as_ref().map_or(home.to_owned(), |dir| account.resolve(OsStr::from_bytes(dir).as_ref()));
     std::fs::read_dir(&dir).doing(&format!("run in the folder {}", dir.display()))?;
 
     let (theirs, ours) = request.terminal.map_or_else(pipes, terminal)?;

@@ -3,12 +3,17 @@
 mod account;
 mod boot;
 mod children;
+mod files;
+mod jobs;
 mod launch;
 mod network;
+mod ports;
 mod relay;
 mod serve;
 mod settings;
 mod sys;
+mod usage;
+mod watch;
 
 use std::io;
 use std::process::ExitCode;

@@ -5,11 +5,14 @@ use std::fs::File;
 use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use guest_protocol::wire::{self, Kind, Reply};
 use guest_protocol::{Command, Status};
 use rustix::event::{PollFd, PollFlags};
 
+use crate::children;
+use crate::jobs::{self, Job};
 use crate::launch::{self, Running};
 
 /// After a command's end, at most this much is still taken from each stream: all that a pipe can hold.
@@ -19,6 +22,9 @@ const END_OF_FILE_KEY: u8 = 4;
 const SIGKILL: u8 = 9;
 
 struct Relay {
+    pid: u32,
+    deadline: Option<Instant>,
+    job: Option<Arc<Job>>,
     /// `None` once the host has hung up or has been told the end.
     host: Option<File>,
     stdin: Option<Arc<File>>,
@@ -32,16 +38,38 @@ struct Relay {
     buffer: Vec<u8>,
 }
 
+/// What makes a command a [job](crate::jobs).
+pub struct Detached {
+    pub label: String,
+    pub stdin: bool,
+    pub timeout: Option<Duration>,
+}
+
 /// Returns when the command and all that share its output have ended.
-pub fn run(host: File, command: &Command) -> io::Result<()> {
+pub fn run(host: File, command: &Command, detached: Option<Detached>) -> io::Result<()> {
     let oom_kills_before = oom_kills();
     let Running { pid, streams, ended } = match launch::start(command) {
         Ok(running) => running,
         Err(refusal) => return wire::send(&host, &refusal),
     };
+    let deadline = detached.as_ref().and_then(|job| Instant::now().checked_add(job.timeout?));
+    let (host, stdin, job) = match detached {
+        None => {
+            (wire::send(&host, &Reply::Started { pid }).is_ok().then_some(host), Some(streams.stdin), None)
+        }
+        Some(Detached { label, stdin, .. }) => {
+            let job = jobs::add(pid, label, Some(streams.stdin).filter(|_| stdin));
+            // The job goes on even if the host has hung up already.
+            let _ = job.attach(&{ host });
+            (None, None, Some(job))
+        }
+    };
     let mut relay = Relay {
-        host: wire::send(&host, &Reply::Started { pid }).is_ok().then_some(host),
-        stdin: Some(streams.stdin),
+        pid,
+        deadline,
+        job,
+        host,
+        stdin,
         on_terminal: command.terminal.is_some(),
         pending: VecDeque::new(),
         at_line_start: true,
@@ -68,7 +96,14 @@ impl Relay {
         ];
         let mut polled: Vec<_> =
             sources.iter().filter_map(|&(fd, flags)| Some(PollFd::from_borrowed_fd(fd?, flags))).collect();
-        rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None))?;
+        if self.deadline.take_if(|deadline| *deadline <= Instant::now()).is_some() {
+            // It may have just ended by itself.
+            let _ = children::signal(self.pid, SIGKILL.into());
+        }
+        let left = self
+            .deadline
+            .and_then(|deadline| deadline.saturating_duration_since(Instant::now()).try_into().ok());
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, left.as_ref()))?;
         let mut results = polled.iter().map(PollFd::revents);
         let [host, stdin, stdout, stderr, ended] =
             sources.map(|(fd, _)| fd.and_then(|_| results.next()).unwrap_or(PollFlags::empty()));
@@ -130,6 +165,9 @@ impl Relay {
         let (kind, output) = &mut self.outputs[index];
         match output.as_deref().map(|mut output| output.read(&mut self.buffer)) {
             Some(Ok(length @ 1..)) => {
+                if let Some(job) = &self.job {
+                    job.tell(|host| wire::write_frame(host, *kind, &self.buffer[..length]));
+                }
                 if self
                     .host
                     .as_ref()
@@ -163,10 +201,13 @@ impl Relay {
         };
         let starved =
             status.code() == Status::Signalled(SIGKILL).code() && oom_kills() > self.oom_kills_before;
+        let end = Reply::Exited(if starved { Status::OutOfMemory } else { status });
         if let Some(host) = &self.host {
             // The host may have just hung up.
-            let _ = wire::send(host, &Reply::Exited(if starved { Status::OutOfMemory } else { status }));
+            let _ = wire::send(host, &end);
         }
+        self.job.take().inspect(|job| job.finish(&end));
+        self.deadline = None;
         self.hang_up();
         Ok(())
     }

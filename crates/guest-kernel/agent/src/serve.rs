@@ -1,13 +1,16 @@
 //! Accepts the host's connections and answers its requests, each connection on its own thread.
 
 use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::thread;
 use std::time::Duration;
-use std::{io, thread};
 
-use guest_protocol::wire::{self, Reply, Request};
+use guest_protocol::wire::{self, Fault, Reply, Request};
 use guest_protocol::{AGENT_PORT, READY_PORT};
 
-use crate::{Doing, children, relay, settings, sys};
+use crate::account::Account;
+use crate::relay::{self, Detached};
+use crate::{Doing, children, files, jobs, ports, settings, sys, usage};
 
 const STACK_SIZE: usize = 256 * 1024;
 
@@ -37,12 +40,36 @@ pub fn forever() -> io::Result<()> {
 
 fn answer(host: File) -> io::Result<()> {
     loop {
+        let done = |()| Reply::Done;
         let outcome = match wire::receive(&host) {
-            Ok(Request::Run(command)) => return relay::run(host, &command),
-            Ok(Request::Setup(settings)) => settings.into_iter().try_for_each(settings::apply),
-            Ok(Request::Signal { pid, signal }) => children::signal(pid, signal),
-            Ok(Request::Resize { pid, size }) => children::resize(pid, size),
-            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+            Ok(Request::Run(command)) => return relay::run(host, &command, None),
+            Ok(Request::Start { command, label, stdin, timeout }) => {
+                return relay::run(host, &command, Some(Detached { label, stdin, timeout }));
+            }
+            // These take the connection over, unless they fail.
+            Ok(Request::Attach { pid }) => match jobs::find(pid).and_then(|job| job.attach(&host)) {
+                Ok(()) => return Ok(()),
+                Err(error) => Err(error),
+            },
+            Ok(Request::Dial { port }) => match ports::dial(&host, port) {
+                Ok(()) => return Ok(()),
+                Err(error) => Err(error),
+            },
+            Ok(Request::File { user, path, op }) => {
+                let reply = Account::find(user.as_deref()).map(|account| {
+                    files::perform(&host, &account, &account.resolve(path.as_ref()), op)
+                        .unwrap_or_else(refusal)
+                });
+                // After a failed write, the rest of its data is still on its way.
+                return wire::send(&host, &reply.unwrap_or_else(|refusal| *refusal));
+            }
+            Ok(Request::Setup(settings)) => settings.into_iter().try_for_each(settings::apply).map(done),
+            Ok(Request::Signal { pid, signal }) => children::signal(pid, signal).map(done),
+            Ok(Request::Resize { pid, size }) => children::resize(pid, size).map(done),
+            Ok(Request::Input { pid, bytes }) => jobs::find(pid).and_then(|job| job.feed(&bytes)).map(done),
+            Ok(Request::Jobs) => Ok(Reply::Jobs(jobs::list())),
+            Ok(Request::Usage) => usage::measure().map(Reply::Usage),
+            Err(error) if error.kind() == ErrorKind::InvalidData => {
                 return wire::send(
                     &host,
                     &Reply::Failed(format!("the agent cannot read the request: {error}")),
@@ -50,6 +77,22 @@ fn answer(host: File) -> io::Result<()> {
             }
             Err(error) => return Err(error),
         };
-        wire::send(&host, &outcome.map_or_else(|error| Reply::Failed(error.to_string()), |()| Reply::Done))?;
+        wire::send(&host, &outcome.unwrap_or_else(refusal))?;
     }
+}
+
+fn refusal(error: io::Error) -> Reply {
+    let fault = match error.kind() {
+        ErrorKind::NotFound => Fault::NotFound,
+        ErrorKind::AlreadyExists => Fault::Exists,
+        ErrorKind::StorageFull => Fault::DiskFull,
+        ErrorKind::ConnectionRefused => Fault::ClosedPort,
+        ErrorKind::DirectoryNotEmpty
+        | ErrorKind::InvalidFilename
+        | ErrorKind::InvalidInput
+        | ErrorKind::IsADirectory
+        | ErrorKind::NotADirectory => Fault::Invalid,
+        _ => return Reply::Failed(error.to_string()),
+    };
+    Reply::Refused { fault, why: error.to_string() }
 }

@@ -58,7 +58,7 @@ impl From<Reply> for Error {
         match reply {
             Reply::NotFound(why) => Self::NotFound(quote(why)),
             Reply::NotExecutable(why) => Self::NotExecutable(quote(why)),
-            Reply::Failed(why) => Self::Failed(quote(why)),
+            Reply::Failed(why) | Reply::Refused { why, .. } => Self::Failed(quote(why)),
             other => Self::Connection(io::Error::other(format!("it answered {other:?} out of turn"))),
         }
     }

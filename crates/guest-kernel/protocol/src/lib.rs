@@ -12,6 +12,8 @@
 mod client;
 mod command;
 #[doc(hidden)]
+pub mod files;
+#[doc(hidden)]
 pub mod wire;
 
 pub use client::{Error, Event, Input, Output, Process, Setup, resize, signal};

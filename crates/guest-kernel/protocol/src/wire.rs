@@ -11,10 +11,11 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::files::{Change, Entry, FileOp};
 use crate::{Command, Status, WindowSize};
 
 const VERSION: u8 = 1;
-const HEADER: usize = 6;
+pub const HEADER: usize = 6;
 /// The largest payload: twice what Linux takes as arguments and environment by default.
 pub const MAX_PAYLOAD: usize = 4 << 20;
 /// How much of a stream either side puts in one frame.
@@ -34,8 +35,41 @@ pub enum Kind {
 pub enum Request {
     Setup(Vec<Setting>),
     Run(Command),
-    Signal { pid: u32, signal: i32 },
-    Resize { pid: u32, size: WindowSize },
+    Signal {
+        pid: u32,
+        signal: i32,
+    },
+    Resize {
+        pid: u32,
+        size: WindowSize,
+    },
+    /// Like `Run`, but the process keeps its input when the host hangs up, and is listed under its label.
+    Start {
+        command: Command,
+        label: String,
+        stdin: bool,
+        timeout: Option<Duration>,
+    },
+    /// Listens to a process from `Start`, from now on.
+    Attach {
+        pid: u32,
+    },
+    Jobs,
+    /// No bytes end the input.
+    Input {
+        pid: u32,
+        bytes: Vec<u8>,
+    },
+    File {
+        user: Option<String>,
+        path: String,
+        op: FileOp,
+    },
+    /// After `Done`, the connection carries the TCP stream as it is.
+    Dial {
+        port: u16,
+    },
+    Usage,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -68,10 +102,48 @@ pub enum Setting {
 pub enum Reply {
     Done,
     Failed(String),
-    Started { pid: u32 },
+    Started {
+        pid: u32,
+    },
     NotFound(String),
     NotExecutable(String),
     Exited(Status),
+    Refused {
+        fault: Fault,
+        why: String,
+    },
+    /// Each with its label.
+    Jobs(Vec<(u32, String)>),
+    Entries(Vec<Entry>),
+    Changed {
+        name: String,
+        change: Change,
+        entry: Option<Entry>,
+    },
+    Usage(Usage),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Fault {
+    NotFound,
+    Exists,
+    Invalid,
+    UnknownUser,
+    DiskFull,
+    ClosedPort,
+}
+
+/// Sizes are in bytes.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Usage {
+    pub uptime: Duration,
+    /// Of all CPUs together.
+    pub idle: Duration,
+    pub memory_total: u64,
+    pub memory_used: u64,
+    pub memory_cached: u64,
+    pub disk_total: u64,
+    pub disk_used: u64,
 }
 
 fn invalid(why: String) -> io::Error {
@@ -98,17 +170,22 @@ pub fn write_frame(mut stream: impl Write, kind: Kind, payload: &[u8]) -> io::Re
     Ok(())
 }
 
-pub fn read_frame(mut stream: impl Read) -> io::Result<(Kind, Vec<u8>)> {
-    let mut header = [0; HEADER];
-    stream.read_exact(&mut header)?;
-    let [version, kind, length @ ..] = header;
+/// The frame's kind, and the length of its payload.
+pub fn parse_header([version, kind, length @ ..]: [u8; HEADER]) -> io::Result<(Kind, usize)> {
     if version != VERSION {
         return Err(invalid(format!("the peer speaks protocol version {version}, and we speak {VERSION}")));
     }
     let kinds = [Kind::Message, Kind::Stdin, Kind::Stdout, Kind::Stderr];
     let kind =
         *kinds.get(usize::from(kind)).ok_or_else(|| invalid(format!("unknown kind of frame {kind}")))?;
-    let mut payload = vec![0; checked_length(u32::from_le_bytes(length) as usize)? as usize];
+    Ok((kind, checked_length(u32::from_le_bytes(length) as usize)? as usize))
+}
+
+pub fn read_frame(mut stream: impl Read) -> io::Result<(Kind, Vec<u8>)> {
+    let mut header = [0; HEADER];
+    stream.read_exact(&mut header)?;
+    let (kind, length) = parse_header(header)?;
+    let mut payload = vec![0; length];
     stream.read_exact(&mut payload)?;
     Ok((kind, payload))
 }

@@ -1,16 +1,19 @@
 //! The command line. It is the program's own, and no part of the library's API.
 
 mod accel;
+mod config;
 mod doctor;
 mod policy;
 mod progress;
+mod remote;
 mod run;
+mod serve;
 mod session;
 
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use self::progress::Progress;
 use crate::text;
@@ -27,12 +30,21 @@ type Failure = Box<dyn std::error::Error + Send + Sync>;
 struct Cli {
     #[command(subcommand)]
     action: Action,
+    /// Print the daemon's answers as JSON
+    #[arg(long, global = true)]
+    json: bool,
 }
 
 #[derive(Subcommand)]
 enum Action {
     /// Run a command in a new sandbox, as if it were local
     Run(Box<run::Arguments>),
+    /// Keep sandboxes for the commands below, and for E2B's SDKs
+    Serve(Box<serve::Arguments>),
+    #[command(flatten)]
+    Remote(remote::Action),
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
     /// Work with egress policies
     #[command(subcommand)]
     Policy(policy::Action),
@@ -55,7 +67,7 @@ pub fn main() -> ExitCode {
         return ExitCode::from(u8::from(zygote::main().is_err()));
     }
     let outcome = match Cli::try_parse() {
-        Ok(cli) => perform(cli.action),
+        Ok(cli) => with_config(cli).and_then(perform),
         Err(usage) => {
             let _ = usage.print();
             Ok(if usage.use_stderr() { OWN_FAILURE } else { 0 })
@@ -67,8 +79,33 @@ pub fn main() -> ExitCode {
     }))
 }
 
-fn perform(action: Action) -> Result<u8, Failure> {
+/// Parses the command line again, with a config file's options ahead of its own.
+fn with_config(cli: Cli) -> Result<Cli, Failure> {
+    let Action::Serve(serve) = &cli.action else { return Ok(cli) };
+    let Some(path) = serve.config() else { return Ok(cli) };
+    let blame = |why: &str| {
+        format!(
+            "{}: {}",
+            path.display(),
+            why.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default()
+        )
+    };
+    let options = config::as_options(&egressd::flags::read_text(path)?).map_err(|why| blame(&why))?;
+    let mut words: Vec<_> = std::env::args_os().collect();
+    let at = words.iter().skip(1).position(|word| word == "serve").map_or(words.len(), |index| index + 2);
+    words.splice(at..at, options.into_iter().map(Into::into));
+    Ok(Cli::try_parse_from(words).map_err(|error| blame(&error.to_string()))?)
+}
+
+fn perform(Cli { action, json }: Cli) -> Result<u8, Failure> {
     match action {
+        Action::Serve(arguments) => serve::serve(*arguments),
+        Action::Remote(action) => remote::perform(action, json),
+        Action::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "sandboxd", &mut script);
+            Ok(std::io::stdout().write_all(&script).map(|()| 0)?)
+        }
         Action::Run(arguments) => run::run(&arguments),
         Action::Policy(action) => policy::perform(action),
         Action::Doctor => doctor::examine(),

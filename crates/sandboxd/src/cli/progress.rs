@@ -22,6 +22,15 @@ impl Progress {
         Self(Arc::default())
     }
 
+    /// For work that is usually quick: it shows on a terminal alone.
+    pub(super) fn spinning(doing: &str) -> Self {
+        let progress = Self::new();
+        if std::io::stderr().is_terminal() {
+            progress.reporter()(doing);
+        }
+        progress
+    }
+
     pub(super) fn cache(&self) -> Cache {
         Cache::default().on_progress(self.reporter())
     }

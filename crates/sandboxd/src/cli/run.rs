@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::io::IsTerminal;
 use std::os::unix::ffi::OsStrExt;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use egressd::AuditRecord;
@@ -53,18 +53,8 @@ pub(super) struct Arguments {
     /// Where the VM runs [default: thread, or process with a secret]
     #[arg(long, ignore_case = true)]
     isolation: Option<Strength>,
-    /// End the command after this many seconds, with exit code 124; 0 means never
-    #[arg(long, value_name = "S", value_parser = seconds)]
-    timeout: Option<Duration>,
-    /// Set a variable; a name alone passes on our own value
-    #[arg(short, long, value_name = "K=V")]
-    env: Vec<OsString>,
-    /// Run as USER or USER:GROUP, by name or number [default: user]
-    #[arg(short, long)]
-    user: Option<String>,
-    /// Run in this folder [default: the user's home]
-    #[arg(short, long, value_name = "DIR")]
-    workdir: Option<OsString>,
+    #[command(flatten)]
+    flags: CommandFlags,
     /// Run on a terminal
     #[arg(short, long)]
     tty: bool,
@@ -87,23 +77,56 @@ fn seconds(text: &str) -> Result<Duration, String> {
         .ok_or("it must be a number of seconds".into())
 }
 
-impl Arguments {
-    fn command(&self) -> Result<Command, Failure> {
-        let mut command = Command::default().args(&self.command);
+/// How commands run.
+#[derive(clap::Args)]
+pub(super) struct CommandFlags {
+    /// End it after this many seconds, a command with exit code 124; 0 means never
+    #[arg(long, value_name = "S", value_parser = seconds)]
+    timeout: Option<Duration>,
+    /// Set a variable; a name alone passes on our own value
+    #[arg(short, long, value_name = "K=V")]
+    env: Vec<OsString>,
+    /// Run as USER or USER:GROUP, by name or number [default: user]
+    #[arg(short, long)]
+    pub user: Option<String>,
+    /// Run in this folder [default: the user's home]
+    #[arg(short, long, value_name = "DIR")]
+    pub workdir: Option<OsString>,
+}
+
+impl CommandFlags {
+    pub(super) fn timeout(&self) -> Option<Duration> {
+        self.timeout.filter(|limit| !limit.is_zero())
+    }
+
+    /// None may have a secret's name, which would hand its value to the guest.
+    pub(super) fn variables(&self, secrets: &[&str]) -> Result<Vec<(OsString, OsString)>, Failure> {
+        let mut variables = Vec::new();
         for variable in &self.env {
             let mut parts = variable.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
-            let name = parts.next().filter(|name| !name.is_empty());
-            let name = name.ok_or_else(|| format!("-e takes NAME=VALUE or NAME, not {variable:?}"))?;
-            if self.access.secrets()?.iter().any(|(secret, _)| name == *secret) {
+            let name = parts.next().filter(|name| !name.is_empty()).ok_or("-e takes NAME=VALUE or NAME")?;
+            if secrets.iter().any(|secret| name == *secret) {
                 return Err(format!("{} is a secret, so -e may not set it", name.display()).into());
             }
-            if let Some(value) = parts.next().map(OsString::from).or_else(|| std::env::var_os(name)) {
-                command = command.env(name, value);
-            }
+            let value = parts.next().map(OsString::from).or_else(|| std::env::var_os(name));
+            variables.extend(value.map(|value| (name.to_owned(), value)));
         }
+        Ok(variables)
+    }
+
+    pub(super) fn apply(
+        &self,
+        mut command: Command,
+        tty: bool,
+        secrets: &[&str],
+    ) -> Result<Command, Failure> {
+        command = self
+            .variables(secrets)?
+            .into_iter()
+            .fold(command, |command, (name, value)| command.env(name, value));
         command = self.user.iter().fold(command, Command::user);
         command = self.workdir.iter().fold(command, Command::current_dir);
-        Ok(if self.tty { command.terminal(session::window_size()) } else { command })
+        Ok(if tty { command.terminal(session::window_size()) } else { command })
     }
 }
 
@@ -119,10 +142,12 @@ fn denial_reporter() -> impl Fn(&AuditRecord) + Send + Sync {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<u8, Failure> {
-    let command = arguments.command()?;
     let options = Options::new().cpus(arguments.cpus).memory_mib(arguments.memory).disk_mib(arguments.disk);
     options.check()?;
     let access = arguments.access.access()?;
+    let secrets: Vec<_> = access.secrets.iter().map(egressd::Secret::name).collect();
+    let command =
+        arguments.flags.apply(Command::default().args(&arguments.command), arguments.tty, &secrets)?;
     let host = accel::emulated_host(arguments.accel)?;
     let progress = Progress::new();
     // Built out here, since the emulated host has no network.
@@ -141,7 +166,10 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8, Failure> {
     for protection in sandbox.missing_protections() {
         say(&format!("the jail works without {protection}, which this host lacks"));
     }
-    session::attend(sandbox, command, arguments.tty, arguments.timeout.filter(|limit| !limit.is_zero()))
+    let sandbox = Arc::new(sandbox);
+    let code = session::attend(Arc::clone(&sandbox) as _, command, arguments.tty, arguments.flags.timeout());
+    sandbox.end();
+    code
 }
 
 #[cfg(test)]

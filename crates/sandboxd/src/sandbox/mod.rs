@@ -69,6 +69,16 @@ impl Sandbox {
         self.worker.stop();
     }
 
+    /// Why its VM has ended, if it has.
+    pub(crate) fn ended(&self) -> Option<Error> {
+        self.worker.end(Duration::ZERO)
+    }
+
+    /// A non-blocking socket that becomes readable when its VM ends.
+    pub(crate) fn bell(&self) -> std::io::Result<UnixStream> {
+        self.worker.bell.try_clone().and_then(|bell| bell.set_nonblocking(true).map(|()| bell))
+    }
+
     pub(crate) fn agent(&self) -> Result<UnixStream, Error> {
         self.worker.connect(AGENT_PORT)
     }

@@ -1,12 +1,15 @@
 //! The settings of a new sandbox.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use egressd::{Access, Gateway};
 
 use crate::{Error, Isolation};
 
-const DISK_MIB: std::ops::RangeInclusive<u32> = 16..=60 << 10;
+const CPUS: RangeInclusive<u32> = 1..=32;
+const MEMORY_MIB: RangeInclusive<u32> = 64..=256 << 10;
+const DISK_MIB: RangeInclusive<u32> = 16..=60 << 10;
 const MAX_HOSTNAME: usize = 63;
 
 /// The settings of a new sandbox. One that is restored keeps its snapshot's sizes.
@@ -133,11 +136,18 @@ impl Options {
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
-        if !DISK_MIB.contains(&self.disk_mib) {
-            let (least, most, given) = (DISK_MIB.start(), DISK_MIB.end(), self.disk_mib);
-            return Err(Error::Invalid(format!(
-                "the disk's size in MiB must be from {least} to {most}, not {given}"
-            )));
+        for (what, given, range) in [
+            ("the number of vCPUs", self.cpus, CPUS),
+            ("the memory size in MiB", self.memory_mib, MEMORY_MIB),
+            ("the disk's size in MiB", self.disk_mib, DISK_MIB),
+        ] {
+            if !range.contains(&given) {
+                return Err(Error::Invalid(format!(
+                    "{what} must be from {} to {}, not {given}",
+                    range.start(),
+                    range.end()
+                )));
+            }
         }
         let valid = |name: &str| {
             (1..=MAX_HOSTNAME).contains(&name.len())

@@ -20,6 +20,8 @@ struct Files {
     cache: Cache,
     kernel: PathBuf,
     disk: PathBuf,
+    /// A folder for its snapshots that is its alone, in place of the cache's.
+    own_dir: Option<PathBuf>,
     /// By vCPUs and memory. Each has its own lock, so that making one holds up no other size.
     snapshots: Mutex<BTreeMap<(u32, u32), Slot>>,
 }
@@ -40,8 +42,16 @@ impl Template {
             cache: cache.clone(),
             kernel: cache.kernel()?,
             disk,
+            own_dir: None,
             snapshots: Mutex::default(),
         })))
+    }
+
+    /// There they share a file system with the snapshots that link to them, and outdated ones can be removed.
+    pub(crate) fn with_snapshots_in(&self, dir: PathBuf) -> Self {
+        let (cache, kernel, disk) =
+            (Cache::new(self.0.cache.dir()), self.kernel().into(), self.disk().into());
+        Self(Arc::new(Files { cache, kernel, disk, own_dir: Some(dir), snapshots: Mutex::default() }))
     }
 
     /// The uncompressed kernel.

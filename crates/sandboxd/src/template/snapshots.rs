@@ -72,7 +72,11 @@ impl Template {
             options.cpus,
             options.memory_mib
         );
-        Ok(self.0.cache.dir().join("snapshots").join(name))
+        let Some(own) = &self.0.own_dir else { return Ok(self.0.cache.dir().join("snapshots").join(name)) };
+        let entries = fs::read_dir(own).into_iter().flatten().flatten();
+        let outdated = entries.filter(|entry| !entry.file_name().to_string_lossy().contains(&name[..16]));
+        outdated.for_each(|entry| drop(fs::remove_dir_all(entry.path())));
+        Ok(own.join(name))
     }
 
     fn take_snapshot(&self, options: &Options, dir: &Path) -> Result<(), Error> {

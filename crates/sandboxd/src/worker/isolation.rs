@@ -52,6 +52,9 @@ impl Isolation {
 
     /// Tries the jail without a VM, and returns the protections that this host lacks.
     pub fn missing_protections(&self) -> Result<Vec<Protection>, Error> {
+        if self.0.is_none() {
+            return jailer::missing_protections().map_err(|error| Error::Vm(crate::text::explain(&error)));
+        }
         Worker::spawn(self, 1, 0).and_then(|worker| worker.greeted()).map(|worker| worker.missing.clone())
     }
 

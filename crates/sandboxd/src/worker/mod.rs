@@ -34,7 +34,7 @@ pub(crate) struct Worker {
     /// Held from a request until its last reply.
     calling: Mutex<()>,
     /// Hangs up when the guest stops or the worker dies.
-    bell: UnixStream,
+    pub(crate) bell: UnixStream,
     pub(crate) missing: Vec<Protection>,
     runner: Mutex<Option<Runner>>,
 }

@@ -1,0 +1,92 @@
+//! Commands that outlive the connection that started them. The host can list them, feed them and listen again.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Write};
+use std::sync::{Arc, Mutex};
+
+use guest_protocol::wire::{self, Reply};
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+use crate::children::not_running;
+use crate::lock;
+
+const MAX_LISTENERS: usize = 64;
+
+pub struct Job {
+    pid: u32,
+    label: String,
+    stdin: Mutex<Option<Arc<File>>>,
+    /// `None` once the end has been told.
+    listeners: Mutex<Option<Vec<File>>>,
+}
+
+static JOBS: Mutex<BTreeMap<u32, Arc<Job>>> = Mutex::new(BTreeMap::new());
+
+pub fn add(pid: u32, label: String, stdin: Option<Arc<File>>) -> Arc<Job> {
+    let job = Arc::new(Job { pid, label, stdin: Mutex::new(stdin), listeners: Mutex::new(Some(Vec::new())) });
+    lock(&JOBS).insert(pid, Arc::clone(&job));
+    job
+}
+
+pub fn find(pid: u32) -> io::Result<Arc<Job>> {
+    lock(&JOBS).get(&pid).cloned().ok_or_else(|| not_running(pid))
+}
+
+pub fn list() -> Vec<(u32, String)> {
+    lock(&JOBS).values().map(|job| (job.pid, job.label.clone())).collect()
+}
+
+impl Job {
+    /// Sends `host` all that the job does from now on.
+    pub fn attach(&self, host: &File) -> io::Result<()> {
+        let mut listeners = lock(&self.listeners);
+        let listeners = listeners.as_mut().ok_or_else(|| not_running(self.pid))?;
+        // A listener sends nothing, so one that can be read has hung up.
+        listeners.retain(|old| {
+            rustix::event::poll(&mut [PollFd::new(old, PollFlags::IN)], Some(&Timespec::default())) == Ok(0)
+        });
+        if listeners.len() == MAX_LISTENERS {
+            return Err(io::Error::other(format!(
+                "process {} already has {MAX_LISTENERS} listeners",
+                self.pid
+            )));
+        }
+        wire::send(host, &Reply::Started { pid: self.pid })?;
+        listeners.push(host.try_clone()?);
+        Ok(())
+    }
+
+    pub fn tell(&self, send: impl Fn(&File) -> io::Result<()>) {
+        lock(&self.listeners).iter_mut().for_each(|listeners| listeners.retain(|host| send(host).is_ok()));
+    }
+
+    pub fn finish(&self, end: &Reply) {
+        lock(&JOBS).remove(&self.pid);
+        for host in lock(&self.listeners).take().unwrap_or_default() {
+            let _ = wire::send(host, end);
+        }
+    }
+
+    /// Waits until the job has taken all of `bytes`. None at all ends its input.
+    pub fn feed(&self, mut bytes: &[u8]) -> io::Result<()> {
+        if bytes.is_empty() {
+            *lock(&self.stdin) = None;
+            return Ok(());
+        }
+        let closed = || io::Error::new(io::ErrorKind::InvalidInput, "the process's stdin is not open");
+        let stdin = lock(&self.stdin).clone().ok_or_else(closed)?;
+        while !bytes.is_empty() {
+            let mut ready = [PollFd::new(&stdin, PollFlags::OUT)];
+            rustix::io::retry_on_intr(|| rustix::event::poll(&mut ready, None))?;
+            if ready[0].revents() != PollFlags::OUT {
+                return Err(closed());
+            }
+            match (&*stdin).write(bytes) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                written => bytes = &bytes[written?..],
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,27 @@
+//! Joins a connection from the host to a TCP port on the guest's loopback.
+
+use std::fs::File;
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpStream};
+use std::thread;
+
+use guest_protocol::wire::{self, Reply};
+
+pub fn dial(host: &File, port: u16) -> io::Result<()> {
+    let addresses = [SocketAddr::from((Ipv4Addr::LOCALHOST, port)), (Ipv6Addr::LOCALHOST, port).into()];
+    let server = TcpStream::connect(&addresses[..])?;
+    server.set_nodelay(true)?;
+    wire::send(host, &Reply::Done)?;
+    thread::scope(|scope| {
+        let upstream = thread::Builder::new().spawn_scoped(scope, || {
+            let broken = io::copy(&mut { host }, &mut &server).is_err();
+            server.shutdown(if broken { Shutdown::Both } else { Shutdown::Write })
+        });
+        let broken = upstream.is_err() || io::copy(&mut &server, &mut { host }).is_err();
+        let _ = rustix::net::shutdown(
+            host,
+            if broken { rustix::net::Shutdown::Both } else { rustix::net::Shutdown::Write },
+        );
+    });
+    Ok(())
+}

@@ -1,0 +1,63 @@
+//! The messages about files. Not part of the public API.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// Done as root, with relative paths in the user's home and new files owned by the user.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum FileOp {
+    Stat,
+    /// Answered by any number of `Entries`, then `Done`.
+    List {
+        depth: u32,
+    },
+    MakeDir,
+    Move {
+        to: String,
+    },
+    Remove,
+    /// Answered by the entry, then `Stdout` frames up to an empty one.
+    Read {
+        offset: u64,
+    },
+    /// Answered by `Done`; then takes `Stdin` frames up to an empty one, and answers with the entry.
+    Write {
+        mode: Option<u32>,
+        metadata: Vec<(String, String)>,
+    },
+    /// Answered by `Done`, then a `Changed` for each change until the host hangs up.
+    Watch {
+        recursive: bool,
+    },
+}
+
+/// A link is described by what it points to, if that exists.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Entry {
+    pub path: String,
+    /// With the type's bits.
+    pub mode: u32,
+    pub size: u64,
+    pub owner: String,
+    pub group: String,
+    /// Since 1970.
+    pub modified: Duration,
+    pub link_target: Option<String>,
+    pub metadata: Vec<(String, String)>,
+}
+
+impl Entry {
+    pub fn is_dir(&self) -> bool {
+        self.mode & 0o170_000 == 0o040_000
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Change {
+    Create,
+    Write,
+    Remove,
+    Rename,
+    Chmod,
+}

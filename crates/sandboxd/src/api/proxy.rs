@@ -1,0 +1,76 @@
+//! Passes requests, WebSockets too, to a port in a guest; and joins the CLI to a guest's agent.
+
+use axum::body::Body;
+use axum::extract::{Path, Request, State as App};
+use axum::http::header::{CONNECTION, HOST, UPGRADE};
+use axum::http::{HeaderValue, StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
+use guest_kernel::wire;
+use hyper_util::rt::TokioIo;
+use tokio::io::copy_bidirectional;
+
+use super::Api;
+use super::exchange::{Caller, header, same_token};
+use super::guest::{self, Channel};
+use crate::daemon::{Kind, Result};
+
+const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
+/// What is meant for us, and is none of the guest's business.
+const OURS: [&str; 4] = [TRAFFIC_TOKEN, "e2b-sandbox-id", "e2b-sandbox-port", "x-access-token"];
+
+pub(super) async fn forward(api: &Api, id: &str, port: u16, mut request: Request) -> Result<Response> {
+    let record = guest::addressed(api, id)?;
+    let given = header(request.headers(), TRAFFIC_TOKEN).unwrap_or_default();
+    let admitted = record.ingress.token.as_ref().is_none_or(|token| same_token(given, token));
+    Kind::Forbidden.unless(admitted, || "this sandbox's ports need its E2B-Traffic-Access-Token".into())?;
+    OURS.iter().for_each(|name| drop(request.headers_mut().remove(*name)));
+    // An API key is dropped only if it is one of ours, as the guest's server may have keys of its own.
+    if header(request.headers(), "x-api-key").is_some_and(|key| api.daemon.authenticate(key).is_ok()) {
+        request.headers_mut().remove("x-api-key");
+    }
+    let masked = record.ingress.host.as_ref().map(|host| host.replace("${PORT}", &port.to_string()));
+    if let Some(Ok(host)) = masked.as_deref().map(HeaderValue::from_str) {
+        request.headers_mut().insert(HOST, host);
+    }
+    *request.uri_mut() = request.uri().path_and_query().cloned().map_or_else(Uri::default, Uri::from);
+
+    let mut channel = Channel::open(api, &record).await?;
+    channel.ask(&wire::Request::Dial { port }).await?;
+    let broken = |error| {
+        Kind::Unreachable.because(format!("the server on port {port} did not answer in HTTP: {error}"))
+    };
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(channel.into_stream())).await.map_err(broken)?;
+    tokio::spawn(connection.with_upgrades());
+    let clients_side = hyper::upgrade::on(&mut request);
+    let mut response = sender.send_request(request).await.map_err(broken)?;
+    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+        let guests_side = hyper::upgrade::on(&mut response);
+        tokio::spawn(async move {
+            if let (Ok(client), Ok(guest)) = tokio::join!(clients_side, guests_side) {
+                let _ = copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(guest)).await;
+            }
+        });
+    }
+    Ok(response.map(Body::new))
+}
+
+/// The agent gives a tenant nothing that root in its own guest lacks.
+pub(super) async fn tunnel(
+    App(api): super::App,
+    caller: Caller,
+    Path(id): Path<String>,
+    mut request: Request,
+) -> Result<Response> {
+    let record = api.daemon.find(&caller.tenant, &id)?;
+    Kind::Invalid.unless(request.headers().contains_key(UPGRADE), || "this route only upgrades".into())?;
+    let (mut agent, upgrade) =
+        (Channel::open(&api, &record).await?.into_stream(), hyper::upgrade::on(&mut request));
+    tokio::spawn(async move {
+        if let Ok(client) = upgrade.await {
+            let _ = copy_bidirectional(&mut TokioIo::new(client), &mut agent).await;
+        }
+    });
+    Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, "sandboxd-agent")])
+        .into_response())
+}

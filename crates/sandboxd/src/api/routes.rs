@@ -1,0 +1,259 @@
+//! The one list of the control plane's routes. The router, who may call what, and OpenAPI all come from it.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::Request;
+use axum::handler::Handler;
+use axum::http::Method;
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodFilter, MethodRouter, on};
+use schemars::generate::SchemaSettings;
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde_json::{Value, json};
+
+use super::exchange::{Json, Paging, Problem, header};
+use super::{Api, accounts, host, lifecycle, network, sandboxes, secrets, snapshots};
+use crate::daemon::{Kind, Result, unsupported};
+
+/// Parts of E2B's API that we lack, by how their paths begin.
+const ABSENT: [(&str, &str); 7] = [
+    ("/volumes", "volumes"),
+    ("/volumecontent", "volumes"),
+    ("/templates", "template builds and tags"),
+    ("/v2/templates", "template builds and tags"),
+    ("/v3/templates", "template builds and tags"),
+    ("/events", "events and webhooks"),
+    ("/unstable", "E2B's unstable routes"),
+];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Callers {
+    Anyone,
+    Tenants,
+    Administrators,
+}
+
+type Describe = fn(&mut SchemaGenerator) -> Schema;
+
+struct Route {
+    method: Method,
+    path: &'static str,
+    summary: &'static str,
+    handler: MethodRouter<Arc<Api>>,
+    callers: Callers,
+    queries: Vec<Describe>,
+    body: Option<Describe>,
+    answer: (u16, Option<Describe>),
+}
+
+fn route<T: 'static>(line: &'static str, summary: &'static str, handler: impl Handler<T, Arc<Api>>) -> Route {
+    let (method, path) = line.split_once(' ').expect("a method and a path");
+    let method: Method = method.parse().expect("a method");
+    let handler = on(MethodFilter::try_from(method.clone()).expect("a common method"), handler);
+    Route {
+        method,
+        path,
+        summary,
+        handler,
+        callers: Callers::Tenants,
+        queries: Vec::new(),
+        body: None,
+        answer: (204, None),
+    }
+}
+
+impl Route {
+    fn only(self, callers: Callers) -> Self {
+        Self { callers, ..self }
+    }
+
+    fn query<T: JsonSchema>(mut self) -> Self {
+        self.queries.push(T::json_schema);
+        self
+    }
+
+    fn takes<T: JsonSchema>(self) -> Self {
+        Self { body: Some(SchemaGenerator::subschema_for::<T>), ..self }
+    }
+
+    fn gives<T: JsonSchema>(self, status: u16) -> Self {
+        Self { answer: (status, Some(SchemaGenerator::subschema_for::<T>)), ..self }
+    }
+
+    fn status(self, status: u16) -> Self {
+        Self { answer: (status, None), ..self }
+    }
+}
+
+fn all() -> Vec<Route> {
+    use Callers::{Administrators, Anyone};
+    use lifecycle::{Connect, Fork, Forked, Lifetime, Pause, Retention, Rollback};
+    use sandboxes::{Connection, Create, Filter, Info};
+    let create =
+        |line| route(line, "Create a sandbox", sandboxes::create).takes::<Create>().gives::<Connection>(201);
+    let list = |line| {
+        route(line, "List sandboxes", sandboxes::list)
+            .query::<Filter>()
+            .query::<Paging>()
+            .gives::<Vec<Info>>(200)
+    };
+    let connect = |line| {
+        route(line, "Resume it if need be (201), and extend its time", lifecycle::connect)
+            .takes::<Connect>()
+            .gives::<Connection>(200)
+    };
+    vec![
+        create("POST /sandboxes"),
+        create("POST /v2/sandboxes"),
+        list("GET /sandboxes"),
+        list("GET /v2/sandboxes"),
+        route("GET /sandboxes/{id}", "Describe a sandbox", sandboxes::info).gives::<Info>(200),
+        route("DELETE /sandboxes/{id}", "Kill it", lifecycle::kill),
+        connect("POST /sandboxes/{id}/connect"),
+        connect("POST /v2/sandboxes/{id}/connect"),
+        connect("POST /sandboxes/{id}/resume"),
+        route("POST /sandboxes/{id}/timeout", "Set how long it has left", lifecycle::set_timeout)
+            .takes::<Lifetime>(),
+        route("POST /sandboxes/{id}/pause", "Suspend it to files", lifecycle::suspend).takes::<Pause>(),
+        route("POST /sandboxes/{id}/pause-in-memory", "Stop its CPUs, and keep its memory", lifecycle::pause),
+        route("PUT /sandboxes/{id}/paused-retention", "Set how long it is kept suspended", lifecycle::retain)
+            .takes::<Retention>(),
+        route(
+            "POST /sandboxes/{id}/checkpoint",
+            "Store what a crash takes it back to",
+            lifecycle::checkpoint,
+        ),
+        route("POST /sandboxes/{id}/rollback", "Put it back to a snapshot", lifecycle::roll_back)
+            .takes::<Rollback>(),
+        route("POST /sandboxes/{id}/fork", "Make running copies", lifecycle::fork)
+            .takes::<Fork>()
+            .gives::<Vec<Forked>>(201),
+        route("GET /sandboxes/{id}/metrics", "Its use of CPU, memory and disk", host::usage)
+            .query::<host::Period>()
+            .gives::<Vec<host::Metric>>(200),
+        route("PUT /sandboxes/{id}/network", "Replace its egress rules", network::update)
+            .takes::<network::Update>(),
+        route("GET /sandboxes/{id}/audit", "The gateway's last 1000 decisions", network::audit)
+            .gives::<Vec<Value>>(200),
+        route(
+            "GET /sandboxes/{id}/agent",
+            "Upgrade to the guest's agent; for sandboxd's own CLI",
+            super::proxy::tunnel,
+        )
+        .status(101),
+        route("POST /sandboxes/{id}/snapshots", "Take a snapshot", snapshots::take)
+            .takes::<snapshots::Take>()
+            .gives::<snapshots::Info>(201),
+        route("GET /snapshots", "List snapshots", snapshots::list)
+            .query::<snapshots::Filter>()
+            .query::<Paging>()
+            .gives::<Vec<snapshots::Info>>(200),
+        route("DELETE /templates/{id}", "Remove a snapshot", snapshots::remove),
+        route("POST /secrets", "Store a secret", secrets::create)
+            .takes::<secrets::Create>()
+            .gives::<secrets::Info>(201),
+        route("GET /secrets", "List secrets", secrets::list)
+            .query::<Paging>()
+            .gives::<Vec<secrets::Info>>(200),
+        route("GET /secrets/{id}", "Describe a secret, without its value", secrets::info)
+            .gives::<secrets::Info>(200),
+        route("POST /secrets/{id}", "Replace its value", secrets::update)
+            .takes::<secrets::Update>()
+            .gives::<secrets::Info>(200),
+        route("DELETE /secrets/{id}", "Remove it", secrets::remove),
+        route("POST /keys", "Make an API key", accounts::create)
+            .only(Administrators)
+            .takes::<accounts::Create>()
+            .gives::<accounts::Info>(201),
+        route("GET /keys", "List API keys", accounts::list)
+            .only(Administrators)
+            .query::<Paging>()
+            .gives::<Vec<accounts::Info>>(200),
+        route("DELETE /keys/{id}", "Revoke one", accounts::revoke).only(Administrators),
+        route("POST /gc", "Forget lost sandboxes and remove stray files", host::collect)
+            .only(Administrators)
+            .gives::<host::Collected>(200),
+        route("GET /metrics", "Prometheus metrics", host::metrics).only(Administrators).status(200),
+        route("GET /health", "Whether the daemon serves", host::health).only(Anyone).status(200),
+        route("GET /openapi.json", "This document", || async { Json(openapi()) })
+            .only(Anyone)
+            .gives::<Value>(200),
+    ]
+}
+
+/// A key may also come as a bearer token, which is all that Prometheus can send.
+fn authorise(api: &Api, callers: Callers, request: &mut Request) -> Result<()> {
+    if callers != Callers::Anyone {
+        let bearer = || header(request.headers(), "authorization")?.strip_prefix("Bearer ");
+        let key = api
+            .daemon
+            .authenticate(header(request.headers(), "x-api-key").or_else(bearer).unwrap_or_default())?;
+        Kind::Forbidden.unless(key.admin || callers == Callers::Tenants, || {
+            "this needs an administrator's key".into()
+        })?;
+        request.extensions_mut().insert(key);
+    }
+    Ok(())
+}
+
+pub(super) fn router(api: &Arc<Api>) -> Router {
+    let guarded = all().into_iter().fold(Router::new(), |router, Route { path, handler, callers, .. }| {
+        let api = Arc::clone(api);
+        let guard = move |mut request: Request, next: Next| {
+            let verdict = authorise(&api, callers, &mut request);
+            async move { Result::Ok(next.run(verdict.map(|()| request)?).await) }
+        };
+        router.route(path, handler.route_layer(middleware::from_fn(guard)))
+    });
+    guarded.fallback(absent).method_not_allowed_fallback(absent).with_state(Arc::clone(api))
+}
+
+async fn absent(request: Request) -> Response {
+    let (method, path) = (request.method(), request.uri().path());
+    match ABSENT.iter().find(|(start, _)| path.starts_with(start)) {
+        Some((_, what)) => unsupported(what),
+        None => unsupported(&format!("{method} {path}; /openapi.json lists the routes")),
+    }
+    .into_response()
+}
+
+fn openapi() -> Value {
+    let (mut generator, mut paths) = (SchemaSettings::openapi3().into_generator(), json!({}));
+    let content = |schema: Schema| json!({ "application/json": { "schema": schema } });
+    for Route { method, path, summary, callers, queries, body, answer: (status, answer), .. } in all() {
+        let id = json!({ "name": "id", "in": "path", "required": true, "schema": { "type": "string" } });
+        let mut parameters = Vec::from_iter(path.contains("{id}").then_some(id));
+        for query in queries.into_iter().map(|describe| describe(&mut generator)) {
+            let fields = query.get("properties").and_then(Value::as_object).into_iter().flatten();
+            let kind = |schema: &Value| schema["type"].get(0).unwrap_or(&schema["type"]).clone();
+            parameters.extend(fields.map(
+                |(name, schema)| json!({ "name": name, "in": "query", "schema": { "type": kind(schema) } }),
+            ));
+        }
+        let mut success = json!({ "description": "Done" });
+        answer.into_iter().for_each(|describe| success["content"] = content(describe(&mut generator)));
+        let failure =
+            json!({ "description": "Refused", "content": content(generator.subschema_for::<Problem>()) });
+        let mut operation = json!({
+            "summary": summary,
+            "parameters": parameters,
+            "responses": { status.to_string(): success, "default": failure },
+            "security": Vec::from_iter((callers != Callers::Anyone).then(|| json!({ "key": [] }))),
+        });
+        body.into_iter().for_each(|describe| {
+            operation["requestBody"] = json!({ "content": content(describe(&mut generator)) })
+        });
+        paths[path][method.as_str().to_ascii_lowercase()] = operation;
+    }
+    json!({
+        "openapi": "3.0.3",
+        "info": { "title": "sandboxd", "version": env!("CARGO_PKG_VERSION") },
+        "paths": paths,
+        "components": {
+            "schemas": generator.take_definitions(true),
+            "securitySchemes": { "key": { "type": "apiKey", "in": "header", "name": "X-API-Key" } },
+        },
+    })
+}

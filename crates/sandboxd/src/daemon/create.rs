@@ -1,0 +1,189 @@
+//! New sandboxes: from a template, from a snapshot, or forked.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::record::{Ingress, Live};
+use super::refusal::{Kind, Result};
+use super::store::Survive;
+use super::{Daemon, Egress, SandboxRecord, State, after, check_labels, now};
+use crate::{Options, Sandbox, Snapshot, lock, random};
+
+pub(crate) const BASE: &str = "base";
+const MAX_FORKS: u32 = 100;
+
+/// What a caller asks for. A size that is left out is the operator's default, or the snapshot's.
+pub(crate) struct NewSandbox {
+    pub template: String,
+    pub sizes: [Option<u32>; 3],
+    pub cold: bool,
+    pub timeout_seconds: u32,
+    pub metadata: BTreeMap<String, String>,
+    pub env: BTreeMap<String, String>,
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+    pub egress: Egress,
+    pub public_ports: bool,
+    pub ingress_host: Option<String>,
+    pub auto_pause: bool,
+    pub auto_resume: bool,
+    pub retention_seconds: Option<u32>,
+    pub checkpoint_seconds: Option<u32>,
+    pub idempotency: Option<(String, String)>,
+}
+
+fn token() -> String {
+    random::id() + &random::id()
+}
+
+impl Daemon {
+    pub(crate) fn create(&self, tenant: &str, new: NewSandbox) -> Result<Arc<SandboxRecord>> {
+        let Some((key, request)) = new.idempotency.clone() else { return self.create_anew(tenant, new) };
+        // A repeat waits for the first, and then finds its sandbox.
+        let _alone = lock(&self.repeats[usize::from(blake3::hash(key.as_bytes()).as_bytes()[0])]);
+        let same_key =
+            |record: &SandboxRecord| record.idempotency.as_ref().is_some_and(|(known, _)| *known == key);
+        match self.sandboxes.filter(|record| record.tenant == tenant && same_key(record)).pop() {
+            Some(record) if record.idempotency == Some((key, request)) => Ok(record),
+            Some(_) => Err(Kind::Conflict.because("this Idempotency-Key was used for another request")),
+            None => self.create_anew(tenant, new),
+        }
+    }
+
+    fn create_anew(&self, tenant: &str, new: NewSandbox) -> Result<Arc<SandboxRecord>> {
+        check_labels("metadata", &new.metadata).and(check_labels("envVars", &new.env))?;
+        if let Some((name, _)) = new
+            .env
+            .iter()
+            .find(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0'))
+        {
+            return Err(
+                Kind::Invalid.because(format!("{name:?} cannot be a variable, or its value holds a NUL"))
+            );
+        }
+        self.check_egress(tenant, &new.egress)?;
+        let is_base =
+            [BASE, "base:default"].iter().any(|base| new.template.trim().eq_ignore_ascii_case(base));
+        let source = if is_base { None } else { Some(self.snapshot_record(tenant, &new.template)?) };
+        let defaults = source.as_ref().map_or(self.settings.default_sizes, |snapshot| snapshot.sizes);
+        let sizes = std::array::from_fn(|index| new.sizes[index].unwrap_or(defaults[index]));
+        let changed = || "a sandbox from a snapshot keeps that snapshot's sizes, and cannot boot cold".into();
+        Kind::Invalid.unless(source.is_none() || sizes == defaults && !new.cold, changed)?;
+        let [cpus, memory_mib, disk_mib] = sizes;
+        Options::new().cpus(cpus).memory_mib(memory_mib).disk_mib(disk_mib).check()?;
+        let record = SandboxRecord {
+            id: random::id(),
+            tenant: tenant.into(),
+            template: source.as_ref().map_or(BASE.into(), |snapshot| snapshot.id.clone()),
+            cpus,
+            memory_mib,
+            disk_mib,
+            metadata: new.metadata,
+            user: new.user,
+            workdir: new.workdir,
+            access_token: token(),
+            egress: new.egress,
+            ingress: Ingress { token: (!new.public_ports).then(token), host: new.ingress_host },
+            auto_pause: new.auto_pause,
+            auto_resume: new.auto_resume,
+            retention_seconds: new.retention_seconds,
+            checkpoint_seconds: new.checkpoint_seconds.filter(|&seconds| seconds > 0),
+            idempotency: new.idempotency,
+            state: State::Running,
+            started: now(),
+            ends: 0,
+            suspended: 0,
+            stored: None,
+            resume_as: None,
+            mishap: None,
+        };
+        let snapshot = source.map(|snapshot| self.open_snapshot(&snapshot)).transpose()?;
+        self.launch(record, new.timeout_seconds, |options| {
+            let options =
+                new.env.into_iter().fold(options, |options, (name, value)| options.env(name, value));
+            snapshot.map_or_else(
+                || Sandbox::create(&self.base, &options.clone().cold(new.cold)),
+                |snapshot| Sandbox::restore(&snapshot, &options),
+            )
+        })
+    }
+
+    /// Each child succeeds or fails by itself.
+    pub(crate) fn fork(
+        &self,
+        tenant: &str,
+        id: &str,
+        count: u32,
+        timeout_seconds: u32,
+    ) -> Result<Vec<Result<Arc<SandboxRecord>>>> {
+        Kind::Invalid
+            .unless((1..=MAX_FORKS).contains(&count), || format!("count must be from 1 to {MAX_FORKS}"))?;
+        let (parent, snapshot): (_, Snapshot) = self.operate(tenant, id, |record, live| {
+            self.check_disk()?;
+            let snapshot =
+                live.vm().map_or_else(|| self.open_stored(&record), |vm| Ok(vm.transient_snapshot()?))?;
+            Ok((record, snapshot))
+        })?;
+        let child = |_| {
+            let record = SandboxRecord {
+                id: random::id(),
+                access_token: token(),
+                ingress: Ingress {
+                    token: parent.ingress.token.as_ref().map(|_| token()),
+                    ..parent.ingress.clone()
+                },
+                idempotency: None,
+                state: State::Running,
+                started: now(),
+                stored: None,
+                resume_as: None,
+                mishap: None,
+                ..SandboxRecord::clone(&parent)
+            };
+            self.launch(record, timeout_seconds, |options| Sandbox::restore(&snapshot, &options))
+        };
+        Ok((0..count).map(child).collect())
+    }
+
+    fn launch(
+        &self,
+        mut record: SandboxRecord,
+        timeout_seconds: u32,
+        start: impl FnOnce(Options) -> std::result::Result<Sandbox, crate::Error>,
+    ) -> Result<Arc<SandboxRecord>> {
+        let (_ticket, id) = (self.admit(&record)?, record.id.clone());
+        self.audit.open(&id);
+        let started = self.options(&record).and_then(|options| {
+            let live = Arc::new(Live::default());
+            live.replace_vm(Some(start(options)?));
+            live.last_checkpoint.store(now(), Ordering::Relaxed);
+            record.ends = after(timeout_seconds);
+            let record = self.sandboxes.put(record, Survive::DaemonCrash)?;
+            self.supervise(&id, live);
+            Ok(record)
+        });
+        match &started {
+            Ok(record) => {
+                self.creates.fetch_add(1, Ordering::Relaxed);
+                tracing::info!(sandbox = id, tenant = record.tenant, template = record.template, "created");
+            }
+            Err(_) => self.audit.close(&id),
+        }
+        started
+    }
+
+    pub(super) fn options(&self, record: &SandboxRecord) -> Result<Options> {
+        Ok((self
+            .common_options
+            .clone()
+            .cpus(record.cpus)
+            .memory_mib(record.memory_mib)
+            .disk_mib(record.disk_mib))
+        .hostname(&record.id)
+        .access(self.access(&record.tenant, &record.egress)?)
+        .env("E2B_SANDBOX", "true")
+        .env("E2B_SANDBOX_ID", &record.id)
+        .env("E2B_TEMPLATE_ID", &record.template))
+    }
+}

@@ -1,0 +1,158 @@
+//! Long-lived sandboxes for many tenants. It knows no HTTP, and most of its calls block.
+
+mod accounts;
+mod admission;
+mod create;
+mod egress;
+mod lifecycle;
+mod record;
+mod refusal;
+mod restart;
+mod secrets;
+mod snapshots;
+mod store;
+mod supervisor;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, RwLock, Weak};
+use std::time::SystemTime;
+
+use tokio::runtime::Handle;
+
+use self::accounts::Tenant;
+pub(crate) use self::accounts::{KEY_FILE, Key, Quotas};
+pub(crate) use self::create::NewSandbox;
+pub(crate) use self::egress::{AuditTrails, Egress, Grant};
+pub(crate) use self::lifecycle::not_found;
+use self::record::Live;
+pub(crate) use self::record::{SandboxRecord, State};
+pub(crate) use self::refusal::{Kind, Refusal, Result, unsupported};
+pub(crate) use self::secrets::StoredSecret;
+pub(crate) use self::snapshots::SnapshotRecord;
+pub(crate) use self::store::write_private;
+use self::store::{Store, Table};
+use crate::error::Doing;
+use crate::{Options, Template};
+
+const MAX_NAME: usize = 128;
+const MAX_LABEL_BYTES: usize = 1 << 20;
+
+/// The operator's choices.
+pub(crate) struct Settings {
+    pub public_by_default: bool,
+    /// vCPUs, and MiB of memory and of disk.
+    pub default_sizes: [u32; 3],
+    pub max_memory_mib: Option<u64>,
+    pub reserve_memory_mib: u64,
+    pub reserve_disk_mib: u64,
+    pub api_key: Option<String>,
+}
+
+pub(crate) struct Daemon {
+    myself: Weak<Self>,
+    runtime: Handle,
+    dir: PathBuf,
+    settings: Settings,
+    base: Template,
+    /// The isolation, the gateway and the scratch folder.
+    common_options: Options,
+
+    tenants: Table<Tenant>,
+    pub keys: Table<Key>,
+    pub secrets: Table<StoredSecret>,
+    pub snapshots: Table<SnapshotRecord>,
+    pub sandboxes: Table<SandboxRecord>,
+    pub audit: Arc<AuditTrails>,
+    pub creates: AtomicU64,
+
+    live: Mutex<BTreeMap<String, Arc<Live>>>,
+    starting: Mutex<BTreeMap<String, SandboxRecord>>,
+    stopping: AtomicBool,
+    /// Held from the check of a name or a count until its record is written.
+    naming: Mutex<()>,
+    /// By the first byte of an idempotency key's hash.
+    repeats: [Mutex<()>; 256],
+    /// Read-locked while a snapshot has a folder but no record yet.
+    collecting: RwLock<()>,
+}
+
+impl Daemon {
+    /// Opens the data folder, which the caller has locked, and resumes what was running.
+    pub(crate) fn start(
+        dir: PathBuf,
+        settings: Settings,
+        base: Template,
+        common_options: Options,
+        audit: Arc<AuditTrails>,
+    ) -> Result<Arc<Self>> {
+        let scratch = dir.join("scratch");
+        std::fs::create_dir_all(&scratch).on("create", &scratch)?;
+        restart::remove_all_but(&scratch, |_| false);
+        // The emulated host's shared files cannot be nameless.
+        let emulated = std::env::var_os("SANDBOXD_EMULATED").is_some();
+        let common_options = if emulated { common_options } else { common_options.scratch_dir(scratch) };
+        let store = Store::open(&dir)?;
+        let (tenants, keys, secrets) = (Table::load(&store)?, Table::load(&store)?, Table::load(&store)?);
+        let (snapshots, sandboxes) = (Table::load(&store)?, Table::load(&store)?);
+        let daemon = Arc::new_cyclic(|myself| Self {
+            myself: myself.clone(),
+            runtime: Handle::current(),
+            dir,
+            settings,
+            base,
+            common_options,
+            tenants,
+            keys,
+            secrets,
+            snapshots,
+            sandboxes,
+            audit,
+            creates: AtomicU64::new(0),
+            live: Mutex::default(),
+            starting: Mutex::default(),
+            stopping: AtomicBool::new(false),
+            naming: Mutex::default(),
+            repeats: std::array::from_fn(|_| Mutex::default()),
+            collecting: RwLock::default(),
+        });
+        daemon.ensure_a_key(daemon.settings.api_key.as_deref())?;
+        daemon.recover()?;
+        Ok(daemon)
+    }
+
+    /// Runs a call that blocks. It goes on to its end even if the caller hangs up.
+    pub(crate) async fn blocking<T: Send + 'static>(
+        self: &Arc<Self>,
+        call: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let daemon = Arc::clone(self);
+        let outcome = tokio::task::spawn_blocking(move || call(&daemon)).await;
+        outcome.unwrap_or_else(|_| Err(Kind::Internal.because("the daemon failed; its log says more")))
+    }
+}
+
+/// In milliseconds since 1970.
+pub(crate) fn now() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis().try_into().unwrap_or(i64::MAX)
+}
+
+pub(crate) fn after(seconds: u32) -> i64 {
+    now() + i64::from(seconds) * 1000
+}
+
+/// Returns it without stray spaces.
+fn check_name<'a>(of: &str, name: &'a str) -> Result<&'a str> {
+    let name = name.trim();
+    let valid = (1..=MAX_NAME).contains(&name.len())
+        && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b));
+    Kind::Invalid
+        .unless(valid, || format!("the name of {of} is 1 to {MAX_NAME} letters, digits, '-', '_' or '.'"))?;
+    Ok(name)
+}
+
+fn check_labels(what: &str, labels: &BTreeMap<String, String>) -> Result<()> {
+    let size: usize = labels.iter().map(|(key, value)| key.len() + value.len() + 1).sum();
+    Kind::Invalid.unless(size <= MAX_LABEL_BYTES, || format!("{what} may hold at most 1 MiB"))
+}

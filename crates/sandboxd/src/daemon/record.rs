@@ -1,0 +1,117 @@
+//! What the daemon knows of a sandbox: stored, and live.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::AtomicI64;
+use std::sync::{Arc, Mutex};
+
+use guest_kernel::wire::Usage;
+use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
+
+use super::Egress;
+use super::store::Record;
+use crate::{Sandbox, lock};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum State {
+    Running,
+    /// In memory, with its CPUs stopped.
+    Paused,
+    /// In files.
+    Suspended,
+    /// Its VM ended with no checkpoint to go back to.
+    Lost,
+}
+
+/// Times are in milliseconds since 1970.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct SandboxRecord {
+    pub id: String,
+    pub tenant: String,
+    pub template: String,
+    pub cpus: u32,
+    pub memory_mib: u32,
+    pub disk_mib: u32,
+    pub metadata: BTreeMap<String, String>,
+    /// For commands that name none.
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+
+    pub access_token: String,
+    pub egress: Egress,
+    pub ingress: Ingress,
+
+    pub auto_pause: bool,
+    pub auto_resume: bool,
+    pub retention_seconds: Option<u32>,
+    pub checkpoint_seconds: Option<u32>,
+    /// The caller's key for the create, and a hash of what it asked for.
+    pub idempotency: Option<(String, String)>,
+
+    pub state: State,
+    pub started: i64,
+    pub ends: i64,
+    /// When it was last suspended.
+    pub suspended: i64,
+    /// The number of its snapshot: where it goes on from, or goes back to.
+    pub stored: Option<u64>,
+    /// Suspended by the daemon's own stop, with the state to come back in.
+    pub resume_as: Option<State>,
+    /// Why it was lost, or went back to its checkpoint.
+    pub mishap: Option<String>,
+}
+
+/// Who may reach its ports.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Ingress {
+    /// Without one, anyone who knows the sandbox's id.
+    pub token: Option<String>,
+    /// The Host header that its servers see.
+    pub host: Option<String>,
+}
+
+impl Record for SandboxRecord {
+    const KIND: &'static str = "sandbox";
+    const SEALED: bool = true;
+
+    fn id(&self) -> &str {
+        &self.id
+    }
+}
+
+impl SandboxRecord {
+    pub(crate) fn in_memory(&self) -> bool {
+        matches!(self.state, State::Running | State::Paused)
+    }
+
+    /// When a suspended sandbox is removed.
+    pub(crate) fn expires(&self) -> Option<i64> {
+        let retention = self.retention_seconds.filter(|_| self.state == State::Suspended)?;
+        Some(self.suspended + i64::from(retention) * 1000)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Live {
+    /// Held through each change of state, which puts racing ones in order.
+    pub(super) operation: Mutex<()>,
+    pub(super) vm: Mutex<Option<Arc<Sandbox>>>,
+    /// Tells its supervisor to look again.
+    pub(super) changed: Notify,
+    pub(super) last_checkpoint: AtomicI64,
+    /// Taken when asked for, so that an idle guest stays asleep.
+    pub samples: Mutex<VecDeque<(i64, Usage)>>,
+}
+
+impl Live {
+    pub(super) fn vm(&self) -> Option<Arc<Sandbox>> {
+        lock(&self.vm).clone()
+    }
+
+    /// Ends the VM that it had, whoever else still refers to that.
+    pub(super) fn replace_vm(&self, new: Option<Sandbox>) {
+        let old = std::mem::replace(&mut *lock(&self.vm), new.map(Arc::new));
+        old.inspect(|vm| vm.end());
+    }
+}

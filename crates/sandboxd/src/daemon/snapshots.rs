@@ -1,0 +1,117 @@
+//! Tenants' snapshots, which outlive their sandboxes and serve as templates.
+
+use std::fs;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use snapshot::Draft;
+
+use super::create::BASE;
+use super::refusal::{Kind, Result};
+use super::store::{Record, Survive};
+use super::{Daemon, check_name, now};
+use crate::{Snapshot, lock, random};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct SnapshotRecord {
+    pub id: String,
+    pub tenant: String,
+    pub sandbox: String,
+    /// `NAME:TAG`. Of several with one name, the newest is meant.
+    pub name: Option<String>,
+    /// vCPUs, and MiB of memory and of disk.
+    pub sizes: [u32; 3],
+    pub created: i64,
+}
+
+impl Record for SnapshotRecord {
+    const KIND: &'static str = "snapshot";
+
+    fn id(&self) -> &str {
+        &self.id
+    }
+}
+
+/// `[TEAM/]NAME[:TAG]` as it is stored.
+fn full_name(typed: &str) -> String {
+    let name = typed.trim().rsplit('/').next().unwrap_or_default().to_ascii_lowercase();
+    if name.contains(':') { name } else { name + ":default" }
+}
+
+impl SnapshotRecord {
+    pub(crate) fn is_called(&self, typed: &str) -> bool {
+        let wanted = full_name(typed);
+        self.name.as_ref() == Some(&wanted) || wanted.strip_suffix(":default") == Some(&self.id)
+    }
+}
+
+impl Daemon {
+    pub(super) fn snapshot_record(&self, tenant: &str, wanted: &str) -> Result<Arc<SnapshotRecord>> {
+        let found = self.snapshots.filter(|record| record.tenant == tenant && record.is_called(wanted));
+        let missing = || Kind::NotFound.because(format!("the template or snapshot {wanted:?} was not found"));
+        found.into_iter().max_by_key(|record| record.created).ok_or_else(missing)
+    }
+
+    pub(super) fn open_snapshot(&self, record: &SnapshotRecord) -> Result<Snapshot> {
+        Ok(Snapshot::open(self.snapshot_dir(&record.id))?)
+    }
+
+    pub(super) fn snapshot_dir(&self, id: &str) -> PathBuf {
+        self.dir.join("snapshots").join(id)
+    }
+
+    pub(crate) fn take_snapshot(
+        &self,
+        tenant: &str,
+        id: &str,
+        name: Option<&str>,
+    ) -> Result<Arc<SnapshotRecord>> {
+        let name = name.map(full_name);
+        name.iter()
+            .flat_map(|name| name.splitn(2, ':'))
+            .try_for_each(|part| check_name("a snapshot", part).map(drop))?;
+        Kind::Invalid.unless(name != Some(full_name(BASE)), || "base is the name of a template".into())?;
+        self.operate(tenant, id, |record, live| {
+            let within_quota = || {
+                let (held, most) = (
+                    self.snapshots.filter(|other| other.tenant == tenant).len(),
+                    self.quotas(tenant).snapshots,
+                );
+                Kind::Quota
+                    .unless((held as u64) < most, || format!("the quota of {most} snapshots is used up"))
+            };
+            within_quota().and(self.check_disk())?;
+            let (snapshot_id, _no_collecting) = (random::id(), self.collecting.read());
+            let dir = self.snapshot_dir(&snapshot_id);
+            match live.vm() {
+                Some(vm) => vm.snapshot(&dir)?,
+                None => {
+                    let stored = self.open_stored(&record)?;
+                    Draft::new(&dir, stored.contents().clone())?
+                        .publish(stored.state().into(), stored.note().into())?
+                }
+            };
+            let (sizes, _alone) = ([record.cpus, record.memory_mib, record.disk_mib], lock(&self.naming));
+            let new = SnapshotRecord {
+                id: snapshot_id,
+                tenant: tenant.into(),
+                sandbox: id.into(),
+                name,
+                sizes,
+                created: now(),
+            };
+            within_quota()
+                .and_then(|()| self.snapshots.put(new, Survive::HostCrash))
+                .inspect_err(|_| drop(fs::remove_dir_all(&dir)))
+        })
+    }
+
+    /// Sandboxes made from it go on.
+    pub(crate) fn remove_snapshot(&self, tenant: &str, wanted: &str) -> Result<()> {
+        let record = self.snapshot_record(tenant, wanted)?;
+        self.snapshots.remove(&record.id, Survive::HostCrash)?;
+        let _ = fs::remove_dir_all(self.snapshot_dir(&record.id));
+        Ok(())
+    }
+}

@@ -1,0 +1,177 @@
+//! The daemon's records: JSON in SQLite, with a copy in memory that all reads use.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use rusqlite::Connection;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::refusal::{Kind, Result};
+use crate::error::Doing;
+use crate::{lock, random};
+
+const VERSION: u32 = 1;
+
+/// A field that is added to a record needs a default.
+pub(crate) trait Record: Clone + Serialize + DeserializeOwned {
+    const KIND: &'static str;
+    /// Whether it is encrypted.
+    const SEALED: bool = false;
+
+    fn id(&self) -> &str;
+}
+
+/// What a write must survive.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Survive {
+    HostCrash,
+    DaemonCrash,
+}
+
+pub(crate) struct Store {
+    /// Its lock also puts the changes to the copies in order.
+    connection: Mutex<Connection>,
+    key: LessSafeKey,
+}
+
+impl Store {
+    pub(crate) fn open(dir: &Path) -> Result<Arc<Self>> {
+        let (database, key_file) = (dir.join("sandboxd.db"), dir.join("master.key"));
+        if !database.exists() && !key_file.exists() {
+            write_private(&key_file, &random::bytes::<32>())?;
+        }
+        let key = UnboundKey::new(&CHACHA20_POLY1305, &fs::read(&key_file).on("read", &key_file)?);
+        let key =
+            key.map_err(|_| Kind::Internal.because(format!("{} is not 32 bytes long", key_file.display())))?;
+        let connection = Connection::open(&database)?;
+        // Exclusive, so that the log needs no shared memory, which not every file system has.
+        connection.execute_batch(
+            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA secure_delete = ON",
+        )?;
+        match connection.pragma_query_value(None, "user_version", |row| row.get(0))? {
+            0 => connection.execute_batch(
+                "BEGIN;
+                 CREATE TABLE records (kind TEXT, id TEXT, body BLOB NOT NULL, PRIMARY KEY (kind, id));
+                 PRAGMA user_version = 1;
+                 COMMIT",
+            )?,
+            VERSION => {}
+            newer => {
+                let why = format!("{} has the newer format {newer}; upgrade to read it", database.display());
+                return Err(Kind::Internal.because(why));
+            }
+        }
+        Ok(Arc::new(Self { connection: Mutex::new(connection), key: LessSafeKey::new(key) }))
+    }
+
+    fn encode<T: Record>(&self, record: &T) -> Option<Vec<u8>> {
+        let mut body = serde_json::to_vec(record).ok()?;
+        if T::SEALED {
+            let (nonce, place) =
+                (random::bytes::<NONCE_LEN>(), Aad::from(format!("{}/{}", T::KIND, record.id())));
+            self.key.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), place, &mut body).ok()?;
+            body.extend(nonce);
+        }
+        Some(body)
+    }
+
+    fn decode<T: Record>(&self, id: &str, mut body: Vec<u8>) -> Option<T> {
+        if !T::SEALED {
+            return serde_json::from_slice(&body).ok();
+        }
+        let (sealed, nonce) = body.split_last_chunk_mut::<NONCE_LEN>()?;
+        let place = Aad::from(format!("{}/{id}", T::KIND));
+        serde_json::from_slice(
+            self.key.open_in_place(Nonce::assume_unique_for_key(*nonce), place, sealed).ok()?,
+        )
+        .ok()
+    }
+}
+
+/// Replaces a file, whole or not at all, with one that only this user can read.
+pub(crate) fn write_private(path: &Path, bytes: &[u8]) -> Result<()> {
+    let write = || {
+        let dir = path.parent().unwrap_or(Path::new("."));
+        let mut file = tempfile::NamedTempFile::new_in(dir)?;
+        file.write_all(bytes).and_then(|()| file.as_file().sync_all())?;
+        file.persist(path)?;
+        File::open(dir)?.sync_all()
+    };
+    Ok(write().on("write", path)?)
+}
+
+/// All the records of one kind.
+pub(crate) struct Table<T> {
+    store: Arc<Store>,
+    rows: Mutex<BTreeMap<String, Arc<T>>>,
+}
+
+impl<T: Record> Table<T> {
+    pub(crate) fn load(store: &Arc<Store>) -> Result<Self> {
+        let (connection, mut rows) = (lock(&store.connection), BTreeMap::new());
+        let mut query = connection.prepare("SELECT id, body FROM records WHERE kind = ?")?;
+        for row in query.query_map([T::KIND], |row| Ok((row.get::<_, String>(0)?, row.get(1)?)))? {
+            let (id, body) = row?;
+            let unreadable =
+                || format!("cannot read the {} {id} in the database; is master.key its own?", T::KIND);
+            let record = store.decode(&id, body).ok_or_else(|| Kind::Internal.because(unreadable()))?;
+            rows.insert(id, Arc::new(record));
+        }
+        Ok(Self { store: Arc::clone(store), rows: Mutex::new(rows) })
+    }
+
+    pub(crate) fn get(&self, id: &str) -> Option<Arc<T>> {
+        lock(&self.rows).get(id).cloned()
+    }
+
+    pub(crate) fn filter(&self, wanted: impl Fn(&T) -> bool) -> Vec<Arc<T>> {
+        lock(&self.rows).values().filter(|record| wanted(record)).cloned().collect()
+    }
+
+    pub(crate) fn put(&self, record: T, survive: Survive) -> Result<Arc<T>> {
+        self.write(&lock(&self.store.connection), record, survive)
+    }
+
+    pub(crate) fn update(&self, id: &str, survive: Survive, change: impl FnOnce(&mut T)) -> Result<Arc<T>> {
+        let connection = lock(&self.store.connection);
+        let gone = || Kind::NotFound.because(format!("the {} {id} was not found", T::KIND));
+        let mut record = T::clone(&*self.get(id).ok_or_else(gone)?);
+        change(&mut record);
+        self.write(&connection, record, survive)
+    }
+
+    pub(crate) fn remove(&self, id: &str, survive: Survive) -> Result<()> {
+        let connection = lock(&self.store.connection);
+        set_durability(&connection, survive)?;
+        connection.prepare_cached("DELETE FROM records WHERE kind = ? AND id = ?")?.execute([T::KIND, id])?;
+        lock(&self.rows).remove(id);
+        Ok(())
+    }
+
+    fn write(&self, connection: &Connection, record: T, survive: Survive) -> Result<Arc<T>> {
+        let body =
+            self.store.encode(&record).ok_or_else(|| Kind::Internal.because("cannot encode a record"))?;
+        set_durability(connection, survive)?;
+        connection.prepare_cached("INSERT OR REPLACE INTO records VALUES (?, ?, ?)")?.execute((
+            T::KIND,
+            record.id(),
+            body,
+        ))?;
+        let record = Arc::new(record);
+        lock(&self.rows).insert(record.id().to_owned(), Arc::clone(&record));
+        Ok(record)
+    }
+}
+
+fn set_durability(connection: &Connection, survive: Survive) -> rusqlite::Result<()> {
+    connection.pragma_update(
+        None,
+        "synchronous",
+        if survive == Survive::HostCrash { "FULL" } else { "NORMAL" },
+    )
+}
