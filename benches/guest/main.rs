@@ -1,5 +1,6 @@
 //! Benchmarks of real guests. With `FIRECRACKER` set to its binary, it is measured beside us.
 
+mod api;
 mod cold_boot;
 mod diff;
 mod firecracker;
@@ -15,4 +16,5 @@ fn main() {
     restore::measure(&mut suite, &inputs);
     diff::measure(&mut suite, &inputs);
     fork::measure(&mut suite, &inputs);
+    api::measure(&mut suite);
 }

@@ -93,6 +93,14 @@ impl Suite {
         }
     }
 
+    /// Whether the command line's filter, taken as plain text, lets a figure that is no time through.
+    pub fn wants(&self, name: &str) -> bool {
+        let arguments: Vec<_> = std::env::args().skip(1).collect();
+        let mut filters = arguments.iter().filter(|argument| !argument.starts_with('-')).peekable();
+        let unfiltered = filters.peek().is_none();
+        unfiltered || filters.flat_map(|filter| filter.split('|')).any(|filter| name.contains(filter))
+    }
+
     /// Prints a figure and adds it to the JSON file.
     pub fn report(&self, name: &str, value: f64, unit: &str) {
         println!("{name:48} {value:10.2} {unit} ({})", self.clock);

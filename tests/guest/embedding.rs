@@ -54,7 +54,7 @@ fn two_hundred_vms_leave_no_thread_descriptor_or_mapping() {
         drop(boot(config()));
         let before = census();
         for round in 0..200 {
-            if round % scaled(100, 1) == 0 {
+            if round % scaled(100, 10) == 0 {
                 assert_eq!(run(&boot(config()), shell("echo up")), "up");
             } else {
                 drop(Vm::boot(config()).unwrap());

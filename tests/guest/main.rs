@@ -1,6 +1,7 @@
 //! Tests that run real guests. They are one program, so that the emulated host boots once for all.
 
 mod cli;
+mod daemon;
 mod devices;
 mod egress;
 mod embedding;

@@ -11,7 +11,7 @@ use crate::fixtures::*;
 
 const CANARY: &str = "canary-7f3a9c";
 
-fn children(process: &Path) -> Vec<PathBuf> {
+pub fn children(process: &Path) -> Vec<PathBuf> {
     let lists = fs::read_dir(process.join("task"))
         .unwrap()
         .flat_map(|task| fs::read_to_string(task?.path().join("children")));
@@ -23,7 +23,7 @@ fn workers() -> Vec<PathBuf> {
     children("/proc/self".as_ref()).iter().flat_map(|zygote| children(zygote)).collect()
 }
 
-fn kill(process: &Path) {
+pub fn kill(process: &Path) {
     let pid = process.file_name().unwrap().to_str().unwrap().parse().unwrap();
     kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
 }

@@ -30,12 +30,12 @@ pub fn serve_if_inside() -> Option<ExitCode> {
     if std::process::id() != 1 || env::args_os().nth(1)? != MARKER {
         return None;
     }
-    let error = match open_port() {
+    let error = match crate::steady::hold_code_still().and_then(|()| open_port()) {
         Ok(port) => serve(&Link::new(port)),
         Err(error) => error,
     };
     // Our stderr is the console, whose tail the outer half reports.
-    eprintln!("the relay's port failed: {error}");
+    eprintln!("the relay failed: {error}");
     Some(ExitCode::FAILURE)
 }
 

@@ -27,6 +27,7 @@ mod outside;
 mod probe;
 mod qemu;
 mod spawn;
+mod steady;
 #[doc(hidden)]
 pub mod terminal;
 mod tools;

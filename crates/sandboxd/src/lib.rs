@@ -7,6 +7,7 @@
 //! let sandbox = Sandbox::create(&template, &Options::new().memory_mib(256))?;
 //! let output = sandbox.output(Command::new("python3").args(["-c", "print(6*7)"]))?;
 //! assert_eq!(output.stdout, b"42\n");
+//! let copies = sandbox.fork(3)?;
 //! # Ok::<(), sandboxd::Error>(())
 //! ```
 

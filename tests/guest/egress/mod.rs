@@ -4,7 +4,7 @@ mod attacks;
 mod guest;
 #[path = "../../../crates/egressd/tests/frames/mock.rs"]
 pub mod mock;
-mod sandboxes;
+pub mod sandboxes;
 mod tools;
 
 fn allow(rules: &[String]) -> egressd::Access {

@@ -56,7 +56,8 @@ pub fn signal(pid: u32, number: i32) -> io::Result<()> {
     let signal =
         Signal::from_named_raw(number).ok_or_else(|| io::Error::other(format!("unknown signal {number}")))?;
     let children = table();
-    let group = Pid::from_raw(pid.cast_signed()).filter(|_| children.contains_key(&pid));
+    let group = Pid::from_raw(pid.cast_signed())
+        .filter(|_| children.contains_key(&pid) || crate::jobs::find(pid).is_ok());
     rustix::process::kill_process_group(group.ok_or_else(|| not_running(pid))?, signal)
         .doing("send the signal")
 }

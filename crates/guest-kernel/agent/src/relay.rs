@@ -25,6 +25,8 @@ struct Relay {
     pid: u32,
     deadline: Option<Instant>,
     job: Option<Arc<Job>>,
+    /// A job that has exited is told so only at the end of its output, as E2B's SDKs expect.
+    end: Option<Reply>,
     /// `None` once the host has hung up or has been told the end.
     host: Option<File>,
     stdin: Option<Arc<File>>,
@@ -68,6 +70,7 @@ pub fn run(host: File, command: &Command, detached: Option<Detached>) -> io::Res
         pid,
         deadline,
         job,
+        end: None,
         host,
         stdin,
         on_terminal: command.terminal.is_some(),
@@ -81,6 +84,7 @@ pub fn run(host: File, command: &Command, detached: Option<Detached>) -> io::Res
     while relay.ended.is_some() || relay.outputs.iter().any(|(_, output)| output.is_some()) {
         relay.step()?;
     }
+    relay.job.zip(relay.end).inspect(|(job, end)| job.finish(end));
     Ok(())
 }
 
@@ -206,8 +210,11 @@ impl Relay {
             // The host may have just hung up.
             let _ = wire::send(host, &end);
         }
-        self.job.take().inspect(|job| job.finish(&end));
-        self.deadline = None;
+        if self.on_terminal || matches!(status, Status::Signalled(_)) {
+            self.job.take().inspect(|job| job.finish(&end));
+            self.deadline = None;
+        }
+        self.end = Some(end);
         self.hang_up();
         Ok(())
     }

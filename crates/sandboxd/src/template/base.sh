@@ -26,6 +26,8 @@ printf 'Defaults !fqdn\nuser ALL=(ALL:ALL) NOPASSWD: ALL\n' >etc/sudoers.d/user
 chmod 440 etc/sudoers.d/user
 # A sandbox is its own virtual environment.
 rm -f usr/lib/python3*/EXTERNALLY-MANAGED
+# Programs written for E2B install there without sudo.
+find usr/local -type d -exec chmod 777 {} +
 # These two came from the host.
 rm -f etc/hostname etc/resolv.conf
 printf '127.0.0.1 localhost\n::1 localhost\n' >etc/hosts

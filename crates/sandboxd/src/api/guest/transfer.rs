@@ -26,6 +26,7 @@ use crate::api::exchange::{Json, Query, header, same_token};
 use crate::daemon::{Kind, Refusal, Result, SandboxRecord, now, unsupported};
 
 const MAX_FILES: usize = 100_000;
+const MAX_PREAMBLE: usize = 4096;
 
 #[derive(Deserialize)]
 struct Parameters {
@@ -176,7 +177,8 @@ async fn write(guest: &Guest, path: Option<String>, request: Request) -> Result<
     else {
         return Ok(vec![store(guest, path.ok_or_else(no_path)?, &metadata, data).await?]);
     };
-    let (mut form, mut stored) = (multer::Multipart::new(paced(data), boundary), Vec::new());
+    let (mut form, mut stored) =
+        (multer::Multipart::new(paced(data, &boundary).await?, boundary), Vec::new());
     while let Some(field) = form.next_field().await.map_err(bad_upload)? {
         Kind::Invalid
             .unless(stored.len() < MAX_FILES, || format!("an upload has at most {MAX_FILES} files"))?;
@@ -192,12 +194,21 @@ async fn write(guest: &Guest, path: Option<String>, request: Request) -> Result<
     Ok(stored)
 }
 
-/// The form's parser takes all that is ready, so each chunk is made to wait its turn.
-fn paced(data: impl Stream<Item = Result<Bytes>>) -> impl Stream<Item = Result<Bytes>> {
-    data.then(|chunk| async {
+/// The form's parser must find the first boundary in its first read. After that it takes all that is
+/// ready, so each chunk is made to wait its turn.
+async fn paced<S: Stream<Item = Result<Bytes>> + Unpin>(
+    mut data: S,
+    boundary: &str,
+) -> Result<impl Stream<Item = Result<Bytes>> + use<S>> {
+    let (mut start, opening) = (Vec::new(), format!("--{boundary}"));
+    while !start.windows(opening.len()).any(|bytes| bytes == opening.as_bytes()) {
+        let more = if start.len() < MAX_PREAMBLE { data.next().await } else { None };
+        start.extend(more.ok_or_else(|| bad_upload("the form does not start with its boundary"))??);
+    }
+    Ok(stream::iter([Ok(start.into())]).chain(data.then(|chunk| async {
         tokio::task::yield_now().await;
         chunk
-    })
+    })))
 }
 
 async fn store(
