@@ -6,7 +6,7 @@ RUN_PACKAGES=(
     debian-archive-keyring e2fsprogs fakechroot fakeroot mmdebstrap # the base template
     busybox-static qemu-system-x86 zstd                             # the emulated host
 )
-TEST_PACKAGES=(curl git iproute2 python3 shellcheck strace)
+TEST_PACKAGES=(curl git iproute2 openssl python3 python3-venv shellcheck strace)
 BENCH_PACKAGES=(iproute2 nginx-light)
 
 as_root() {

@@ -24,6 +24,6 @@ if [[ -n ${SANDBOXD_TEST_FULL:-} ]]; then
     work=$(mktemp -d)
     trap 'rm -rf "$work"' EXIT
     cd "$work"
-    env -u CARGO_TARGET_DIR cargo install --quiet --root . --git "file://$root" sandboxd
+    cargo install --quiet --root . --git "file://$root" sandboxd
     check an_installed_sandboxd_prints_42 42 bin/sandboxd run -- python3 -c 'print(6*7)'
 fi

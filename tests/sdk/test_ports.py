@@ -58,8 +58,8 @@ def test_a_closed_port_says_so(server, sandbox):
     assert "port is not open" in reply.json()["message"]
 
 
-def test_an_unknown_sandbox_says_so(server, unique):
-    reply = server.request("GET", "/", headers={"Host": f"8000-{unique}.localhost:{server.port}"})
+def test_an_unknown_sandbox_says_so(server):
+    reply = server.request("GET", "/", headers={"Host": f"8000-{'x' * 20}.localhost:{server.port}"})
     assert reply.status_code == 502
     assert "was not found" in reply.json()["message"]
 

@@ -7,6 +7,8 @@ use seccompiler::{
     SeccompRule, TargetArch,
 };
 
+use crate::shortcut;
+
 /// What the allocator, locks and thread exit need in any Rust thread.
 const RUNTIME: &[i64] = &[
     libc::SYS_brk,
@@ -118,14 +120,21 @@ impl AllowList {
     }
 
     pub(crate) fn compile(self, otherwise: SeccompAction) -> Result<BpfProgram, BackendError> {
-        let mut rules = BTreeMap::new();
+        let (mut always, mut rules) = (Vec::new(), BTreeMap::new());
         for (number, alternatives) in self.calls {
-            // To seccompiler, no rules means "always".
-            let unconditional = alternatives.iter().any(Vec::is_empty);
-            let conditional = alternatives.iter().filter(|_| !unconditional).map(|tests| rule(tests));
-            rules.insert(number, conditional.collect::<Result<_, _>>()?);
+            match u32::try_from(number) {
+                Ok(number) if alternatives.iter().any(Vec::is_empty) => always.push(number),
+                _ => {
+                    drop(rules.insert(
+                        number,
+                        alternatives.iter().map(|tests| rule(tests)).collect::<Result<_, _>>()?,
+                    ))
+                }
+            }
         }
-        SeccompFilter::new(rules, otherwise, SeccompAction::Allow, TargetArch::x86_64)?.try_into()
+        let rest: BpfProgram =
+            SeccompFilter::new(rules, otherwise, SeccompAction::Allow, TargetArch::x86_64)?.try_into()?;
+        Ok([shortcut::allow(&always), rest].concat())
     }
 }
 

@@ -19,6 +19,7 @@
 mod allow_list;
 mod cgroup;
 mod process;
+mod shortcut;
 mod thread;
 
 use std::fmt;

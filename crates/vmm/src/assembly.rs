@@ -37,7 +37,7 @@ impl Files {
 /// Where the guest's first instruction comes from.
 enum Start {
     Kernel(Boot, File),
-    Saved(State),
+    Saved(Box<State>),
 }
 
 #[derive(Default)]
@@ -88,7 +88,7 @@ fn from_snapshot(
     for (disk, &read_only) in contents.disks.iter().zip(&state.fittings.read_only_disks) {
         disks.add_overlay(Overlay::new(disk.clone(), Some(files.take()?).filter(|_| !read_only), limit));
     }
-    Ok((Start::Saved(state), contents.clone(), disks))
+    Ok((Start::Saved(state.into()), contents.clone(), disks))
 }
 
 pub(crate) fn assemble(plan: Plan) -> Result<Vm, Error> {

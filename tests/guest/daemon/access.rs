@@ -124,7 +124,7 @@ fn a_create_without_room_is_refused_and_the_others_run_on() {
     for (body, status, cause) in [
         (r#"{"cpuCount": 33}"#, 400, "from 1 to 32"),
         (r#"{"timeout": -1}"#, 400, "-1"),
-        (r#"{"network": {"allowOut": ["not a rule"]}}"#, 400, "not a rule"),
+        (r#"{"network": {"allowOut": ["bad..name"]}}"#, 400, "bad..name"),
         (r#"{"network": {"firewall": "strict"}}"#, 501, "firewall"),
         (r#"{"templateID": "/etc/passwd"}"#, 404, "not found"),
         ("{", 400, "JSON"),

@@ -105,13 +105,11 @@ impl Network {
     }
 }
 
-/// Without the values of headers and secrets.
+/// Headers are shown as they were given, so a secret in one shows only its name.
 pub(super) fn describe(SandboxRecord { egress, ingress, .. }: &SandboxRecord) -> Value {
     let secrets = egress.secrets.iter().map(|grant| json!({ "name": grant.name, "hosts": grant.hosts }));
-    let rules = egress.headers.iter().map(|(host, headers)| {
-        let hidden: BTreeMap<_, _> = headers.keys().map(|name| (name, "***")).collect();
-        (host, json!([{ "transform": { "headers": hidden } }]))
-    });
+    let rules =
+        egress.headers.iter().map(|(host, headers)| (host, json!([{ "transform": { "headers": headers } }])));
     let mut network = json!({
         "allowOut": egress.allow_out,
         "denyOut": egress.deny_out,

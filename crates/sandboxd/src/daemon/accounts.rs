@@ -65,6 +65,7 @@ pub(crate) struct Key {
 impl Record for Key {
     const KIND: &'static str = "key";
 
+    #[expect(clippy::misnamed_getters, reason = "a key is looked up by its hash")]
     fn id(&self) -> &str {
         &self.hash
     }

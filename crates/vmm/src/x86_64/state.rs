@@ -101,7 +101,7 @@ fn needs_scaling(saved_khz: u32, hosts_khz: u32, can_scale: impl FnOnce() -> boo
     match u64::from(saved_khz.abs_diff(hosts_khz)) * 1_000_000 / u64::from(hosts_khz.max(1)) {
         0..=250 => Ok(false),
         _ if can_scale() => Ok(true),
-        ..=5000 => Ok(false),
+        251..=5000 => Ok(false),
         _ => Err(Error::Incompatible(format!(
             "its TSC ran at {saved_khz} kHz, and this host's runs at {hosts_khz} kHz and cannot be scaled"
         ))),

@@ -7,6 +7,7 @@ use axum::body::Body;
 use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
 use bytes::{Buf, Bytes, BytesMut};
+use futures_util::stream::{self, StreamExt};
 use http_body_util::BodyExt;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -107,34 +108,30 @@ impl Call {
         self,
         channel: Channel,
         [first, keepalive]: [Value; 2],
-        translate: impl Fn(Frame) -> Result<(Value, bool)> + Send + Sync + 'static,
+        translate: impl Fn(Frame) -> Result<(Value, bool)> + Copy + Send + 'static,
     ) -> Response {
         let (deadline, interval) = (self.deadline, self.keepalive);
-        let step = move |state: Option<(Channel, _)>| {
+        let step = move |state: Option<Channel>| {
             let keepalive = keepalive.clone();
             async move {
-                let (mut channel, translate): (
-                    _,
-                    std::sync::Arc<dyn Fn(Frame) -> Result<(Value, bool)> + Send + Sync>,
-                ) = state?;
+                let mut channel = state?;
                 let wake = (Instant::now() + interval).min(deadline.unwrap_or(Instant::now() + interval));
                 let frame = timeout_at(wake, channel.next()).await;
                 let outcome = match frame {
                     _ if deadline.is_some_and(|deadline| deadline <= Instant::now()) => {
                         Err(Kind::Deadline.because("the time-out ran out"))
                     }
-                    Ok(frame) => frame.and_then(&*translate),
+                    Ok(frame) => frame.and_then(translate),
                     Err(_) => Ok((keepalive, false)),
                 };
                 Some(match outcome {
-                    Ok((message, false)) => (envelope(0, &message), Some((channel, translate))),
+                    Ok((message, false)) => (envelope(0, &message), Some(channel)),
                     Ok((message, true)) => ([envelope(0, &message), ending(Ok(()))].concat(), None),
                     Err(refusal) => (ending(Err(refusal)), None),
                 })
             }
         };
-        use futures_util::stream::{self, StreamExt};
-        let rest = stream::unfold(Some((channel, std::sync::Arc::new(translate) as _)), step);
+        let rest = stream::unfold(Some(channel), step);
         let chunks = stream::iter([envelope(0, &first)])
             .chain(rest)
             .map(|chunk| Ok::<_, Infallible>(Bytes::from(chunk)));

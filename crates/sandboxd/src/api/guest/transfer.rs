@@ -227,7 +227,12 @@ async fn store(
     channel.send_data(&[]).await?;
     let entry = only_entry(channel.reply().await?)?;
     let metadata: BTreeMap<_, _> = entry.metadata.iter().cloned().collect();
-    Ok(json!({ "name": name(&entry), "path": entry.path, "type": "file", "metadata": metadata }))
+    let mut stored = json!({ "name": name(&entry), "path": entry.path, "type": "file" });
+    // Older SDKs fail on a field that they do not know.
+    if !metadata.is_empty() {
+        stored["metadata"] = json!(metadata);
+    }
+    Ok(stored)
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use hyper::{Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::runtime::{Builder, Runtime};
 
@@ -152,8 +152,13 @@ impl Client {
 }
 
 async fn pump(from: &mut (impl AsyncRead + Unpin), to: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
-    let _ = tokio::io::copy_buf(&mut tokio::io::BufReader::with_capacity(64 << 10, from), to).await;
-    tokio::io::AsyncWriteExt::shutdown(to).await
+    let mut buffer = vec![0; 64 << 10];
+    // TLS holds back what is not flushed.
+    while let Ok(length @ 1..) = from.read(&mut buffer).await {
+        to.write_all(&buffer[..length]).await?;
+        to.flush().await?;
+    }
+    to.shutdown().await
 }
 
 async fn exchange(
