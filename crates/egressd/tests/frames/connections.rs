@@ -139,8 +139,17 @@ fn a_restored_guest_keeps_its_addresses_and_loses_its_connections() {
 #[test]
 fn connections_and_names_are_limited_and_closed_connections_do_not_count() {
     let rig = limited(&["*.test:PORT"], |limits| (limits.connections, limits.names) = (2, 1));
+    // A connection's place is freed a moment after its last segment.
+    let once_there_is_room = |rig: &Rig| {
+        let attempt = || {
+            rig.guest
+                .connect("a.test", rig.mock.port)
+                .inspect_err(|_| std::thread::sleep(Duration::from_millis(10)))
+        };
+        (0..1000).find_map(|_| attempt().ok()).unwrap()
+    };
     for _ in 0..20 {
-        let mut stream = rig.tcp("a.test");
+        let mut stream = once_there_is_room(&rig);
         get(&mut stream, "a.test", "/", "Connection: close\r\n").unwrap();
         assert_eq!(stream.read(&mut [0]).unwrap(), 0);
         stream.shutdown();
@@ -152,7 +161,7 @@ fn connections_and_names_are_limited_and_closed_connections_do_not_count() {
     assert_eq!(failure(rig.guest.connect("a.test", rig.mock.port)), Some(ErrorKind::ConnectionRefused));
     rig.wait_for("limit of 2 open connections");
     open[0].emit(RST, &[], &[]);
-    rig.tcp("a.test");
+    once_there_is_room(&rig);
 }
 
 #[test]

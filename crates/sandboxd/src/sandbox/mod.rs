@@ -30,6 +30,8 @@ pub struct Sandbox {
     worker: Worker,
     link: egressd::Link,
     hostname: String,
+    /// The connection that woke it, which saves its first call from making one.
+    spare: Mutex<Option<UnixStream>>,
     lifecycle: Mutex<Lifecycle>,
 }
 
@@ -80,7 +82,8 @@ impl Sandbox {
     }
 
     pub(crate) fn agent(&self) -> Result<UnixStream, Error> {
-        self.worker.connect(AGENT_PORT)
+        let spare = crate::lock(&self.spare).take();
+        spare.map_or_else(|| self.worker.connect(AGENT_PORT), Ok)
     }
 
     fn call<T>(

@@ -46,7 +46,7 @@ impl Sandbox {
             note,
             options,
         )?;
-        sandbox.wake(&sandbox.agent()?, setup, options).map(|()| sandbox)
+        sandbox.wake(sandbox.agent()?, setup, options).map(|()| sandbox)
     }
 
     pub(crate) fn boot(
@@ -69,7 +69,7 @@ impl Sandbox {
         let sandbox = Self::start(Plan::boot(config)?, link, note, options)?;
         let agent =
             sandbox.worker.accept(READY_PORT, BOOT_TIMEOUT).map_err(|error| sandbox.explain(error))?;
-        sandbox.wake(&agent, setup, options).map(|()| sandbox)
+        sandbox.wake(agent, setup, options).map(|()| sandbox)
     }
 
     fn start(
@@ -82,15 +82,17 @@ impl Sandbox {
         let (hostname, lineage) = (note.hostname.clone().unwrap_or_default(), Lineage::new(contents));
         let lifecycle =
             Lifecycle { lineage, note, options: options.clone(), paused: None, standstill: Duration::ZERO };
-        Ok(Self { worker, link, hostname, lifecycle: Mutex::new(lifecycle) })
+        Ok(Self { worker, link, hostname, spare: Mutex::default(), lifecycle: Mutex::new(lifecycle) })
     }
 
     /// The time goes last and apart, so that it does not age while the guest's first pages come in.
-    fn wake(&self, agent: &UnixStream, setup: Setup, options: &Options) -> Result<(), Error> {
+    fn wake(&self, agent: UnixStream, setup: Setup, options: &Options) -> Result<(), Error> {
         let setup = options.env.iter().fold(setup, |setup, (name, value)| setup.env(name, value));
         let woken = (agent.set_read_timeout(Some(WAKE_TIMEOUT)).map_err(guest_kernel::Error::from))
-            .and_then(|()| setup.entropy(random::bytes()).apply(agent))
-            .and_then(|()| Setup::new().clock(SystemTime::now()).thaw().apply(agent));
+            .and_then(|()| setup.entropy(random::bytes()).apply(&agent))
+            .and_then(|()| Setup::new().clock(SystemTime::now()).thaw().apply(&agent))
+            .and_then(|()| Ok(agent.set_read_timeout(None)?));
+        *crate::lock(&self.spare) = Some(agent);
         woken.map_err(|error| self.explain(error.into()))
     }
 }
