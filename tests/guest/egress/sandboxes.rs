@@ -1,6 +1,7 @@
 //! The gateway behind `sandboxd run`'s flags, and through a sandbox's changes of state.
 
 use std::fs;
+use std::io::Read;
 use std::net::{Ipv4Addr, TcpListener};
 
 use egressd::{Secret, Settings};
@@ -76,7 +77,8 @@ fn the_network_works_after_suspend_and_fork_and_old_connections_end_at_once() {
         bash -c 'exec 3<>/dev/tcp/api.test/{silent_port}; echo >&3; cat <&3 2>/why; cat /why >/ended' >/dev/null &"#
         ),
     );
-    let _held = silent.accept().unwrap();
+    let (mut held, _) = silent.accept().unwrap();
+    held.read_exact(&mut [0]).unwrap();
     first.pause().unwrap();
     let resumed = Sandbox::restore(&first.snapshot(dir.path().join("s")).unwrap(), &options()).unwrap();
     assert!(sh(&resumed, "cat /ended").contains("reset by peer"));
