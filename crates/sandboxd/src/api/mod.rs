@@ -56,6 +56,10 @@ impl Dispatcher {
         // The query is left out, as it may hold a signature.
         let (method, path) = (request.method().clone(), request.uri().path().to_owned());
         let response = match addressee(&request).or_else(|| self.by_token(&request)) {
+            // Older SDKs send a sandbox's headers to the control plane too.
+            Some((_, Some(GUEST_API_PORT))) if path.trim_start_matches("/v2").starts_with("/sandboxes") => {
+                self.control.call(request).await.into_response()
+            }
             Some((id, Some(GUEST_API_PORT))) => guest::answer(&self.api, Some(id), request).await,
             Some((id, Some(port))) => proxy::forward(&self.api, &id, port, request).await.into_response(),
             Some((_, None)) => {
