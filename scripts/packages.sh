@@ -4,9 +4,10 @@
 RUN_PACKAGES=(
     bc bison flex gcc libc6-dev libelf-dev make xz-utils            # the guest kernel and its agent
     debian-archive-keyring e2fsprogs fakechroot fakeroot mmdebstrap # the base template
+    python3-pip                                                     # the code interpreter
     busybox-static qemu-system-x86 zstd                             # the emulated host
 )
-TEST_PACKAGES=(curl git iproute2 openssl python3 python3-venv shellcheck strace)
+TEST_PACKAGES=(curl docker-registry git iproute2 musl-tools openssl python3 python3-venv shellcheck skopeo strace umoci)
 BENCH_PACKAGES=(iproute2 nginx-light)
 
 as_root() {
@@ -34,6 +35,18 @@ install_qemu_from_backports() {
     apt_get install --no-install-recommends -t bookworm-backports qemu-system-x86
 }
 
+# Tests and benchmarks run their own servers. Debian's would listen on every address, now and after each boot.
+install_unstarted() {
+    local package=$1 service=$2
+    as_root mkdir -p /etc/systemd/system
+    as_root ln -sf /dev/null "/etc/systemd/system/$service.service"
+    apt_get install --no-install-recommends "$package"
+    if [[ -e /etc/init.d/$service ]]; then
+        as_root update-rc.d "$service" disable >&2 || true
+        as_root "/etc/init.d/$service" stop >&2 || true
+    fi
+}
+
 install_packages() {
     if ! command -v cargo >/dev/null; then
         echo 'dev: install Rust 1.95 or later first, with rustup' >&2
@@ -55,13 +68,7 @@ install_packages() {
     if [[ " ${missing[*]} " == *' qemu-system-x86 '* && -n $(mirrors Debian bookworm) ]]; then
         install_qemu_from_backports
     fi
-    # The benchmarks run their own nginx. Debian's would listen on port 80, now and after each boot.
-    if [[ " ${missing[*]} " == *' nginx-light '* && ! -e /usr/sbin/nginx ]]; then
-        as_root mkdir -p /etc/systemd/system
-        as_root ln -sf /dev/null /etc/systemd/system/nginx.service
-        apt_get install --no-install-recommends nginx-light
-        as_root update-rc.d nginx disable >&2 || true
-        [[ ! -s /run/nginx.pid ]] || as_root /usr/sbin/nginx -s stop
-    fi
+    [[ " ${missing[*]} " != *' nginx-light '* || -e /usr/sbin/nginx ]] || install_unstarted nginx-light nginx
+    [[ " ${missing[*]} " != *' docker-registry '* ]] || install_unstarted docker-registry docker-registry
     apt_get install --no-install-recommends "${missing[@]}"
 }

@@ -20,9 +20,30 @@ check dev_run_prints_42 42 ./dev run -- python3 -c 'print(6*7)'
 check dev_host_has_sandboxd_and_passes_on_the_exit_code 7 \
     sh -c './dev host -- sandboxd run --accel kvm -- sh -c "exit 7"; echo $?'
 
+work=$(mktemp -d)
+trap 'jobs -p | xargs -r kill -9; rm -rf "$work"' EXIT
+export SANDBOXD_DATA_DIR=$work/data
+unset SANDBOXD_URL SANDBOXD_API_KEY
+port=$(python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
+
+serve_emulated() {
+    sandboxd serve --accel emulated --listen "127.0.0.1:$port" --default-memory 128 --log-level warn </dev/null &
+    until sandboxd ls >/dev/null 2>&1; do
+        kill -0 $!
+        sleep 0.5
+    done
+}
+
+serve_emulated
+id=$(sandboxd create)
+sandboxd exec "$id" -- sh -c 'sleep 9999 >/dev/null 2>&1 &' </dev/null
+kill $! && wait $!
+serve_emulated
+check a_daemon_on_the_emulated_host_keeps_its_sandboxes_over_a_restart 1 sandboxd exec "$id" -- pgrep -c sleep
+sandboxd rm "$id"
+kill $! && wait $!
+
 if [[ -n ${SANDBOXD_TEST_FULL:-} ]]; then
-    work=$(mktemp -d)
-    trap 'rm -rf "$work"' EXIT
     cd "$work"
     cargo install --quiet --root . --git "file://$root" sandboxd
     check an_installed_sandboxd_prints_42 42 bin/sandboxd run -- python3 -c 'print(6*7)'

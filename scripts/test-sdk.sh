@@ -56,10 +56,13 @@ if ! node_is_recent; then
 fi
 provide javascript "$(cat "$tests"/javascript/package{,-lock}.json)" install_javascript
 
-cd "$tests"
-"$environments/python/bin/ruff" check --quiet
-"$environments/python/bin/ruff" format --quiet --check
-for file in javascript/*.mjs; do
+cd "$root"
+interpreter=crates/sandboxd/src/template/builtin/interpreter
+"$environments/python/bin/ruff" check --quiet --no-cache
+"$environments/python/bin/ruff" format --quiet --no-cache --check "$interpreter" examples tests
+"$environments/python/bin/mypy" --cache-dir "$environments/mypy" --no-error-summary "$interpreter" examples/*.py
+for file in "$tests"/javascript/*.mjs "$interpreter"/*.js; do
     node --check "$file"
 done
+cd "$tests"
 PATH=$PATH:$target/release exec "$environments/python/bin/pytest" -v "$@"

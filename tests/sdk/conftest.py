@@ -63,6 +63,12 @@ def sandbox():
         yield create(metadata={"purpose": "shared"}, envs={"FROM_CREATE": "sandbox"})
 
 
+@pytest.fixture(scope="session")
+def interpreter():
+    """Has the code interpreter's snapshot taken, which takes minutes under emulation."""
+    Sandbox.create("code-interpreter-v1", request_timeout=1800).kill()
+
+
 @pytest.fixture
 def unique():
     """A name that no other test uses."""

@@ -7,7 +7,6 @@ from e2b import (
     SandboxException,
     SandboxQuery,
     Template,
-    TemplateException,
     Volume,
     VolumeException,
 )
@@ -76,14 +75,7 @@ def test_volume_contents_are_refused():
         Volume("data", "data", token="token").read_file("/note")
 
 
-def test_template_builds_are_refused():
-    with refused("build", BuildException):
-        Template.build(Template().from_template("base").run_cmd("true"), "built")
-
-
-@pytest.mark.parametrize(
-    ("call", "arguments"), [("assign_tags", ["base", "v1"]), ("remove_tags", ["base", "v1"]), ("get_tags", ["base"])]
-)
-def test_template_tags_are_refused(call, arguments):
-    with refused("tag", TemplateException):
-        getattr(Template, call)(*arguments)
+def test_a_cloud_registrys_login_is_refused():
+    template = Template().from_aws_registry("registry.example.com/app", "id", "secret", "region")
+    with refused("aws", BuildException):
+        Template.build(template, "built")

@@ -1,6 +1,7 @@
 //! What all of a deployment's links share.
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
@@ -13,7 +14,8 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio::sync::OnceCell;
 
 use crate::authority::failed;
-use crate::policy::normal_name;
+use crate::policy::{Path, Query, Use, normal_name};
+use crate::settings::is_local;
 use crate::{Access, Authority, Error, Link, Names, Settings, lock};
 
 const MAX_LEAVES: usize = 1024;
@@ -60,6 +62,39 @@ impl Gateway {
     /// runtime that has I/O and time enabled. `names` is the default, or what a restored guest had.
     pub fn attach(&self, id: &str, socket: OwnedFd, access: Access, names: Names) -> io::Result<Link> {
         Link::start(self.clone(), id, socket, access, names)
+    }
+
+    /// The addresses that the operator's settings let the host itself dial for a tenant. It blocks.
+    #[doc(hidden)]
+    pub fn vet(&self, host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
+        let (settings, denied) =
+            (self.settings(), |why| io::Error::new(io::ErrorKind::PermissionDenied, why));
+        let (name, mut outcome) = (normal_name(host), Err(format!("{host} has no address")));
+        for address in settings.look_up(name.as_deref().unwrap_or(host))? {
+            let (target, usage) = (
+                SocketAddr::new(address, port),
+                Use::Request { tls: true, method: "GET".into(), path: Path::new("/v2/") },
+            );
+            let query = Query {
+                name: name.clone(),
+                claimed: None,
+                address: Some(address.to_canonical()),
+                port,
+                usage,
+            };
+            let refusal =
+                settings.ceiling.as_ref().map(|ceiling| ceiling.decide(&query)).filter(|it| !it.is_allowed());
+            let verdict = refusal.map_or_else(
+                || settings.guard(target, is_local),
+                |it| Err(format!("the operator's ceiling: {it}")),
+            );
+            match (&mut outcome, verdict) {
+                (Ok(usable), Ok(())) => Vec::push(usable, target),
+                (Err(_), verdict) => outcome = verdict.map(|()| vec![target]),
+                (Ok(_), Err(_)) => {}
+            }
+        }
+        outcome.map_err(denied)
     }
 
     pub(crate) fn settings(&self) -> &Settings {

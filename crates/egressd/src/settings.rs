@@ -1,7 +1,7 @@
 //! What the operator decides for all sandboxes.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::sync::Arc;
 use std::{fmt, io};
 
@@ -46,7 +46,7 @@ pub struct Settings {
     private: Vec<Cidr>,
     own: Vec<SocketAddr>,
     pub(crate) fixed: HashMap<String, Vec<IpAddr>>,
-    pub(crate) resolver: Option<Arc<Resolver>>,
+    resolver: Option<Arc<Resolver>>,
     pub(crate) upstream_cas: Vec<Vec<u8>>,
     pub(crate) limits: Limits,
     pub(crate) auditor: Option<Arc<Auditor>>,
@@ -112,6 +112,15 @@ impl Settings {
     #[must_use]
     pub fn on_audit(self, auditor: impl Fn(&AuditRecord) + Send + Sync + 'static) -> Self {
         Self { auditor: Some(Arc::new(auditor)), ..self }
+    }
+
+    /// It blocks.
+    pub(crate) fn look_up(&self, name: &str) -> io::Result<Vec<IpAddr>> {
+        match (self.fixed.get(name), &self.resolver) {
+            (Some(addresses), _) => Ok(addresses.clone()),
+            (None, Some(resolver)) => resolver(name),
+            (None, None) => Ok((name, 0).to_socket_addrs()?.map(|found| found.ip()).collect()),
+        }
     }
 
     /// The last check before a dial.

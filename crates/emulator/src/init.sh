@@ -17,6 +17,7 @@ done
 mount -t 9p -o trans=virtio,version=9p2000.L,msize=512000,cache=loose,noatime root /root
 mount -t proc proc /root/proc
 mount -t sysfs sysfs /root/sys
+mount -t debugfs debugfs /root/sys/kernel/debug
 mount -t cgroup2 cgroup2 /root/sys/fs/cgroup
 read -r controllers </root/sys/fs/cgroup/cgroup.controllers
 for controller in $controllers; do

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::fs::{self, File};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,6 +14,12 @@ use crate::{Error, Template};
 #[must_use]
 pub struct Cache {
     dir: PathBuf,
+    /// Where images, builds and their names are: `dir`, or a tenant's own folder.
+    pub(crate) shelf: PathBuf,
+    /// A daemon's folder for templates' snapshots. There they share a file system with the snapshots that
+    /// link to them, and outdated ones can be removed.
+    pub(crate) own_snapshots: Option<PathBuf>,
+    pub(crate) registries: oci_disk::Access,
     progress: Arc<dyn Fn(&str) + Send + Sync>,
 }
 
@@ -27,7 +34,9 @@ impl Cache {
     /// A cache in `dir`, which is made when first needed.
     pub fn new(dir: impl Into<PathBuf>) -> Self {
         let dir = dir.into();
-        Self { dir: std::path::absolute(&dir).unwrap_or(dir), progress: Arc::new(|_| {}) }
+        let dir = std::path::absolute(&dir).unwrap_or(dir);
+        let registries = oci_disk::Access::of_this_user();
+        Self { shelf: dir.clone(), dir, own_snapshots: None, registries, progress: Arc::new(|_| {}) }
     }
 
     /// Receives a line whenever a build moves on.
@@ -37,9 +46,19 @@ impl Cache {
     }
 
     /// Finds a template by its name, or by the path of an ext4 image if that has a `/`.
-    /// The kernel and `base` are built on first use, which takes minutes.
+    /// The kernel, `base` and `code-interpreter-v1` are built on first use, which takes minutes.
     pub fn template(&self, name: &str) -> Result<Template, Error> {
         Template::find(self, name)
+    }
+
+    /// Makes a template of a container image: a name in a registry, `oci:DIR[:TAG]`, or the path of a
+    /// `docker save` archive. A name that has been pulled before is not looked up again.
+    pub fn image(&self, reference: &str) -> Result<Template, Error> {
+        self.pull(reference, false)
+    }
+
+    pub(crate) fn snapshots_dir(&self) -> PathBuf {
+        self.own_snapshots.clone().unwrap_or_else(|| self.dir.join("snapshots"))
     }
 
     pub(crate) fn dir(&self) -> &Path {
@@ -86,6 +105,30 @@ impl Cache {
         }
         Ok(path)
     }
+}
+
+/// Replaces a file, whole or not at all, with one that only this user can read.
+pub(crate) fn write_private(path: &Path, bytes: &[u8]) -> Result<(), Error> {
+    let write = || {
+        let dir = path.parent().unwrap_or(Path::new("."));
+        let mut file = tempfile::NamedTempFile::new_in(dir)?;
+        file.write_all(bytes).and_then(|()| file.as_file().sync_all())?;
+        file.persist(path)?;
+        File::open(dir)?.sync_all()
+    };
+    write().on("write", path)
+}
+
+/// Returns how many it removed.
+pub(crate) fn remove_all_but(dir: &Path, keep: impl Fn(&str) -> bool) -> usize {
+    let strays = fs::read_dir(dir)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|entry| !keep(&entry.file_name().to_string_lossy()));
+    strays
+        .filter(|entry| fs::remove_dir_all(entry.path()).or_else(|_| fs::remove_file(entry.path())).is_ok())
+        .count()
 }
 
 impl fmt::Debug for Cache {

@@ -22,6 +22,9 @@ pub enum Error {
     /// A template could not be built.
     #[error("cannot build the template: {0}")]
     Build(String),
+    /// A container image cannot be read, or is unfit.
+    #[error("{0}")]
+    Image(String),
     /// The VM could not be made or reached.
     #[error("{0}")]
     Vm(String),

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::envelope::Checksum;
+use crate::layer::CHUNK;
 use crate::{BLOCK, Space, Stack, to_usize};
 
 /// The memory and the disks of a VM at one moment, as open files. Clones share them.
@@ -35,6 +36,19 @@ impl Disk {
     /// The image, unchanged.
     pub fn blank(image: Arc<Image>) -> Self {
         Self { changes: Stack::empty(image.size()), image }
+    }
+
+    /// Writes a new raw image that has the changes in it.
+    pub fn export(&self, path: &Path) -> io::Result<()> {
+        let (target, mut buffer) =
+            (crate::folder::copy(&self.image.file, self.image.size(), path)?, vec![0; CHUNK]);
+        for piece in self.changes.pieces(0..u64::MAX) {
+            for offset in piece.range.clone().step_by(CHUNK) {
+                let chunk = &mut buffer[..to_usize(piece.range.end - offset).min(CHUNK)];
+                self.changes.read_at(offset, chunk).and_then(|()| target.write_all_at(chunk, offset))?;
+            }
+        }
+        Ok(())
     }
 }
 

@@ -34,6 +34,10 @@ pub trait Sink {
     fn data(&mut self, space: Space, offset: u64, bytes: &[u8]) -> io::Result<()>;
     /// This range is now zeros.
     fn zeros(&mut self, space: Space, range: Range<u64>) -> io::Result<()>;
+    /// If not, it is given the disks alone.
+    fn wants_memory(&self) -> bool {
+        true
+    }
 }
 
 /// A snapshot that is being written. Nothing shows at its path before it is published.
@@ -69,6 +73,18 @@ impl Draft {
         self
     }
 
+    /// Whether it is not [`transient`](Self::transient).
+    pub fn is_durable(&self) -> bool {
+        self.durable
+    }
+
+    /// Leaves out the memory and the machine's state, for disks that another VM is to boot from.
+    #[must_use]
+    pub fn disks_only(mut self) -> Self {
+        self.parent.memory = Stack::empty(0);
+        self
+    }
+
     /// Completes the snapshot with the machine's state, and a note that is the caller's own.
     pub fn publish(mut self, state: Vec<u8>, note: Vec<u8>) -> Result<Snapshot, Error> {
         let mut contents = self.parent.clone();
@@ -86,6 +102,7 @@ impl Draft {
             }
             *contents.stack_mut(space) = stack;
         }
+        let state = if self.wants_memory() { state } else { Vec::new() };
         Snapshot::store(self.folder, &contents, state, note, self.durable)
     }
 
@@ -112,6 +129,10 @@ impl Draft {
 }
 
 impl Sink for Draft {
+    fn wants_memory(&self) -> bool {
+        self.parent.memory.size() > 0
+    }
+
     fn data(&mut self, space: Space, offset: u64, bytes: &[u8]) -> io::Result<()> {
         Self::parent_of(&self.parent, space, &(offset..offset.saturating_add(bytes.len() as u64)))?;
         for (offset, chunk) in (offset..).step_by(CHUNK).zip(bytes.chunks(CHUNK)) {

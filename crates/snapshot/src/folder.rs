@@ -54,7 +54,7 @@ impl Folder {
         if layer.path.parent() == path.parent() {
             return fs::rename(&layer.path, &path).at(&path);
         }
-        link(&layer.file, &path).or_else(|_| copy(&layer.file, layer.length, &path)).at(&path)
+        link(&layer.file, &path).or_else(|_| copy(&layer.file, layer.length, &path).map(drop)).at(&path)
     }
 
     /// An image is too large to copy while it can be pointed to.
@@ -63,7 +63,7 @@ impl Folder {
         let added = link(&image.file, &path).or_else(|_| {
             match File::open(&image.origin).and_then(|file| Fingerprint::of(&file)) {
                 Ok(found) if found == image.fingerprint => std::os::unix::fs::symlink(&image.origin, &path),
-                _ => copy(&image.file, image.size(), &path),
+                _ => copy(&image.file, image.size(), &path).map(drop),
             }
         });
         added.at(&path)
@@ -106,7 +106,7 @@ fn link(file: &File, path: &Path) -> io::Result<()> {
 }
 
 /// Leaves holes where the source has zeros.
-fn copy(source: &File, length: u64, path: &Path) -> io::Result<()> {
+pub(crate) fn copy(source: &File, length: u64, path: &Path) -> io::Result<File> {
     let (target, mut buffer, zeros) = (create_file(path)?, vec![0; CHUNK], vec![0; CHUNK]);
     let mut offset = 0;
     while offset < length {
@@ -121,5 +121,5 @@ fn copy(source: &File, length: u64, path: &Path) -> io::Result<()> {
         }
         offset += CHUNK as u64;
     }
-    target.set_len(length)
+    target.set_len(length).map(|()| target)
 }

@@ -65,6 +65,7 @@ pub struct Snapshot(Arc<Opened>);
 struct Opened {
     dir: PathBuf,
     manifest: File,
+    id: Checksum,
     state: Vec<u8>,
     note: Vec<u8>,
     contents: Contents,
@@ -92,6 +93,12 @@ impl Snapshot {
     /// The folder that it was opened from.
     pub fn dir(&self) -> &Path {
         &self.0.dir
+    }
+
+    /// The checksum of its manifest, which covers all that is in it.
+    #[doc(hidden)]
+    pub fn id(&self) -> String {
+        blake3::Hash::from(self.0.id).to_string()
     }
 
     /// The VMM's record of vCPUs and devices, which this crate does not interpret.
@@ -124,7 +131,7 @@ impl Snapshot {
     pub fn load(dir: &Path, open: &mut dyn FnMut(&Path) -> io::Result<File>) -> Result<Self, Error> {
         let path = dir.join(MANIFEST);
         let file = open(&path).at(&path)?;
-        let (manifest, _): (Manifest, _) = envelope::unwrap(MAGIC, &file, 0, &path)?;
+        let (manifest, id): (Manifest, _) = envelope::unwrap(MAGIC, &file, 0, &path)?;
         let longest =
             manifest.disks.iter().map(|disk| disk.layers.len()).fold(manifest.memory.len(), usize::max);
         if manifest.disks.len() > MAX_DISKS || longest > MAX_LAYERS {
@@ -154,7 +161,7 @@ impl Snapshot {
         }
         let Manifest { state, note, .. } = manifest;
         let contents = Contents { memory, disks };
-        Ok(Self(Arc::new(Opened { dir: dir.to_owned(), manifest: file, state, note, contents })))
+        Ok(Self(Arc::new(Opened { dir: dir.to_owned(), manifest: file, id, state, note, contents })))
     }
 
     /// Fills the folder and publishes it.

@@ -6,7 +6,7 @@ use std::io;
 use std::sync::{Arc, Mutex};
 
 use devices::{Balloon, Block, Device, EventLoop, FileDisk, Mmio, NetBackend, Rng, Serial, Vsock};
-use snapshot::{Contents, Image, Snapshot};
+use snapshot::{Contents, Snapshot};
 
 use crate::bus::Bus;
 use crate::capture::Lineage;
@@ -55,18 +55,18 @@ impl Disks {
 }
 
 fn from_kernel(boot: Boot, files: &mut Files) -> Result<(Start, Contents, Disks), Error> {
-    let (kernel, mut images, mut disks) = (files.take()?, Vec::new(), Disks::default());
+    let (kernel, mut disks) = (files.take()?, Disks::default());
+    let mut contents = Contents::blank(boot.memory_size, Vec::new());
     for disk in &boot.disks {
         if disk.access == Access::Writable {
             disks.backends.push(Box::new(FileDisk::new(files.take()?, false).map_err(blame(&disk.image))?));
             continue;
         }
-        let image = Arc::new(Image::new(files.take()?, &disk.image).map_err(blame(&disk.image))?);
+        let below = disk.below(|| files.next())?;
         let scratch = (disk.access != Access::ReadOnly).then(|| files.take()).transpose()?;
-        disks.add_overlay(Overlay::new(snapshot::Disk::blank(Arc::clone(&image)), scratch, disk.limit));
-        images.push(image);
+        disks.add_overlay(Overlay::new(below.clone(), scratch, disk.limit));
+        contents.disks.push(below);
     }
-    let contents = Contents::blank(boot.memory_size, images);
     Ok((Start::Kernel(boot, kernel), contents, disks))
 }
 

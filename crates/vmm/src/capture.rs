@@ -29,9 +29,9 @@ pub(crate) struct Parts {
 /// What the next snapshot is a change to. It moves on only when one is whole, so a failure forgets nothing.
 pub struct Lineage {
     /// The last snapshot, or what the VM started from.
-    pub contents: Contents,
+    contents: Contents,
     /// The first generation of disk writes that `contents` lacks.
-    pub since: u64,
+    since: u64,
     /// The last generation begun.
     latest: u64,
 }
@@ -42,10 +42,24 @@ impl Lineage {
         Self { contents, since: 0, latest: 0 }
     }
 
-    /// For the next capture: the first generation that it takes, and the one that it begins.
-    pub fn next_generations(&mut self) -> (u64, u64) {
+    /// Publishes what `capture` puts in a draft, with the machine's state and the note that it returns.
+    /// It is given the first generation that it takes, and the one that it begins.
+    pub fn seal<E: From<snapshot::Error>>(
+        &mut self,
+        dir: &Path,
+        style: fn(Draft) -> Draft,
+        capture: impl FnOnce((u64, u64), &mut Draft) -> Result<(Vec<u8>, Vec<u8>), E>,
+    ) -> Result<Snapshot, E> {
+        let mut draft = style(Draft::new(dir, self.contents.clone())?);
         self.latest += 1;
-        (self.since, self.latest)
+        let (state, note) = capture((self.since, self.latest), &mut draft)?;
+        // No later snapshot can link to the layers of one that is about to be removed.
+        let lasting = draft.is_durable();
+        let snapshot = draft.publish(state, note)?;
+        if lasting {
+            (self.contents, self.since) = (snapshot.contents().clone(), self.latest);
+        }
+        Ok(snapshot)
     }
 }
 
@@ -56,12 +70,12 @@ impl Vm {
     /// Only what has changed since the VM's last snapshot, or its start, takes space. The rest is shared
     /// by hard links, so snapshots can be deleted in any order. A failure leaves nothing at `dir`.
     pub fn snapshot(&self, dir: impl AsRef<Path>) -> Result<Snapshot, Error> {
-        self.seal(dir.as_ref(), |draft| draft, true)
+        self.seal(dir.as_ref(), |draft| draft)
     }
 
     /// Like [`snapshot`](Self::snapshot), but shares no layer with any other.
     pub fn full_snapshot(&self, dir: impl AsRef<Path>) -> Result<Snapshot, Error> {
-        self.seal(dir.as_ref(), Draft::flat, true)
+        self.seal(dir.as_ref(), Draft::flat)
     }
 
     /// Makes a running copy of the VM for each of `children`, while it goes on itself. The copies share
@@ -70,22 +84,16 @@ impl Vm {
         let mut children = children.into_iter().peekable();
         let Some(first) = children.peek() else { return Ok(Vec::new()) };
         let dir = tempfile::tempdir_in(&first.scratch_dir).map_err(crate::disk::blame(&first.scratch_dir))?;
-        let snapshot = self.seal(&dir.path().join("fork"), Draft::transient, false)?;
+        let snapshot = self.seal(&dir.path().join("fork"), Draft::transient)?;
         drop(dir);
         children.map(|child| Self::restore(&snapshot, child)).collect()
     }
 
-    fn seal(&self, dir: &Path, style: fn(Draft) -> Draft, advance: bool) -> Result<Snapshot, Error> {
-        let mut lineage = lock(&self.lineage);
+    fn seal(&self, dir: &Path, style: fn(Draft) -> Draft) -> Result<Snapshot, Error> {
         let pagemap = File::open("/proc/self/pagemap").doing("open /proc/self/pagemap")?;
-        let (mut draft, generations) =
-            (style(Draft::new(dir, lineage.contents.clone())?), lineage.next_generations());
-        let state = self.capture(generations, &pagemap, &mut draft)?;
-        let snapshot = draft.publish(state, Vec::new())?;
-        if advance {
-            (lineage.contents, lineage.since) = (snapshot.contents().clone(), generations.1);
-        }
-        Ok(snapshot)
+        let capture =
+            |generations, draft: &mut Draft| Ok((self.capture(generations, &pagemap, draft)?, Vec::new()));
+        lock(&self.lineage).seal(dir, style, capture)
     }
 
     /// Gives `sink` all that may have changed, and returns the machine's state.
@@ -130,9 +138,11 @@ impl Vm {
             virtio: bus.virtio.iter().map(devices::Mmio::save).collect(),
             serial: lock(&self.serial).save(),
         };
-        #[allow(unsafe_code)]
-        // SAFETY: every thread is parked, and from there it can only end.
-        unsafe { ram::offer_changes(&parts.freed, pagemap, sink) }.doing("store the guest's memory")?;
+        if sink.wants_memory() {
+            #[allow(unsafe_code)]
+            // SAFETY: every thread is parked, and from there it can only end.
+            unsafe { ram::offer_changes(&parts.freed, pagemap, sink) }.doing("store the guest's memory")?;
+        }
         for (index, overlay) in (0..).zip(&parts.overlays) {
             let mut overlay = lock(overlay);
             overlay.offer_changes(since, Space::Disk(index), sink).doing("store the guest's disk")?;

@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use snapshot::{Image, Snapshot};
+
 use crate::Error;
 
 const SECTOR: u64 = 512;
@@ -18,6 +20,10 @@ pub struct Disk {
     pub(crate) image: PathBuf,
     pub(crate) access: Access,
     pub(crate) limit: u64,
+    /// Whether `image` is a snapshot's folder, whose first disk is meant.
+    pub(crate) is_stored: bool,
+    #[serde(skip)]
+    stored: Option<Snapshot>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,7 +36,13 @@ pub(crate) enum Access {
 impl Disk {
     fn new(image: impl Into<PathBuf>, access: Access) -> Self {
         let image = image.into();
-        Self { image: std::path::absolute(&image).unwrap_or(image), access, limit: u64::MAX }
+        Self {
+            image: std::path::absolute(&image).unwrap_or(image),
+            access,
+            limit: u64::MAX,
+            is_stored: false,
+            stored: None,
+        }
     }
 
     /// The guest cannot write.
@@ -49,19 +61,43 @@ impl Disk {
         Self::new(image, Access::CopyOnWrite { scratch_dir: scratch_dir.into() })
     }
 
+    /// Like [`copy_on_write`](Self::copy_on_write), of the first disk in a snapshot.
+    #[doc(hidden)]
+    pub fn stored(snapshot: &Snapshot, scratch_dir: impl Into<PathBuf>) -> Self {
+        Self {
+            is_stored: true,
+            stored: Some(snapshot.clone()),
+            ..Self::copy_on_write(snapshot.dir(), scratch_dir)
+        }
+    }
+
     /// Fails the writes that would take a copy-on-write disk's changes over this size.
     pub fn limit_mib(mut self, mib: u32) -> Self {
         self.limit = u64::from(mib) << 20;
         self
     }
 
-    /// The image, and then the scratch file if it has one.
+    /// The image or the snapshot's files, and then the scratch file if it has one.
     pub(crate) fn open(&self) -> Result<Vec<File>, Error> {
-        let image = open_image(&self.image, self.access == Access::Writable).map_err(blame(&self.image))?;
-        Ok(match &self.access {
-            Access::CopyOnWrite { scratch_dir } => vec![image, scratch_file(scratch_dir)?],
-            _ => vec![image],
-        })
+        let files = match &self.stored {
+            Some(snapshot) => snapshot.files().into_iter().map(File::try_clone).collect(),
+            None => open_image(&self.image, self.access == Access::Writable).map(|image| vec![image]),
+        };
+        let mut files = files.map_err(blame(&self.image))?;
+        if let Access::CopyOnWrite { scratch_dir } = &self.access {
+            files.push(scratch_file(scratch_dir)?);
+        }
+        Ok(files)
+    }
+
+    /// What lies under the guest's writes, from the first of the files that [`open`](Self::open) gave.
+    pub(crate) fn below(&self, mut next: impl FnMut() -> io::Result<File>) -> Result<snapshot::Disk, Error> {
+        if !self.is_stored {
+            let image = next().and_then(|file| Image::new(file, &self.image)).map_err(blame(&self.image))?;
+            return Ok(snapshot::Disk::blank(image.into()));
+        }
+        let first = Snapshot::load(&self.image, &mut |_| next())?.contents().disks.first().cloned();
+        first.ok_or_else(|| blame(&self.image)(io::Error::other("the snapshot has no disk")))
     }
 }
 

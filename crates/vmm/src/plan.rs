@@ -4,10 +4,9 @@ use std::borrow::Cow;
 use std::fs::File;
 use std::io;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use snapshot::{Contents, Image, Snapshot};
+use snapshot::{Contents, Snapshot};
 
 use crate::config::Link;
 use crate::disk::{self, Access};
@@ -63,22 +62,21 @@ impl Plan {
         let (kernel, kernel_file) = x86_64::Kernel::open(&config.kernel)?;
         let devices = config.disks.len() + usize::from(config.net.is_some()) + usize::from(config.balloon);
         let cmdline = x86_64::cmdline(devices + CONSTANT_DEVICES, config.console, &config.cmdline)?;
-        let (mut files, mut images) = (vec![kernel_file], Vec::new());
+        let memory_size = u64::from(config.memory_mib) << 20;
+        let (mut files, mut contents) = (vec![kernel_file], Contents::blank(memory_size, Vec::new()));
         for disk in &config.disks {
             let opened = disk.open()?;
             if disk.access != Access::Writable {
-                let image = opened[0].try_clone().and_then(|file| Image::new(file, &disk.image));
-                images.push(Arc::new(image.map_err(disk::blame(&disk.image))?));
+                let mut copies = opened.iter().map(File::try_clone);
+                contents
+                    .disks
+                    .push(disk.below(|| copies.next().unwrap_or(Err(io::ErrorKind::NotFound.into())))?);
             }
             files.extend(opened);
         }
         let Config { vcpus, disks, balloon, net, listeners, jail, initrd, .. } = config;
-        let memory_size = u64::from(config.memory_mib) << 20;
         let origin = Origin::Boot(Boot { kernel, cmdline, vcpus, memory_size, disks, balloon });
-        Ok((
-            Self { initrd, ..Self::new(origin, files, net, listeners, jail)? },
-            Contents::blank(memory_size, images),
-        ))
+        Ok((Self { initrd, ..Self::new(origin, files, net, listeners, jail)? }, contents))
     }
 
     /// Opens what a VM needs beside the snapshot.

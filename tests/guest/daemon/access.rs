@@ -26,15 +26,27 @@ fn every_route_refuses_no_key_and_shows_another_tenant_nothing() {
             .to_owned();
     let key_id = server.call("GET /keys", "").1[0]["keyID"].as_str().unwrap().to_owned();
 
+    let build =
+        server.call("POST /v3/templates", r#"{"name": "built"}"#).1["buildID"].as_str().unwrap().to_owned();
+    assert_eq!(server.call(&format!("POST /v2/templates/built/builds/{build}"), "{}").0, 202);
+    eventually(|| {
+        server.call(&format!("GET /templates/built/builds/{build}/status"), "").1["status"] == "ready"
+    });
+
     let (routes, mut count) = (server.call_as("", "GET /openapi.json", "").1, 0);
     for (path, methods) in routes["paths"].as_object().unwrap() {
         for method in methods.as_object().unwrap().keys().map(|method| method.to_uppercase()) {
-            let kind = path.split('/').find(|part| !["", "v2"].contains(part)).unwrap();
+            let kind = path.split('/').find(|part| !["", "v2", "v3"].contains(part)).unwrap();
             let ours = [("templates", &snapshot), ("secrets", &secret), ("keys", &key_id)]
                 .into_iter()
                 .find(|(its, _)| *its == kind);
-            let line = format!("{method} {}", path.replace("{id}", ours.map_or(&id, |(_, id)| id)));
+            let is_removal = path == "/templates/{id}";
+            let own =
+                if kind == "templates" && !is_removal { "built" } else { ours.map_or(&id, |(_, id)| id) };
+            let line = format!("{method} {}", path.replace("{id}", own).replace("{build}", &build));
             let body = match line.rsplit('/').next().unwrap() {
+                "tags" => json!({ "target": "built", "tags": ["default"] }),
+                "templates" => json!({ "name": "theirs" }),
                 "timeout" => json!({ "timeout": 1 }),
                 "rollback" => json!({ "snapshotID": snapshot }),
                 "sandboxes" => json!({ "templateID": snapshot }),
@@ -44,6 +56,9 @@ fn every_route_refuses_no_key_and_shows_another_tenant_nothing() {
             };
             let expected = match (kind, method.as_str(), path.contains("{id}")) {
                 ("health" | "openapi.json", ..) => [200, 200, 200],
+                ("uploads", ..) => [401, 401, 401],
+                ("templates", ..) if path.ends_with("tags") => [401, 401, 404],
+                ("templates", "POST", false) => [401, 401, 202],
                 ("keys" | "gc" | "metrics", ..) => [401, 401, 403],
                 (_, _, true) | ("sandboxes", "POST", _) => [401, 401, 404],
                 (_, "GET", _) => [401, 401, 200],
@@ -54,13 +69,14 @@ fn every_route_refuses_no_key_and_shows_another_tenant_nothing() {
             assert_eq!(answers.each_ref().map(|answer| answer.0), expected, "{line}: {answers:?}");
             let shown = answers[2].1.to_string();
             assert!(
-                answers[2].0 >= 400 || [&id, &snapshot, &secret].iter().all(|ours| !shown.contains(*ours)),
+                answers[2].0 >= 400
+                    || [&id, &snapshot, &secret, &build].iter().all(|ours| !shown.contains(*ours)),
                 "{line}"
             );
             count += 1;
         }
     }
-    assert!(count >= 35, "{count}");
+    assert!(count >= 46, "{count}");
 
     let theirs = server.call_as(&stranger, "POST /sandboxes", "{}").1;
     let borrowed = format!(
@@ -68,6 +84,9 @@ fn every_route_refuses_no_key_and_shows_another_tenant_nothing() {
     );
     assert_eq!(server.call_as(&stranger, "POST /sandboxes", &borrowed).0, 400);
     assert_eq!(server.call_as(&stranger, "POST /sandboxes", r#"{"templateID": "default/mine"}"#).0, 404);
+    assert_eq!(server.call_as(&stranger, "POST /sandboxes", r#"{"templateID": "built"}"#).0, 404);
+    assert_eq!(server.call_as(&stranger, "DELETE /templates/built", "").0, 404);
+    assert_eq!(server.call("GET /templates/aliases/built", "").0, 200);
     let rollback = format!("POST /sandboxes/{}/rollback", theirs["sandboxID"].as_str().unwrap());
     assert_eq!(server.call_as(&stranger, &rollback, &json!({ "snapshotID": snapshot }).to_string()).0, 404);
     for line in GUEST_CALLS

@@ -54,7 +54,7 @@ fn racing_calls_on_one_sandbox_each_get_a_defined_answer() {
 fn a_large_file_goes_in_and_out_in_flat_memory_and_a_stalled_reader_holds_up_nobody() {
     let dir = tempfile::tempdir().unwrap();
     let server = Server::start(dir.path(), &[]);
-    let (id, block, count) = (server.cli(&["create"]), noise(1_000_000), scaled(48, 100));
+    let (id, block, count) = (server.cli(&["create"]), noise(1_000_000), scaled(48, 1000));
     let headers = server.guest_headers(&id);
     let peak_mib = || {
         let status = fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();

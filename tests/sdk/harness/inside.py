@@ -1,6 +1,6 @@
-"""Runs on the KVM host: forks an HTTPS mock, then becomes `sandboxd serve`.
+"""Runs on the KVM host: starts an HTTPS mock and an OCI registry, then becomes `sandboxd serve`.
 
-usage: inside.py CERTIFICATES MOCK_PORT SERVE_ARGS...
+usage: inside.py CERTIFICATES MOCK_PORT REGISTRY_ADDRESS SERVE_ARGS...
 
 Every import costs time under emulation, hence no http.server.
 """
@@ -40,12 +40,26 @@ def serve_mock(listener, certificates, parent):
         threading.Thread(target=answer, args=(context, connection), daemon=True).start()
 
 
+def start_registry(address, folder):
+    path = f"{os.environ['TMPDIR']}/registry"
+    with open(f"{path}.yml", "w") as config:
+        config.write(f"""version: 0.1
+log: {{level: error, accesslog: {{disabled: true}}}}
+storage: {{filesystem: {{rootdirectory: "{path}"}}}}
+http: {{addr: "{address}"}}
+auth: {{htpasswd: {{realm: tests, path: "{folder}/htpasswd"}}}}
+""")
+    return os.spawnlp(os.P_NOWAIT, "docker-registry", "docker-registry", "serve", f"{path}.yml")
+
+
 def main():
-    certificates, mock_port, *options = sys.argv[1:]
+    certificates, mock_port, registry, *options = sys.argv[1:]
     listener = socket.create_server(("127.0.0.1", int(mock_port)))
     parent = os.getpid()
     if os.fork() == 0:
+        pid = start_registry(registry, certificates)
         serve_mock(listener, certificates, parent)
+        os.kill(pid, 9)
     else:
         os.execvp("sandboxd", ["sandboxd", "serve", "--data-dir", f"{os.environ['TMPDIR']}/data", *options])
 

@@ -6,11 +6,13 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import httpx
 
 from harness import ENVIRONMENTS, MOCK_NAME, PATIENCE, TESTS
 from harness.certificates import make_certificates
+from harness.images import HTPASSWD
 from harness.waiting import eventually
 
 LOG = ENVIRONMENTS / "server.log"
@@ -28,7 +30,8 @@ def free_ports(count):
 
 class Server:
     def __init__(self):
-        self.port, self.mock_port = free_ports(2)
+        self.port, self.mock_port, self.registry_port = free_ports(3)
+        self.registry = f"127.0.0.1:{self.registry_port}"
         self.url = f"http://127.0.0.1:{self.port}"
         self.key = f"e2b_{secrets.token_hex(20)}"
 
@@ -54,6 +57,7 @@ class Server:
     @contextmanager
     def running(self, folder):
         make_certificates(folder)
+        Path(folder, "htpasswd").write_text(HTPASSWD)
         with LOG.open("wb") as log:
             process = subprocess.Popen(
                 self._command(folder),
@@ -73,8 +77,9 @@ class Server:
         # Not `python3`, which may be a version manager's script that takes seconds under emulation.
         python = [os.path.realpath(sys.executable), "-I", "-S"]
         return [
-            *("emulated-host", "--memory", "6144", "--forward", f"{self.port}:{self.port}", "--"),
-            *(*python, TESTS / "harness/inside.py", folder, str(self.mock_port)),
+            *("emulated-host", "--memory", "6144", "--forward", f"{self.port}:{self.port}"),
+            *("--forward", f"{self.registry_port}:{self.registry_port}", "--"),
+            *(*python, TESTS / "harness/inside.py", folder, str(self.mock_port), self.registry),
             *("--accel", "kvm", "--listen", f"127.0.0.1:{self.port}"),
             *("--default-egress", "public", "--default-memory", str(MEMORY_MIB)),
             *("--allow-private", "127.0.0.1/32", "--resolve", f"{MOCK_NAME}=127.0.0.1"),
@@ -84,6 +89,7 @@ class Server:
     def _is_healthy(self, process):
         assert process.poll() is None, f"the server exited with {process.returncode}"
         try:
+            httpx.get(f"http://{self.registry}/v2/", trust_env=False)
             return self.request("GET", "/health").status_code == 200
         except httpx.TransportError:
             return False

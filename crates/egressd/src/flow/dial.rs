@@ -1,7 +1,7 @@
 //! The only place that resolves a name or opens a socket to the outside.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use tokio::net::TcpStream;
@@ -73,13 +73,10 @@ async fn resolve(sandbox: &Sandbox, name: &str) -> io::Result<Vec<IpAddr>> {
     }
     // The permit goes with the thread, which runs on if the guest gives up.
     let permit = sandbox.lookups.clone().acquire_owned().await;
-    let (name, resolver) = (name.to_owned(), settings.resolver.clone());
+    let (name, gateway) = (name.to_owned(), sandbox.gateway.clone());
     spawn_blocking(move || {
         let _permit = permit;
-        match resolver {
-            Some(resolver) => resolver(&name),
-            None => Ok((name, 0).to_socket_addrs()?.map(|found| found.ip()).collect()),
-        }
+        gateway.settings().look_up(&name)
     })
     .await?
 }

@@ -45,10 +45,11 @@ impl Account {
         Path::new(&self.home).join(path.strip_prefix("~").unwrap_or(path)).components().collect()
     }
 
-    /// `wanted` is `USER` or `USER:GROUP`. Without it: `user`, or root.
+    /// `wanted` is `USER` or `USER:GROUP`. Without it: the default, else `user`, else root.
     pub fn find(wanted: Option<&str>) -> Result<Self, Box<Reply>> {
         let Names { passwd, group } = Names::read();
-        match wanted {
+        let default = crate::lock(&crate::settings::DEFAULT_USER).clone();
+        match wanted.or(default.as_deref()) {
             Some(wanted) => Self::parse(wanted, &passwd, &group),
             None => Self::parse("user", &passwd, &group).or_else(|_| Self::parse("0", &passwd, &group)),
         }

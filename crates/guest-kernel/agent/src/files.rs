@@ -1,12 +1,14 @@
 //! Reads, writes and lists files for the host.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, chown, fchown};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, chown, fchown, lchown, symlink};
 use std::path::Path;
 use std::time::SystemTime;
 
-use guest_protocol::files::{Entry, FileOp};
+use guest_protocol::files::{Body, Entry, FileOp, Item};
 use guest_protocol::wire::{self, Kind, Reply};
 use rustix::fs::XattrFlags;
 
@@ -142,7 +144,7 @@ fn write(
     metadata: &[(String, String)],
 ) -> io::Result<()> {
     make_parents(path, account)?;
-    let mut file = open(path, File::options().write(true).create(true).truncate(true))?;
+    let file = open(path, File::options().write(true).create(true).truncate(true))?;
     if file.metadata()?.is_file() {
         fchown(&file, Some(account.uid), Some(account.gid))?;
     }
@@ -157,10 +159,48 @@ fn write(
         )?;
     }
     wire::send(host, &Reply::Done)?;
+    receive_bytes(host, &file)
+}
+
+fn receive_bytes(host: &File, mut file: &File) -> io::Result<()> {
     loop {
         match wire::read_frame(host)? {
             (_, bytes) if bytes.is_empty() => return Ok(()),
             (_, bytes) => file.write_all(&bytes)?,
         }
     }
+}
+
+/// Makes the files that the host sends, in a guest that may have no `tar`.
+pub fn unpack(host: &File, account: &Account) -> io::Result<()> {
+    while let Some(item) = wire::receive::<Option<Item>>(host)? {
+        let path = account.resolve(OsStr::from_bytes(&item.path).as_ref());
+        place(host, account, &path, item).doing(&format!("make {}", path.display()))?;
+    }
+    Ok(())
+}
+
+fn place(host: &File, account: &Account, path: &Path, item: Item) -> io::Result<()> {
+    make_parents(path, account)?;
+    if !path.is_dir() {
+        let _ = fs::remove_file(path);
+    }
+    let own = || lchown(path, Some(account.uid), Some(account.gid));
+    match item.body {
+        Body::Dir if path.is_dir() => return Ok(()),
+        Body::Dir => fs::create_dir(path)?,
+        Body::File => {
+            let file = File::create_new(path)?;
+            receive_bytes(host, &file)?;
+            SystemTime::UNIX_EPOCH
+                .checked_add(item.modified)
+                .map_or(Ok(()), |time| file.set_modified(time))?;
+        }
+        Body::Symlink(target) => return symlink(OsStr::from_bytes(&target), path).and_then(|()| own()),
+        Body::HardLink(other) => {
+            return fs::hard_link(account.resolve(OsStr::from_bytes(&other).as_ref()), path);
+        }
+    }
+    // In this order, as a change of owner clears the set-user bit.
+    own().and_then(|()| fs::set_permissions(path, fs::Permissions::from_mode(item.mode)))
 }

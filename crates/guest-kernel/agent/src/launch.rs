@@ -9,7 +9,7 @@ use std::path::Path;
 use std::process;
 use std::sync::Arc;
 
-use guest_protocol::wire::{Fault, Reply};
+use guest_protocol::wire::{Fault, PATH, Reply};
 use guest_protocol::{Command, WindowSize};
 use rustix::fs::{Gid, Uid};
 use rustix::io::Errno;
@@ -18,8 +18,6 @@ use rustix::pty::OpenptFlags;
 use crate::account::Account;
 use crate::boot::WORKLOAD;
 use crate::{Doing, children, sys};
-
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// The agent's ends of a command's standard streams. None of them blocks.
 pub struct Streams {
@@ -77,7 +75,8 @@ fn prepare(request: &Command, account: Account) -> io::Result<(process::Command,
 
     let home = Some(Path::new(&account.home)).filter(|home| home.is_dir()).unwrap_or(Path::new("/"));
     let dir =
-        request.dir.as_ref().map_or(home.to_owned(), |dir| account.resolve(OsStr::from_bytes(dir).as_ref()));
+        request.dir.clone().or_else(|| crate::lock(&crate::settings::DEFAULT_DIR).clone().map(Vec::from));
+    let dir = dir.map_or(home.to_owned(), |dir| account.resolve(OsStr::from_bytes(&dir).as_ref()));
     std::fs::read_dir(&dir).doing(&format!("run in the folder {}", dir.display()))?;
 
     let (theirs, ours) = request.terminal.map_or_else(pipes, terminal)?;

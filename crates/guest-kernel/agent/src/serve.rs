@@ -63,7 +63,12 @@ fn answer(host: File) -> io::Result<()> {
                 // After a failed write, the rest of its data is still on its way.
                 return wire::send(&host, &reply.unwrap_or_else(|refusal| *refusal));
             }
-            Ok(Request::Setup(settings)) => settings.into_iter().try_for_each(settings::apply).map(done),
+            Ok(Request::Unpack { owner }) => {
+                let reply = Account::find(owner.as_deref())
+                    .map(|account| files::unpack(&host, &account).map_or_else(refusal, done));
+                return wire::send(&host, &reply.unwrap_or_else(|refusal| *refusal));
+            }
+            Ok(Request::Setup(settings)) => settings::apply_all(settings).map(done),
             Ok(Request::Signal { pid, signal }) => children::signal(pid, signal).map(done),
             Ok(Request::Resize { pid, size }) => children::resize(pid, size).map(done),
             Ok(Request::Input { pid, bytes }) => jobs::find(pid).and_then(|job| job.feed(&bytes)).map(done),

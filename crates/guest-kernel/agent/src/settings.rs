@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use guest_protocol::wire::Setting;
+use guest_protocol::wire::{ENV_FILE, Setting};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::time::ClockId;
 
@@ -21,7 +21,22 @@ const FREEZE_PATIENCE: Duration = Duration::from_secs(2);
 /// The variables that every command gets.
 pub static ENV: Mutex<BTreeMap<String, String>> = Mutex::new(BTreeMap::new());
 
-pub fn apply(setting: Setting) -> io::Result<()> {
+pub static DEFAULT_USER: Mutex<Option<String>> = Mutex::new(None);
+pub static DEFAULT_DIR: Mutex<Option<String>> = Mutex::new(None);
+
+pub fn apply_all(settings: Vec<Setting>) -> io::Result<()> {
+    let has_variables = settings.iter().any(|setting| matches!(setting, Setting::Env { .. }));
+    settings.into_iter().try_for_each(apply)?;
+    if has_variables && Path::new(ENV_FILE).exists() {
+        // Renamed into place, so that no reader sees a part.
+        let (variables, draft) = (lock(&ENV), format!("{ENV_FILE}.new"));
+        let text: String = variables.iter().map(|(name, value)| format!("{name}={value}\0")).collect();
+        fs::write(&draft, text).and_then(|()| fs::rename(&draft, ENV_FILE)).doing("publish the variables")?;
+    }
+    Ok(())
+}
+
+fn apply(setting: Setting) -> io::Result<()> {
     match setting {
         Setting::Hostname(name) => rustix::system::sethostname(name.as_bytes()).doing("set the hostname"),
         Setting::Network { address, prefix, gateway } => network::configure(address, prefix, gateway),
@@ -38,6 +53,14 @@ pub fn apply(setting: Setting) -> io::Result<()> {
         Setting::Env { name, value } => {
             lock(&ENV).insert(name, value);
             Ok(())
+        }
+        Setting::Defaults { user, dir } => {
+            (*lock(&DEFAULT_USER), *lock(&DEFAULT_DIR)) = (user, dir);
+            Ok(())
+        }
+        Setting::Settle => {
+            fs::write(format!("{WORKLOAD}/cgroup.kill"), "1").and_then(|()| await_event(b"populated 0\n"))?;
+            rustix::fs::syncfs(File::open("/")?).doing("write the files to the disk")
         }
     }
 }
@@ -58,11 +81,15 @@ fn freeze(frozen: bool) -> io::Result<()> {
         written if !frozen => return written,
         written => written?,
     }
+    await_event(b"frozen 1\n")
+}
+
+fn await_event(line: &[u8]) -> io::Result<()> {
     let (events, start) = (File::open(format!("{WORKLOAD}/cgroup.events"))?, Instant::now());
     while let Some(left) = FREEZE_PATIENCE.checked_sub(start.elapsed()) {
         let mut text = [0; 64];
         let length = events.read_at(&mut text, 0)?;
-        if text[..length].ends_with(b"frozen 1\n") {
+        if text[..length].windows(line.len()).any(|found| found == line) {
             break;
         }
         rustix::event::poll(

@@ -148,6 +148,16 @@ impl Setup {
         self.with(Setting::Env { name: name.into(), value: value.into() })
     }
 
+    #[doc(hidden)]
+    pub fn defaults(self, user: Option<String>, dir: Option<String>) -> Self {
+        self.with(Setting::Defaults { user, dir })
+    }
+
+    #[doc(hidden)]
+    pub fn settle(self) -> Self {
+        self.with(Setting::Settle)
+    }
+
     /// Makes the changes. The stream can then carry another request.
     pub fn apply(self, stream: &UnixStream) -> Result<(), Error> {
         ask(stream, &Request::Setup(self.0))

@@ -61,3 +61,23 @@ pub enum Change {
     Rename,
     Chmod,
 }
+
+/// One file of an [`Unpack`](crate::wire::Request::Unpack).
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Item {
+    pub path: Vec<u8>,
+    pub mode: u32,
+    /// Since 1970.
+    pub modified: Duration,
+    pub body: Body,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Body {
+    /// One that exists stays as it is.
+    Dir,
+    /// Its bytes follow, in `Stdin` frames up to an empty one.
+    File,
+    Symlink(Vec<u8>),
+    HardLink(Vec<u8>),
+}

@@ -14,6 +14,11 @@ use serde::{Deserialize, Serialize};
 use crate::files::{Change, Entry, FileOp};
 use crate::{Command, Status, WindowSize};
 
+/// Every command's, unless it is given another.
+pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// If this file exists, the agent keeps every command's variables in it, each as `NAME=VALUE` and a NUL.
+pub const ENV_FILE: &str = "/dev/sandboxd.env";
+
 const VERSION: u8 = 1;
 pub const HEADER: usize = 6;
 /// The largest payload: twice what Linux takes as arguments and environment by default.
@@ -70,6 +75,10 @@ pub enum Request {
         port: u16,
     },
     Usage,
+    /// Followed by `Option<Item>`s up to a `None`, and answered once. New files belong to `owner`.
+    Unpack {
+        owner: Option<String>,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -96,6 +105,13 @@ pub enum Setting {
         name: String,
         value: String,
     },
+    /// For requests that name none.
+    Defaults {
+        user: Option<String>,
+        dir: Option<String>,
+    },
+    /// Kills every command, and writes all files to the disk.
+    Settle,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -192,6 +208,23 @@ pub fn read_frame(mut stream: impl Read) -> io::Result<(Kind, Vec<u8>)> {
 
 pub fn send(stream: impl Write, message: &impl Serialize) -> io::Result<()> {
     write_frame(stream, Kind::Message, &postcard::to_stdvec(message).map_err(io::Error::other)?)
+}
+
+/// Sends all that `source` has in `Stdin` frames, and the empty one that ends them.
+pub fn send_input(mut stream: impl Write, mut source: impl Read) -> io::Result<()> {
+    let mut buffer = vec![0; CHUNK];
+    loop {
+        let length = source.read(&mut buffer)?;
+        write_frame(&mut stream, Kind::Stdin, &buffer[..length])?;
+        if length == 0 {
+            return Ok(());
+        }
+    }
+}
+
+/// Whether a write failed because the peer has gone.
+pub fn is_hang_up(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset)
 }
 
 pub fn receive<T: DeserializeOwned>(stream: impl Read) -> io::Result<T> {

@@ -21,7 +21,7 @@ use time::format_description::well_known::Rfc3339;
 use crate::daemon::{Key, Kind, Refusal, Result, unsupported};
 
 const MAX_BODY: usize = 4 << 20;
-const BODY_PATIENCE: Duration = Duration::from_secs(120);
+pub(super) const BODY_PATIENCE: Duration = Duration::from_secs(120);
 const DEFAULT_PAGE: usize = 100;
 const MAX_PAGE: usize = 1000;
 
@@ -148,7 +148,7 @@ impl IntoResponse for Refusal {
     }
 }
 
-pub(super) fn timestamp(milliseconds: i64) -> String {
+pub(crate) fn timestamp(milliseconds: i64) -> String {
     let time = OffsetDateTime::from_unix_timestamp_nanos(i128::from(milliseconds) * 1_000_000);
     time.unwrap_or(OffsetDateTime::UNIX_EPOCH).format(&Rfc3339).unwrap_or_default()
 }

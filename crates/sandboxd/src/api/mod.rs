@@ -2,6 +2,7 @@
 //! sandbox's guest API, and its ports.
 
 mod accounts;
+mod builds;
 mod exchange;
 mod guest;
 mod host;
@@ -13,6 +14,7 @@ mod routes;
 mod sandboxes;
 mod secrets;
 mod snapshots;
+mod templates;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -22,6 +24,7 @@ use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
 use tower_service::Service;
 
+pub(crate) use self::exchange::timestamp;
 use self::exchange::{header, same_token};
 pub(crate) use self::listener::{listen, tls_acceptor};
 use crate::daemon::{Daemon, Kind};
@@ -29,10 +32,14 @@ use crate::{lock, random};
 
 /// Where E2B's SDKs expect the guest API.
 const GUEST_API_PORT: u16 = 49983;
+/// Where they expect the code interpreter.
+pub(crate) const INTERPRETER_PORT: u16 = 49999;
 
 /// What every handler can reach.
 pub(crate) struct Api {
     daemon: Arc<Daemon>,
+    /// Whether it is served over TLS.
+    secure: bool,
     watchers: guest::Watchers,
     /// By status.
     responses: Mutex<BTreeMap<u16, u64>>,
@@ -47,13 +54,18 @@ pub(crate) struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub(crate) fn new(daemon: Arc<Daemon>) -> Self {
-        let api = Arc::new(Api { daemon, watchers: guest::Watchers::default(), responses: Mutex::default() });
+    pub(crate) fn new(daemon: Arc<Daemon>, secure: bool) -> Self {
+        let api = Arc::new(Api {
+            daemon,
+            secure,
+            watchers: guest::Watchers::default(),
+            responses: Mutex::default(),
+        });
         Self { control: routes::router(&api), api }
     }
 
     async fn answer(mut self, request: Request) -> Response {
-        // The query is left out, as it may hold a signature.
+        // The log leaves out the query, which may hold a signature, and an upload's token.
         let (method, path) = (request.method().clone(), request.uri().path().to_owned());
         let response = match addressee(&request).or_else(|| self.by_token(&request)) {
             // Older SDKs send a sandbox's headers to the control plane too.
@@ -70,6 +82,7 @@ impl Dispatcher {
         };
         let status = response.status().as_u16();
         *lock(&self.api.responses).entry(status).or_default() += 1;
+        let path = if path.starts_with("/uploads/") { "/uploads/" } else { &path };
         tracing::debug!(%method, path, status, "request");
         response
     }

@@ -23,6 +23,14 @@ pub(super) async fn forward(api: &Api, id: &str, port: u16, mut request: Request
     let given = header(request.headers(), TRAFFIC_TOKEN).unwrap_or_default();
     let admitted = record.ingress.token.as_ref().is_none_or(|token| same_token(given, token));
     Kind::Forbidden.unless(admitted, || "this sandbox's ports need its E2B-Traffic-Access-Token".into())?;
+    // The SDKs send no token for contexts, which run no code.
+    let is_harmless = ["/contexts", "/health"].iter().any(|start| request.uri().path().starts_with(start));
+    let runs_code = port == super::INTERPRETER_PORT && !is_harmless;
+    let has_token =
+        same_token(header(request.headers(), "x-access-token").unwrap_or_default(), &record.access_token);
+    Kind::Unauthenticated.unless(has_token || !runs_code, || {
+        "the code interpreter's port needs the sandbox's X-Access-Token".into()
+    })?;
     OURS.iter().for_each(|name| drop(request.headers_mut().remove(*name)));
     // An API key is dropped only if it is one of ours, as the guest's server may have keys of its own.
     if header(request.headers(), "x-api-key").is_some_and(|key| api.daemon.authenticate(key).is_ok()) {

@@ -14,16 +14,13 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Value, json};
 
 use super::exchange::{Json, Paging, Problem, header};
-use super::{Api, accounts, host, lifecycle, network, sandboxes, secrets, snapshots};
+use super::{Api, accounts, builds, host, lifecycle, network, sandboxes, secrets, snapshots, templates};
 use crate::daemon::{Kind, Result, unsupported};
 
 /// Parts of E2B's API that we lack, by how their paths begin.
-const ABSENT: [(&str, &str); 7] = [
+const ABSENT: [(&str, &str); 4] = [
     ("/volumes", "volumes"),
     ("/volumecontent", "volumes"),
-    ("/templates", "template builds and tags"),
-    ("/v2/templates", "template builds and tags"),
-    ("/v3/templates", "template builds and tags"),
     ("/events", "events and webhooks"),
     ("/unstable", "E2B's unstable routes"),
 ];
@@ -150,7 +147,30 @@ fn all() -> Vec<Route> {
             .query::<snapshots::Filter>()
             .query::<Paging>()
             .gives::<Vec<snapshots::Info>>(200),
-        route("DELETE /templates/{id}", "Remove a snapshot", snapshots::remove),
+        route("POST /v3/templates", "Ask for a template's build", builds::request)
+            .takes::<builds::Request>()
+            .gives::<Value>(202),
+        route("GET /templates/{id}/files/{hash}", "Where to put a COPY's files", builds::expect_upload)
+            .gives::<builds::Upload>(201),
+        route("PUT /uploads/{token}", "Put them there", builds::upload).only(Anyone).status(200),
+        route("POST /v2/templates/{id}/builds/{build}", "Start the build", builds::start)
+            .takes::<builds::Start>()
+            .status(202),
+        route("GET /templates/{id}/builds/{build}/status", "Its state and its log", builds::status)
+            .query::<builds::Offset>()
+            .gives::<Value>(200),
+        route("GET /v2/templates", "List templates", templates::list)
+            .query::<Paging>()
+            .gives::<Vec<Value>>(200),
+        route("GET /v2/templates/{id}", "Describe a template", templates::info).gives::<Value>(200),
+        route("GET /templates/aliases/{id}", "Whether a template exists", templates::alias)
+            .gives::<Value>(200),
+        route("GET /templates/{id}/tags", "List its tags", templates::tags).gives::<Vec<Value>>(200),
+        route("POST /templates/tags", "Give a build more tags", templates::tag)
+            .takes::<templates::Tags>()
+            .gives::<Value>(201),
+        route("DELETE /templates/tags", "Remove tags", templates::untag).takes::<templates::Tags>(),
+        route("DELETE /templates/{id}", "Remove a template or a snapshot", templates::remove),
         route("POST /secrets", "Store a secret", secrets::create)
             .takes::<secrets::Create>()
             .gives::<secrets::Info>(201),
@@ -223,8 +243,10 @@ fn openapi() -> Value {
     let (mut generator, mut paths) = (SchemaSettings::openapi3().into_generator(), json!({}));
     let content = |schema: Schema| json!({ "application/json": { "schema": schema } });
     for Route { method, path, summary, callers, queries, body, answer: (status, answer), .. } in all() {
-        let id = json!({ "name": "id", "in": "path", "required": true, "schema": { "type": "string" } });
-        let mut parameters = Vec::from_iter(path.contains("{id}").then_some(id));
+        let names = path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
+        let in_path =
+            |name| json!({ "name": name, "in": "path", "required": true, "schema": { "type": "string" } });
+        let mut parameters = Vec::from_iter(names.map(in_path));
         for query in queries.into_iter().map(|describe| describe(&mut generator)) {
             let fields = query.get("properties").and_then(Value::as_object).into_iter().flatten();
             let kind = |schema: &Value| schema["type"].get(0).unwrap_or(&schema["type"]).clone();

@@ -14,13 +14,13 @@ use super::network::Network;
 use crate::daemon::{Kind, NewSandbox, Result, SandboxRecord, State};
 
 /// The version of E2B's guest daemon that we behave as. The SDKs choose features by it.
-const ENVD_VERSION: &str = "0.6.13";
+pub(super) const ENVD_VERSION: &str = "0.6.13";
 pub(super) const DEFAULT_TIMEOUT: u32 = 300;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Create {
-    /// `base`, or a snapshot's id or name.
+    /// A template's name, or a snapshot's id or name.
     #[serde(rename = "templateID")]
     template: Option<String>,
     /// Seconds until it is killed, or suspended if `autoPause`: 300 by default.

@@ -7,8 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::exchange::{Caller, Json, Paging, Query, Rest, only, timestamp};
-use super::lifecycle::act;
-use crate::daemon::{Daemon, Result, SnapshotRecord, unsupported};
+use crate::daemon::{Result, SnapshotRecord};
 
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct Take {
@@ -70,12 +69,4 @@ pub(super) async fn list(
             && filter.name.as_ref().is_none_or(|name| record.is_called(name))
     });
     paging.page(found, |record| (record.created, &record.id), describe)
-}
-
-pub(super) async fn remove(app: super::App, caller: Caller, id: Path<String>) -> Result<StatusCode> {
-    // Another of E2B's routes has this one's shape.
-    if id.0 == "tags" {
-        return Err(unsupported("template builds and tags"));
-    }
-    act(app, caller, id, Daemon::remove_snapshot).await
 }

@@ -4,6 +4,9 @@ use emulator::{Host, Kvm};
 
 use super::{Failure, Progress, say};
 
+/// What the emulated host needs beside the guest's memory.
+const HOST_MEMORY_MIB: u32 = 1024;
+
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub(super) enum Accel {
     /// KVM if it works here, else the emulated host
@@ -45,10 +48,19 @@ fn choose(accel: Accel, kvm: Kvm) -> Result<Choice, String> {
     }
 }
 
+pub(super) fn is_emulated() -> bool {
+    std::env::var_os("SANDBOXD_EMULATED").is_some()
+}
+
+/// With room for one such guest.
+pub(super) fn for_guest(host: Host, options: &crate::Options) -> Host {
+    host.memory_mib(options.memory_mib + HOST_MEMORY_MIB)
+}
+
 /// The emulated host, ready to run this program again, or `None` to go on here.
 pub(super) fn emulated_host(accel: Accel) -> Result<Option<Host>, Failure> {
-    let inside = std::env::var_os("SANDBOXD_EMULATED").is_some();
-    let Choice::Emulate { because } = choose(if inside { Accel::Kvm } else { accel }, emulator::probe_kvm())?
+    let Choice::Emulate { because } =
+        choose(if is_emulated() { Accel::Kvm } else { accel }, emulator::probe_kvm())?
     else {
         return Ok(None);
     };

@@ -7,7 +7,7 @@ use emulator::Kvm;
 
 use super::run::Strength;
 use super::{Failure, accel};
-use crate::template::base;
+use crate::template::builtin;
 use crate::{Cache, Protection};
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -42,7 +42,7 @@ pub(super) fn examine() -> Result<u8, Failure> {
     findings.push(process_jail());
     for (what, path, packages) in [
         ("Kernel", guest_kernel::kernel_path(cache.dir()), guest_kernel::missing_packages()),
-        ("Template", base::path(&cache), base::missing_packages()),
+        ("Template", builtin::BASE.path(&cache), builtin::BASE.missing_packages()),
     ] {
         findings.push(if path.exists() {
             (Verdict::Good, what, path.display().to_string())

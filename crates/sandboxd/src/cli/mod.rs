@@ -3,12 +3,14 @@
 mod accel;
 mod config;
 mod doctor;
+mod output;
 mod policy;
 mod progress;
 mod remote;
 mod run;
 mod serve;
 mod session;
+mod template;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -43,6 +45,11 @@ enum Action {
     Serve(Box<serve::Arguments>),
     #[command(flatten)]
     Remote(remote::Action),
+    /// Build, list and remove this machine's templates
+    #[command(subcommand)]
+    Template(template::Action),
+    /// Give an agent sandboxes, as an MCP server on stdio; the options are for its main sandbox
+    Mcp(Box<remote::mcp::Arguments>),
     /// Print a shell's completions
     Completions { shell: clap_complete::Shell },
     /// Work with egress policies
@@ -107,6 +114,8 @@ fn perform(Cli { action, json }: Cli) -> Result<u8, Failure> {
             Ok(std::io::stdout().write_all(&script).map(|()| 0)?)
         }
         Action::Run(arguments) => run::run(&arguments),
+        Action::Template(action) => template::perform(action, &output::Printer { json }),
+        Action::Mcp(arguments) => remote::mcp::serve(&arguments),
         Action::Policy(action) => policy::perform(action),
         Action::Doctor => doctor::examine(),
         Action::Prepare { template } => {

@@ -12,10 +12,9 @@ use egressd::flags::{AccessFlags, OperatorFlags};
 
 use super::accel::{self, Accel};
 use super::{Failure, Progress, say, session};
+use crate::template::Spec;
 use crate::{Command, Error, Isolation, Options, Sandbox, lock, text};
 
-/// What the emulated host needs beside the guest's memory.
-const HOST_MEMORY_MIB: u32 = 1024;
 const MAX_DENIALS_TOLD: usize = 20;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -27,6 +26,11 @@ pub(super) enum Strength {
 }
 
 impl Strength {
+    /// A secret never shares an address space with a device model, unless that is asked for.
+    pub(super) fn fit_for(access: &egressd::Access) -> Self {
+        if access.secrets.is_empty() { Self::Thread } else { Self::Process }
+    }
+
     pub(super) fn isolation(self) -> Result<Isolation, Error> {
         // This path outlives an upgrade of the program's file.
         if self == Self::Process { Isolation::process("/proc/self/exe") } else { Ok(Isolation::thread()) }
@@ -38,12 +42,17 @@ pub(super) struct Arguments {
     /// A template's name, or the path of an ext4 image
     #[arg(long, default_value = "base", value_name = "T")]
     template: String,
-    /// Virtual CPUs, from 1 to 32
-    #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=32))]
-    cpus: u32,
-    /// Memory, from 64 to 262144
-    #[arg(long, default_value_t = 512, value_name = "MIB", value_parser = clap::value_parser!(u32).range(64..=262_144))]
-    memory: u32,
+    /// A container image: a name in a registry, oci:DIR[:TAG], or a `docker save` archive
+    #[arg(long, value_name = "REF", conflicts_with = "template")]
+    image: Option<String>,
+    /// Ask the registry, even for an image that has been pulled before
+    #[arg(long, requires = "image")]
+    pull: bool,
+    /// Run this in place of the image's ENTRYPOINT; '' means none
+    #[arg(long, value_name = "PROGRAM")]
+    entrypoint: Option<OsString>,
+    #[command(flatten)]
+    sizes: SizeFlags,
     /// How much it may add to the template's disk, from 16 to 61440
     #[arg(long, default_value_t = 10_240, value_name = "MIB")]
     disk: u32,
@@ -61,13 +70,43 @@ pub(super) struct Arguments {
     /// What runs the sandbox
     #[arg(long, env = "SANDBOXD_ACCEL", default_value = "auto", ignore_case = true)]
     accel: Accel,
-    /// The program and its arguments; no shell reads them
-    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    /// The program and its arguments; no shell reads them [default: the image's CMD]
+    #[arg(trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
     #[command(flatten)]
     access: AccessFlags,
     #[command(flatten)]
     operator: OperatorFlags,
+}
+
+#[derive(clap::Args)]
+pub(super) struct SizeFlags {
+    /// Virtual CPUs, from 1 to 32 [default: the template's, or 1]
+    #[arg(long, value_name = "N")]
+    pub cpus: Option<u32>,
+    /// Memory, from 64 to 262144 [default: the template's, or 512]
+    #[arg(long, value_name = "MIB")]
+    pub memory: Option<u32>,
+}
+
+impl SizeFlags {
+    pub(super) fn of(&self, spec: &Spec) -> Result<Options, Error> {
+        let options = spec.sized(Options::new(), self.cpus, self.memory);
+        options.check().map(|()| options)
+    }
+}
+
+impl Arguments {
+    /// As Docker has it.
+    fn argv(&self, spec: &Spec) -> Result<Vec<OsString>, Failure> {
+        let own = |words: &[String]| Vec::from_iter(words.iter().map(OsString::from));
+        let (mut argv, cmd) = match &self.entrypoint {
+            Some(program) => (Vec::from_iter(Some(program.clone()).filter(|it| !it.is_empty())), Vec::new()),
+            None => (own(&spec.entrypoint), own(&spec.cmd)),
+        };
+        argv.extend(if self.command.is_empty() { cmd } else { self.command.clone() });
+        if argv.is_empty() { Err("name a CMD to run, after --".into()) } else { Ok(argv) }
+    }
 }
 
 fn seconds(text: &str) -> Result<Duration, String> {
@@ -131,7 +170,7 @@ impl CommandFlags {
 }
 
 /// Most programs can say only that a name was not found, so we say which rule is missing.
-fn denial_reporter() -> impl Fn(&AuditRecord) + Send + Sync {
+pub(super) fn denial_reporter() -> impl Fn(&AuditRecord) + Send + Sync {
     let told = Mutex::new(BTreeSet::new());
     move |record| {
         let mut told = lock(&told);
@@ -142,23 +181,26 @@ fn denial_reporter() -> impl Fn(&AuditRecord) + Send + Sync {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<u8, Failure> {
-    let options = Options::new().cpus(arguments.cpus).memory_mib(arguments.memory).disk_mib(arguments.disk);
-    options.check()?;
+    // Before anything slow.
+    arguments.sizes.of(&Spec::default())?.disk_mib(arguments.disk).check()?;
     let access = arguments.access.access()?;
     let secrets: Vec<_> = access.secrets.iter().map(egressd::Secret::name).collect();
-    let command =
-        arguments.flags.apply(Command::default().args(&arguments.command), arguments.tty, &secrets)?;
+    let command = arguments.flags.apply(Command::default(), arguments.tty, &secrets)?;
     let host = accel::emulated_host(arguments.accel)?;
     let progress = Progress::new();
     // Built out here, since the emulated host has no network.
-    let template = progress.cache().template(&arguments.template)?;
+    let template = match &arguments.image {
+        Some(image) => progress.cache().pull(image, arguments.pull && !accel::is_emulated())?,
+        None => progress.cache().template(&arguments.template)?,
+    };
+    let command = command.args(arguments.argv(template.spec())?);
+    let options = arguments.sizes.of(template.spec())?.disk_mib(arguments.disk);
     if let Some(host) = host {
         drop(progress);
         let on_terminal = arguments.tty && std::io::stdin().is_terminal();
-        return accel::run_again(&host.memory_mib(arguments.memory + HOST_MEMORY_MIB).terminal(on_terminal));
+        return accel::run_again(&accel::for_guest(host, &options).terminal(on_terminal));
     }
-    let strength = if access.secrets.is_empty() { Strength::Thread } else { Strength::Process };
-    let isolation = arguments.isolation.unwrap_or(strength).isolation()?;
+    let isolation = arguments.isolation.unwrap_or(Strength::fit_for(&access)).isolation()?;
     let gateway = progress.cache().gateway(arguments.operator.settings(denial_reporter(), say)?)?;
     let options = options.access(access).gateway(gateway);
     let sandbox = Sandbox::create(&template, &options.cold(arguments.cold).isolation(isolation))?;

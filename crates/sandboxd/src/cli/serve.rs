@@ -17,7 +17,8 @@ use super::run::Strength;
 use super::{Failure, Progress};
 use crate::daemon::{self, AuditTrails, Daemon};
 use crate::error::Doing;
-use crate::{Options, Sandbox, api};
+use crate::template::builtin::{BASE, Builtin};
+use crate::{Options, api};
 
 pub(super) const DEFAULT_ADDRESS: &str = "127.0.0.1:7070";
 /// Where the daemon leaves its address for the local CLI.
@@ -59,6 +60,15 @@ pub(super) struct Arguments {
     /// What a sandbox with no policy may reach
     #[arg(long, default_value = "none", ignore_case = true)]
     default_egress: DefaultEgress,
+    /// What template builds may reach besides, such as example.com or public
+    #[arg(long, value_name = "RULE")]
+    build_allow: Vec<egressd::Rule>,
+    /// Have this template ready before serving, as base is
+    #[arg(long, value_name = "T")]
+    prepare: Vec<String>,
+    /// For `sandboxd mcp`
+    #[arg(long, hide = true)]
+    end_with_parent: bool,
     /// The vCPUs of a sandbox that asks for none
     #[arg(long, default_value_t = 1, value_name = "N")]
     default_cpus: u32,
@@ -107,9 +117,16 @@ fn claim(dir: &Path) -> Result<File, Failure> {
 }
 
 pub(super) fn serve(arguments: Arguments) -> Result<u8, Failure> {
+    if arguments.end_with_parent && !accel::is_emulated() {
+        rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+    }
     let dir = std::path::absolute(arguments.data_dir.clone().unwrap_or_else(default_data_dir))?;
     let (host, _lock) = (accel::emulated_host(arguments.accel)?, claim(&dir)?);
-    let base = Progress::new().cache().template("base")?.with_snapshots_in(dir.join("templates"));
+    // A host that cannot run a sandbox should fail now, and the first caller should not wait for a boot.
+    let wanted = Vec::from_iter([BASE.name].into_iter().chain(arguments.prepare.iter().map(String::as_str)));
+    for builtin in wanted.iter().filter_map(|name| Builtin::called(name)) {
+        Progress::new().cache().template(builtin.name)?;
+    }
     if let Some(host) = host {
         let port = arguments.listen.port();
         if arguments.listen != SocketAddr::from(([127, 0, 0, 1], port)) || port == 0 {
@@ -150,6 +167,7 @@ pub(super) fn serve(arguments: Arguments) -> Result<u8, Failure> {
     let settings = daemon::Settings {
         public_by_default: arguments.default_egress == DefaultEgress::Public,
         default_sizes,
+        build_rules: arguments.build_allow.clone(),
         max_memory_mib: arguments.max_memory,
         reserve_memory_mib: arguments.reserve_memory,
         reserve_disk_mib: arguments.reserve_disk,
@@ -159,26 +177,21 @@ pub(super) fn serve(arguments: Arguments) -> Result<u8, Failure> {
     let runtime = tokio::runtime::Runtime::new()?;
     let _context = runtime.enter();
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    // A host that cannot run a sandbox should fail now, and the first caller should not wait for a boot.
-    drop(Sandbox::create(&base, &options)?);
-    let daemon = Daemon::start(dir.clone(), settings, base, options, audit)?;
+    let daemon = Daemon::start(dir.clone(), settings, &wanted, options, audit)?;
     let local = if address.ip().is_unspecified() {
         format!("localhost:{}", address.port())
     } else {
         address.to_string()
     };
     let url = format!("{}://{local}", if tls.is_some() { "https" } else { "http" });
-    daemon::write_private(&dir.join(URL_FILE), format!("{url}\n").as_bytes())?;
+    crate::cache::write_private(&dir.join(URL_FILE), format!("{url}\n").as_bytes())?;
     if tls.is_none() && !address.ip().is_loopback() {
         tracing::warn!("keys and secrets will cross the network in the clear; give --tls-cert and --tls-key");
     }
     tracing::info!(url, data = %dir.display(), "serving");
     listener.set_nonblocking(true)?;
-    let serving = api::listen(
-        tokio::net::TcpListener::from_std(listener)?,
-        tls,
-        api::Dispatcher::new(Arc::clone(&daemon)),
-    );
+    let dispatcher = api::Dispatcher::new(Arc::clone(&daemon), tls.is_some());
+    let serving = api::listen(tokio::net::TcpListener::from_std(listener)?, tls, dispatcher);
     let serving = runtime.spawn(serving);
     runtime.block_on(async {
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }

@@ -6,13 +6,14 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::refusal::{Kind, Result};
-use super::store::{Record, Survive, write_private};
+use super::store::{Record, Survive};
 use super::{Daemon, check_name, now};
+use crate::cache::write_private;
 use crate::random;
 
 /// Where the first start leaves its key for the local CLI.
 pub(crate) const KEY_FILE: &str = "api-key";
-const FIRST_TENANT: &str = "default";
+pub(super) const FIRST_TENANT: &str = "default";
 const FROM_ENVIRONMENT: &str = "environment";
 const LEAST_KEY_LENGTH: usize = 8;
 const MAX_KEYS: usize = 10_000;

@@ -5,10 +5,31 @@ use std::sync::atomic::Ordering;
 use super::refusal::{Kind, Result};
 use super::{Daemon, SandboxRecord, State};
 use crate::error::Doing;
-use crate::lock;
+use crate::{Options, lock};
 
 /// What a sandbox is assumed to need at once. Guests get their memory only as they touch it.
 const FIRST_MIB: u64 = 32;
+
+/// What a sandbox or a build holds.
+#[derive(Clone)]
+pub(super) struct Claim {
+    tenant: String,
+    cpus: u64,
+    memory_mib: u64,
+    /// A stop does not wait for a build.
+    pub is_build: bool,
+}
+
+impl Claim {
+    pub(super) fn of_build(tenant: &str, options: &Options) -> Self {
+        Self {
+            tenant: tenant.into(),
+            cpus: options.cpus.into(),
+            memory_mib: options.memory_mib.into(),
+            is_build: true,
+        }
+    }
+}
 
 /// Counts a sandbox against the limits while it starts.
 pub(super) struct Ticket<'a> {
@@ -28,23 +49,31 @@ fn available_memory_mib() -> Option<u64> {
 }
 
 impl Daemon {
-    pub(super) fn admit(&self, new: &SandboxRecord) -> Result<Ticket<'_>> {
+    pub(super) fn admit(&self, record: &SandboxRecord) -> Result<Ticket<'_>> {
+        let (cpus, memory_mib) = (record.cpus.into(), record.memory_mib.into());
+        self.admit_claim(
+            &record.id,
+            Claim { tenant: record.tenant.clone(), cpus, memory_mib, is_build: false },
+        )
+    }
+
+    pub(super) fn admit_claim(&self, id: &str, new: Claim) -> Result<Ticket<'_>> {
         let mut starting = lock(&self.starting);
         Kind::Capacity.unless(!self.stopping.load(Ordering::SeqCst), || "the daemon is stopping".into())?;
-        let stored = self.sandboxes.filter(|other| other.id != new.id && other.state != State::Lost);
-        let stored = stored
-            .iter()
-            .filter(|other| !starting.contains_key(&other.id))
-            .map(|other| (&**other, other.in_memory()));
         let (mut tenants, mut committed) = ([0; 3], 0);
-        for (record, in_memory) in stored.chain(starting.values().chain([new]).map(|record| (record, true))) {
-            let [cpus, memory] =
-                [record.cpus, record.memory_mib].map(|size| u64::from(size) * u64::from(in_memory));
-            committed += memory;
-            if record.tenant == new.tenant {
-                tenants = [tenants[0] + 1, tenants[1] + cpus, tenants[2] + memory];
+        let mut count = |tenant: &str, cpus: u64, memory_mib: u64| {
+            committed += memory_mib;
+            if tenant == new.tenant {
+                tenants = [tenants[0] + 1, tenants[1] + cpus, tenants[2] + memory_mib];
             }
-        }
+        };
+        starting.values().chain([&new]).for_each(|claim| count(&claim.tenant, claim.cpus, claim.memory_mib));
+        self.sandboxes.each(|other| {
+            if other.id != id && other.state != State::Lost && !starting.contains_key(&other.id) {
+                let held = |size: u32| u64::from(size) * u64::from(other.in_memory());
+                count(&other.tenant, held(other.cpus), held(other.memory_mib));
+            }
+        });
         let quotas = self.quotas(&new.tenant);
         let limits =
             [(quotas.sandboxes, "sandboxes"), (quotas.cpus, "vCPUs"), (quotas.memory_mib, "MiB of memory")];
@@ -59,12 +88,12 @@ impl Daemon {
         Kind::Capacity
             .unless(free >= needed, || format!("this host is short of memory: {free} MiB is free"))?;
         self.check_disk()?;
-        starting.insert(new.id.clone(), new.clone());
-        Ok(Ticket { daemon: self, id: new.id.clone() })
+        starting.insert(id.into(), new);
+        Ok(Ticket { daemon: self, id: id.into() })
     }
 
     /// The reserve is left for the running sandboxes' writes and suspends.
-    pub(super) fn check_disk(&self) -> Result<()> {
+    pub(crate) fn check_disk(&self) -> Result<()> {
         let disk = rustix::fs::statvfs(&self.dir).on("measure", &self.dir)?;
         let free = disk.f_bavail.saturating_mul(disk.f_frsize) >> 20;
         Kind::Capacity.unless(free >= self.settings.reserve_disk_mib, || {

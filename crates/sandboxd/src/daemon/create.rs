@@ -7,10 +7,11 @@ use std::sync::atomic::Ordering;
 use super::record::{Ingress, Live};
 use super::refusal::{Kind, Result};
 use super::store::Survive;
+use super::templates::Source;
 use super::{Daemon, Egress, SandboxRecord, State, after, check_labels, now};
-use crate::{Options, Sandbox, Snapshot, lock, random};
+use crate::template::shelf::Name;
+use crate::{Options, Sandbox, Snapshot, Template, lock, random};
 
-pub(crate) const BASE: &str = "base";
 const MAX_FORKS: u32 = 100;
 
 /// What a caller asks for. A size that is left out is the operator's default, or the snapshot's.
@@ -63,19 +64,21 @@ impl Daemon {
             );
         }
         self.check_egress(tenant, &new.egress)?;
-        let is_base =
-            [BASE, "base:default"].iter().any(|base| new.template.trim().eq_ignore_ascii_case(base));
-        let source = if is_base { None } else { Some(self.snapshot_record(tenant, &new.template)?) };
-        let defaults = source.as_ref().map_or(self.settings.default_sizes, |snapshot| snapshot.sizes);
+        let source = self.source(tenant, &new.template)?;
+        let (template, defaults) = match &source {
+            Source::Template(template) => (Name::parse(&new.template)?.name, self.sizes_of(template)),
+            Source::Snapshot(snapshot) => (snapshot.id.clone(), snapshot.sizes),
+        };
         let sizes = std::array::from_fn(|index| new.sizes[index].unwrap_or(defaults[index]));
         let changed = || "a sandbox from a snapshot keeps that snapshot's sizes, and cannot boot cold".into();
-        Kind::Invalid.unless(source.is_none() || sizes == defaults && !new.cold, changed)?;
+        Kind::Invalid
+            .unless(matches!(source, Source::Template(_)) || sizes == defaults && !new.cold, changed)?;
         let [cpus, memory_mib, disk_mib] = sizes;
         Options::new().cpus(cpus).memory_mib(memory_mib).disk_mib(disk_mib).check()?;
         let record = SandboxRecord {
             id: random::id(),
             tenant: tenant.into(),
-            template: source.as_ref().map_or(BASE.into(), |snapshot| snapshot.id.clone()),
+            template,
             cpus,
             memory_mib,
             disk_mib,
@@ -98,15 +101,22 @@ impl Daemon {
             resume_as: None,
             mishap: None,
         };
-        let snapshot = source.map(|snapshot| self.open_snapshot(&snapshot)).transpose()?;
         self.launch(record, new.timeout_seconds, |options| {
             let options =
                 new.env.into_iter().fold(options, |options, (name, value)| options.env(name, value));
-            snapshot.map_or_else(
-                || Sandbox::create(&self.base, &options.clone().cold(new.cold)),
-                |snapshot| Sandbox::restore(&snapshot, &options),
-            )
+            match source {
+                Source::Template(template) => Sandbox::create(&template, &options.cold(new.cold)),
+                Source::Snapshot(record) => {
+                    Sandbox::restore(&Snapshot::open(self.snapshot_dir(&record.id))?, &options)
+                }
+            }
         })
+    }
+
+    /// Of a sandbox that asks for none.
+    pub(crate) fn sizes_of(&self, template: &Template) -> [u32; 3] {
+        let [cpus, memory_mib, disk_mib] = self.settings.default_sizes;
+        [template.spec().cpus.unwrap_or(cpus), template.spec().memory_mib.unwrap_or(memory_mib), disk_mib]
     }
 
     /// Each child succeeds or fails by itself.

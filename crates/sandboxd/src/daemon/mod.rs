@@ -2,6 +2,7 @@
 
 mod accounts;
 mod admission;
+mod builds;
 mod create;
 mod egress;
 mod lifecycle;
@@ -12,6 +13,7 @@ mod secrets;
 mod snapshots;
 mod store;
 mod supervisor;
+mod templates;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -23,6 +25,7 @@ use tokio::runtime::Handle;
 
 use self::accounts::Tenant;
 pub(crate) use self::accounts::{KEY_FILE, Key, Quotas};
+pub(crate) use self::builds::Status as BuildStatus;
 pub(crate) use self::create::NewSandbox;
 pub(crate) use self::egress::{AuditTrails, Egress, Grant};
 pub(crate) use self::lifecycle::not_found;
@@ -31,12 +34,11 @@ pub(crate) use self::record::{SandboxRecord, State};
 pub(crate) use self::refusal::{Kind, Refusal, Result, unsupported};
 pub(crate) use self::secrets::StoredSecret;
 pub(crate) use self::snapshots::SnapshotRecord;
-pub(crate) use self::store::write_private;
 use self::store::{Store, Table};
 use crate::error::Doing;
-use crate::{Options, Template};
+use crate::text::check_name;
+use crate::{Cache, Options, Sandbox, Template};
 
-const MAX_NAME: usize = 128;
 const MAX_LABEL_BYTES: usize = 1 << 20;
 
 /// The operator's choices.
@@ -44,6 +46,8 @@ pub(crate) struct Settings {
     pub public_by_default: bool,
     /// vCPUs, and MiB of memory and of disk.
     pub default_sizes: [u32; 3],
+    /// Beside the default egress.
+    pub build_rules: Vec<egressd::Rule>,
     pub max_memory_mib: Option<u64>,
     pub reserve_memory_mib: u64,
     pub reserve_disk_mib: u64,
@@ -55,7 +59,11 @@ pub(crate) struct Daemon {
     runtime: Handle,
     dir: PathBuf,
     settings: Settings,
-    base: Template,
+    /// The operator's, with its snapshots in our own folder.
+    cache: Cache,
+    /// The open ones, by their ids.
+    templates: Mutex<BTreeMap<String, Template>>,
+    builds: builds::Builds,
     /// The isolation, the gateway and the scratch folder.
     common_options: Options,
 
@@ -68,7 +76,7 @@ pub(crate) struct Daemon {
     pub creates: AtomicU64,
 
     live: Mutex<BTreeMap<String, Arc<Live>>>,
-    starting: Mutex<BTreeMap<String, SandboxRecord>>,
+    starting: Mutex<BTreeMap<String, admission::Claim>>,
     stopping: AtomicBool,
     /// Held from the check of a name or a count until its record is written.
     naming: Mutex<()>,
@@ -79,20 +87,22 @@ pub(crate) struct Daemon {
 }
 
 impl Daemon {
-    /// Opens the data folder, which the caller has locked, and resumes what was running.
+    /// Opens the data folder, which the caller has locked, readies these templates, and resumes what was running.
     pub(crate) fn start(
         dir: PathBuf,
         settings: Settings,
-        base: Template,
+        prepared: &[&str],
         common_options: Options,
         audit: Arc<AuditTrails>,
     ) -> Result<Arc<Self>> {
         let scratch = dir.join("scratch");
         std::fs::create_dir_all(&scratch).on("create", &scratch)?;
-        restart::remove_all_but(&scratch, |_| false);
+        crate::cache::remove_all_but(&scratch, |_| false);
         // The emulated host's shared files cannot be nameless.
         let emulated = std::env::var_os("SANDBOXD_EMULATED").is_some();
         let common_options = if emulated { common_options } else { common_options.scratch_dir(scratch) };
+        let mut cache = Cache::default().on_progress(|line| tracing::info!(line, "preparing a template"));
+        cache.own_snapshots = Some(dir.join("templates"));
         let store = Store::open(&dir)?;
         let (tenants, keys, secrets) = (Table::load(&store)?, Table::load(&store)?, Table::load(&store)?);
         let (snapshots, sandboxes) = (Table::load(&store)?, Table::load(&store)?);
@@ -101,7 +111,9 @@ impl Daemon {
             runtime: Handle::current(),
             dir,
             settings,
-            base,
+            cache,
+            templates: Mutex::default(),
+            builds: builds::Builds::default(),
             common_options,
             tenants,
             keys,
@@ -118,6 +130,10 @@ impl Daemon {
             collecting: RwLock::default(),
         });
         daemon.ensure_a_key(daemon.settings.api_key.as_deref())?;
+        for name in prepared {
+            let template = daemon.origin_template(accounts::FIRST_TENANT, name)?;
+            Sandbox::create(&template, &template.spec().sized(daemon.common_options.clone(), None, None))?;
+        }
         daemon.recover()?;
         Ok(daemon)
     }
@@ -140,16 +156,6 @@ pub(crate) fn now() -> i64 {
 
 pub(crate) fn after(seconds: u32) -> i64 {
     now() + i64::from(seconds) * 1000
-}
-
-/// Returns it without stray spaces.
-fn check_name<'a>(of: &str, name: &'a str) -> Result<&'a str> {
-    let name = name.trim();
-    let valid = (1..=MAX_NAME).contains(&name.len())
-        && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b));
-    Kind::Invalid
-        .unless(valid, || format!("the name of {of} is 1 to {MAX_NAME} letters, digits, '-', '_' or '.'"))?;
-    Ok(name)
 }
 
 fn check_labels(what: &str, labels: &BTreeMap<String, String>) -> Result<()> {

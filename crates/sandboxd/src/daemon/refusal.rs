@@ -53,7 +53,7 @@ impl From<Error> for Refusal {
             [Errno::NOSPC, Errno::DQUOT, Errno::NOMEM, Errno::MFILE, Errno::NFILE].map(Errno::raw_os_error);
         let kind = match &error {
             _ if code.is_some_and(|code| exhausted.contains(&code)) => Kind::Capacity,
-            Error::Invalid(_) | Error::Egress(_) => Kind::Invalid,
+            Error::Invalid(_) | Error::Image(_) | Error::Egress(_) => Kind::Invalid,
             Error::NotFound(_) => Kind::NotFound,
             Error::Incompatible(_) => Kind::Conflict,
             Error::Agent(_) | Error::Stopped { .. } => Kind::Unreachable,

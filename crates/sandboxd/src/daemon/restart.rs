@@ -1,7 +1,5 @@
 //! The daemon's own stop and start, and clearing up after a crash.
 
-use std::fs;
-use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -10,6 +8,7 @@ use super::lifecycle::WOKEN_SECONDS;
 use super::refusal::Result;
 use super::store::Survive;
 use super::{Daemon, SandboxRecord, State, now};
+use crate::cache::remove_all_but;
 use crate::lock;
 
 /// Does `work` for each on a few threads, and returns how many failed.
@@ -40,7 +39,7 @@ impl Daemon {
     /// Suspends every sandbox, to be resumed at the next start. Returns how many could not be.
     pub(crate) fn stop(&self) -> usize {
         self.stopping.store(true, Ordering::SeqCst);
-        while !lock(&self.starting).is_empty() {
+        while lock(&self.starting).values().any(|claim| !claim.is_build) {
             std::thread::sleep(Duration::from_millis(10));
         }
         in_parallel(self.sandboxes.filter(SandboxRecord::in_memory), |found| {
@@ -92,7 +91,7 @@ impl Daemon {
     pub(crate) fn collect_garbage(&self) -> Result<(usize, usize)> {
         let lost = self.sandboxes.filter(|record| record.state == State::Lost);
         let forgotten = lost.iter().filter(|record| self.kill(&record.tenant, &record.id).is_ok()).count();
-        Ok((forgotten, self.remove_strays()))
+        Ok((forgotten, self.remove_strays() + self.prune_templates()?))
     }
 
     fn remove_strays(&self) -> usize {
@@ -109,15 +108,4 @@ impl Daemon {
         }
         removed
     }
-}
-
-pub(super) fn remove_all_but(dir: &Path, keep: impl Fn(&str) -> bool) -> usize {
-    let strays = fs::read_dir(dir)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter(|entry| !keep(&entry.file_name().to_string_lossy()));
-    strays
-        .filter(|entry| fs::remove_dir_all(entry.path()).or_else(|_| fs::remove_file(entry.path())).is_ok())
-        .count()
 }

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use snapshot::Draft;
 
-use super::create::BASE;
 use super::refusal::{Kind, Result};
 use super::store::{Record, Survive};
 use super::{Daemon, check_name, now};
+use crate::template::builtin::Builtin;
 use crate::{Snapshot, lock, random};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -71,7 +71,10 @@ impl Daemon {
         name.iter()
             .flat_map(|name| name.splitn(2, ':'))
             .try_for_each(|part| check_name("a snapshot", part).map(drop))?;
-        Kind::Invalid.unless(name != Some(full_name(BASE)), || "base is the name of a template".into())?;
+        if let Some(name) = &name {
+            let is_taken = Builtin::called(name).is_some() || self.template(tenant, name)?.is_some();
+            Kind::Invalid.unless(!is_taken, || format!("{name} is the name of a template"))?;
+        }
         self.operate(tenant, id, |record, live| {
             let within_quota = || {
                 let (held, most) = (

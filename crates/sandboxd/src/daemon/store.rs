@@ -1,8 +1,7 @@
 //! The daemon's records: JSON in SQLite, with a copy in memory that all reads use.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
@@ -12,6 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::refusal::{Kind, Result};
+use crate::cache::write_private;
 use crate::error::Doing;
 use crate::{lock, random};
 
@@ -93,18 +93,6 @@ impl Store {
     }
 }
 
-/// Replaces a file, whole or not at all, with one that only this user can read.
-pub(crate) fn write_private(path: &Path, bytes: &[u8]) -> Result<()> {
-    let write = || {
-        let dir = path.parent().unwrap_or(Path::new("."));
-        let mut file = tempfile::NamedTempFile::new_in(dir)?;
-        file.write_all(bytes).and_then(|()| file.as_file().sync_all())?;
-        file.persist(path)?;
-        File::open(dir)?.sync_all()
-    };
-    Ok(write().on("write", path)?)
-}
-
 /// All the records of one kind.
 pub(crate) struct Table<T> {
     store: Arc<Store>,
@@ -131,6 +119,10 @@ impl<T: Record> Table<T> {
 
     pub(crate) fn filter(&self, wanted: impl Fn(&T) -> bool) -> Vec<Arc<T>> {
         lock(&self.rows).values().filter(|record| wanted(record)).cloned().collect()
+    }
+
+    pub(crate) fn each(&self, visit: impl FnMut(&Arc<T>)) {
+        lock(&self.rows).values().for_each(visit);
     }
 
     pub(crate) fn put(&self, record: T, survive: Survive) -> Result<Arc<T>> {
@@ -174,4 +166,36 @@ fn set_durability(connection: &Connection, survive: Survive) -> rusqlite::Result
         "synchronous",
         if survive == Survive::HostCrash { "FULL" } else { "NORMAL" },
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::daemon::accounts::Tenant;
+    use crate::daemon::{Key, SandboxRecord, SnapshotRecord, State, StoredSecret};
+
+    fn only<T: Record>(store: &Arc<Store>, wanted: fn(&T) -> bool) {
+        assert_eq!(Table::<T>::load(store).unwrap().filter(wanted).len(), 1, "{}", T::KIND);
+    }
+
+    #[test]
+    fn a_database_of_format_1_opens_whole_and_a_newer_one_is_refused() {
+        let dir = tempfile::tempdir().unwrap();
+        for file in
+            fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/database-v1")).unwrap()
+        {
+            file.and_then(|file| fs::copy(file.path(), dir.path().join(file.file_name()))).unwrap();
+        }
+        let store = Store::open(dir.path()).unwrap();
+        only(&store, |tenant: &Tenant| tenant.name == "team" && tenant.quotas.sandboxes == 5);
+        only(&store, |key: &Key| key.tenant == "team" && !key.admin);
+        only(&store, |secret: &StoredSecret| secret.value == "not-a-real-secret");
+        only(&store, |snapshot: &SnapshotRecord| snapshot.is_called("first"));
+        only(&store, |it: &SandboxRecord| {
+            it.state == State::Suspended && it.egress.policy.is_some() && it.egress.secrets.len() == 1
+        });
+        lock(&store.connection).pragma_update(None, "user_version", 2).unwrap();
+        drop(store);
+        assert!(Store::open(dir.path()).err().unwrap().message.contains("newer format 2"));
+    }
 }

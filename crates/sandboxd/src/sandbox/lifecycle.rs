@@ -50,7 +50,7 @@ impl Sandbox {
     /// Only what has changed since its last snapshot takes space. To suspend a sandbox, pause it, take a
     /// snapshot and drop it. To roll back, [`restore`](Self::restore) an earlier one.
     pub fn snapshot(&self, dir: impl AsRef<Path>) -> Result<Snapshot, Error> {
-        self.seal(dir.as_ref(), |draft| draft, true)
+        self.seal(dir.as_ref(), |draft| draft)
     }
 
     /// Makes up to 100 copies, with its processes and each with its own hostname, while it goes on.
@@ -89,31 +89,21 @@ impl Sandbox {
     pub fn transient_snapshot(&self) -> Result<Snapshot, Error> {
         let scratch = lock(&self.lifecycle).options.scratch_dir.clone();
         let dir = tempfile::tempdir_in(&scratch).on("write in", &scratch)?;
-        self.seal(&dir.path().join("fork"), Draft::transient, false)
+        self.seal(&dir.path().join("fork"), Draft::transient)
     }
 
-    pub(crate) fn seal(
-        &self,
-        dir: &Path,
-        style: fn(Draft) -> Draft,
-        advance: bool,
-    ) -> Result<Snapshot, Error> {
-        let mut lifecycle = lock(&self.lifecycle);
-        let mut draft = style(Draft::new(dir, lifecycle.lineage.contents.clone())?);
-        let start = Instant::now();
-        let frozen = lifecycle.paused.is_none().then(|| self.freeze()).transpose()?;
-        let generations = lifecycle.lineage.next_generations();
-        let state = self.worker.capture(generations, &mut draft);
-        let mut note = lifecycle.note.clone();
-        (note.names, note.connections) = (self.link.names(), self.link.connections());
-        frozen.into_iter().for_each(Frozen::thaw);
-        lifecycle.standstill = start.elapsed();
-        let snapshot = draft.publish(state.map_err(|error| self.explain(error))?, note.encode())?;
-        if advance {
-            (lifecycle.lineage.contents, lifecycle.lineage.since) =
-                (snapshot.contents().clone(), generations.1);
-        }
-        Ok(snapshot)
+    pub(crate) fn seal(&self, dir: &Path, style: fn(Draft) -> Draft) -> Result<Snapshot, Error> {
+        let Lifecycle { lineage, note, paused, standstill, .. } = &mut *lock(&self.lifecycle);
+        lineage.seal(dir, style, |generations, draft| {
+            let start = Instant::now();
+            let frozen = paused.is_none().then(|| self.freeze()).transpose()?;
+            let state = self.worker.capture(generations, draft);
+            let note =
+                Note { names: self.link.names(), connections: self.link.connections(), ..note.clone() };
+            frozen.into_iter().for_each(Frozen::thaw);
+            *standstill = start.elapsed();
+            Ok((state.map_err(|error| self.explain(error))?, note.encode()))
+        })
     }
 
     /// A guest that does not answer cannot keep itself from being paused or stored.

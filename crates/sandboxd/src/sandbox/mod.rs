@@ -86,7 +86,7 @@ impl Sandbox {
         spare.map_or_else(|| self.worker.connect(AGENT_PORT), Ok)
     }
 
-    fn call<T>(
+    pub(crate) fn call<T>(
         &self,
         timeout: Option<Duration>,
         request: impl FnOnce(UnixStream) -> Result<T, guest_kernel::Error>,

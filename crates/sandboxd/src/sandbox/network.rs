@@ -45,7 +45,7 @@ pub(super) fn default_gateway() -> Result<Gateway, Error> {
 
 /// Tells one gateway's authority from another's.
 pub(crate) fn authority_id(gateway: &Gateway) -> String {
-    blake3::hash(gateway.authority().certificate_pem().as_bytes()).to_hex()[..32].to_owned()
+    crate::text::hash(gateway.authority().certificate_pem())
 }
 
 /// Returns the link, the VM's end of it, and `setup` with what the guest does not know yet.

@@ -12,7 +12,7 @@ const VERSION: u32 = 1;
 /// Stored as JSON. A field that is added needs a default.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Note {
-    version: u32,
+    pub version: u32,
     pub cpus: u32,
     pub memory_mib: u32,
     /// A template leaves these two to each sandbox.
@@ -24,6 +24,12 @@ pub(crate) struct Note {
     pub placeholders: BTreeMap<String, String>,
     pub names: Names,
     pub connections: Connections,
+    /// Whether its name goes in /etc/hosts, as an image has no other way to resolve that.
+    #[serde(default)]
+    pub lists_hostname: bool,
+    /// What its template's build added to the image, which is no part of its quota.
+    #[serde(default)]
+    pub template_mib: u32,
 }
 
 impl Note {
@@ -50,6 +56,7 @@ impl Note {
 
     /// The host's own limit, for a guest that ignores its quota. It leaves room for the file system's tables.
     pub(crate) fn disk_limit_mib(&self) -> u32 {
-        self.disk_mib.map_or(u32::MAX, |quota| quota.saturating_add(quota / 4 + 32))
+        self.disk_mib
+            .map_or(u32::MAX, |quota| quota.saturating_add(quota / 4 + 32).saturating_add(self.template_mib))
     }
 }

@@ -8,7 +8,7 @@ use egressd::Link;
 use guest_kernel::{READY_PORT, Setup};
 use snapshot::Contents;
 use vmm::worker::{Lineage, Plan};
-use vmm::{Config, Disk, Net, Restore};
+use vmm::{Config, Net, Restore};
 
 use super::{Lifecycle, Note, Sandbox, network};
 use crate::worker::Worker;
@@ -26,15 +26,16 @@ impl Sandbox {
         if !options.cold {
             return template.with_snapshot(options, |snapshot| Self::restore(snapshot, options));
         }
-        let (note, setup) = settle(Note::new(options.cpus, options.memory_mib), options);
-        Self::boot(template, note, setup, options)
+        let (note, setup) = settle(template.outset(options), options);
+        let sandbox = Self::boot(template, note, setup, options)?;
+        template.start_servers(&sandbox).map(|()| sandbox)
     }
 
     /// Makes a sandbox that goes on from `snapshot`, with its processes. Its clock is set and its kernel
     /// reseeded before any of them runs; generators inside them are as they were.
     pub fn restore(snapshot: &Snapshot, options: &Options) -> Result<Self, Error> {
         options.check()?;
-        let (mut note, setup) = settle(Note::of(snapshot)?, options);
+        let (mut note, setup) = settle((Note::of(snapshot)?, Setup::new()), options);
         let (link, socket, setup) =
             network::attach(&options.chosen_gateway()?, &options.access, &mut note, setup)?;
         link.reset(std::mem::take(&mut note.connections));
@@ -62,7 +63,7 @@ impl Sandbox {
             .cmdline(guest_kernel::CMDLINE)
             .vcpus(note.cpus)
             .memory_mib(note.memory_mib)
-            .disk(Disk::copy_on_write(template.disk(), &options.scratch_dir).limit_mib(note.disk_limit_mib()))
+            .disk(template.vm_disk(&options.scratch_dir).limit_mib(note.disk_limit_mib()))
             .net(Net::frames(socket).mtu(egressd::MTU))
             .balloon(true)
             .listen(READY_PORT);
@@ -98,9 +99,11 @@ impl Sandbox {
 }
 
 /// Fills in what the note leaves open, and returns what the guest must be told of that.
-fn settle(mut note: Note, options: &Options) -> (Note, Setup) {
-    let mut setup = Setup::new();
+fn settle((mut note, mut setup): (Note, Setup), options: &Options) -> (Note, Setup) {
     if let Some(name) = options.hostname.clone().or_else(|| note.hostname.is_none().then(random::id)) {
+        if note.lists_hostname && note.hostname.as_ref() != Some(&name) {
+            setup = setup.append_to_file("/etc/hosts", format!("127.0.1.1 {name}\n"));
+        }
         setup = setup.hostname(note.hostname.insert(name).as_str());
     }
     if note.disk_mib.is_none() {

@@ -1,14 +1,27 @@
 //! What sandboxes are made from.
 
-pub(crate) mod base;
+pub(crate) mod build;
+pub(crate) mod builtin;
+mod images;
+mod servers;
+pub(crate) mod shelf;
 mod snapshots;
+mod spec;
 
 use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use guest_kernel::Setup;
+use snapshot::{Contents, Image};
+
+use self::builtin::Builtin;
+pub(crate) use self::spec::Spec;
 use crate::error::Doing;
-use crate::{Cache, Error, Snapshot};
+use crate::sandbox::Note;
+use crate::{Cache, Error, Options, Snapshot, text};
 
 /// A root disk and the kernel that boots it. No sandbox ever writes to it.
 /// Keep it, or a clone, for many creates: it holds its snapshots open.
@@ -18,40 +31,45 @@ pub struct Template(Arc<Files>);
 #[derive(Debug)]
 struct Files {
     cache: Cache,
+    /// Names the folder of its snapshots.
+    id: String,
     kernel: PathBuf,
-    disk: PathBuf,
-    /// A folder for its snapshots that is its alone, in place of the cache's.
-    own_dir: Option<PathBuf>,
+    image: PathBuf,
+    /// What a build's steps changed, as a snapshot of the disk alone.
+    layers: Option<Snapshot>,
+    spec: Spec,
     /// By vCPUs and memory. Each has its own lock, so that making one holds up no other size.
     snapshots: Mutex<BTreeMap<(u32, u32), Slot>>,
 }
 
 type Slot = Arc<Mutex<Option<Snapshot>>>;
 
+enum Root {
+    Image(PathBuf),
+    Layers(Snapshot),
+}
+
 impl Template {
-    pub(crate) fn find(cache: &Cache, name: &str) -> Result<Self, Error> {
-        let disk = if name.contains('/') {
-            Path::new(name).canonicalize().on("find the image", name.as_ref())?
-        } else if name.trim().eq_ignore_ascii_case("base") {
-            base::disk(cache)?
-        } else {
-            let advice = "use base, or the path of an ext4 image, such as ./root.ext4";
-            return Err(Error::NotFound(format!("there is no template {name:?}; {advice}")));
+    fn new(cache: &Cache, id: String, root: Root, spec: Spec) -> Result<Self, Error> {
+        let (image, layers) = match root {
+            Root::Image(path) => (path, None),
+            Root::Layers(layers) => (layers.dir().join("disk0-image"), Some(layers)),
         };
-        Ok(Self(Arc::new(Files {
-            cache: cache.clone(),
-            kernel: cache.kernel()?,
-            disk,
-            own_dir: None,
-            snapshots: Mutex::default(),
-        })))
+        let (kernel, cache, snapshots) = (cache.kernel()?, cache.clone(), Mutex::default());
+        Ok(Self(Arc::new(Files { cache, id, kernel, image, layers, spec, snapshots })))
     }
 
-    /// There they share a file system with the snapshots that link to them, and outdated ones can be removed.
-    pub(crate) fn with_snapshots_in(&self, dir: PathBuf) -> Self {
-        let (cache, kernel, disk) =
-            (Cache::new(self.0.cache.dir()), self.kernel().into(), self.disk().into());
-        Self(Arc::new(Files { cache, kernel, disk, own_dir: Some(dir), snapshots: Mutex::default() }))
+    pub(crate) fn find(cache: &Cache, name: &str) -> Result<Self, Error> {
+        if name.contains('/') {
+            let path = Path::new(name).canonicalize().on("find the image", name.as_ref())?;
+            let id = text::hash(path.as_os_str().as_encoded_bytes());
+            return Self::new(cache, id, Root::Image(path), Spec::default());
+        }
+        if let Some(builtin) = Builtin::called(name) {
+            return builtin.template(cache);
+        }
+        let advice = "`sandboxd template ls` lists them, and --image takes a container image";
+        cache.built(name)?.ok_or_else(|| Error::NotFound(format!("there is no template {name:?}; {advice}")))
     }
 
     /// The uncompressed kernel.
@@ -59,8 +77,57 @@ impl Template {
         &self.0.kernel
     }
 
-    /// The ext4 image.
+    /// The ext4 image. For a template that was built by steps, this is the image that they started from.
     pub fn disk(&self) -> &Path {
-        &self.0.disk
+        &self.0.image
+    }
+
+    pub(crate) fn id(&self) -> &str {
+        &self.0.id
+    }
+
+    pub(crate) fn spec(&self) -> &Spec {
+        &self.0.spec
+    }
+
+    pub(crate) fn vm_disk(&self, scratch_dir: &Path) -> vmm::Disk {
+        match &self.0.layers {
+            Some(layers) => vmm::Disk::stored(layers, scratch_dir),
+            None => vmm::Disk::copy_on_write(self.disk(), scratch_dir),
+        }
+    }
+
+    /// The note of a guest that is about to boot, and what that guest must be told.
+    pub(crate) fn outset(&self, options: &Options) -> (Note, Setup) {
+        let layers = self.0.layers.iter().flat_map(|layers| &layers.contents().disks);
+        let pieces = layers.flat_map(|disk| disk.changes.pieces(0..u64::MAX)).filter(|it| it.data.is_some());
+        let added: u64 = pieces.map(|piece| piece.range.end - piece.range.start).sum();
+        let note = Note {
+            lists_hostname: self.spec().from_image,
+            template_mib: added.div_ceil(1 << 20).try_into().unwrap_or(u32::MAX),
+            ..Note::new(options.cpus, options.memory_mib)
+        };
+        (note, self.spec().setup())
+    }
+
+    /// Its disk, as the parent of a snapshot.
+    fn contents(&self) -> Result<Contents, Error> {
+        if let Some(layers) = &self.0.layers {
+            return Ok(layers.contents().clone());
+        }
+        let image = File::open(self.disk()).and_then(|file| Image::new(file, self.disk()));
+        Ok(Contents::blank(0, vec![image.on("read", self.disk())?.into()]))
+    }
+
+    /// Changes whenever its disk or its spec does.
+    fn fingerprint(&self) -> Result<String, Error> {
+        let disk = match &self.0.layers {
+            Some(layers) => layers.id(),
+            None => {
+                let file = fs::metadata(self.disk()).on("find the image", self.disk())?;
+                format!("{:?}", (self.disk(), file.len(), file.mtime(), file.mtime_nsec()))
+            }
+        };
+        Ok(text::hash([disk.as_bytes(), &self.spec().encode()].concat()))
     }
 }

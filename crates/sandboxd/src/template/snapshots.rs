@@ -1,15 +1,15 @@
 //! A template's snapshots: one of the booted guest for each size, made on first use.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use guest_kernel::Setup;
+use egressd::Access;
 use snapshot::Draft;
 
 use super::Template;
-use crate::error::Doing;
-use crate::sandbox::{Note, network};
+use crate::cache::remove_all_but;
+use crate::sandbox::network;
 use crate::{Command, Error, Options, Sandbox, Snapshot, lock, random};
 
 /// Changes with whatever else shapes the guest that is stored.
@@ -17,6 +17,7 @@ const RECIPE: u32 = 1;
 
 /// What these read is then in the snapshot's page cache, which all its sandboxes share.
 const WARM_UP: [&[&str]; 3] = [&["/bin/bash", "-lc", ":"], &["python3", "-c", ""], &["/bin/true"]];
+const WARM_UP_PATIENCE: Duration = Duration::from_secs(120);
 
 impl Template {
     /// Calls `restore` with the snapshot for this size. One that this host cannot restore is made anew.
@@ -58,35 +59,32 @@ impl Template {
     }
 
     fn snapshot_dir(&self, options: &Options) -> Result<PathBuf, Error> {
-        let disk = fs::metadata(self.disk()).on("find the image", self.disk())?;
         let authority = network::authority_id(&options.chosen_gateway()?);
         let guest = (RECIPE, authority, self.kernel(), guest_kernel::CMDLINE, guest_kernel::INITRD_CHECKSUM);
-        let inputs = format!(
-            "{guest:?}{:?}{}",
-            (self.disk(), disk.len(), disk.mtime(), disk.mtime_nsec()),
-            vmm::worker::cpu_identity()?
-        );
+        let inputs = format!("{guest:?}{}{}", self.fingerprint()?, vmm::worker::cpu_identity()?);
         let name = format!(
             "{}-{}x{}",
             &blake3::hash(inputs.as_bytes()).to_hex()[..16],
             options.cpus,
             options.memory_mib
         );
-        let Some(own) = &self.0.own_dir else { return Ok(self.0.cache.dir().join("snapshots").join(name)) };
-        let entries = fs::read_dir(own).into_iter().flatten().flatten();
-        let outdated = entries.filter(|entry| !entry.file_name().to_string_lossy().contains(&name[..16]));
-        outdated.for_each(|entry| drop(fs::remove_dir_all(entry.path())));
-        Ok(own.join(name))
+        let dir = self.0.cache.snapshots_dir().join(&self.0.id);
+        if self.0.cache.own_snapshots.is_some() {
+            remove_all_but(&dir, |other| other.contains(&name[..16]));
+        }
+        Ok(dir.join(name))
     }
 
     fn take_snapshot(&self, options: &Options, dir: &Path) -> Result<(), Error> {
         self.0.cache.report("booting the template to take its snapshot, once for this size");
-        let note = Note::new(options.cpus, options.memory_mib);
-        let sandbox = Sandbox::boot(self, note, Setup::new(), &options.for_template())?;
+        let (note, setup) = self.outset(options);
+        let options = options.for_template().access(Access::new(self.spec().policy.clone()));
+        let sandbox = Sandbox::boot(self, note, setup, &options)?;
+        self.start_servers(&sandbox)?;
         for argv in WARM_UP {
-            // An image need not have any of them.
-            let _ = sandbox.output(Command::default().args(argv));
+            // An image need not have any of them, and may have one that never ends.
+            let _ = sandbox.call(Some(WARM_UP_PATIENCE), |agent| Command::default().args(argv).output(agent));
         }
-        sandbox.seal(dir, Draft::flat, false).map(drop)
+        sandbox.seal(dir, Draft::flat).map(drop)
     }
 }

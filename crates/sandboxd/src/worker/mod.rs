@@ -123,7 +123,7 @@ impl Worker {
     /// Returns the machine's state. If `sink` fails the rest is thrown away, and the VM is none the worse.
     pub(crate) fn capture(&self, generations: (u64, u64), sink: &mut dyn Sink) -> Result<Vec<u8>, Error> {
         let _calling = lock(&self.calling);
-        self.send(&Request::Capture { generations }, &[], &[])?;
+        self.send(&Request::Capture { generations, with_memory: sink.wants_memory() }, &[], &[])?;
         let (mut buffer, mut stored) = (Vec::new(), Ok(()));
         loop {
             match self.receive(&mut buffer)? {

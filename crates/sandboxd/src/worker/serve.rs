@@ -46,8 +46,8 @@ pub(super) fn serve(socket: &UnixStream, pagemap: &File, missing: Vec<Protection
             }
             Request::Pause => vm.pause().map(|()| Default::default()),
             Request::Resume => vm.resume().map(|()| Default::default()),
-            Request::Capture { generations } => {
-                let mut batch = Batch { socket, changes: Vec::new(), bytes: Vec::new() };
+            Request::Capture { generations, with_memory } => {
+                let mut batch = Batch { socket, with_memory, changes: Vec::new(), bytes: Vec::new() };
                 let state = vm.capture(generations, pagemap, &mut batch);
                 batch.flush()?;
                 state.map(|state| (state, None))
@@ -77,6 +77,7 @@ fn refusal(error: vmm::Error) -> Reply {
 
 struct Batch<'a> {
     socket: &'a UnixStream,
+    with_memory: bool,
     changes: Vec<Change>,
     bytes: Vec<u8>,
 }
@@ -96,6 +97,10 @@ impl Batch<'_> {
 }
 
 impl Sink for Batch<'_> {
+    fn wants_memory(&self) -> bool {
+        self.with_memory
+    }
+
     fn data(&mut self, space: Space, offset: u64, bytes: &[u8]) -> io::Result<()> {
         (offset..).step_by(BATCH).zip(bytes.chunks(BATCH)).try_for_each(|(offset, chunk)| {
             self.add(Change { space, range: offset..offset + chunk.len() as u64, has_data: true }, chunk)

@@ -37,6 +37,7 @@ pub(super) enum Request {
     Resume,
     Capture {
         generations: (u64, u64),
+        with_memory: bool,
     },
     Status,
 }

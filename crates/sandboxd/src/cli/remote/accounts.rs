@@ -6,7 +6,7 @@ use rustix::termios::{self, LocalModes, OptionalActions};
 use serde_json::json;
 
 use super::client::{Client, escape};
-use super::output::Printer;
+use crate::cli::output::Printer;
 use crate::cli::{Failure, say};
 
 #[derive(clap::Subcommand)]

@@ -3,6 +3,7 @@
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
@@ -19,6 +20,8 @@ use crate::cli::Failure;
 use crate::cli::serve::{DEFAULT_ADDRESS, URL_FILE, default_data_dir};
 use crate::daemon::KEY_FILE;
 use crate::text;
+
+const MAX_LINE: usize = 32 << 20;
 
 /// Keeps what a user typed within one part of a URL.
 pub(super) fn escape(text: &str) -> String {
@@ -51,6 +54,10 @@ impl Client {
         let key = key.ok_or(
             "there is no API key: start `sandboxd serve`, or set SANDBOXD_API_KEY or SANDBOXD_DATA_DIR",
         )?;
+        Self::at(url, key)
+    }
+
+    pub(super) fn at(url: Uri, key: String) -> Result<Self, Failure> {
         Ok(Self { url, key, runtime: Builder::new_multi_thread().worker_threads(1).enable_all().build()? })
     }
 
@@ -73,7 +80,7 @@ impl Client {
 
     fn fetch(&self, line: &str, body: Option<Value>) -> Result<(Value, Option<String>), Failure> {
         self.runtime.block_on(async {
-            let response = self.send(line, body, false).await?;
+            let response = self.send(line, &[], body).await?;
             let token = response
                 .headers()
                 .get("x-next-token")
@@ -83,10 +90,42 @@ impl Client {
         })
     }
 
+    /// Calls `each` with every line of JSON in the answer. Returns whether that ended within `limit`.
+    pub(super) fn stream(
+        &self,
+        line: &str,
+        headers: &[(&str, String)],
+        body: Value,
+        limit: Duration,
+        mut each: impl FnMut(Value),
+    ) -> Result<bool, Failure> {
+        let listen = async {
+            let (mut response, mut partial) = (self.send(line, headers, Some(body)).await?, Vec::new());
+            if !response.status().is_success() {
+                return read(response).await.map(drop);
+            }
+            while let Some(frame) = response.frame().await {
+                for piece in frame?.into_data().unwrap_or_default().split_inclusive(|&byte| byte == b'\n') {
+                    partial.extend(piece);
+                    if partial.len() > MAX_LINE {
+                        return Err("a result is over the limit of 32 MiB".into());
+                    } else if piece.ends_with(b"\n") {
+                        each(serde_json::from_slice(&std::mem::take(&mut partial))?);
+                    }
+                }
+            }
+            Ok(())
+        };
+        self.runtime.block_on(async {
+            tokio::time::timeout(limit, listen).await.map_or(Ok(false), |it| it.map(|()| true))
+        })
+    }
+
     /// A connection to a sandbox's agent.
     pub(super) fn agent(&self, id: &str) -> Result<UnixStream, Failure> {
         self.runtime.block_on(async {
-            let response = self.send(&format!("GET /sandboxes/{}/agent", escape(id)), None, true).await?;
+            let upgrade = [("connection", "upgrade".into()), ("upgrade", "sandboxd-agent".into())];
+            let response = self.send(&format!("GET /sandboxes/{}/agent", escape(id)), &upgrade, None).await?;
             if response.status() != StatusCode::SWITCHING_PROTOCOLS {
                 return read(response).await.and(Err("the daemon did not upgrade the connection".into()));
             }
@@ -107,8 +146,8 @@ impl Client {
     async fn send(
         &self,
         line: &str,
+        headers: &[(&str, String)],
         body: Option<Value>,
-        upgrade: bool,
     ) -> Result<Response<Incoming>, Failure> {
         let (method, path) = line.split_once(' ').unwrap_or_default();
         let mut request = Request::builder()
@@ -117,9 +156,7 @@ impl Client {
             .header("host", self.url.authority().map_or("", |authority| authority.as_str()))
             .header("x-api-key", &self.key)
             .header("content-type", "application/json");
-        if upgrade {
-            request = request.header("connection", "upgrade").header("upgrade", "sandboxd-agent");
-        }
+        request = headers.iter().fold(request, |request, (name, value)| request.header(*name, value));
         let request = request.body(Full::from(body.map(|body| body.to_string()).unwrap_or_default()))?;
         let (host, secure) = (
             self.url.host().unwrap_or_default().trim_matches(['[', ']']),

@@ -17,10 +17,10 @@ use crate::{random, text};
 const REGULAR: u32 = 0o100_000;
 const TYPE_BITS: u32 = 0o170_000;
 
-struct Remote<'a> {
-    client: &'a Client,
-    id: &'a str,
-    user: Option<String>,
+pub(super) struct Remote<'a> {
+    pub client: &'a Client,
+    pub id: &'a str,
+    pub user: Option<String>,
 }
 
 fn in_sandbox(text: &str) -> Option<(&str, &str)> {
@@ -78,7 +78,7 @@ fn checked(reply: Reply) -> Result<Reply, Failure> {
 }
 
 impl Remote<'_> {
-    fn ask(&self, path: &str, op: FileOp) -> Result<(UnixStream, Reply), Failure> {
+    pub(super) fn ask(&self, path: &str, op: FileOp) -> Result<(UnixStream, Reply), Failure> {
         let agent = self.client.agent(self.id)?;
         wire::send(&agent, &Request::File { user: self.user.clone(), path: path.into(), op })?;
         reply(&agent).map(|reply| (agent, reply))
@@ -106,17 +106,15 @@ impl Remote<'_> {
             }
             return Ok(());
         }
-        let (mut file, mut buffer) = (File::open(from).on("read", from)?, vec![0; wire::CHUNK]);
-        let (agent, _) = self.ask(
-            target,
-            FileOp::Write { mode: Some(found.permissions().mode() & 0o777), metadata: Vec::new() },
-        )?;
-        loop {
-            let length = file.read(&mut buffer).on("read", from)?;
+        self.write(target, Some(found.permissions().mode() & 0o777), File::open(from).on("read", from)?)
+    }
+
+    pub(super) fn write(&self, path: &str, mode: Option<u32>, bytes: impl Read) -> Result<(), Failure> {
+        let (agent, _) = self.ask(path, FileOp::Write { mode, metadata: Vec::new() })?;
+        match wire::send_input(&agent, bytes) {
             // An agent that stops taking data says why.
-            if wire::write_frame(&agent, Kind::Stdin, &buffer[..length]).is_err() || length == 0 {
-                return reply(&agent).map(drop);
-            }
+            Err(error) if !wire::is_hang_up(&error) => Err(format!("cannot copy to {path}: {error}").into()),
+            _ => reply(&agent).map(drop),
         }
     }
 

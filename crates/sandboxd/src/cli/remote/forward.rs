@@ -7,7 +7,7 @@ use std::thread;
 use guest_kernel::wire::{self, Reply, Request};
 
 use super::client::{Client, escape};
-use super::output::line;
+use crate::cli::output::line;
 use crate::cli::{Failure, say};
 use crate::error::Doing;
 use crate::text;

@@ -4,13 +4,13 @@ mod accounts;
 mod client;
 mod copy;
 mod forward;
-mod output;
+pub(super) mod mcp;
 mod sandboxes;
 
 use serde_json::{Value, json};
 
 use self::client::{Client, escape};
-use self::output::Printer;
+use super::output::{self, Printer};
 use super::run::CommandFlags;
 use super::{Failure, Progress};
 

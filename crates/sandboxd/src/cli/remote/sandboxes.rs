@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::FOREVER;
 use super::client::{Client, escape};
-use super::output::{Printer, line};
+use crate::cli::output::{Printer, line};
 use crate::cli::run::CommandFlags;
 use crate::cli::session::{self, Guest};
 use crate::cli::{Failure, OWN_FAILURE, say};
@@ -18,13 +18,13 @@ use crate::{Command, Error, text};
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Create {
-    /// base, or a snapshot's id or name
+    /// A template's name, or a snapshot's id or name
     #[arg(long, default_value = "base", value_name = "T")]
     template: String,
-    /// Virtual CPUs [default: the daemon's]
+    /// Virtual CPUs [default: the template's, or the daemon's]
     #[arg(long, value_name = "N")]
     cpus: Option<u32>,
-    /// Memory [default: the daemon's]
+    /// Memory [default: the template's, or the daemon's]
     #[arg(long, value_name = "MIB")]
     memory: Option<u32>,
     /// How much it may add to the template's disk [default: the daemon's]

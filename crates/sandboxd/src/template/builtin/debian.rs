@@ -1,19 +1,20 @@
-//! Builds `base`, a small Debian, from the host's own package sources.
+//! Builds a built-in template's disk from the host's own package sources.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io::{self, BufRead, BufReader};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 
+use super::Builtin;
 use crate::error::Doing;
 use crate::{Cache, Error};
 
-const RECIPE: &str = include_str!("base.sh");
-/// For a host that is not Debian, with mmdebstrap's own mirror.
+pub(super) const SCRIPT: &str = include_str!("debian.sh");
+/// For a host that is neither Debian nor able to run a sandbox, with mmdebstrap's own mirror.
 const FALLBACK_SUITE: &str = "stable";
 const QUOTED_LINES: usize = 20;
 
-const PACKAGES: [(&str, &str); 5] = [
+const TOOLS: [(&str, &str); 5] = [
     ("debian-archive-keyring", "/usr/share/doc/debian-archive-keyring"),
     ("e2fsprogs", "/sbin/mke2fs"),
     ("fakeroot", "/usr/bin/fakeroot"),
@@ -21,39 +22,32 @@ const PACKAGES: [(&str, &str); 5] = [
     ("fakechroot", "/usr/bin/fakechroot"),
 ];
 
-pub(crate) fn missing_packages() -> Vec<&'static str> {
-    PACKAGES.into_iter().filter(|(_, file)| !Path::new(file).exists()).map(|(package, _)| package).collect()
+pub(super) fn missing_packages(builtin: &Builtin) -> Vec<&'static str> {
+    let pip = (!builtin.wheels.is_empty()).then_some(("python3-pip", "/usr/bin/pip3"));
+    TOOLS
+        .into_iter()
+        .chain(pip)
+        .filter(|(_, file)| !Path::new(file).exists())
+        .map(|(package, _)| package)
+        .collect()
 }
 
-/// Where the disk is, once built.
-pub(crate) fn path(cache: &Cache) -> PathBuf {
-    cache
-        .dir()
-        .join("templates")
-        .join(format!("base-{}.ext4", &blake3::hash(RECIPE.as_bytes()).to_hex()[..16]))
-}
-
-pub(super) fn disk(cache: &Cache) -> Result<PathBuf, Error> {
-    cache.once(path(cache), |work| {
-        let missing = missing_packages();
-        if !missing.is_empty() {
-            return Err(Error::MissingPackages(missing));
-        }
-        build(cache, work)?;
-        Ok(work.join("disk.ext4"))
-    })
-}
-
-fn build(cache: &Cache, work: &Path) -> Result<(), Error> {
+pub(super) fn build(builtin: &Builtin, cache: &Cache, work: &Path) -> Result<(), Error> {
+    let missing = missing_packages(builtin);
+    if !missing.is_empty() {
+        return Err(Error::MissingPackages(missing));
+    }
     let format = "$(ORIGIN)|$(CODENAME)|$(REPO_URI)";
     let index =
         Command::new("apt-get").args(["indextargets", "--format", format, "Created-By: Packages"]).output();
-    let (suite, sources) = debian_sources(&String::from_utf8_lossy(&index.doing("run apt-get")?.stdout));
+    let (suite, sources) =
+        debian_sources(&String::from_utf8_lossy(&index.map(|index| index.stdout).unwrap_or_default()));
 
     let (output, writer) = io::pipe().doing("make a pipe")?;
     let mut child = Command::new("sh")
-        .args(["-c", RECIPE, "base.sh", &suite])
+        .args(["-c", SCRIPT, "debian.sh", &suite])
         .args(sources)
+        .envs(builtin.variables())
         .current_dir(work)
         .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
         .stdin(Stdio::null())
@@ -65,7 +59,7 @@ fn build(cache: &Cache, work: &Path) -> Result<(), Error> {
     for line in BufReader::new(output).split(b'\n').map_while(Result::ok) {
         let line = String::from_utf8_lossy(&line).into_owned();
         if let Some(step) = line.strip_prefix("I: ").filter(|step| !step.contains('/')) {
-            cache.report(&format!("building the template base: {}", step.trim_end_matches('.')));
+            cache.report(&format!("building the template {}: {}", builtin.name, step.trim_end_matches('.')));
         }
         last.push_back(line);
         last.drain(..last.len().saturating_sub(QUOTED_LINES));
@@ -73,7 +67,7 @@ fn build(cache: &Cache, work: &Path) -> Result<(), Error> {
     if child.wait().doing("wait for sh")?.success() {
         return Ok(());
     }
-    Err(Error::Build(format!("base's script ended with:\n{}", Vec::from(last).join("\n"))))
+    Err(Error::Build(format!("{}'s script ended with:\n{}", builtin.name, Vec::from(last).join("\n"))))
 }
 
 /// The host's release of Debian and its sources, with updates but without backports or third parties.

@@ -1,0 +1,63 @@
+//! A daemon for one MCP server alone, where none is running.
+
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal};
+use tempfile::TempDir;
+
+use crate::cli::Failure;
+use crate::cli::remote::client::Client;
+use crate::cli::serve::URL_FILE;
+use crate::random;
+
+pub(super) struct OwnDaemon {
+    process: Child,
+    key: String,
+    dir: TempDir,
+}
+
+impl OwnDaemon {
+    /// Call it on the main thread: the daemon ends with the thread that started it.
+    pub(super) fn start(template: &str) -> Result<Self, Failure> {
+        let dir = tempfile::tempdir_in(crate::Options::new().scratch_dir)?;
+        let (address, key) =
+            (std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?, random::id() + &random::id());
+        let mut serve = Command::new(std::env::current_exe()?);
+        serve.args(["serve", "--end-with-parent", "--log-level=warn", "--listen", &address.to_string()]);
+        serve.args(["--prepare", template, "--data-dir"]).arg(dir.path()).env("SANDBOXD_API_KEY", &key);
+        serve.env("SANDBOXD_ACCEL", std::env::var_os("SANDBOXD_ACCEL").unwrap_or("auto".into()));
+        Ok(Self {
+            process: serve.process_group(0).stdin(Stdio::null()).stdout(Stdio::null()).spawn()?,
+            key,
+            dir,
+        })
+    }
+
+    /// Waits until it serves, which at the first use includes building its template.
+    pub(super) fn client(&mut self) -> Result<Client, Failure> {
+        while self.process.try_wait()?.is_none() {
+            if let Ok(url) = std::fs::read_to_string(self.dir.path().join(URL_FILE)) {
+                return Client::at(url.trim().parse()?, self.key.clone());
+            }
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        Err("the daemon could not start; this server's log says why".into())
+    }
+
+    pub(super) fn id(&self) -> Pid {
+        Pid::from_child(&self.process)
+    }
+}
+
+/// Its sandboxes are not worth suspending.
+pub(super) fn kill(daemon: Pid) {
+    let _ = rustix::process::kill_process(daemon, Signal::KILL);
+}
+
+impl Drop for OwnDaemon {
+    fn drop(&mut self) {
+        let _ = (self.process.kill(), self.process.wait());
+    }
+}

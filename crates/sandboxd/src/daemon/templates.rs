@@ -1,0 +1,124 @@
+//! The templates that a tenant can use, and where its own are kept.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::accounts::FIRST_TENANT;
+use super::refusal::{Kind, Result};
+use super::{Daemon, SnapshotRecord};
+use crate::cache::remove_all_but;
+use crate::template::builtin::{self, Builtin};
+use crate::template::shelf::{Name, Tagged};
+use crate::{Cache, Template, lock};
+
+/// What a name for a new sandbox means.
+pub(super) enum Source {
+    Template(Template),
+    Snapshot(Arc<SnapshotRecord>),
+}
+
+impl Daemon {
+    fn shelf(&self, tenant: &str) -> PathBuf {
+        self.dir.join("tenants").join(tenant)
+    }
+
+    /// Tenants share no image or step, and their pulls reach only what the operator lets sandboxes reach.
+    pub(crate) fn cache_of(&self, tenant: &str) -> Result<Cache> {
+        let (mut cache, gateway) = (self.cache.clone(), self.common_options.chosen_gateway()?);
+        cache.shelf = self.shelf(tenant);
+        cache.registries = oci_disk::Access::default().vetted(move |host, port| gateway.vet(host, port));
+        Ok(cache)
+    }
+
+    /// The first tenant is the operator, and so also has what `sandboxd template build` made on this host.
+    fn caches(&self, tenant: &str) -> Result<Vec<Cache>> {
+        Ok([self.cache_of(tenant)?]
+            .into_iter()
+            .chain((tenant == FIRST_TENANT).then(|| self.cache.clone()))
+            .collect())
+    }
+
+    /// The tags of the tenant's templates, or of one.
+    pub(crate) fn tags(&self, tenant: &str, of: Option<&str>) -> Result<Vec<Tagged>> {
+        let caches = self.caches(tenant)?.into_iter();
+        let Some(typed) = of else { return Ok(caches.flat_map(|cache| cache.all_tags()).collect()) };
+        let name = Name::parse(typed)?.name;
+        caches
+            .map(|cache| cache.tags_of(&name))
+            .find(|tags| !tags.is_empty())
+            .ok_or_else(|| no_template(typed))
+    }
+
+    /// Templates stay open, with their snapshots, for the next create.
+    pub(crate) fn template(&self, tenant: &str, name: &str) -> Result<Option<Template>> {
+        let open = |id: &str| lock(&self.templates).get(id).cloned();
+        let keep = |new: Template| lock(&self.templates).entry(new.id().into()).or_insert(new).clone();
+        if let Some(Builtin { name, .. }) = Builtin::called(name) {
+            return Ok(Some(open(name).map_or_else(|| self.cache.template(name).map(keep), Ok)?));
+        }
+        for cache in self.caches(tenant)? {
+            if let Some(id) = cache.build_called(name) {
+                return Ok(
+                    open(&id).map_or_else(|| cache.built(name).map(|it| it.map(keep)), |it| Ok(Some(it)))?
+                );
+            }
+        }
+        Ok(None)
+    }
+
+    pub(super) fn source(&self, tenant: &str, name: &str) -> Result<Source> {
+        match self.template(tenant, name)? {
+            Some(template) => Ok(Source::Template(template)),
+            None => self.snapshot_record(tenant, name).map(Source::Snapshot),
+        }
+    }
+
+    /// Lets go of the files of builds that have been removed.
+    pub(super) fn close_removed_templates(&self) {
+        lock(&self.templates).retain(|_, template| template.disk().exists());
+    }
+
+    /// Gives the build that `target` names these tags too, and returns its id.
+    pub(crate) fn tag(&self, tenant: &str, target: &str, tags: &[String]) -> Result<(String, Vec<String>)> {
+        let cache = self.cache_of(tenant)?;
+        let build = cache.build_called(target).ok_or_else(|| no_template(target))?;
+        Kind::Invalid.unless(!tags.is_empty(), || "name at least one tag".into())?;
+        let tags =
+            Vec::from_iter(tags.iter().map(|tag| tag.rsplit(':').next().unwrap_or_default().to_owned()));
+        let (name, tags) = Name::with_tags(&Name::parse(target)?.name, &tags)?;
+        cache.retag(&name, &tags, Some(&build))?;
+        self.close_removed_templates();
+        Ok((build, tags))
+    }
+
+    /// A template, one of its tags, or a snapshot. Sandboxes made from it go on.
+    pub(crate) fn remove_template(&self, tenant: &str, name: &str) -> Result<()> {
+        if !self.cache_of(tenant)?.remove_template(name)? {
+            return self.remove_snapshot(tenant, name);
+        }
+        self.close_removed_templates();
+        Ok(())
+    }
+
+    /// Removes what only makes the next build quicker, and the snapshots of templates that are gone.
+    pub(super) fn prune_templates(&self) -> Result<usize> {
+        let mut known = Vec::from_iter(builtin::ALL.map(|builtin| builtin.name.to_owned()));
+        let (mut removed, mut idle) = (0, true);
+        for tenant in std::fs::read_dir(self.shelf("")).into_iter().flatten().flatten() {
+            let cache = self.cache_of(&tenant.file_name().to_string_lossy())?;
+            let pruned = cache.prune()?;
+            (removed, idle) = (removed + pruned.unwrap_or(0), idle && pruned.is_some());
+            known.extend(cache.all_tags().into_iter().map(|tagged| tagged.build));
+        }
+        known.extend(self.cache.all_tags().into_iter().map(|tagged| tagged.build));
+        self.close_removed_templates();
+        let is_wanted = |id: &str| !idle || known.iter().any(|it| it == id) || self.builds.is_unfinished(id);
+        Ok(removed
+            + remove_all_but(&self.cache.snapshots_dir(), is_wanted)
+            + self.builds.prune_uploads(&self.shelf("")))
+    }
+}
+
+pub(super) fn no_template(name: &str) -> super::Refusal {
+    Kind::NotFound.because(format!("the template {name:?} was not found"))
+}

@@ -1,0 +1,47 @@
+"""The CLI, run as an account that is not root, with a cache of its own."""
+
+import base64
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from harness.images import LOGIN
+
+NOBODY = 65534
+
+
+class Cli:
+    def __init__(self, home, registry):
+        self.home, self.cache = home, home / "cache"
+        prepared = subprocess.run(["sandboxd", "prepare"], capture_output=True, text=True, check=True)
+        kernel = Path(prepared.stdout.splitlines()[0])
+        shutil.copytree(kernel.parent, self.cache / "kernel" / kernel.parent.name)
+        if (emulator := kernel.parents[2] / "emulator").exists():
+            shutil.copytree(emulator, self.cache / "emulator")
+        for program in ("sandboxd", "emulated-host"):
+            shutil.copy(shutil.which(program), home)
+        (home / ".docker").mkdir()
+        login = {"auth": base64.b64encode(":".join(LOGIN).encode()).decode()}
+        (home / ".docker/config.json").write_text(json.dumps({"auths": {registry: login}}))
+        self.variables = {"HOME": str(home), "PATH": f"{home}:/usr/bin:/bin", "SANDBOXD_CACHE_DIR": str(self.cache)}
+        self.account = {}
+        if os.geteuid() == 0:
+            subprocess.run(["chown", "-R", f"{NOBODY}:{NOBODY}", home], check=True)
+            kvm = os.stat("/dev/kvm") if os.path.exists("/dev/kvm") else None
+            is_open = bool(kvm and kvm.st_mode & 0o060)
+            self.account = {"user": NOBODY, "group": NOBODY, "extra_groups": [kvm.st_gid] if is_open else []}
+            self.variables["SANDBOXD_ACCEL"] = "auto" if is_open else "emulated"
+
+    def start(self, *arguments, **variables):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        command, variables = [self.home / "sandboxd", *arguments], {**self.variables, **variables}
+        return subprocess.Popen(command, cwd=self.home, env=variables, errors="replace", **pipes, **self.account)
+
+    def __call__(self, *arguments, code=0, **variables):
+        """Returns its stdout and its stderr."""
+        with self.start(*arguments, **variables) as process:
+            stdout, stderr = process.communicate()
+        assert process.returncode == code, stderr
+        return stdout, stderr

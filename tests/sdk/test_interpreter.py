@@ -1,0 +1,120 @@
+"""The code interpreter, through e2b-code-interpreter."""
+
+import base64
+import struct
+
+import pytest
+from e2b import SandboxException, TimeoutException
+from e2b_code_interpreter import Sandbox
+
+
+@pytest.fixture(scope="module")
+def box(interpreter):
+    with Sandbox.create(timeout=3600, envs={"FROM_CREATE": "yes"}) as box:
+        yield box
+
+
+def value(box, code, **options):
+    execution = box.run_code(code, **options)
+    assert not execution.error, execution.error
+    return execution.text if execution.text is not None else "".join(execution.logs.stdout).strip()
+
+
+DRAW = "import numpy, random; (random.random(), numpy.random.rand())"
+
+
+def test_variables_last_across_calls_suspend_and_fork_and_generators_do_not(box):
+    with Sandbox.create(timeout=3600) as own:
+        first = own.run_code("import sys; x = 41; [name in sys.modules for name in ('pandas', 'matplotlib.pyplot')]")
+        assert (first.execution_count, first.results[0].json) == (1, [True, True])
+        assert value(own, "x += 1; type(get_ipython().kernel).__name__") == "IPythonKernel"
+        draws = [value(box, DRAW), value(own, DRAW)]
+        own.pause()
+        own.connect()
+        assert value(own, "x") == "42"
+        (child,) = own.fork(timeout=3600)
+        with child:
+            assert value(child, "x += 1; x") == "43"
+            draws += [value(child, DRAW), value(own, DRAW)]
+        assert value(own, "x") == "42"
+    assert len({number for draw in draws for number in draw.split()}) == 8
+
+
+def test_output_streams_while_the_code_runs(box):
+    code = "import os, sys, time\nprint('é\u2028', flush=True)\nwhile not os.path.exists('go'): time.sleep(0.1)\n"
+    execution = box.run_code(code + "print('late', file=sys.stderr)", on_stdout=lambda _: box.files.write("go", ""))
+    assert ("".join(execution.logs.stdout), "".join(execution.logs.stderr)) == ("é\u2028\n", "late\n")
+
+
+def test_a_table_comes_as_text_html_and_data(box):
+    (table,) = box.run_code("import pandas; pandas.DataFrame({'a': [1, None], 'b': ['x', 'y']})").results
+    assert table.data == {"a": [1, None], "b": ["x", "y"]}
+    assert "<table" in table.html
+    assert "NaN" in table.text
+
+
+def test_a_plot_comes_as_a_png(box):
+    (plot,) = box.run_code("import matplotlib.pyplot as p; p.figure(figsize=(4, 2)); p.plot([1, 3]); p.show()").results
+    png = base64.b64decode(plot.png)
+    width, height = struct.unpack(">II", png[16:24])
+    assert png.startswith(b"\x89PNG")
+    assert 100 < height < width < 500
+
+
+def test_an_error_has_its_traceback(box):
+    error = box.run_code("def divide():\n    return 1 / 0\ndivide()").error
+    assert (error.name, error.value) == ("ZeroDivisionError", "division by zero")
+    assert "return 1 / 0" in error.traceback
+
+
+@pytest.mark.parametrize(
+    ("language", "assign", "show", "variable", "forever", "failing"),
+    [
+        ("python", "kept = 7", "kept", "import os; os.getenv('{}', '')", "while True: pass", "nothing"),
+        ("javascript", "let kept = await 7", "kept", "process.env.{} ?? ''", "while (true) {}", "nothing"),
+        ("bash", "declare kept=7", "echo $kept", "echo ${}", "while :; do sleep 9; done", "nothing"),
+    ],
+    ids=["python", "javascript", "bash"],
+)
+def test_each_language_keeps_its_state_through_errors_and_interrupts(
+    box, language, assign, show, variable, forever, failing
+):
+    value(box, assign, language=language)
+    assert value(box, variable.format("FROM_CREATE"), language=language) == "yes"
+    assert value(box, variable.format("ONCE"), language=language, envs={"ONCE": "a 'b'"}) == "a 'b'"
+    assert value(box, variable.format("ONCE"), language=language) == ""
+    assert box.run_code(failing, language=language).error
+    with pytest.raises(TimeoutException):
+        box.run_code(forever, language=language, timeout=3)
+    assert value(box, show, language=language) == "7"
+
+
+def test_contexts_are_apart_and_can_be_restarted_and_removed(box):
+    context = box.create_code_context(cwd="/tmp/own", language="bash")
+    assert value(box, "mine=1; pwd", context=context) == "/tmp/own"
+    assert (value(box, "echo $mine", context=context), value(box, "echo $mine", language="bash")) == ("1", "")
+    assert context.id in [it.id for it in box.list_code_contexts()]
+    box.restart_code_context(context)
+    assert value(box, "echo $mine", context=context) == ""
+    assert box.run_code("exit 3", context=context).error.name == "KernelDied"
+    assert value(box, "echo back", context=context) == "back"
+    box.remove_code_context(context)
+    with pytest.raises(SandboxException, match="not found"):
+        box.run_code("true", context=context)
+
+
+def test_a_second_python_context_has_its_own_variables(box):
+    value(box, "only_here = 1")
+    assert box.run_code("only_here", context=box.create_code_context()).error.name == "NameError"
+
+
+def test_another_language_is_refused_by_name(box):
+    with pytest.raises(SandboxException, match="does not offer 'java'"):
+        box.run_code("1", language="java")
+
+
+def test_running_code_needs_the_sandboxs_token(server, box):
+    headers = {"E2b-Sandbox-Id": box.sandbox_id, "E2b-Sandbox-Port": "49999"}
+    for path in ["/execute", "//execute", "/contexts/../execute"]:
+        answer = server.request("POST", server.url + path, headers=headers, json={"code": "print('r' + 'an')"})
+        assert answer.status_code in (401, 404), answer.text
