@@ -20,6 +20,7 @@ pub fn measure(suite: &mut Suite, inputs: &Inputs) {
             sample.phase("guest");
             run_true(agent);
             sample.phase("command");
+            sample.count_exits();
             sample
         }
     });
@@ -32,6 +33,7 @@ pub fn measure(suite: &mut Suite, inputs: &Inputs) {
                 sample.phase("vmm_and_guest");
                 run_true(agent);
                 sample.phase("command");
+                sample.count_exits();
                 sample
             }
         });

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
+use std::net::Ipv4Addr;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
@@ -15,7 +16,19 @@ use crate::inputs::Inputs;
 /// Firecracker's own default, which is tuned for boot time.
 const CMDLINE: &str =
     "reboot=k panic=1 nomodule 8250.nr_uarts=0 i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce";
-const TAP: &str = "sandboxd-bench";
+pub const TAP: &str = "sandboxd-bench";
+/// From a range that is reserved for examples.
+pub const HOST: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+
+pub fn make_tap() {
+    static MADE: Once = Once::new();
+    MADE.call_once(|| {
+        let make = format!("ip tuntap add {TAP} mode tap user $USER; ip address add {HOST}/30 dev {TAP}; ip link set {TAP} up");
+        let script = format!("PATH=$PATH:/sbin USER=$(id -u); test -e /sys/class/net/{TAP} || {{ {make}; }}");
+        let made = Command::new("sh").args(["-ec", &script]).status().unwrap().success();
+        assert!(made, "this benchmark needs a TAP; with sudo, run each of: {make}");
+    });
+}
 
 /// Opening a shared file can make the counted clock leap, so there Firecracker opens a loop device on it.
 fn disk(inputs: &Inputs) -> &Path {
@@ -46,13 +59,7 @@ pub struct Firecracker<'a> {
 impl<'a> Firecracker<'a> {
     /// Does all that can be done before the clock starts.
     pub fn new(inputs: &'a Inputs, memory_mib: u32) -> Self {
-        static MAKE_TAP: Once = Once::new();
-        MAKE_TAP.call_once(|| {
-            let script =
-                format!("PATH=$PATH:/sbin; test -e /sys/class/net/{TAP} || ip tuntap add {TAP} mode tap");
-            let made = Command::new("sh").args(["-c", &script]).status().unwrap().success();
-            assert!(made, "Firecracker needs a TAP: sudo ip tuntap add {TAP} mode tap user $USER");
-        });
+        make_tap();
         let dir = tempfile::tempdir().unwrap();
         let config = json!({
             "boot-source": {

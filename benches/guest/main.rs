@@ -2,11 +2,14 @@
 
 mod api;
 mod cold_boot;
+mod crowd;
+mod daemon;
 mod diff;
 mod firecracker;
 mod fork;
 mod inputs;
 mod restore;
+mod throughput;
 
 fn main() {
     assert_eq!(emulator::probe_kvm(), emulator::Kvm::Usable, "this host needs ./dev bench");
@@ -16,5 +19,7 @@ fn main() {
     restore::measure(&mut suite, &inputs);
     diff::measure(&mut suite, &inputs);
     fork::measure(&mut suite, &inputs);
+    throughput::measure(&mut suite, &inputs);
     api::measure(&mut suite);
+    crowd::measure(&suite, &inputs);
 }

@@ -27,6 +27,7 @@ pub fn measure(suite: &mut Suite, inputs: &Inputs) {
                 sample.phase("create");
                 assert!(sandbox.output(Command::new("/bin/true")).unwrap().status.success());
                 sample.phase("command");
+                sample.count_exits();
                 sample
             }
         });
@@ -43,6 +44,7 @@ pub fn measure(suite: &mut Suite, inputs: &Inputs) {
                 sample.phase("create");
                 run_true(agent);
                 sample.phase("command");
+                sample.count_exits();
                 sample
             }
         });

@@ -11,13 +11,14 @@ pub struct Sample {
     start: Instant,
     last: Instant,
     figures: Vec<(&'static str, f64, &'static str)>,
+    moved_mib: Option<u32>,
 }
 
 impl Sample {
     /// Starts the clock.
     pub fn start() -> Self {
         let now = Instant::now();
-        Self { start: now, last: now, figures: Vec::new() }
+        Self { start: now, last: now, figures: Vec::new(), moved_mib: None }
     }
 
     /// Ends a phase, which is reported as `BENCHMARK_NAME`. The benchmark's time ends with its last phase.
@@ -33,6 +34,20 @@ impl Sample {
         self
     }
 
+    /// Has it reported as a rate.
+    #[must_use]
+    pub fn moved(self, mib: u32) -> Self {
+        Self { moved_mib: Some(mib), ..self }
+    }
+
+    /// Adds KVM's counts of exits and of page faults for the VMs that are alive, if we may read those.
+    pub fn count_exits(&mut self) {
+        for (name, file) in [("exits", "exits"), ("page_faults", "pf_taken")] {
+            let text = std::fs::read_to_string(format!("/sys/kernel/debug/kvm/{file}")).unwrap_or_default();
+            text.trim().parse().into_iter().for_each(|count| self.note(name, count, "count"));
+        }
+    }
+
     /// Adds a figure, which is reported as `BENCHMARK_NAME`.
     pub fn note(&mut self, name: &'static str, value: f64, unit: &'static str) {
         self.figures.push((name, value, unit));
@@ -42,6 +57,15 @@ impl Sample {
 /// A time in the unit of every reported one.
 pub fn milliseconds(time: Duration) -> f64 {
     time.as_secs_f64() * 1e3
+}
+
+/// The value below which this share of them lies, between the two nearest.
+#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it is an index of a short list")]
+pub fn quantile(values: &[f64], share: f64) -> f64 {
+    let (mut sorted, place) = (values.to_vec(), (values.len() - 1) as f64 * share);
+    sorted.sort_by(f64::total_cmp);
+    let (below, above) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
+    below + (above - below) * place.fract()
 }
 
 /// The benchmarks of one program.
@@ -82,14 +106,19 @@ impl Suite {
         let mut series: BTreeMap<_, Vec<f64>> = BTreeMap::new();
         // The first is criterion's warm-up.
         for sample in samples.iter().skip(1) {
-            series.entry((name.to_owned(), "ms")).or_default().push(milliseconds(sample.last - sample.start));
+            let time = sample.last - sample.start;
+            let rate = sample.moved_mib.map(|mib| (f64::from(mib) / time.as_secs_f64(), "MiB/s"));
+            let (value, unit) = rate.unwrap_or((milliseconds(time), "ms"));
+            series.entry((name.to_owned(), unit)).or_default().push(value);
+            if std::env::var_os("SANDBOXD_BENCH_SPANS").is_some() {
+                println!("span {name} {:?} {:?}", sample.start, sample.last);
+            }
             for &(part, value, unit) in &sample.figures {
                 series.entry((format!("{name}_{part}"), unit)).or_default().push(value);
             }
         }
-        for ((name, unit), mut values) in series {
-            values.sort_by(f64::total_cmp);
-            self.report(&name, f64::midpoint(values[(values.len() - 1) / 2], values[values.len() / 2]), unit);
+        for ((name, unit), values) in series {
+            self.report(&name, quantile(&values, 0.5), unit);
         }
     }
 
