@@ -59,8 +59,8 @@ provide javascript "$(cat "$tests"/javascript/package{,-lock}.json)" install_jav
 cd "$root"
 interpreter=crates/sandboxd/src/template/builtin/interpreter
 "$environments/python/bin/ruff" check --quiet --no-cache
-"$environments/python/bin/ruff" format --quiet --no-cache --check "$interpreter" examples tests
-"$environments/python/bin/mypy" --cache-dir "$environments/mypy" --no-error-summary "$interpreter" examples/*.py
+"$environments/python/bin/ruff" format --quiet --no-cache --check "$interpreter" examples scripts tests
+"$environments/python/bin/mypy" --cache-dir "$environments/mypy" --no-error-summary "$interpreter" {examples,scripts}/*.py
 for file in "$tests"/javascript/*.mjs "$interpreter"/*.js; do
     node --check "$file"
 done

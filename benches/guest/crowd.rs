@@ -13,9 +13,17 @@ use crate::inputs::Inputs;
 const IDLE: u32 = 100;
 const BURST: u32 = 50;
 const CROWD: u32 = 500;
-/// Long enough for the daemon's spare threads to end.
+/// Long enough for the daemon's spare threads to end, and for new guests to fall idle.
 const SETTLE: Duration = Duration::from_secs(12);
 const WATCH: Duration = Duration::from_secs(10);
+
+type ByName = fn(&str) -> bool;
+/// Only the guest wakes the last two kinds. KVM's own task is the host kernel's.
+const THREADS: [(&str, ByName); 3] = [
+    ("idle_wakeups", |name| !name.starts_with("vmm-") && !name.starts_with("kvm")),
+    ("idle_wakeups_devices", |name| name.starts_with("vmm-devices")),
+    ("idle_wakeups_vcpu", |name| name.starts_with("vmm-vcpu")),
+];
 
 fn number(file: impl AsRef<Path>, label: &str) -> f64 {
     let text = fs::read_to_string(file).unwrap_or_default();
@@ -27,21 +35,19 @@ fn free_mib() -> f64 {
     number("/proc/meminfo", "MemFree:") / 1024.0
 }
 
-/// How often the threads of a process and its descendants have gone to sleep: ours, and the vCPUs'.
-fn sleeps(pid: &str) -> [f64; 2] {
-    let mut sum = [0.0; 2];
-    for task in fs::read_dir(format!("/proc/{pid}/task")).unwrap().map(|task| task.unwrap().path()) {
+/// How often the threads of a process and its descendants whose names are `wanted` have gone to sleep.
+fn sleeps(pid: &str, wanted: ByName) -> f64 {
+    let tasks = fs::read_dir(format!("/proc/{pid}/task")).unwrap().map(|task| task.unwrap().path());
+    let count = |task: std::path::PathBuf| {
         let read = |name| fs::read_to_string(task.join(name)).unwrap_or_default();
-        // KVM's own task is the host kernel's.
-        if !read("comm").starts_with("kvm") {
-            sum[usize::from(read("comm").contains("vcpu"))] +=
-                number(task.join("status"), "\nvoluntary_ctxt_switches:");
-        }
-        for below in read("children").split_whitespace().map(sleeps) {
-            sum = [sum[0] + below[0], sum[1] + below[1]];
-        }
-    }
-    sum
+        let own = if wanted(&read("comm")) {
+            number(task.join("status"), "\nvoluntary_ctxt_switches:")
+        } else {
+            0.0
+        };
+        own + read("children").split_whitespace().map(|child| sleeps(child, wanted)).sum::<f64>()
+    };
+    tasks.map(count).sum()
 }
 
 /// The time until each has run its command.
@@ -63,11 +69,12 @@ fn measure_idle(suite: &Suite, daemon: &Daemon, client: &mut Client) {
     std::thread::sleep(SETTLE);
     suite.report("idle_memory", (before - free_mib()) / f64::from(IDLE), "MiB");
     let (pid, each) = (daemon.process.id().to_string(), f64::from(IDLE) * WATCH.as_secs_f64());
-    let before = sleeps(&pid);
+    let count = || THREADS.map(|(_, wanted)| sleeps(&pid, wanted));
+    let before = count();
     std::thread::sleep(WATCH);
-    let after = sleeps(&pid);
-    suite.report("idle_wakeups", (after[0] - before[0]) / each, "per sandbox and second");
-    suite.report("idle_wakeups_guest", (after[1] - before[1]) / each, "per sandbox and second");
+    for (((name, _), before), after) in THREADS.into_iter().zip(before).zip(count()) {
+        suite.report(name, (after - before) / each, "per sandbox and second");
+    }
 }
 
 pub fn measure(suite: &Suite, inputs: &Inputs) {
@@ -82,6 +89,7 @@ pub fn measure(suite: &Suite, inputs: &Inputs) {
             });
             suite.report("crowd_burst_each", milliseconds(start.elapsed()) / f64::from(BURST), "ms");
             add(&mut client, CROWD - IDLE - BURST);
+            std::thread::sleep(SETTLE);
             suite.report("crowd_at_500", quantile(&add(&mut client, 10), 0.5), "ms");
         }
     }

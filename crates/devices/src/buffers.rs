@@ -1,10 +1,12 @@
 //! Guest buffers as one run of bytes, wherever the driver put the descriptor boundaries.
 
+use smallvec::SmallVec;
 use vm_memory::VolatileSlice;
 
 #[derive(Default)]
 pub(crate) struct Buffers<'a> {
-    slices: Vec<VolatileSlice<'a>>,
+    /// Most chains have one piece, and a large frame takes dozens of chains.
+    slices: SmallVec<[VolatileSlice<'a>; 1]>,
     len: usize,
 }
 

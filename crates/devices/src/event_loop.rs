@@ -56,13 +56,18 @@ impl EventLoop {
         let waker = Waker(Arc::new(Signal::new()?));
         let waker_inbox = inboxes.add_subscriber(Inbox::default());
         inboxes.event_ops(waker_inbox).and_then(|mut ops| ops.add(waker.0.edges())).map_err(epoll_error)?;
-        let mut members = Vec::with_capacity(devices.len());
+        let mut event_loop = Self { inboxes, members: Vec::new(), waker, waker_inbox };
+        event_loop.add(devices).map(|()| event_loop)
+    }
+
+    /// Serves these too.
+    pub fn add(&mut self, devices: &[Mmio]) -> io::Result<()> {
         for device in devices {
-            let inbox = inboxes.add_subscriber(Inbox::default());
-            device.watch(&mut inboxes.event_ops(inbox).map_err(epoll_error)?)?;
-            members.push(Member { device: device.clone(), inbox, last_turn: Turn::Idle });
+            let inbox = self.inboxes.add_subscriber(Inbox::default());
+            device.watch(&mut self.inboxes.event_ops(inbox).map_err(epoll_error)?)?;
+            self.members.push(Member { device: device.clone(), inbox, last_turn: Turn::Idle });
         }
-        Ok(Self { inboxes, members, waker, waker_inbox })
+        Ok(())
     }
 
     /// A handle that ends [`run`](Self::run) from any thread.

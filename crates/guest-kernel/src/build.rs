@@ -9,10 +9,13 @@ use crate::source::{self, CHECKSUM_VARIABLE, TARBALL_VARIABLE};
 
 const CONFIG: &str = include_str!("../linux.config");
 
-/// Headers of ours that shorten the boot, each compiled ahead of the kernel's file of that name.
+/// Headers of ours that shorten the boot or suit the emulated host, each compiled ahead of the kernel's file of that name.
 /// Unlike patches, they need no upkeep when a stable release moves the lines around them.
-const TUNING: [(&str, &str); 3] = [
+const TUNING: [(&str, &str); 6] = [
     ("alternative", include_str!("../tuning/decode-once.h")),
+    ("apic", include_str!("../tuning/pause-on-interrupt.h")),
+    ("irq", include_str!("../tuning/pause-on-interrupt.h")),
+    ("smp", include_str!("../tuning/pause-on-interrupt.h")),
     ("params", include_str!("../tuning/no-late-initcall.h")),
     ("slub", include_str!("../tuning/no-late-initcall.h")),
 ];
@@ -145,7 +148,8 @@ fn build(dir: &Path, vmlinux: &Path, progress: &dyn Fn(&str)) -> Result<(), Buil
     let mut compile = make();
     for (file, header) in TUNING {
         fs::write(tree.join(format!("tuning-{file}.h")), header).map_err(file_error(tree))?;
-        compile.arg(format!("CFLAGS_{file}.o=-include tuning-{file}.h"));
+        // This replaces the kernel's own flags for the file, of which only irq.o has any: that folder.
+        compile.arg(format!("CFLAGS_{file}.o=-include tuning-{file}.h -Iarch/x86/include/asm/trace"));
     }
     let mut compiled = 0;
     log.run(compile.arg(format!("-j{jobs}")).arg("vmlinux"), &mut |line| {

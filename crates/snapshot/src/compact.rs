@@ -35,6 +35,6 @@ pub(crate) fn compact(stack: &Stack, space: Space, keep: usize, path: &Path) -> 
         }
         std::io::Result::Ok(merged)
     };
-    let merged = Arc::new(merge().at(path)?.finish()?);
+    let merged = Arc::new(merge().at(path)?.finish(true)?);
     Stack::new(stack.size(), stack.layers()[..keep].iter().cloned().chain([merged]))
 }

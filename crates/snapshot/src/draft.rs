@@ -47,7 +47,8 @@ pub struct Draft {
     folder: Folder,
     parent: Contents,
     writers: BTreeMap<Space, LayerWriter>,
-    parents_bytes: Vec<u8>,
+    /// `None` if memory is not compared.
+    parents_bytes: Option<Vec<u8>>,
     flat: bool,
     durable: bool,
 }
@@ -56,7 +57,7 @@ impl Draft {
     /// Starts a snapshot at `dir`, which must not exist, of changes to `parent`.
     pub fn new(dir: impl AsRef<Path>, parent: Contents) -> Result<Self, Error> {
         let (folder, writers) = (Folder::create(dir.as_ref())?, BTreeMap::new());
-        Ok(Self { folder, parent, writers, parents_bytes: vec![0; CHUNK], flat: false, durable: true })
+        Ok(Self { folder, parent, writers, parents_bytes: Some(vec![0; CHUNK]), flat: false, durable: true })
     }
 
     /// Merges each stack into one layer, shared with no other snapshot.
@@ -66,11 +67,16 @@ impl Draft {
         self
     }
 
-    /// Does not wait for storage, for a snapshot that need not survive a crash of the host.
+    /// For a snapshot that lasts only while it is open: nothing is hashed, synced or left at its path.
     #[must_use]
     pub fn transient(mut self) -> Self {
         self.durable = false;
         self
+    }
+
+    /// Stores all memory that it is given, where a comparison with the parent would find little.
+    pub fn assume_changed(&mut self) {
+        self.parents_bytes = None;
     }
 
     /// Whether it is not [`transient`](Self::transient).
@@ -90,13 +96,21 @@ impl Draft {
         let mut contents = self.parent.clone();
         for (space, parent) in self.parent.stacks() {
             let mut stack = parent.clone();
-            if let Some(writer) = self.writers.remove(&space) {
-                stack = stack.with(Arc::new(writer.finish()?))?;
+            if self.durable && stack.layers().iter().any(|layer| layer.is_copy) {
+                stack =
+                    Stack::new(stack.size(), stack.layers().iter().filter(|layer| !layer.is_copy).cloned())?;
             }
-            if self.flat && !stack.layers().is_empty() || stack.layers().len() > MAX_LAYERS {
-                // The bottom layer is usually a template's, and worth sharing.
+            if let Some(writer) = self.writers.remove(&space) {
+                stack = stack.with(Arc::new(writer.finish(self.durable)?))?;
+            }
+            // The bottom layer is usually a template's, and worth sharing.
+            let crowded = (stack.layers().len() > MAX_LAYERS).then_some(1);
+            // What a transient snapshot wrote gets its checksum by being merged.
+            let unchecked = stack.layers().iter().position(|layer| self.durable && !layer.has_checksum());
+            let all = (self.flat && !stack.layers().is_empty()).then_some(0);
+            if let Some(keep) = [crowded, unchecked, all].into_iter().flatten().min() {
                 let path = self.folder.path(&format!("merged-{space:?}"));
-                stack = compact(&stack, space, usize::from(!self.flat), &path)?;
+                stack = compact(&stack, space, keep, &path)?;
                 // It is in the merged one now, if there was one.
                 let _ = std::fs::remove_file(self.folder.path(&format!("new-{space:?}")));
             }
@@ -135,23 +149,32 @@ impl Sink for Draft {
 
     fn data(&mut self, space: Space, offset: u64, bytes: &[u8]) -> io::Result<()> {
         Self::parent_of(&self.parent, space, &(offset..offset.saturating_add(bytes.len() as u64)))?;
-        for (offset, chunk) in (offset..).step_by(CHUNK).zip(bytes.chunks(CHUNK)) {
-            if space == Space::Memory {
-                self.parent.memory.read_at(offset, &mut self.parents_bytes[..chunk.len()])?;
-            }
-            for (start, block) in (0..).step_by(BLOCK_LEN).zip(chunk.chunks(BLOCK_LEN)) {
-                let at = offset + start as u64;
-                if space == Space::Memory && self.parents_bytes[start..start + BLOCK_LEN] == *block {
-                    continue;
+        let mut parents = self.parents_bytes.take_if(|_| space == Space::Memory);
+        let stored = (offset..).step_by(CHUNK).zip(bytes.chunks(CHUNK)).try_for_each(|(mut at, chunk)| {
+            let before = parents.as_mut().map(|buffer| &mut buffer[..chunk.len()]);
+            let before = before.map(|it| self.parent.memory.read_at(at, it).map(|()| &*it)).transpose()?;
+            // Whether each block is zeros, unless it is unchanged.
+            let kinds = Vec::from_iter((0..).step_by(BLOCK_LEN).zip(chunk.chunks(BLOCK_LEN)).map(
+                |(start, block)| {
+                    before
+                        .is_none_or(|before| before[start..start + BLOCK_LEN] != *block)
+                        .then(|| block == ZEROS)
+                },
+            ));
+            let mut rest = chunk;
+            for run in kinds.chunk_by(PartialEq::eq) {
+                let blocks = rest.split_off(..run.len() * BLOCK_LEN).unwrap_or_default();
+                match run[0] {
+                    Some(true) => self.zeros(space, at..at + blocks.len() as u64)?,
+                    Some(false) => self.writer(space)?.data(at, blocks)?,
+                    None => {}
                 }
-                if block == ZEROS {
-                    self.writer(space)?.zeros(at..at + BLOCK)?;
-                } else {
-                    self.writer(space)?.data(at, block)?;
-                }
+                at += blocks.len() as u64;
             }
-        }
-        Ok(())
+            Ok(())
+        });
+        self.parents_bytes = self.parents_bytes.take().or(parents);
+        stored
     }
 
     fn zeros(&mut self, space: Space, range: Range<u64>) -> io::Result<()> {

@@ -69,23 +69,19 @@ impl Folder {
         added.at(&path)
     }
 
-    pub(crate) fn publish(mut self, durable: bool) -> Result<(), Error> {
+    pub(crate) fn publish(mut self) -> Result<(), Error> {
         let hidden = self.path("");
-        if durable {
-            for entry in fs::read_dir(&hidden).at(&hidden)? {
-                let path = entry.at(&hidden)?.path();
-                if !path.is_symlink() {
-                    File::open(&path).and_then(|file| file.sync_all()).at(&path)?;
-                }
+        for entry in fs::read_dir(&hidden).at(&hidden)? {
+            let path = entry.at(&hidden)?.path();
+            if !path.is_symlink() {
+                File::open(&path).and_then(|file| file.sync_all()).at(&path)?;
             }
-            self.handle.sync_all().at(&hidden)?;
         }
+        self.handle.sync_all().at(&hidden)?;
         fs::rename(&hidden, &self.destination).at(&self.destination)?;
         self.hidden = None;
-        match self.destination.parent() {
-            Some(parent) if durable => File::open(parent).and_then(|parent| parent.sync_all()).at(parent),
-            _ => Ok(()),
-        }
+        let parent = self.destination.parent().unwrap_or(Path::new("/"));
+        File::open(parent).and_then(|parent| parent.sync_all()).at(parent)
     }
 }
 

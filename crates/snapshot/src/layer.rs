@@ -14,6 +14,9 @@ use crate::{BLOCK, to_usize};
 
 const MAGIC: [u8; 8] = *b"sbxlayer";
 pub(crate) const CHUNK: usize = 256 << 10;
+/// Longer runs go to the file without a copy on the way.
+const BUFFER: usize = 64 << 10;
+const NO_CHECKSUM: Checksum = [0; 32];
 
 #[derive(Serialize, Deserialize)]
 struct Index {
@@ -45,6 +48,8 @@ pub struct Layer {
     pub(crate) path: PathBuf,
     pub(crate) id: Checksum,
     pub(crate) length: u64,
+    /// Whether it only repeats what is under it.
+    pub(crate) is_copy: bool,
     data: (u64, Checksum),
     extents: Vec<Extent>,
 }
@@ -61,7 +66,7 @@ impl Layer {
         let (index, id): (Index, _) = envelope::unwrap(MAGIC, &file, data_length, &path)?;
         let extents = locate(&index.runs).filter(|(_, total)| *total == data_length);
         let (extents, _) = extents.ok_or_else(|| corrupt(&path, "its index does not fit its data"))?;
-        Ok(Self { file, path, id, length, data: (data_length, index.data_checksum), extents })
+        Ok(Self { file, path, id, length, is_copy: false, data: (data_length, index.data_checksum), extents })
     }
 
     /// Open for reading only.
@@ -72,6 +77,10 @@ impl Layer {
     /// In rising order, and never overlapping.
     pub fn extents(&self) -> &[Extent] {
         &self.extents
+    }
+
+    pub(crate) fn has_checksum(&self) -> bool {
+        self.data.1 != NO_CHECKSUM
     }
 
     pub(crate) fn verify(&self) -> Result<(), Error> {
@@ -116,8 +125,12 @@ pub(crate) struct LayerWriter {
 
 impl LayerWriter {
     pub(crate) fn create(path: &Path) -> io::Result<Self> {
-        let file = BufWriter::with_capacity(CHUNK, crate::folder::create_file(path)?);
-        Ok(Self { file, path: path.to_owned(), runs: Vec::new(), end: 0, data_length: 0 })
+        crate::folder::create_file(path).map(|file| Self::on(file, path))
+    }
+
+    pub(crate) fn on(file: File, path: &Path) -> Self {
+        let file = BufWriter::with_capacity(BUFFER, file);
+        Self { file, path: path.to_owned(), runs: Vec::new(), end: 0, data_length: 0 }
     }
 
     /// The end of what it has been given.
@@ -150,12 +163,12 @@ impl LayerWriter {
 
     /// The checksum is taken only now, so that a paused guest does not wait for it.
     /// The layer comes back on a new descriptor that cannot write.
-    pub(crate) fn finish(self) -> Result<Layer, Error> {
+    pub(crate) fn finish(self, with_checksum: bool) -> Result<Layer, Error> {
         let Self { file, path, runs, data_length, .. } = self;
         let complete = || {
             let mut file = file.into_inner()?;
-            let (index, _) =
-                envelope::wrap(MAGIC, &Index { data_checksum: checksum(&file, data_length)?, runs })?;
+            let data_checksum = if with_checksum { checksum(&file, data_length)? } else { NO_CHECKSUM };
+            let (index, _) = envelope::wrap(MAGIC, &Index { data_checksum, runs })?;
             file.write_all(&[&index[..], &data_length.to_le_bytes()].concat())?;
             File::open(&path)
         };

@@ -24,6 +24,7 @@ mod envelope;
 mod error;
 mod folder;
 mod layer;
+mod resident;
 mod snapshot;
 mod stack;
 

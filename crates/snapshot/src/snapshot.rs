@@ -164,38 +164,52 @@ impl Snapshot {
         Ok(Self(Arc::new(Opened { dir: dir.to_owned(), manifest: file, id, state, note, contents })))
     }
 
-    /// Fills the folder and publishes it.
+    /// One that lasts only while it is open. `keep` puts its manifest in a file.
+    pub(crate) fn unstored(
+        dir: &Path,
+        contents: Contents,
+        state: Vec<u8>,
+        note: Vec<u8>,
+        keep: impl FnOnce(&[u8]) -> io::Result<File>,
+    ) -> Result<Self, Error> {
+        let entries = |stack: &Stack| {
+            stack.layers().iter().map(|layer| LayerEntry { id: layer.id, length: layer.length }).collect()
+        };
+        let disks = contents.disks.iter().map(|Disk { image, changes }| {
+            let origin = image.origin.as_os_str().as_bytes().to_vec();
+            DiskEntry { image: image.fingerprint, origin, layers: entries(changes) }
+        });
+        let (memory_size, memory) = (contents.memory.size(), entries(&contents.memory));
+        let manifest = Manifest { state, note, memory_size, memory, disks: disks.collect() };
+        let (bytes, id) = envelope::wrap(MAGIC, &manifest).at(dir)?;
+        let (Manifest { state, note, .. }, manifest) = (manifest, keep(&bytes).at(&dir.join(MANIFEST))?);
+        Ok(Self(Arc::new(Opened { dir: dir.to_owned(), manifest, id, state, note, contents })))
+    }
+
+    /// Fills the folder and publishes it. One that is not durable keeps only its open files.
     pub(crate) fn store(
         folder: Folder,
         contents: &Contents,
-
         state: Vec<u8>,
         note: Vec<u8>,
         durable: bool,
     ) -> Result<Self, Error> {
+        let path = folder.path(MANIFEST);
+        let keep = |bytes: &[u8]| create_file(&path)?.write_all(bytes).and_then(|()| File::open(&path));
+        let snapshot = Self::unstored(&folder.destination, contents.clone(), state, note, keep)?;
+        if !durable {
+            return Ok(snapshot);
+        }
         for (space, stack) in contents.stacks() {
             for (level, layer) in stack.layers().iter().enumerate() {
                 folder.add_layer(&layer_name(space, level), layer)?;
             }
         }
-
-        let entries = |stack: &Stack| {
-            stack.layers().iter().map(|layer| LayerEntry { id: layer.id, length: layer.length }).collect()
-        };
-        let mut disks = Vec::new();
-        for (index, Disk { image, changes }) in (0..).zip(&contents.disks) {
-            folder.add_image(&image_name(index), image)?;
-            let origin = image.origin.as_os_str().as_bytes().to_vec();
-            disks.push(DiskEntry { image: image.fingerprint, origin, layers: entries(changes) });
-        }
-        let (memory_size, memory) = (contents.memory.size(), entries(&contents.memory));
-        let path = folder.path(MANIFEST);
-        let (bytes, _) =
-            envelope::wrap(MAGIC, &Manifest { state, note, memory_size, memory, disks }).at(&path)?;
-        create_file(&path).and_then(|mut file| file.write_all(&bytes)).at(&path)?;
-        let dir = folder.destination.clone();
-        folder.publish(durable)?;
-        Self::open(dir)
+        (0..)
+            .zip(&contents.disks)
+            .try_for_each(|(index, disk)| folder.add_image(&image_name(index), &disk.image))?;
+        folder.publish()?;
+        Self::open(snapshot.dir())
     }
 }
 

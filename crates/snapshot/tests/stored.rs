@@ -23,7 +23,7 @@ fn blank(dir: &Path) -> Contents {
 
 /// Offers all of memory, as a VM whose every page is dirty would.
 fn seal(dir: &Path, parent: &Contents, memory: &[u8]) -> Snapshot {
-    let mut draft = Draft::new(dir, parent.clone()).unwrap().transient();
+    let mut draft = Draft::new(dir, parent.clone()).unwrap();
     draft.data(Space::Memory, 0, memory).unwrap();
     draft.publish(b"state".to_vec(), b"note".to_vec()).unwrap()
 }
@@ -143,4 +143,35 @@ fn an_image_that_is_gone_is_copied_from_its_descriptor() {
         fs::read(seal(&dir.path().join("s"), &parent, &[]).dir().join("disk0-image")).unwrap(),
         [9; PAGE]
     );
+}
+
+#[test]
+fn what_a_transient_snapshot_held_gets_a_checksum_when_it_is_stored() {
+    let (dir, mut memory) = (tempfile::tempdir().unwrap(), vec![0; PAGES * PAGE]);
+    memory[..PAGE].fill(1);
+    let first = seal(&dir.path().join("first"), &blank(dir.path()), &memory);
+    let first = first.with_resident(std::slice::from_ref(&(0..4 * PAGE as u64))).unwrap();
+    assert!(memory_of(&first) == memory && first.files().len() == 4);
+    let mut draft = Draft::new(dir.path().join("fork"), first.contents().clone()).unwrap().transient();
+    draft.assume_changed();
+    memory[..2 * PAGE].fill(0);
+    memory[PAGE] = 2;
+    draft.data(Space::Memory, 0, &memory).unwrap();
+    let fork = draft.publish(Vec::new(), Vec::new()).unwrap();
+    assert!(memory_of(&fork) == memory && !dir.path().join("fork").exists());
+    memory[2 * PAGE] = 3;
+    let stored = seal(&dir.path().join("stored"), fork.contents(), &memory);
+    stored.verify().unwrap();
+    assert!(memory_of(&stored) == memory);
+}
+
+#[test]
+fn a_resident_copy_cannot_be_written_and_is_not_stored() {
+    let dir = tempfile::tempdir().unwrap();
+    let first = seal(&dir.path().join("first"), &blank(dir.path()), &[5; PAGE]);
+    let resident = first.with_resident(std::slice::from_ref(&(0..PAGE as u64))).unwrap();
+    let copy = std::os::fd::AsRawFd::as_raw_fd(resident.contents().memory.layers()[1].file());
+    assert!(fs::write(format!("/proc/self/fd/{copy}"), "x").is_err());
+    let second = seal(&dir.path().join("second"), resident.contents(), &[5; PAGE]);
+    assert!(second.contents().memory.layers().len() == 1 && memory_of(&second) == memory_of(&first));
 }

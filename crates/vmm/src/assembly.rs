@@ -18,7 +18,7 @@ use crate::overlay::{Overlay, Shared};
 use crate::plan::{Boot, Origin, Outline, Plan};
 use crate::ram::{Freed, Machine};
 use crate::state::{Fittings, State, corrupt};
-use crate::threads::{Kind, Threads};
+use crate::threads::{Kind, Slot, Threads};
 use crate::{Error, Exit, Vm, kick, ram, vcpu, x86_64};
 
 /// A plan's files, taken in order.
@@ -94,12 +94,19 @@ fn from_snapshot(
 pub(crate) fn assemble(plan: Plan) -> Result<Vm, Error> {
     let Outline { origin, net, listeners: ports, jail } = plan.outline;
     let mut files = Files(plan.files.into_iter());
+    let mut hot = Vec::new();
     let (mut start, contents, disks) = match origin {
         Origin::Boot(boot) => from_kernel(boot, &mut files)?,
-        Origin::Restore { dir, disk_limit } => {
+        Origin::Restore { dir, disk_limit, hot_pages } => {
+            hot = hot_pages;
             from_snapshot(&Snapshot::load(&dir, &mut |_| files.next())?, disk_limit, &mut files)?
         }
     };
+    let count = match &start {
+        Start::Kernel(boot, _) => boot.vcpus,
+        Start::Saved(state) => state.machine.vcpu_count()?,
+    };
+    let mut crew = Crew::start(count, jail)?;
     let fittings = match &start {
         Start::Kernel(boot, _) => Fittings {
             read_only_disks: disks.backends.iter().map(|disk| disk.is_read_only()).collect(),
@@ -137,7 +144,7 @@ pub(crate) fn assemble(plan: Plan) -> Result<Vm, Error> {
 
     let kvm = ram::kvm_from(files.take()?);
     // Memory comes before the interrupt controller: the other order waits out an RCU grace period.
-    let machine = Machine::new(&kvm, &contents.memory)?;
+    let machine = Machine::new(&kvm, &contents.memory, &hot)?;
     let freed = Freed::new(machine.ram.clone());
     models.extend(fittings.balloon.then(|| Balloon::new(Box::new(freed.clone())).into()));
     let (cpu, vcpus) = match &mut start {
@@ -151,7 +158,7 @@ pub(crate) fn assemble(plan: Plan) -> Result<Vm, Error> {
 
     let virtio = models.into_iter().map(|model| Mmio::new(model, machine.ram.clone()));
     let virtio = virtio.collect::<Result<Vec<_>, _>>().doing("create a virtio device")?;
-    let events = EventLoop::new(&virtio).doing("create the devices' event loop")?;
+    crew.events.add(&virtio).doing("watch the devices")?;
     let serial = Arc::new(Mutex::new(Serial::new().doing("create the serial port")?));
     let bus = Arc::new(Bus { virtio, serial: Arc::clone(&serial), ram: machine.ram.clone() });
     bus.wire(&machine.fd)?;
@@ -161,7 +168,7 @@ pub(crate) fn assemble(plan: Plan) -> Result<Vm, Error> {
 
     let vcpus: Vec<_> = vcpus.into_iter().map(|fd| Arc::new(Mutex::new(fd))).collect();
     Ok(Vm {
-        threads: start_threads(events, &vcpus, &bus, jail)?,
+        threads: crew.run(&vcpus, &bus)?,
         bus: Arc::downgrade(&bus),
         serial,
         vsock,
@@ -182,26 +189,39 @@ fn restore_devices(bus: &Bus, state: &State) -> Result<(), Error> {
         .map_err(|error| Error::Incompatible(error.to_string()))
 }
 
-fn start_threads(
-    mut events: EventLoop,
-    vcpus: &[Arc<Mutex<kvm_ioctls::VcpuFd>>],
-    bus: &Arc<Bus>,
-    jailed: bool,
-) -> Result<Threads, Error> {
-    let jail = |kind: Kind| jailed.then(|| kind.jail()).transpose();
-    let mut threads = Threads::new(Control::new(vcpus.len() + 1, events.waker()));
-    threads.start(Kind::Devices, "vmm-devices".into(), jail(Kind::Devices)?, move || {
-        events.run().err().map(|error| Exit::VmmError(format!("the devices' event loop ended: {error}")))
-    })?;
-    let vcpu_jail = jail(Kind::Vcpu)?;
-    for (index, fd) in vcpus.iter().enumerate() {
-        kick::arm(&lock(fd)).doing("set a vCPU's signal mask")?;
-        let (fd, bus) = (Arc::clone(fd), Arc::clone(bus));
-        threads.start(Kind::Vcpu, format!("vmm-vcpu{index}"), vcpu_jail.clone(), move || {
-            vcpu::run(&mut lock(&fd), &bus)
-        })?;
+/// A VM's threads, before they have their work.
+struct Crew {
+    threads: Threads,
+    events: EventLoop,
+    devices: Slot,
+    vcpus: Vec<Slot>,
+}
+
+impl Crew {
+    fn start(vcpus: u32, jailed: bool) -> Result<Self, Error> {
+        let jail = |kind: Kind| jailed.then(|| kind.jail()).transpose();
+        let events = EventLoop::new(&[]).doing("create the devices' event loop")?;
+        let mut threads = Threads::new(Control::new(vcpus as usize + 1, events.waker()));
+        let (devices, vcpu_jail) =
+            (threads.start(Kind::Devices, "vmm-devices".into(), jail(Kind::Devices)?)?, jail(Kind::Vcpu)?);
+        let vcpus =
+            (0..vcpus).map(|index| threads.start(Kind::Vcpu, format!("vmm-vcpu{index}"), vcpu_jail.clone()));
+        Ok(Self { vcpus: vcpus.collect::<Result<_, _>>()?, threads, events, devices })
     }
-    threads.control.pause()?;
-    threads.control.resume();
-    Ok(threads)
+
+    /// No guest instruction runs before every thread is in its jail.
+    fn run(self, vcpus: &[Arc<Mutex<kvm_ioctls::VcpuFd>>], bus: &Arc<Bus>) -> Result<Threads, Error> {
+        let mut events = self.events;
+        self.devices.fill(move || {
+            events.run().err().map(|error| Exit::VmmError(format!("the devices' event loop ended: {error}")))
+        });
+        for (slot, fd) in self.vcpus.into_iter().zip(vcpus) {
+            kick::arm(&lock(fd)).doing("set a vCPU's signal mask")?;
+            let (fd, bus) = (Arc::clone(fd), Arc::clone(bus));
+            slot.fill(move || vcpu::run(&mut lock(&fd), &bus));
+        }
+        self.threads.control.pause()?;
+        self.threads.control.resume();
+        Ok(self.threads)
+    }
 }

@@ -51,10 +51,14 @@ impl Lineage {
         capture: impl FnOnce((u64, u64), &mut Draft) -> Result<(Vec<u8>, Vec<u8>), E>,
     ) -> Result<Snapshot, E> {
         let mut draft = style(Draft::new(dir, self.contents.clone())?);
+        // No later snapshot can link to the layers of a transient one.
+        let lasting = draft.is_durable();
+        if !lasting && self.since == 0 {
+            // The pages on offer are those written since `contents`.
+            draft.assume_changed();
+        }
         self.latest += 1;
         let (state, note) = capture((self.since, self.latest), &mut draft)?;
-        // No later snapshot can link to the layers of one that is about to be removed.
-        let lasting = draft.is_durable();
         let snapshot = draft.publish(state, note)?;
         if lasting {
             (self.contents, self.since) = (snapshot.contents().clone(), self.latest);

@@ -39,7 +39,7 @@ pub(crate) struct Card {
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Origin {
     Boot(Boot),
-    Restore { dir: PathBuf, disk_limit: u64 },
+    Restore { dir: PathBuf, disk_limit: u64, hot_pages: Vec<(u32, u16)> },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -86,7 +86,11 @@ impl Plan {
         for _ in &snapshot.contents().disks {
             files.push(disk::scratch_file(&restore.scratch_dir)?);
         }
-        let origin = Origin::Restore { dir: snapshot.dir().to_owned(), disk_limit: restore.disk_limit };
+        let origin = Origin::Restore {
+            dir: snapshot.dir().to_owned(),
+            disk_limit: restore.disk_limit,
+            hot_pages: restore.hot_pages,
+        };
         Self::new(origin, files, restore.net, restore.listeners, restore.jail)
     }
 

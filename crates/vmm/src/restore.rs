@@ -13,6 +13,7 @@ pub struct Restore {
     pub(crate) net: Option<Net>,
     pub(crate) listeners: Vec<u32>,
     pub(crate) jail: bool,
+    pub(crate) hot_pages: Vec<(u32, u16)>,
 }
 
 impl Restore {
@@ -24,6 +25,7 @@ impl Restore {
             net: None,
             listeners: Vec::new(),
             jail: true,
+            hot_pages: Vec::new(),
         }
     }
 
@@ -43,6 +45,14 @@ impl Restore {
     /// As [`Disk::limit_mib`](crate::Disk::limit_mib), for each disk. Changes in the snapshot count too.
     pub fn disk_limit_mib(mut self, mib: u32) -> Self {
         self.disk_limit = u64::from(mib) << 20;
+        self
+    }
+
+    /// Runs of pages, by number and length, that the guest will soon write to. Copying them now spares each
+    /// the fault of its first read, and most of the work of the next.
+    #[doc(hidden)]
+    pub fn hot_pages(mut self, runs: Vec<(u32, u16)>) -> Self {
+        self.hot_pages = runs;
         self
     }
 

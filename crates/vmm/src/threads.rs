@@ -1,12 +1,12 @@
 //! Starts every thread of a VM, each in the jail of its kind.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
 use jailer::{AllowList, ThreadJail};
 
-use crate::control::Control;
+use crate::control::{Control, lock};
 use crate::error::Doing;
 use crate::{Error, Exit, kick};
 
@@ -48,6 +48,20 @@ impl Kind {
     }
 }
 
+type Run = dyn FnMut() -> Option<Exit> + Send;
+
+/// What a thread is to do.
+#[derive(Clone, Default)]
+pub(crate) struct Slot(Arc<Mutex<Option<Box<Run>>>>);
+
+impl Slot {
+    /// `run` is called whenever the VM is meant to be running. It returns `None` when it was interrupted, or
+    /// the reason to stop the VM.
+    pub(crate) fn fill(self, run: impl FnMut() -> Option<Exit> + Send + 'static) {
+        *lock(&self.0) = Some(Box::new(run));
+    }
+}
+
 /// The threads of one VM. Dropping this stops and joins them.
 pub(crate) struct Threads {
     pub(crate) control: Arc<Control>,
@@ -59,16 +73,15 @@ impl Threads {
         Self { control: Arc::new(control), handles: Vec::new() }
     }
 
-    /// Starts a thread that calls `run` whenever the VM is meant to be running.
-    /// `run` returns `None` when it was interrupted, or the reason to stop the VM.
+    /// Starts a thread, which enters its jail while the rest of the VM is made. Fill the slot before the VM runs.
     pub(crate) fn start(
         &mut self,
         kind: Kind,
         name: String,
         jail: Option<Arc<ThreadJail>>,
-        mut run: impl FnMut() -> Option<Exit> + Send + 'static,
-    ) -> Result<(), Error> {
-        let control = Arc::clone(&self.control);
+    ) -> Result<Slot, Error> {
+        let (control, slot) = (Arc::clone(&self.control), Slot::default());
+        let work = slot.clone();
         let body = move || {
             kick::block_all_signals();
             if kind == Kind::Vcpu {
@@ -77,6 +90,7 @@ impl Threads {
             if let Some(jail) = jail {
                 control.report_jail(jail.enter());
             }
+            let Some(mut run) = control.may_run().then(|| lock(&work.0).take()).flatten() else { return };
             while control.may_run() {
                 let panicked = |_| Some(Exit::VmmError(format!("a thread of kind {kind:?} panicked")));
                 if let Some(exit) = catch_unwind(AssertUnwindSafe(&mut run)).unwrap_or_else(panicked) {
@@ -86,7 +100,7 @@ impl Threads {
         };
         let handle = thread::Builder::new().name(name).stack_size(STACK_SIZE).spawn(body);
         self.handles.push(handle.doing("start a thread for the VM")?);
-        Ok(())
+        Ok(slot)
     }
 }
 
@@ -111,7 +125,7 @@ mod tests {
 
     fn run_on(kind: Kind, run: impl FnMut() -> Option<Exit> + Send + 'static) -> Exit {
         let mut threads = Threads::new(Control::new(1, devices::EventLoop::new(&[]).unwrap().waker()));
-        threads.start(kind, "test".into(), Some(kind.jail().unwrap()), run).unwrap();
+        threads.start(kind, "test".into(), Some(kind.jail().unwrap())).unwrap().fill(run);
         threads.control.pause().unwrap();
         threads.control.resume();
         threads.control.wait(Duration::MAX).unwrap()

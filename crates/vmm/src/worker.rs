@@ -4,6 +4,7 @@ use jailer::AllowList;
 
 pub use crate::capture::Lineage;
 pub use crate::plan::Plan;
+pub use crate::ram::on_huge_pages;
 use crate::threads::Kind;
 use crate::{Error, plan, ram, x86_64};
 

@@ -137,7 +137,7 @@ impl Net {
     /// Returns false if the packet must wait for the driver to add buffers.
     fn deliver(&mut self, len: usize, queue: &mut Virtqueue, ram: &GuestRam) -> Result<bool, Fault> {
         let most = if self.features & feature(VIRTIO_NET_F_MRG_RXBUF) != 0 { queue.size() } else { 1 };
-        let mut chains = Vec::new();
+        let mut chains = Vec::with_capacity(len.div_ceil(1500));
         let (mut room, mut count) = (0, 0_u16);
         while room < len {
             let Some((head, buffers)) = queue.pop_writable(ram)? else {

@@ -59,6 +59,9 @@ pub(super) async fn forward(api: &Api, id: &str, port: u16, mut request: Request
                 let _ = copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(guest)).await;
             }
         });
+    } else {
+        // It is about the guest's connection, and the client's can serve again.
+        response.headers_mut().remove(CONNECTION);
     }
     Ok(response.map(Body::new))
 }

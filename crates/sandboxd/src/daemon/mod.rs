@@ -132,7 +132,10 @@ impl Daemon {
         daemon.ensure_a_key(daemon.settings.api_key.as_deref())?;
         for name in prepared {
             let template = daemon.origin_template(accounts::FIRST_TENANT, name)?;
-            Sandbox::create(&template, &template.spec().sized(daemon.common_options.clone(), None, None))?;
+            let options = template.spec().sized(daemon.common_options.clone(), None, None);
+            Sandbox::create(&template, &options)?;
+            // The second use makes its huge pages.
+            template.with_snapshot(&options, |_| Ok(()))?;
         }
         daemon.recover()?;
         Ok(daemon)

@@ -30,6 +30,9 @@ pub(crate) struct Note {
     /// What its template's build added to the image, which is no part of its quota.
     #[serde(default)]
     pub template_mib: u32,
+    /// The runs of pages that a trial of its template wrote to, as it woke and ran a command.
+    #[serde(default)]
+    pub hot_pages: Vec<(u32, u16)>,
 }
 
 impl Note {

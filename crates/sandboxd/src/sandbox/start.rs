@@ -17,6 +17,8 @@ use crate::{Error, Options, Snapshot, Template, random};
 /// Enough for the largest guest on a busy emulated host.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(500);
 const WAKE_TIMEOUT: Duration = Duration::from_secs(120);
+/// Set to 0, as each would wake an idle guest: twice a second, and to ask for a router that is not there.
+const QUIETED: [&str; 2] = ["vm/compaction_proactiveness", "net/ipv6/conf/eth0/router_solicitations"];
 
 impl Sandbox {
     /// Returns once the sandbox can run commands. The first of each size boots the template to make its
@@ -39,8 +41,10 @@ impl Sandbox {
         let (link, socket, setup) =
             network::attach(&options.chosen_gateway()?, &options.access, &mut note, setup)?;
         link.reset(std::mem::take(&mut note.connections));
-        let restore =
-            Restore::new(&options.scratch_dir).disk_limit_mib(note.disk_limit_mib()).net(Net::frames(socket));
+        let restore = Restore::new(&options.scratch_dir)
+            .disk_limit_mib(note.disk_limit_mib())
+            .net(Net::frames(socket))
+            .hot_pages(note.hot_pages.clone());
         let sandbox = Self::start(
             (Plan::restore(snapshot, restore)?, snapshot.contents().clone()),
             link,
@@ -56,6 +60,8 @@ impl Sandbox {
         setup: Setup,
         options: &Options,
     ) -> Result<Self, Error> {
+        let setup =
+            QUIETED.iter().fold(setup, |setup, name| setup.write_file(format!("/proc/sys/{name}"), "0"));
         let (link, socket, setup) =
             network::attach(&options.chosen_gateway()?, &options.access, &mut note, setup)?;
         let config = Config::new(template.kernel())

@@ -42,7 +42,8 @@ struct Files {
     snapshots: Mutex<BTreeMap<(u32, u32), Slot>>,
 }
 
-type Slot = Arc<Mutex<Option<Snapshot>>>;
+/// With whether it has served more than once.
+type Slot = Arc<Mutex<Option<(Snapshot, bool)>>>;
 
 enum Root {
     Image(PathBuf),

@@ -5,18 +5,21 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use egressd::Access;
-use snapshot::Draft;
+use snapshot::{BLOCK, Draft, Extent};
 
 use super::Template;
 use crate::cache::remove_all_but;
-use crate::sandbox::network;
+use crate::sandbox::{Note, network};
 use crate::{Command, Error, Options, Sandbox, Snapshot, lock, random};
 
 /// Changes with whatever else shapes the guest that is stored.
-const RECIPE: u32 = 1;
+const RECIPE: u32 = 2;
 
-/// What these read is then in the snapshot's page cache, which all its sandboxes share.
-const WARM_UP: [&[&str]; 3] = [&["/bin/bash", "-lc", ":"], &["python3", "-c", ""], &["/bin/true"]];
+/// What these read is then in the snapshot's page cache, which all its sandboxes share. After the sync,
+/// none of them has the boot's writes to make.
+const WARM_UP: [&[&str]; 4] = [&["/bin/bash", "-lc", ":"], &["python3", "-c", ""], &["sync"], &["/bin/true"]];
+/// A template whose servers are busy writes to more, and to other ones each time.
+const MAX_HOT_PAGES: u16 = 1024;
 const WARM_UP_PATIENCE: Duration = Duration::from_secs(120);
 
 impl Template {
@@ -33,8 +36,16 @@ impl Template {
                 *slot = None;
                 let _ = fs::remove_dir_all(stale.dir());
             }
-            let snapshot = slot.clone().map_or_else(|| self.find_snapshot(options), Ok)?;
-            Ok::<_, Error>(slot.insert(snapshot).clone())
+            let (snapshot, is_reused) = match slot.take() {
+                None => (self.find_snapshot(options)?, false),
+                // Only for a second sandbox, as making the huge pages takes longer than one would gain.
+                Some((snapshot, false)) => {
+                    let faster = vmm::worker::on_huge_pages(&snapshot, &Note::of(&snapshot)?.hot_pages);
+                    (faster.unwrap_or(snapshot), true)
+                }
+                Some(reused) => reused,
+            };
+            Ok::<_, Error>(slot.insert((snapshot, is_reused)).0.clone())
         };
         let snapshot = obtain(None)?;
         match restore(&snapshot) {
@@ -85,6 +96,28 @@ impl Template {
             // An image need not have any of them, and may have one that never ends.
             let _ = sandbox.call(Some(WARM_UP_PATIENCE), |agent| Command::default().args(argv).output(agent));
         }
-        sandbox.seal(dir, Draft::flat).map(drop)
+        let booted = sandbox.transient_snapshot()?;
+        drop(sandbox);
+        let note = Note { hot_pages: hot_pages(&booted, &options)?, ..Note::of(&booted)? };
+        Ok(Draft::new(dir, booted.contents().clone())?
+            .flat()
+            .publish(booted.state().into(), note.encode())
+            .map(drop)?)
     }
+}
+
+/// What a sandbox writes to as it wakes and runs its first command.
+fn hot_pages(booted: &Snapshot, options: &Options) -> Result<Vec<(u32, u16)>, Error> {
+    let trial = Sandbox::restore(booted, options)?;
+    let _ = trial.call(Some(WARM_UP_PATIENCE), |agent| Command::new("/bin/true").output(agent));
+    let after = trial.transient_snapshot()?;
+    let (new, mut left) =
+        (&after.contents().memory.layers()[booted.contents().memory.layers().len()..], MAX_HOT_PAGES);
+    let written = new.iter().flat_map(|layer| layer.extents()).filter(|extent| extent.offset.is_some());
+    let runs = written.map_while(|Extent { range, .. }| {
+        let count = u16::try_from((range.end - range.start) / BLOCK).ok()?;
+        left = left.checked_sub(count)?;
+        Some((u32::try_from(range.start / BLOCK).ok()?, count))
+    });
+    Ok(runs.collect())
 }

@@ -84,12 +84,21 @@ struct Batch<'a> {
 
 impl Batch<'_> {
     fn add(&mut self, change: Change, bytes: &[u8]) -> io::Result<()> {
+        if bytes.len() >= BATCH / 2 {
+            // Large enough to travel alone, straight from the guest's memory.
+            return self
+                .flush()
+                .and_then(|()| wire::send(self.socket, &Reply::Changes(vec![change]), bytes, &[]));
+        }
         self.changes.push(change);
         self.bytes.extend_from_slice(bytes);
         if self.bytes.len() < BATCH && self.changes.len() < MAX_CHANGES { Ok(()) } else { self.flush() }
     }
 
     fn flush(&mut self) -> io::Result<()> {
+        if self.changes.is_empty() {
+            return Ok(());
+        }
         wire::send(self.socket, &Reply::Changes(std::mem::take(&mut self.changes)), &self.bytes, &[])?;
         self.bytes.clear();
         Ok(())

@@ -21,7 +21,7 @@ const SWAPPED: u64 = 1 << 62;
 const FILE_BACKED: u64 = 1 << 61;
 
 /// The pages whose entries are read at a time.
-const WINDOW: usize = 4096;
+const WINDOW: usize = 1024;
 
 /// What the guest has given back. Such a page shows its file again, so its history is kept here.
 #[derive(Clone)]

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod changes;
+mod huge;
 mod layers;
 
 use std::io;
@@ -11,10 +12,11 @@ use devices::GuestRam;
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::{Kvm, VmFd};
 use rustix::mm::Advice;
-use snapshot::Stack;
+use snapshot::{BLOCK, Stack};
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion, VolatileSlice};
 
 pub(crate) use self::changes::{Freed, offer_changes};
+pub use self::huge::on_huge_pages;
 use crate::error::Doing;
 use crate::{Error, x86_64};
 
@@ -48,7 +50,7 @@ pub(crate) struct Machine {
 
 impl Machine {
     /// The RAM starts as a private view of `contents`.
-    pub(crate) fn new(kvm: &Kvm, contents: &Stack) -> Result<Self, Error> {
+    pub(crate) fn new(kvm: &Kvm, contents: &Stack, hot_pages: &[(u32, u16)]) -> Result<Self, Error> {
         let ranges: Vec<_> = x86_64::ram_ranges(contents.size())
             .map(|range| (GuestAddress(range.start), to_usize(range.end - range.start)))
             .collect();
@@ -69,6 +71,15 @@ impl Machine {
         layers::map(&ram, contents).doing("map the snapshot's memory")?;
         advise(Advice::LinuxDontFork).doing("keep the guest's memory from forks")?;
         advise(Advice::LinuxDontDump).doing("keep the guest's memory from core dumps")?;
+        // Before KVM watches these mappings, as it would be told of each page.
+        for &(first, count) in hot_pages {
+            let start = u64::from(first) * BLOCK;
+            for (_, pages) in slices(&ram, start..start + u64::from(count) * BLOCK) {
+                let address = pages.ptr_guard_mut().as_ptr().cast();
+                // SAFETY: the pages are guest RAM, and keep their content. Linux before 5.14 refuses.
+                let _ = unsafe { rustix::mm::madvise(address, pages.len(), Advice::LinuxPopulateWrite) };
+            }
+        }
         let fd = create_vm(kvm).doing("create a KVM VM")?;
         for (slot, region) in (0..).zip(ram.iter()) {
             let slot = kvm_userspace_memory_region {

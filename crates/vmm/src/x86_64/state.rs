@@ -71,12 +71,14 @@ impl MachineState {
         Ok(Self { cpu: cpu.clone(), tsc_khz, clock, interrupt_controllers, vcpus })
     }
 
+    pub(crate) fn vcpu_count(&self) -> Result<u32, Error> {
+        let count = u32::try_from(self.vcpus.len()).ok().filter(|count| VCPUS.contains(count));
+        count.filter(|_| self.cpu.0.len() < KVM_MAX_CPUID_ENTRIES).ok_or_else(|| corrupt(&"impossible vCPUs"))
+    }
+
     /// The guest's clocks go on from where they stood.
     pub(crate) fn restore(&self, kvm: &Kvm, vm: &VmFd) -> Result<(CpuModel, Vec<VcpuFd>), Error> {
-        let count = u32::try_from(self.vcpus.len()).ok().filter(|count| VCPUS.contains(count));
-        let count = count
-            .filter(|_| self.cpu.0.len() < KVM_MAX_CPUID_ENTRIES)
-            .ok_or_else(|| corrupt(&"impossible vCPUs"))?;
+        let count = self.vcpu_count()?;
         self.cpu.check_against(&CpuModel::of_host(kvm)?)?;
         let vcpus = cpu::create_blank_vcpus(vm, &self.cpu, count)?;
         for (vcpu, saved) in vcpus.iter().zip(&self.vcpus) {
