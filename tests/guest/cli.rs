@@ -80,7 +80,7 @@ fn each_kind_of_failure_has_its_exit_code() {
         ),
         (&["--disk", "20", "sh", "-c", "head -c 30M /dev/zero >big"], 1, "No space left"),
         (&["--disk", "1", "true"], 125, "from 16 to"),
-        (&["--cpus", "33", "true"], 125, "1..=32"),
+        (&["--cpus", "33", "true"], 125, "from 1 to 32"),
     ] {
         expect(sandboxd_run(arguments).output().unwrap(), code, "", message);
     }

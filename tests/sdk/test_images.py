@@ -25,7 +25,7 @@ CONFIG = {
 }
 # What any runtime adds, and the gateway's authority.
 ADDED = {"./etc/hosts", "./etc/resolv.conf", "./etc/ssl/certs/ca-certificates.crt"}
-ADDED |= {"./usr/local/share/ca-certificates/sandboxd.crt", "./dev", "./proc", "./sys"}
+ADDED |= {"./usr/local/share/ca-certificates/sandboxd.crt", "./dev", "./proc", "./sys", "./srv"}
 CAP_FOWNER_AND_DAC_OVERRIDE = "\x01\0\0\x02\n" + "\0" * 15
 
 
@@ -41,7 +41,7 @@ def layout(cli):
     flags = ["-O1", "-Wall", "-Wextra", "-Werror"]
     subprocess.run(["musl-gcc", *flags, TESTS / "programs/describe.c", "-o", cli.home / "describe"], check=True)
     first = [
-        *(entry("dir", name) for name in [".", "etc/ssl/certs", "usr/local/share/ca-certificates", "srv"]),
+        *(entry("dir", name) for name in [".", "etc/ssl/certs", "usr/local/share/ca-certificates"]),
         entry("file", "lib/ld-musl-x86_64.so.1", Path("/lib/ld-musl-x86_64.so.1").read_bytes()),
         entry("file", "opt/bin/describe", (cli.home / "describe").read_bytes()),
         entry("file", "etc/passwd", b"app:x:70000:70000::/srv:/none\n"),
@@ -122,7 +122,7 @@ def test_a_saved_image_runs_its_command_as_its_user_in_its_folder(cli, layout):
 
 def test_flags_replace_what_a_layout_says(cli, layout):
     flags = ["--entrypoint", "/opt/bin/describe", "-u", "7", "-w", "/etc", "-e", "GREETING=hi"]
-    assert cli("run", *SMALL, "--image", layout, *flags, "--", "own")[0] == "7:7 /etc hi own\n"
+    assert cli("run", *SMALL, "--image", layout, *flags, "--", "own")[0] == "7:0 /etc hi own\n"
 
 
 def test_a_pull_without_the_login_is_refused(cli, layout, server):
@@ -170,8 +170,8 @@ ARG WORD=unset
 ENV PATH=/app/bin:$PATH NOTE="a $WORD"
 WORKDIR /app
 COPY --chown=taken . .
-COPY --chmod=700 bin/*.sh deep/ /copied/
-COPY bin/hello.sh renamed
+COPY --chmod=700 bin/*.sh deep/ optional* /copied/
+COPY linked renamed
 RUN cat /proc/sys/kernel/random/uuid > first; echo "said $WORD"; sleep 9999 &
 USER taken
 RUN echo LAST > /tmp/last
@@ -187,6 +187,7 @@ def test_a_dockerfile_builds_and_a_change_to_its_last_step_reruns_only_that(cli)
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
         (folder / name).chmod(0o755)
+    (folder / "linked").symlink_to("bin/hello.sh")
 
     def build(last, code=0):
         (folder / "Dockerfile").write_text(DOCKERFILE.replace("echo LAST", last), newline="\r\n")
@@ -199,11 +200,17 @@ def test_a_dockerfile_builds_and_a_change_to_its_last_step_reruns_only_that(cli)
     assert "exited with 3\n  no luck" in log
     assert "app" not in cli("template", "ls")[0]
     log = build("echo two")
-    assert (log.count("(cached)"), "said word" in log) == (6, False), log
+    assert (log.count("(cached)"), "said word" in log) == (7, False), log
     cli("template", "prune")
     assert cli("run", "--template", "app", "--", "sh", "-c", REPORT)[0].splitlines() == [
         *("a word taken /app", "two", "up", "1"),
-        *("/app/bin taken 755", "/app/deep taken 755", "/app/first root 644", "/app/renamed root 755"),
+        *(
+            "/app/bin taken 755",
+            "/app/deep taken 755",
+            "/app/first root 644",
+            "/app/linked taken 777",
+            "/app/renamed root 755",
+        ),
         *("/copied/hello.sh root 700", "/copied/x root 700", "127.0.1.1"),
     ]
     cli("template", "rm", "APP")

@@ -1,7 +1,7 @@
 """Template builds, through E2B's API."""
 
 import pytest
-from e2b import BuildException, SandboxException, Template
+from e2b import BuildException, SandboxException, Template, TemplateException, wait_for_port
 
 from harness import MOCK_NAME
 from harness.guest import output
@@ -73,7 +73,12 @@ def image(server, tmp_path_factory):
 
 
 def test_an_image_without_bash_or_an_account_gets_both_and_then_tags(create, image):
-    template = Template().from_image(image, *LOGIN).run_cmd("echo made > note")
+    template = (
+        Template()
+        .from_image(image, *LOGIN)
+        .run_cmd("echo made > note")
+        .set_start_cmd("httpd -f -p 8000", wait_for_port(8000))
+    )
     build(template, "tools:v1")
     assert (
         output(create("Tools:V1"), "echo $FROM $(id -un) $(id -u) $PWD; cat note") == "image user 1001 /home/user\nmade"
@@ -82,6 +87,8 @@ def test_an_image_without_bash_or_an_account_gets_both_and_then_tags(create, ima
     assert Template.assign_tags("tools:v1", ["default", "old"]).tags == ["default", "old"]
     assert "(cached)" not in build(template, "tools:v2", skip_cache=True)
     Template.remove_tags("tools", "old")
+    with pytest.raises(TemplateException, match="name of a tag"):
+        Template.remove_tags("other", "feature/tools")
     tags = {tag.tag: tag.build_id for tag in Template.get_tags("tools")}
     assert (sorted(tags), len(set(tags.values()))) == (["default", "v1", "v2"], 2)
     assert Template.get_info("tools").default_build.build_id == tags["default"]
@@ -95,6 +102,9 @@ def test_a_failed_step_gives_its_last_words_and_no_template(image):
         build(Template().from_image(image, *LOGIN).run_cmd("echo no luck >&2; exit 7"), "broken")
     with pytest.raises(BuildException, match="start command exited with 4"):
         build(Template().from_image(image, *LOGIN).set_start_cmd("exit 4", "false"), "broken")
+    doubling = Template().from_base_image().set_envs({"A": "a" * 100_000}).set_envs({f"B{n}": "$A" for n in range(20)})
+    with pytest.raises(BuildException, match="over the limit of 1 MiB"):
+        build(doubling, "broken")
     assert not Template.exists("broken")
 
 

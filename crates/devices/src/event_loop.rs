@@ -1,7 +1,7 @@
 //! The device thread's loop: wait, then give one turn to each device that has work.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use event_manager::{EventManager, EventOps, Events, MutEventSubscriber, SubscriberId, SubscriberOps};
 
@@ -12,12 +12,19 @@ use crate::signal::Signal;
 const EVENTS_PER_WAIT: usize = 64;
 
 /// Collects a device's events, so that it gets one turn however many of its descriptors are ready.
-#[derive(Default)]
-struct Inbox(Vec<Events>);
+/// The loop keeps a clone, as asking the manager for it would hash its id in every round.
+#[derive(Clone, Default)]
+struct Inbox(Arc<Mutex<Vec<Events>>>);
+
+impl Inbox {
+    fn events(&self) -> MutexGuard<'_, Vec<Events>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
 
 impl MutEventSubscriber for Inbox {
     fn process(&mut self, events: Events, _: &mut EventOps<'_>) {
-        self.0.push(events);
+        self.events().push(events);
     }
 
     fn init(&mut self, _: &mut EventOps<'_>) {}
@@ -25,7 +32,8 @@ impl MutEventSubscriber for Inbox {
 
 struct Member {
     device: Mmio,
-    inbox: SubscriberId,
+    inbox: Inbox,
+    id: SubscriberId,
     last_turn: Turn,
 }
 
@@ -34,7 +42,7 @@ pub struct EventLoop {
     inboxes: EventManager<Inbox>,
     members: Vec<Member>,
     waker: Waker,
-    waker_inbox: SubscriberId,
+    waker_inbox: Inbox,
 }
 
 /// Makes [`EventLoop::run`] return.
@@ -54,8 +62,9 @@ impl EventLoop {
     pub fn new(devices: &[Mmio]) -> io::Result<Self> {
         let mut inboxes = EventManager::new_with_capacity(EVENTS_PER_WAIT).map_err(epoll_error)?;
         let waker = Waker(Arc::new(Signal::new()?));
-        let waker_inbox = inboxes.add_subscriber(Inbox::default());
-        inboxes.event_ops(waker_inbox).and_then(|mut ops| ops.add(waker.0.edges())).map_err(epoll_error)?;
+        let waker_inbox = Inbox::default();
+        let id = inboxes.add_subscriber(waker_inbox.clone());
+        inboxes.event_ops(id).and_then(|mut ops| ops.add(waker.0.edges())).map_err(epoll_error)?;
         let mut event_loop = Self { inboxes, members: Vec::new(), waker, waker_inbox };
         event_loop.add(devices).map(|()| event_loop)
     }
@@ -63,9 +72,10 @@ impl EventLoop {
     /// Serves these too.
     pub fn add(&mut self, devices: &[Mmio]) -> io::Result<()> {
         for device in devices {
-            let inbox = self.inboxes.add_subscriber(Inbox::default());
-            device.watch(&mut self.inboxes.event_ops(inbox).map_err(epoll_error)?)?;
-            self.members.push(Member { device: device.clone(), inbox, last_turn: Turn::Idle });
+            let inbox = Inbox::default();
+            let id = self.inboxes.add_subscriber(inbox.clone());
+            device.watch(&mut self.inboxes.event_ops(id).map_err(epoll_error)?)?;
+            self.members.push(Member { device: device.clone(), inbox, id, last_turn: Turn::Idle });
         }
         Ok(())
     }
@@ -88,13 +98,12 @@ impl EventLoop {
         let busy = self.members.iter().any(|member| member.last_turn == Turn::Unfinished);
         self.inboxes.run_with_timeout(if busy { 0 } else { -1 })?;
         for member in &mut self.members {
-            events.append(&mut self.inboxes.subscriber_mut(member.inbox)?.0);
+            events.append(&mut member.inbox.events());
             if !events.is_empty() || member.last_turn == Turn::Unfinished {
-                member.last_turn =
-                    member.device.take_turn(events, &mut self.inboxes.event_ops(member.inbox)?);
+                member.last_turn = member.device.take_turn(events, &mut self.inboxes.event_ops(member.id)?);
                 events.clear();
             }
         }
-        Ok(self.inboxes.subscriber_mut(self.waker_inbox)?.0.pop().is_some())
+        Ok(self.waker_inbox.events().pop().is_some())
     }
 }

@@ -107,8 +107,13 @@ impl Virtqueue {
                 false if writable.len() == 0 => &mut readable,
                 false => return Err(Fault::Driver("a readable descriptor follows a writable one")),
             };
-            for slice in ram.get_slices(descriptor.addr(), descriptor.len() as usize) {
-                buffers.push(slice?);
+            // Only one that spans two regions needs the slower way.
+            let (address, length) = (descriptor.addr(), descriptor.len() as usize);
+            match ram.get_slice(address, length) {
+                Ok(slice) if length > 0 => buffers.push(slice),
+                _ => ram
+                    .get_slices(address, length)
+                    .try_for_each(|slice| slice.map(|slice| buffers.push(slice)))?,
             }
             if buffers.slices().len() > IOV_MAX {
                 return Err(Fault::Driver("a descriptor chain has too many pieces"));

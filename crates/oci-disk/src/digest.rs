@@ -20,7 +20,7 @@ impl TryFrom<String> for Digest {
         let is_hex = |hex: &str| hex.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
         match text.split_once(':').map(|(kind, hex)| (kind, hex.len(), is_hex(hex))) {
             Some(("sha256", 64, true) | ("sha512", 128, true)) => Ok(Self(text)),
-            _ => refuse(format!("{text:.200?} is not a SHA-256 or SHA-512 digest")),
+            _ => refuse(format!("{} is not a SHA-256 or SHA-512 digest", crate::quoted(text))),
         }
     }
 }

@@ -147,7 +147,7 @@ fn pax_records(headers: &[u8]) -> Option<Records> {
 
 /// The names in an archive's path, from the archive's root. A path that leaves that is refused.
 pub fn entry_path(path: &[u8]) -> Result<Vec<&[u8]>> {
-    let fail = |why| refuse(format!("the path {:.300?} {why}", String::from_utf8_lossy(path)));
+    let fail = |why| refuse(format!("the path {} {why}", crate::quoted(path)));
     let mut names = Vec::new();
     for name in path.split(|&byte| byte == b'/') {
         match name {

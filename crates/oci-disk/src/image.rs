@@ -20,6 +20,7 @@ const MAX_NESTED_INDEXES: usize = 8;
 /// An image whose manifest has been read and checked. Its layers are fetched only for [`Self::write_disk`].
 pub struct Image {
     store: Store,
+    reserve: u64,
     id: [u8; 32],
     config: Config,
     /// Each with the digest of its decompressed bytes.
@@ -97,7 +98,12 @@ impl Store {
     }
 
     /// A download goes to a nameless file in `scratch`. Its digest is checked before anything parses it.
-    fn layer(&self, blob: &Blob, scratch: &Path, progress: &dyn Fn(&str, u64, u64)) -> Result<Take<File>> {
+    fn layer(
+        &self,
+        blob: &Blob,
+        scratch: &Path,
+        progress: &dyn Fn(&str, u64, u64) -> io::Result<()>,
+    ) -> Result<Take<File>> {
         let (digest, mut file) = match (self, blob) {
             (Self::Local(files), Blob::Named(name)) => return files.read(name),
             (Self::Local(files), Blob::Addressed { digest, .. }) => (digest, files.read(&digest.path())?),
@@ -118,6 +124,7 @@ impl Store {
 impl Image {
     /// Reads the manifest and the config for linux/amd64.
     pub fn open(source: &Source, access: Access) -> Result<Self> {
+        let reserve = access.reserve;
         let store = match &source.0 {
             Place::Registry(reference) => Store::Registry(Registry::new(reference.clone(), access)?.into()),
             Place::Local(path, _) => Store::Local(Files::open(path)?),
@@ -136,7 +143,7 @@ impl Image {
             return refuse(format!("a layer is over the limit of {} GiB", MAX_CONTENT >> 30));
         }
         let layers = blobs.into_iter().zip(contents).collect();
-        Ok(Self { store, id: sha256(&bytes), config: config.unwrap_or_default(), layers })
+        Ok(Self { store, reserve, id: sha256(&bytes), config: config.unwrap_or_default(), layers })
     }
 
     /// The digest of its config, in hex, which covers all that is in it.
@@ -163,13 +170,17 @@ impl Image {
                     let (bar, megabytes) = ("#".repeat(tenths), size.div_ceil(1_000_000));
                     progress(&format!("{doing} {name} [{bar:10}] {megabytes} MB"));
                 }
+                let room = rustix::fs::fstatvfs(file.as_file())?;
+                let has_room = room.f_bavail.saturating_mul(room.f_frsize) >= self.reserve;
+                has_room.then_some(()).ok_or_else(|| io::Error::other("this host is short of disk"))
             };
             let mut apply = || {
                 let file = self.store.layer(blob, dir, &show)?;
                 let size = file.limit();
                 shown.set(None);
                 let watched = Watched(file, |left| show("unpacking", size - left, size));
-                let mut plain = content.checking(crate::decompress(BufReader::new(watched), size)?);
+                let mut plain =
+                    content.checking(crate::decompress(BufReader::with_capacity(64 << 10, watched), size)?);
                 layer::apply(&mut plain, &mut tree, &mut disk)?;
                 plain.finish()
             };
@@ -184,8 +195,8 @@ impl Image {
 /// Tells how much is left after each read.
 struct Watched<F>(Take<File>, F);
 
-impl<F: Fn(u64)> Read for Watched<F> {
+impl<F: Fn(u64) -> io::Result<()>> Read for Watched<F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer).inspect(|_| self.1(self.0.limit()))
+        self.0.read(buffer).and_then(|length| self.1(self.0.limit()).map(|()| length))
     }
 }

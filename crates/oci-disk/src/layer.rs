@@ -18,8 +18,7 @@ pub(crate) fn apply(reader: &mut dyn Read, tree: &mut Tree, disk: &mut Disk<'_>)
     each_entry(reader, |entry, records| {
         let path = records.get(&b"path"[..]).cloned().unwrap_or_else(|| entry.path_bytes().into());
         let names = entry_path(&path)?;
-        apply_entry(entry, records, &names, tree, disk)
-            .about(format!("{:.300?}", String::from_utf8_lossy(&path)))
+        apply_entry(entry, records, &names, tree, disk).about(crate::quoted(&path))
     })
 }
 

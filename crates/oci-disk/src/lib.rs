@@ -50,8 +50,13 @@ trait About<T> {
 
 impl<T, E: std::fmt::Display> About<T> for std::result::Result<T, E> {
     fn about(self, what: impl std::fmt::Display) -> Result<T> {
-        self.map_err(|error| Error(format!("{what}: {error}")))
+        self.map_err(|error| Error(format!("{what}: {:.4000}", error.to_string())))
     }
+}
+
+/// The start of a stranger's text, in quotes.
+fn quoted(text: impl AsRef<[u8]>) -> String {
+    format!("{:?}", String::from_utf8_lossy(&text.as_ref()[..text.as_ref().len().min(300)]))
 }
 
 fn refuse<T>(why: impl Into<String>) -> Result<T> {

@@ -54,8 +54,8 @@ impl Platform {
             return Ok(());
         }
         refuse(format!(
-            "it is for {:.40?} on {:.40?}, and only linux/amd64 runs here",
-            self.os, self.architecture
+            "it is for {}, and only linux/amd64 runs here",
+            crate::quoted(format!("{}/{}", self.os, self.architecture))
         ))
     }
 }

@@ -40,6 +40,7 @@ pub struct Access {
     credentials: Option<Credentials>,
     docker_config: Option<PathBuf>,
     vet: Option<Arc<Vet>>,
+    pub(crate) reserve: u64,
 }
 
 impl Access {
@@ -52,6 +53,12 @@ impl Access {
     #[must_use]
     pub fn credentials(self, credentials: Option<Credentials>) -> Self {
         Self { credentials, ..self }
+    }
+
+    /// Gives up when the disk that is written to has fewer bytes free.
+    #[must_use]
+    pub fn keeping_free(self, reserve: u64) -> Self {
+        Self { reserve, ..self }
     }
 
     /// Dials only the addresses that `vet` gives for a host and a port, and uses no proxy.
@@ -192,7 +199,7 @@ impl Registry {
         digest: &Digest,
         size: u64,
         file: &File,
-        progress: &dyn Fn(u64),
+        progress: &dyn Fn(u64) -> io::Result<()>,
     ) -> Result<()> {
         let (mut done, mut buffer) = (0, vec![0; 256 << 10]);
         with_retries(|| {
@@ -204,7 +211,7 @@ impl Registry {
             while let Ok(length @ 1..) = body.read(&mut buffer) {
                 file.write_all_at(&buffer[..length], done).map_err(Error::from)?;
                 done += length as u64;
-                progress(done);
+                progress(done).map_err(Error::from)?;
             }
             let cut = || Error(format!("the download was interrupted after {done} of {size} bytes"));
             if done == size { Ok(()) } else { Err(Failure::Passing(cut())) }
@@ -289,8 +296,10 @@ fn successful(response: Response<Body>) -> Attempt<Response<Body>> {
     }
     let body = read_document(response.into_body().into_reader()).unwrap_or_default();
     let body: Value = serde_json::from_slice(&body).unwrap_or_default();
-    let words =
-        body["errors"][0]["message"].as_str().map(|words| format!(", {words:.300?}")).unwrap_or_default();
+    let words = body["errors"][0]["message"]
+        .as_str()
+        .map(|words| format!(", {}", crate::quoted(words)))
+        .unwrap_or_default();
     let advice = match status.as_u16() {
         401 | 403 => "; check the name and the credentials, as from `docker login`",
         404 => "; check the name and the tag",

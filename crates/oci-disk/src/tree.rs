@@ -8,6 +8,8 @@ use crate::{Result, refuse};
 pub(crate) const ROOT: usize = 0;
 const MAX_ENTRIES: usize = 2_000_000;
 const MAX_SYMLINK_BYTES: usize = 256 << 20;
+/// Names looked up for a whole image, which links could otherwise multiply.
+const MAX_STEPS: usize = 200_000_000;
 /// As in Linux.
 const MAX_HOPS: usize = 40;
 
@@ -49,6 +51,7 @@ pub(crate) struct Tree {
     pub nodes: Vec<Node>,
     layer: usize,
     entries: usize,
+    steps: usize,
     symlink_bytes: usize,
 }
 
@@ -59,7 +62,7 @@ fn implied_dir() -> Node {
 
 impl Tree {
     pub(crate) fn new() -> Self {
-        Self { nodes: vec![implied_dir()], layer: 0, entries: 0, symlink_bytes: 0 }
+        Self { nodes: vec![implied_dir()], layer: 0, entries: 0, steps: 0, symlink_bytes: 0 }
     }
 
     pub(crate) fn begin_layer(&mut self) {
@@ -122,8 +125,7 @@ impl Tree {
         while let Some(node) = waiting.pop() {
             if let Body::Dir(children) = &mut self.nodes[node].body {
                 children.retain(|_, child| child.layer == self.layer);
-                // Repeated whiteouts must not make this work without end.
-                self.entries += children.len();
+                self.steps += children.len();
                 waiting.extend(children.values().map(|child| child.node));
             }
         }
@@ -149,6 +151,9 @@ impl Tree {
     }
 
     fn check_size(&self) -> Result<()> {
+        if self.steps > MAX_STEPS {
+            return refuse("its paths and links take too long to follow");
+        }
         if self.entries > MAX_ENTRIES || self.symlink_bytes > MAX_SYMLINK_BYTES {
             return refuse(format!(
                 "the image is over the limit of {MAX_ENTRIES} files, or of 256 MiB of links"
@@ -167,6 +172,7 @@ impl Tree {
         let mut waiting: Vec<_> = path.iter().rev().map(|name| name.to_vec()).collect();
         let (mut above, mut here, mut hops) = (Vec::new(), ROOT, 0);
         while let Some(name) = waiting.pop() {
+            self.steps += 1;
             match &name[..] {
                 b"" | b"." => continue,
                 b".." => {

@@ -66,7 +66,8 @@ impl Account {
             }
             _ => None,
         });
-        let unlisted = || id(user).map(|uid| (user, uid, uid, "/", "/bin/sh"));
+        // In group 0, as Docker has it and as images with a numbered user expect.
+        let unlisted = || id(user).map(|uid| (user, uid, 0, "/", "/bin/sh"));
         let (name, uid, mut gid, home, shell) =
             listed.or_else(unlisted).ok_or_else(|| format!("the guest has no user {user:?}"))?;
         if let Some(group) = group.map(str::trim) {

@@ -187,8 +187,8 @@ fn place(host: &File, account: &Account, path: &Path, item: Item) -> io::Result<
     }
     let own = || lchown(path, Some(account.uid), Some(account.gid));
     match item.body {
-        Body::Dir if path.is_dir() => return Ok(()),
-        Body::Dir => fs::create_dir(path)?,
+        Body::Dir { is_kept } if path.is_dir() && (is_kept || path.is_symlink()) => return Ok(()),
+        Body::Dir { .. } => fs::create_dir_all(path)?,
         Body::File => {
             let file = File::create_new(path)?;
             receive_bytes(host, &file)?;

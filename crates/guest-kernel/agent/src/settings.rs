@@ -55,6 +55,8 @@ fn apply(setting: Setting) -> io::Result<()> {
             Ok(())
         }
         Setting::Defaults { user, dir } => {
+            // An image may name one that it lacks. If it cannot be made, each command says so.
+            let _ = dir.as_ref().filter(|dir| dir.starts_with('/')).map(fs::create_dir_all);
             (*lock(&DEFAULT_USER), *lock(&DEFAULT_DIR)) = (user, dir);
             Ok(())
         }

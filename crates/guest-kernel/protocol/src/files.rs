@@ -74,8 +74,10 @@ pub struct Item {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Body {
-    /// One that exists stays as it is.
-    Dir,
+    Dir {
+        /// Whether one that exists keeps its owner and mode.
+        is_kept: bool,
+    },
     /// Its bytes follow, in `Stdin` frames up to an empty one.
     File,
     Symlink(Vec<u8>),

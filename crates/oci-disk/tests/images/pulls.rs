@@ -97,6 +97,7 @@ fn a_pull_that_cannot_succeed_says_why() {
             .contains("401 Unauthorized; check the name and the cred")
     );
     assert!(Disk::of(&image.replace(":v1", ":v2"), logged_in("p")).unwrap_err().contains("404"));
+    assert!(Disk::of(&image, logged_in("p").keeping_free(u64::MAX)).unwrap_err().contains("short of disk"));
     assert!(Disk::of(&image, logged_in("p")).unwrap_err().contains("interrupted after 50 of"));
 }
 

@@ -137,6 +137,16 @@ fn in_shell(script: &str) -> Vec<String> {
     ["/bin/bash", "-l", "-c", script].map(String::from).into()
 }
 
+/// The SDKs wait for a port with `ss`, which few images have.
+fn without_ss(ready: &str) -> String {
+    let port =
+        ready.strip_prefix(r#"[ -n "$(ss -Htuln sport = :"#).and_then(|rest| rest.strip_suffix(r#")" ]"#));
+    match port.and_then(|port| port.parse::<u16>().ok()) {
+        Some(port) => format!("cd /proc/net && grep -qsE ':{port:04X} 0+:0000 0[A7]' tcp tcp6 udp udp6"),
+        None => ready.into(),
+    }
+}
+
 impl Instruction {
     fn step(&self, daemon: &Daemon, tenant: &str) -> Result<Step> {
         let optional = |index: usize| self.args.get(index).filter(|text| !text.is_empty()).cloned();
@@ -173,9 +183,8 @@ impl Start {
                 // The daemon's own files are not a tenant's to read.
                 let is_remote =
                     image.parse::<oci_disk::Source>().is_ok_and(|source| source.remote_name().is_some());
-                Kind::Invalid.unless(is_remote, || {
-                    format!("{image:.200?} is not the name of an image in a registry")
-                })?;
+                Kind::Invalid
+                    .unless(is_remote, || format!("{image:?} is not the name of an image in a registry"))?;
                 Origin::Image(image.into())
             }
             (None, _) => Origin::Template(daemon.origin_template(tenant, "base")?),
@@ -196,7 +205,7 @@ impl Start {
             pull: true,
             fresh_from: if self.force == Some(true) { Some(0) } else { forced },
             start: command(&self.start_cmd),
-            ready: command(&self.ready_cmd),
+            ready: command(&self.ready_cmd.as_deref().map(without_ss)),
             ..Recipe::new(origin, steps)
         })
     }

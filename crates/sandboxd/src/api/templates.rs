@@ -108,10 +108,7 @@ pub(super) async fn untag(
     caller: Caller,
     Json(Tags { target, tags }): Json<Tags>,
 ) -> Result<StatusCode> {
-    act(app, caller, Path(Name::parse(&target)?.name), move |daemon, tenant, name| {
-        tags.iter().try_for_each(|tag| daemon.remove_template(tenant, &format!("{name}:{tag}")))
-    })
-    .await
+    act(app, caller, Path(target), move |daemon, tenant, name| daemon.untag(tenant, name, &tags)).await
 }
 
 pub(super) async fn remove(app: super::App, caller: Caller, name: Path<String>) -> Result<StatusCode> {

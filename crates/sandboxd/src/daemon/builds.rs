@@ -1,6 +1,6 @@
 //! Tenants' template builds: asked for, given their files, run, and watched. Their logs are in memory.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
@@ -96,6 +96,23 @@ impl Builds {
 }
 
 impl Daemon {
+    /// Those of running builds count too.
+    pub(super) fn check_tag_quota(&self, tenant: &str, new: &(String, Vec<String>)) -> Result<()> {
+        let mut all =
+            BTreeSet::from_iter(self.cache_of(tenant)?.all_tags().into_iter().map(|it| (it.name, it.tag)));
+        let (most, builds) = (self.quotas(tenant).snapshots, lock(&self.builds.0));
+        let running = builds
+            .get(tenant)
+            .into_iter()
+            .flat_map(|own| &own.builds)
+            .filter(|it| it.status() == Status::Building);
+        for (name, tags) in running.map(|build| &build.name).chain([new]) {
+            all.extend(tags.iter().map(|tag| (name.clone(), tag.clone())));
+        }
+        Kind::Quota
+            .unless(all.len() as u64 <= most, || format!("the quota of {most} template tags is used up"))
+    }
+
     pub(crate) fn request_build(
         &self,
         tenant: &str,
@@ -103,9 +120,7 @@ impl Daemon {
         sizes: (Option<u32>, Option<u32>),
     ) -> Result<Arc<Build>> {
         crate::template::Spec::default().sized(Options::new(), sizes.0, sizes.1).check()?;
-        let (most, held) = (self.quotas(tenant).snapshots, self.cache_of(tenant)?.all_tags());
-        let others = held.iter().filter(|old| old.name != name.0 || !name.1.contains(&old.tag)).count();
-        Kind::Quota.unless((others as u64) < most, || format!("the quota of {most} templates is used up"))?;
+        self.check_tag_quota(tenant, &name)?;
         let progress = Mutex::new(Progress { status: Status::Waiting, log: Vec::new(), bytes: 0 });
         let (build, mut all) =
             (Arc::new(Build { id: new_id(), name, sizes, progress }), lock(&self.builds.0));
@@ -164,7 +179,8 @@ impl Daemon {
         recipe: Recipe,
         credentials: Option<Credentials>,
     ) -> Result<()> {
-        self.check_disk()?;
+        let _alone = lock(&self.naming);
+        self.check_disk().and(self.check_tag_quota(tenant, &build.name))?;
         {
             let all = lock(&self.builds.0);
             let running = all
@@ -185,8 +201,10 @@ impl Daemon {
             let outcome =
                 daemon.blocking(move |daemon| daemon.run_build(&tenant, &running, recipe, credentials)).await;
             tracing::info!(template = build.name.0, build = build.id, ready = outcome.is_ok(), "built");
-            lock(&build.progress).status =
-                outcome.map_or_else(|refusal| Status::Failed(refusal.message), |()| Status::Ready);
+            lock(&build.progress).status = outcome.map_or_else(
+                |refusal| Status::Failed(format!("{:.8000}", refusal.message)),
+                |()| Status::Ready,
+            );
         });
         Ok(())
     }
@@ -201,7 +219,10 @@ impl Daemon {
         let logged = Arc::clone(build);
         let mut cache = self.cache_of(tenant)?.on_progress(move |line| logged.log(line));
         cache.registries = cache.registries.credentials(credentials);
+        // A pull takes memory too, and counts as a sandbox of the default size.
+        let pull = self.admit_claim(&build.id, Claim::of_build(tenant, &self.common_options))?;
         let origin = cache.origin(&recipe)?;
+        drop(pull);
         let options = origin.spec().sized(self.common_options.clone(), build.sizes.0, build.sizes.1);
         let _ticket = self.admit_claim(&build.id, Claim::of_build(tenant, &options))?;
         (recipe.cpus, recipe.memory_mib) = build.sizes;

@@ -26,7 +26,9 @@ impl Daemon {
     pub(crate) fn cache_of(&self, tenant: &str) -> Result<Cache> {
         let (mut cache, gateway) = (self.cache.clone(), self.common_options.chosen_gateway()?);
         cache.shelf = self.shelf(tenant);
-        cache.registries = oci_disk::Access::default().vetted(move |host, port| gateway.vet(host, port));
+        cache.registries = oci_disk::Access::default()
+            .keeping_free(self.settings.reserve_disk_mib.saturating_mul(1 << 20))
+            .vetted(move |host, port| gateway.vet(host, port));
         Ok(cache)
     }
 
@@ -82,13 +84,23 @@ impl Daemon {
     pub(crate) fn tag(&self, tenant: &str, target: &str, tags: &[String]) -> Result<(String, Vec<String>)> {
         let cache = self.cache_of(tenant)?;
         let build = cache.build_called(target).ok_or_else(|| no_template(target))?;
-        Kind::Invalid.unless(!tags.is_empty(), || "name at least one tag".into())?;
-        let tags =
-            Vec::from_iter(tags.iter().map(|tag| tag.rsplit(':').next().unwrap_or_default().to_owned()));
-        let (name, tags) = Name::with_tags(&Name::parse(target)?.name, &tags)?;
+        let named = named(target, tags)?;
+        self.check_tag_quota(tenant, &named)?;
+        let (name, tags) = named;
         cache.retag(&name, &tags, Some(&build))?;
         self.close_removed_templates();
         Ok((build, tags))
+    }
+
+    pub(crate) fn untag(&self, tenant: &str, target: &str, tags: &[String]) -> Result<()> {
+        let (cache, (name, tags)) = (self.cache_of(tenant)?, named(target, tags)?);
+        let known = cache.tags_of(&name);
+        if let Some(tag) = tags.iter().find(|tag| known.iter().all(|it| it.tag != **tag)) {
+            return Err(no_template(&format!("{name}:{tag}")));
+        }
+        cache.retag(&name, &tags, None)?;
+        self.close_removed_templates();
+        Ok(())
     }
 
     /// A template, one of its tags, or a snapshot. Sandboxes made from it go on.
@@ -117,6 +129,13 @@ impl Daemon {
             + remove_all_but(&self.cache.snapshots_dir(), is_wanted)
             + self.builds.prune_uploads(&self.shelf("")))
     }
+}
+
+/// The template's name alone, and these tags, each of which may be written `NAME:TAG`.
+fn named(target: &str, tags: &[String]) -> Result<(String, Vec<String>)> {
+    Kind::Invalid.unless(!tags.is_empty(), || "name at least one tag".into())?;
+    let tags = Vec::from_iter(tags.iter().map(|tag| tag.rsplit(':').next().unwrap_or_default().to_owned()));
+    Ok(Name::with_tags(&Name::parse(target)?.name, &tags)?)
 }
 
 pub(super) fn no_template(name: &str) -> super::Refusal {

@@ -10,16 +10,23 @@ use super::Template;
 use crate::error::Doing;
 use crate::{Cache, Command, Error, Event, Sandbox, Status, text};
 
-/// For one command, and for a template to become ready.
-const PATIENCE: Duration = Duration::from_secs(3 * 3600);
 const READY_PATIENCE: Duration = Duration::from_secs(20 * 60);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const MAX_LINE: usize = 4096;
 const QUOTED_LINES: usize = 10;
 
 /// Returns how it ended, in words and with its last lines, unless it succeeded.
-pub(super) fn run_aloud(cache: &Cache, command: Command, agent: UnixStream) -> Result<Option<String>, Error> {
-    agent.set_read_timeout(Some(PATIENCE)).doing("set a time-out")?;
+pub(super) fn run_aloud(
+    cache: &Cache,
+    command: Command,
+    agent: UnixStream,
+    limit: Duration,
+) -> Result<Option<String>, Error> {
+    let clock = agent.try_clone().doing("share a socket")?;
+    let wait = |time: Duration| {
+        clock.set_read_timeout(Some(time.max(Duration::from_nanos(1)))).doing("set a time-out")
+    };
+    wait(limit)?;
     let (mut process, start) = (command.spawn(agent)?, Instant::now());
     drop(process.input()?);
     let (mut partial, mut last) = ([Vec::new(), Vec::new()], VecDeque::new());
@@ -33,11 +40,15 @@ pub(super) fn run_aloud(cache: &Cache, command: Command, agent: UnixStream) -> R
         }
     };
     let ending = loop {
-        let (line, bytes) = match process.next_event()? {
+        wait(limit.saturating_sub(start.elapsed()))?;
+        let event = process.next_event();
+        if start.elapsed() >= limit {
+            break Some(format!("was still running after {} minutes", limit.as_secs() / 60));
+        }
+        let (line, bytes) = match event? {
             Event::Exit(status) if status.success() => break None,
             Event::Exit(Status::OutOfMemory) => break Some("ran out of memory".into()),
             Event::Exit(status) => break Some(format!("exited with {}", status.code())),
-            _ if start.elapsed() > PATIENCE => break Some("ran for more than 3 hours".into()),
             Event::Stdout(bytes) => (&mut partial[0], bytes),
             Event::Stderr(bytes) => (&mut partial[1], bytes),
         };
@@ -63,7 +74,9 @@ impl Template {
         let agent = sandbox.agent()?;
         let cord = agent.try_clone().doing("share a socket")?;
         thread::scope(|scope| {
-            let mut server = Some(scope.spawn(|| run_aloud(cache, Command::default().args(start), agent)));
+            let mut server = Some(
+                scope.spawn(|| run_aloud(cache, Command::default().args(start), agent, 2 * READY_PATIENCE)),
+            );
             let ready = self.await_ready(sandbox, || {
                 match server.take_if(|it| it.is_finished()).map(|it| it.join()) {
                     Some(Ok(Ok(Some(ending)))) => Err(Error::Build(format!("the start command {ending}"))),
@@ -93,15 +106,16 @@ impl Template {
             } else {
                 (start.elapsed() / 8).min(LONGEST_PAUSE)
             });
+            let left = READY_PATIENCE.saturating_sub(start.elapsed()).max(Duration::from_secs(60));
             let unready = match ready[..] {
                 [] => None,
-                _ => run_aloud(&quiet, Command::default().args(ready), sandbox.agent()?)
+                _ => run_aloud(&quiet, Command::default().args(ready), sandbox.agent()?, left)
                     .map_err(|it| sandbox.explain(it))?,
             };
             match check().map(|()| unready)? {
                 None => return Ok(()),
                 Some(ending) if start.elapsed() > READY_PATIENCE => {
-                    return Err(Error::Build(format!("after 20 minutes, the ready command still {ending}")));
+                    return Err(Error::Build(format!("after 20 minutes, the ready command {ending}")));
                 }
                 Some(_) => {}
             }

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use egressd::Access;
@@ -20,6 +21,8 @@ const RECIPE: u32 = 2;
 const WARM_UP: [&[&str]; 4] = [&["/bin/bash", "-lc", ":"], &["python3", "-c", ""], &["sync"], &["/bin/true"]];
 /// A template whose servers are busy writes to more, and to other ones each time.
 const MAX_HOT_PAGES: u16 = 1024;
+/// Each holds files and huge pages. With more, those not in use are closed.
+const MAX_OPEN_SIZES: usize = 16;
 const WARM_UP_PATIENCE: Duration = Duration::from_secs(120);
 
 impl Template {
@@ -29,7 +32,13 @@ impl Template {
         options: &Options,
         restore: impl Fn(&Snapshot) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let slot = lock(&self.0.snapshots).entry((options.cpus, options.memory_mib)).or_default().clone();
+        let slot = {
+            let (mut slots, size) = (lock(&self.0.snapshots), (options.cpus, options.memory_mib));
+            if slots.len() >= MAX_OPEN_SIZES && !slots.contains_key(&size) {
+                slots.retain(|_, slot| Arc::strong_count(slot) > 1);
+            }
+            slots.entry(size).or_default().clone()
+        };
         let obtain = |stale: Option<&Snapshot>| {
             let mut slot = lock(&slot);
             if let Some(stale) = stale {

@@ -70,14 +70,18 @@ impl Packer {
         self.tar.append_data(&mut header, name, text.as_bytes())
     }
 
-    /// Links are packed as links, so nothing outside the folder gets in.
+    /// Nothing outside the folder gets in by a link.
     fn add_folder(&mut self, folder: &Path, job: &Job, ignored: &Ignored) -> Result<(), Error> {
         self.tar.follow_symlinks(false);
+        let folder = &folder.canonicalize().on("find", folder)?;
         let depth = if job.source.contains("**") { usize::MAX } else { job.source.split('/').count() };
         let (mut waiting, may_return) = (vec![PathBuf::new()], ignored.0.iter().any(|(_, back)| *back));
         while let Some(path) = waiting.pop() {
             let (full, named, hidden) =
                 (folder.join(&path), job.root_of(&path).is_some(), ignored.hides(&path));
+            // A link that the source itself names stands for what it points to.
+            let target = (job.root_of(&path) == Some(&path)).then(|| full.canonicalize().ok()).flatten();
+            let full = target.filter(|target| target.starts_with(folder)).unwrap_or(full);
             let found = full.symlink_metadata().on("read", &full)?;
             if found.is_dir() && (named || path.iter().count() < depth) && (!hidden || may_return) {
                 let entries = fs::read_dir(&full)

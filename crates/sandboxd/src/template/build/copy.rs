@@ -88,7 +88,7 @@ impl Job {
                 let (path, link) =
                     (relative(&entry.path_bytes())?, entry.link_name_bytes().unwrap_or_default());
                 let body = match entry.header().entry_type() {
-                    EntryType::Directory => Body::Dir,
+                    EntryType::Directory => Body::Dir { is_kept: self.root_of(&path) == Some(&path) },
                     EntryType::Regular | EntryType::GNUSparse => Body::File,
                     EntryType::Symlink => Body::Symlink(link.into()),
                     EntryType::Link => {
@@ -96,7 +96,7 @@ impl Job {
                     }
                     _ => return Ok(()),
                 };
-                let Some(path) = self.target(&path, matches!(body, Body::Dir), into_dir) else {
+                let Some(path) = self.target(&path, matches!(body, Body::Dir { .. }), into_dir) else {
                     return Ok(());
                 };
                 let modified = Duration::from_secs(entry.header().mtime().unwrap_or(0));
@@ -106,7 +106,7 @@ impl Job {
                 wire::send(&mut *agent, &Some(&item))?;
                 if matches!(item.body, Body::File) { wire::send_input(&mut *agent, entry) } else { Ok(()) }
             })?;
-            if count > 0 {
+            if count > 0 || self.source.contains(['*', '?', '[']) {
                 Ok(())
             } else {
                 Err(io::Error::new(io::ErrorKind::NotFound, "none has that name"))
@@ -116,7 +116,8 @@ impl Job {
 }
 
 pub(super) fn make_dir(sandbox: &Sandbox, dir: &str, owner: Option<String>) -> Result<(), Error> {
-    let item = Item { path: dir.into(), mode: 0o755, modified: Duration::ZERO, body: Body::Dir };
+    let item =
+        Item { path: dir.into(), mode: 0o755, modified: Duration::ZERO, body: Body::Dir { is_kept: true } };
     unpack(sandbox, owner, |agent| wire::send(agent, &Some(item)))
 }
 

@@ -126,7 +126,7 @@ impl Reader<'_> {
                 .iter()
                 .map(|word| word.split_once('=').map(|(name, value)| (name.into(), value.into()))))
             .collect::<Option<_>>()
-            .ok_or_else(|| Error::Invalid(format!("ENV {text:.100?} is not NAME=VALUE pairs"))),
+            .ok_or_else(|| Error::Invalid(format!("ENV {text:?} is not NAME=VALUE pairs"))),
         }
     }
 
@@ -174,6 +174,7 @@ impl Reader<'_> {
         for flag in flags {
             let value = flag.value.as_ref().map(|value| self.word(value)).transpose()?.unwrap_or_default();
             match (&*flag.name.value, u32::from_str_radix(&value, 8)) {
+                ("chown", _) if value.parse::<u32>().is_ok() => owner = format!("{value}:{value}"),
                 ("chown", _) => owner = value,
                 ("chmod", Ok(bits @ ..=0o7777)) => mode = Some(bits),
                 ("link", _) => {}
@@ -184,10 +185,12 @@ impl Reader<'_> {
         for source in sources {
             let (files, source) = match source {
                 Source::Path(path) => (Files::Folder(self.folder.into()), self.word(path)?),
-                Source::HereDoc(text) if !(text.expand && text.value.contains('$')) => {
+                Source::HereDoc(text)
+                    if !(text.expand && text.value.contains('$') || destination.ends_with('/')) =>
+                {
                     (Files::Text(text.value.to_string()), "text".into())
                 }
-                _ => return unsupported("COPY of a here-document with variables"),
+                _ => return unsupported("COPY of a here-document with variables or into a folder"),
             };
             self.steps.push(Step::Copy {
                 files,

@@ -8,6 +8,7 @@ mod words;
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::time::Duration;
 
 use guest_kernel::Setup;
 use snapshot::Draft;
@@ -19,6 +20,7 @@ use crate::error::Doing;
 use crate::{Cache, Command, Error, Options, Sandbox, Snapshot, random, text};
 
 const MAX_STEPS: usize = 1000;
+const STEP_PATIENCE: Duration = Duration::from_secs(3 * 3600);
 
 /// A random UUID, which is what E2B's SDKs expect of a build's id.
 pub(crate) fn new_id() -> String {
@@ -71,6 +73,9 @@ impl Cache {
         let (spec, options) =
             (disk.spec().clone(), disk.spec().sized(options.clone(), recipe.cpus, recipe.memory_mib));
         options.check()?;
+        // Each step brings its own user and variables, and no server is to start.
+        let workdir = spec.workdir.clone().filter(|dir| dir != "/");
+        let disk = disk.with_spec(Spec { from_image: spec.from_image, workdir, ..Spec::default() })?;
         let mut builder = Builder {
             cache: self,
             options,
@@ -121,6 +126,19 @@ impl Builder<'_> {
         })
     }
 
+    /// Each is expanded with the variables as they were before any of them.
+    fn values(&self, pairs: &[(String, String)]) -> Result<Vec<(String, String)>, Error> {
+        let known = self.spec.env.iter().chain(&self.arguments);
+        let mut size: usize = known.map(|(name, value)| name.len() + value.len()).sum();
+        let expand = |(name, value): &(String, String)| {
+            let value = self.expand(value)?;
+            size += name.len() + value.len() + 1;
+            let too_large = || Error::Invalid("the variables are over the limit of 1 MiB in all".into());
+            (size <= words::MAX_EXPANDED).then(|| (name.clone(), value)).ok_or_else(too_large)
+        };
+        pairs.iter().map(expand).collect()
+    }
+
     /// A relative path starts from the working folder, or else from the user's home.
     fn path(&self, text: &str) -> Result<String, Error> {
         let (path, dir) = (self.expand(text)?, self.spec.workdir.as_deref().unwrap_or("~"));
@@ -138,7 +156,7 @@ impl Builder<'_> {
                 command = self.spec.workdir.iter().fold(command, Command::current_dir);
                 let cache = self.cache;
                 return self.layer(title, &format!("{command:?}"), |sandbox| {
-                    run_aloud(cache, command, sandbox.agent()?)?
+                    run_aloud(cache, command, sandbox.agent()?, STEP_PATIENCE)?
                         .map_or(Ok(()), |ending| Err(Error::Build(ending)))
                 });
             }
@@ -157,11 +175,13 @@ impl Builder<'_> {
                 });
             }
             Step::Env(pairs) => {
-                let values = pairs.iter().map(|(name, value)| Ok((name.clone(), self.expand(value)?)));
-                let values: Vec<_> = values.collect::<Result<_, Error>>()?;
+                let values = self.values(pairs)?;
                 self.spec.env.extend(values);
             }
-            Step::Argument(name, value) => drop(self.arguments.insert(name.clone(), self.expand(value)?)),
+            Step::Argument(name, value) => {
+                let values = self.values(&[(name.clone(), value.clone())])?;
+                self.arguments.extend(values);
+            }
             Step::User(user) => self.spec.user = Some(self.expand(user)?),
             Step::Entrypoint(argv) => self.spec.entrypoint = argv.clone(),
             Step::Cmd(argv) => self.spec.cmd = argv.clone(),
@@ -181,9 +201,7 @@ impl Builder<'_> {
         inputs: &str,
         work: impl FnOnce(&Sandbox) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        // The steps' sandbox has none of the template's defaults, since each step brings its own.
-        let bare = Spec { from_image: self.spec.from_image, ..Spec::default() };
-        let disk = self.disk.with_spec(bare.clone())?;
+        let disk = self.disk.clone();
         let dir = self.cache.shelf.join("steps").join(text::hash(disk.fingerprint()? + inputs));
         let cached = (!self.fresh && self.sandbox.is_none()).then(|| Snapshot::open(&dir).ok()).flatten();
         self.cache.report(&if cached.is_some() { format!("{title} (cached)") } else { title.into() });
@@ -203,7 +221,7 @@ impl Builder<'_> {
                 layers
             }
         };
-        self.disk = Template::new(self.cache, disk.id().into(), Root::Layers(layers), bare)?;
+        self.disk = Template::new(self.cache, disk.id().into(), Root::Layers(layers), disk.spec().clone())?;
         Ok(())
     }
 }

@@ -2,11 +2,11 @@
 
 use crate::Error;
 
-const MAX_EXPANDED: usize = 1 << 20;
+pub(super) const MAX_EXPANDED: usize = 1 << 20;
 const MAX_NESTING: usize = 16;
 
 fn invalid<T>(text: &str, why: &str) -> Result<T, Error> {
-    Err(Error::Invalid(format!("{text:.100?} {why}")))
+    Err(Error::Invalid(format!("{:?} {why}", format!("{text:.100}"))))
 }
 
 /// Splits at spaces and takes the quotes off. A `$` that is to stay itself comes back as `\$`.

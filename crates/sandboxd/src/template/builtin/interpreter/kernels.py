@@ -106,7 +106,7 @@ class Python(Kernel):
         Path(folder, "json").write_text(json.dumps({"transport": "ipc", "ip": f"{folder}/socket", "key": "", **ports}))
         options = ["--HistoryManager.enabled=False", f"--IPKernelApp.exec_lines={EXTEND}"]
         super().__init__(
-            [sys.executable, "-Xfrozen_modules=on", "-m", "ipykernel", "-f", f"{folder}/json", *options], cwd
+            [sys.executable, "-Xfrozen_modules=on", "-m", "ipykernel_launcher", "-f", f"{folder}/json", *options], cwd
         )
         self.resources.callback(shutil.rmtree, folder, ignore_errors=True)
         self.shell, self.output = (

@@ -21,6 +21,7 @@ ALIASES = {"js": "javascript", "sh": "bash", "py": "python"}
 MAX_BODY = 64 << 20
 MAX_CONTEXTS = 256
 KEEPALIVE_SECONDS = 5
+INTERRUPT_GRACE_SECONDS = 60
 
 
 class Refusal(Exception):
@@ -83,12 +84,14 @@ class Context:
         # Each new sandbox, a fork too, has a name of its own.
         kernel.submit(code, changes, reseed=self.hostname != socket.gethostname())
         self.variables, self.hostname = variables, socket.gethostname()
+        abandoned = 0.0
         while True:
             events = kernel.wait(client, KEEPALIVE_SECONDS)
             if events is None:
-                client = None
+                client, events, abandoned = None, [], time.monotonic()
                 kernel.interrupt()
-                continue
+            elif abandoned and time.monotonic() - abandoned > INTERRUPT_GRACE_SECONDS:
+                raise Died("the code ignored its interrupt")
             for event in events:
                 if event["type"] == "end_of_execution":
                     return
