@@ -1,52 +1,19 @@
 //! Drives Firecracker on our kernel, disk and agent. It runs without its jailer, and its disk is read-only.
 
-use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::Ipv4Addr;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
-use std::sync::{Once, OnceLock};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::inputs::Inputs;
+use crate::taps;
 
 /// Firecracker's own default, which is tuned for boot time.
 const CMDLINE: &str =
     "reboot=k panic=1 nomodule 8250.nr_uarts=0 i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce";
-pub const TAP: &str = "sandboxd-bench";
-/// From a range that is reserved for examples.
-pub const HOST: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
-
-pub fn make_tap() {
-    static MADE: Once = Once::new();
-    MADE.call_once(|| {
-        let make = format!("ip tuntap add {TAP} mode tap user $USER; ip address add {HOST}/30 dev {TAP}; ip link set {TAP} up");
-        let script = format!("PATH=$PATH:/sbin USER=$(id -u); test -e /sys/class/net/{TAP} || {{ {make}; }}");
-        let made = Command::new("sh").args(["-ec", &script]).status().unwrap().success();
-        assert!(made, "this benchmark needs a TAP; with sudo, run each of: {make}");
-    });
-}
-
-/// Opening a shared file can make the counted clock leap, so there Firecracker opens a loop device on it.
-fn disk(inputs: &Inputs) -> &Path {
-    static LOOP: OnceLock<(String, File)> = OnceLock::new();
-    if std::env::var_os("SANDBOXD_CLOCK").is_none() {
-        return inputs.template.disk();
-    }
-    let (device, _keeps_the_page_cache) = LOOP.get_or_init(|| {
-        let made = Command::new("/sbin/losetup")
-            .args(["-rf", "--show"])
-            .arg(inputs.template.disk())
-            .output()
-            .unwrap();
-        let device = String::from_utf8_lossy(&made.stdout).trim().to_owned();
-        (device.clone(), File::open(device).expect("on the counted clock, measuring Firecracker needs root"))
-    });
-    device.as_ref()
-}
 
 pub struct Firecracker<'a> {
     inputs: &'a Inputs,
@@ -59,7 +26,10 @@ pub struct Firecracker<'a> {
 impl<'a> Firecracker<'a> {
     /// Does all that can be done before the clock starts.
     pub fn new(inputs: &'a Inputs, memory_mib: u32) -> Self {
-        make_tap();
+        Self::on_tap(inputs, memory_mib, taps::down())
+    }
+
+    pub fn on_tap(inputs: &'a Inputs, memory_mib: u32, tap: &str) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let config = json!({
             "boot-source": {
@@ -70,11 +40,11 @@ impl<'a> Firecracker<'a> {
             "machine-config": { "vcpu_count": 1, "mem_size_mib": memory_mib },
             "drives": [{
                 "drive_id": "root",
-                "path_on_host": disk(inputs),
+                "path_on_host": inputs.disk(),
                 "is_root_device": false,
                 "is_read_only": true,
             }],
-            "network-interfaces": [{ "iface_id": "eth0", "host_dev_name": TAP }],
+            "network-interfaces": [{ "iface_id": "eth0", "host_dev_name": tap }],
             "vsock": { "guest_cid": 3, "uds_path": "vsock" },
         });
         std::fs::write(dir.path().join("config"), config.to_string()).unwrap();

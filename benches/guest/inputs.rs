@@ -2,6 +2,7 @@
 
 use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::Duration;
 use std::{env, fs};
 
@@ -38,6 +39,24 @@ impl Inputs {
         Self { dir, template, firecracker }
     }
 
+    /// Opening a shared file can make the counted clock leap, so there root boots from a loop device on it.
+    pub fn disk(&self) -> &Path {
+        static LOOP: OnceLock<(String, fs::File)> = OnceLock::new();
+        if std::env::var_os("SANDBOXD_CLOCK").is_none() || !rustix::process::geteuid().is_root() {
+            return self.template.disk();
+        }
+        let (device, _keeps_the_page_cache) = LOOP.get_or_init(|| {
+            let made = std::process::Command::new("/sbin/losetup")
+                .args(["-rf", "--show"])
+                .arg(self.template.disk())
+                .output()
+                .unwrap();
+            let device = String::from_utf8_lossy(&made.stdout).trim().to_owned();
+            (device.clone(), fs::File::open(device).unwrap())
+        });
+        device.as_ref()
+    }
+
     pub fn sandbox(&self, memory_mib: u32) -> Sandbox {
         Sandbox::create(&self.template, &Options::new().memory_mib(memory_mib).scratch_dir(self.dir.path()))
             .unwrap()
@@ -50,7 +69,7 @@ impl Inputs {
             .initrd(INITRD)
             .cmdline(CMDLINE)
             .memory_mib(memory_mib)
-            .disk(Disk::copy_on_write(self.template.disk(), self.dir.path()))
+            .disk(Disk::copy_on_write(self.disk(), self.dir.path()))
             .net(Net::frames(theirs))
             .listen(READY_PORT);
         (config, ours)

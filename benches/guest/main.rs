@@ -9,6 +9,7 @@ mod firecracker;
 mod fork;
 mod inputs;
 mod restore;
+mod taps;
 mod throughput;
 
 fn main() {

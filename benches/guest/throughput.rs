@@ -8,8 +8,9 @@ use benchmarks::{Sample, Suite};
 use guest_kernel::{AGENT_PORT, Command, Event, READY_PORT, Setup};
 use vmm::{Net, Vm};
 
-use crate::firecracker::{Firecracker, HOST, TAP, make_tap};
+use crate::firecracker::Firecracker;
 use crate::inputs::{FOREVER, Inputs};
+use crate::taps::{self, HOST};
 
 const MIB: u32 = 32;
 const BYTES: usize = (MIB as usize) << 20;
@@ -19,14 +20,13 @@ const GUEST: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 type Agent<'a> = Box<dyn Fn() -> UnixStream + 'a>;
 
 fn ours(inputs: &Inputs) -> Agent<'_> {
-    make_tap();
-    let vm = Vm::boot(inputs.config(128).0.net(Net::tap(TAP))).unwrap();
+    let vm = Vm::boot(inputs.config(128).0.net(Net::tap(taps::up()))).unwrap();
     vm.accept(READY_PORT, FOREVER).unwrap();
     Box::new(move || vm.connect(AGENT_PORT).unwrap())
 }
 
 fn firecrackers(inputs: &Inputs) -> Agent<'_> {
-    let mut firecracker = Firecracker::new(inputs, 128);
+    let mut firecracker = Firecracker::on_tap(inputs, 128, taps::up());
     firecracker.boot(&["--no-api"]);
     Box::new(move || firecracker.agent())
 }
