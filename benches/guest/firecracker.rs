@@ -56,7 +56,8 @@ impl<'a> Firecracker<'a> {
     fn start(&mut self, arguments: &[&str]) {
         let mut command = Command::new(self.inputs.firecracker.as_ref().unwrap());
         command.args(["--level", "Error"]).args(arguments).current_dir(self.dir.path()).stdin(Stdio::null());
-        self.process = Some(command.spawn().unwrap());
+        // Cargo's LD_LIBRARY_PATH would have it search shared folders, for which the counted clock leaps.
+        self.process = Some(command.env_clear().spawn().unwrap());
     }
 
     /// Returns the agent's first connection.
