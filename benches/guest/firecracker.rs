@@ -54,10 +54,12 @@ impl<'a> Firecracker<'a> {
     }
 
     fn start(&mut self, arguments: &[&str]) {
-        let mut command = Command::new(self.inputs.firecracker.as_ref().unwrap());
+        let words = self.inputs.firecracker.as_ref().unwrap();
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]);
         command.args(["--level", "Error"]).args(arguments).current_dir(self.dir.path()).stdin(Stdio::null());
-        // Cargo's LD_LIBRARY_PATH would have it search shared folders, for which the counted clock leaps.
-        self.process = Some(command.env_clear().spawn().unwrap());
+        // With a time zone, it looks for no file of one.
+        self.process = Some(command.env_clear().env("TZ", "UTC0").spawn().unwrap());
     }
 
     /// Returns the agent's first connection.

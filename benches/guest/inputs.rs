@@ -17,7 +17,8 @@ pub const FOREVER: Duration = Duration::MAX;
 pub struct Inputs {
     pub dir: TempDir,
     pub template: Template,
-    pub firecracker: Option<PathBuf>,
+    /// The words that start it.
+    pub firecracker: Option<Vec<PathBuf>>,
 }
 
 impl Inputs {
@@ -29,13 +30,24 @@ impl Inputs {
         std::os::unix::fs::symlink(built.kernel().ancestors().nth(2).unwrap(), dir.path().join("kernel"))
             .unwrap();
         let template = Cache::new(dir.path()).template(built.disk().to_str().unwrap()).unwrap();
-        let copy =
-            |from: &Path, name| fs::copy(from, dir.path().join(name)).map(|_| dir.path().join(name)).unwrap();
+        let copy = |from: &Path, name: &str| {
+            fs::copy(from, dir.path().join(name)).map(|_| dir.path().join(name)).unwrap()
+        };
         copy(template.kernel(), "vmlinux");
         fs::write(dir.path().join("initrd"), INITRD).unwrap();
-        let firecracker = env::var_os("FIRECRACKER")
-            .filter(|path| !path.is_empty())
-            .map(|path| copy(path.as_ref(), "firecracker"));
+        let firecracker = env::var_os("FIRECRACKER").filter(|path| !path.is_empty()).map(|path| {
+            // Its libraries too: each shared file that it opened would make the counted clock leap.
+            let listed = std::process::Command::new("ldd").arg(&path).output().unwrap().stdout;
+            let listed = String::from_utf8_lossy(&listed);
+            let libraries = listed.split_whitespace().filter(|word| word.starts_with('/')).map(Path::new);
+            let copies =
+                libraries.map(|library| copy(library, library.file_name().unwrap().to_str().unwrap()));
+            let loader =
+                Vec::from_iter(copies).into_iter().find(|copy| copy.to_string_lossy().contains("/ld-"));
+            let options = ["--inhibit-cache".into(), "--library-path".into(), dir.path().to_owned()];
+            let start = loader.into_iter().flat_map(|loader| [loader].into_iter().chain(options.clone()));
+            start.chain([copy(path.as_ref(), "firecracker")]).collect()
+        });
         Self { dir, template, firecracker }
     }
 
