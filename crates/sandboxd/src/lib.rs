@@ -36,3 +36,8 @@ pub use worker::Isolation;
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
+
+/// Whether this process runs on the emulated host.
+fn is_emulated() -> bool {
+    std::env::var_os("SANDBOXD_EMULATED").is_some()
+}

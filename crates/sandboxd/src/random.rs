@@ -19,6 +19,11 @@ pub(crate) fn id() -> String {
         .collect()
 }
 
+/// 200 random bits, for what grants access.
+pub(crate) fn token() -> String {
+    id() + &id()
+}
+
 /// Whether [`id`] could have made it.
 pub(crate) fn is_id(text: &str) -> bool {
     text.len() == 20 && text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit())

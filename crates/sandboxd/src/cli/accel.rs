@@ -48,10 +48,6 @@ fn choose(accel: Accel, kvm: Kvm) -> Result<Choice, String> {
     }
 }
 
-pub(super) fn is_emulated() -> bool {
-    std::env::var_os("SANDBOXD_EMULATED").is_some()
-}
-
 /// With room for one such guest.
 pub(super) fn for_guest(host: Host, options: &crate::Options) -> Host {
     host.memory_mib(options.memory_mib + HOST_MEMORY_MIB)
@@ -60,7 +56,7 @@ pub(super) fn for_guest(host: Host, options: &crate::Options) -> Host {
 /// The emulated host, ready to run this program again, or `None` to go on here.
 pub(super) fn emulated_host(accel: Accel) -> Result<Option<Host>, Failure> {
     let Choice::Emulate { because } =
-        choose(if is_emulated() { Accel::Kvm } else { accel }, emulator::probe_kvm())?
+        choose(if crate::is_emulated() { Accel::Kvm } else { accel }, emulator::probe_kvm())?
     else {
         return Ok(None);
     };

@@ -190,7 +190,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8, Failure> {
     let progress = Progress::new();
     // Built out here, since the emulated host has no network.
     let template = match &arguments.image {
-        Some(image) => progress.cache().pull(image, arguments.pull && !accel::is_emulated())?,
+        Some(image) => progress.cache().pull(image, arguments.pull && !crate::is_emulated())?,
         None => progress.cache().template(&arguments.template)?,
     };
     let command = command.args(arguments.argv(template.spec())?);

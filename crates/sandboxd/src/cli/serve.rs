@@ -117,7 +117,7 @@ fn claim(dir: &Path) -> Result<File, Failure> {
 }
 
 pub(super) fn serve(arguments: Arguments) -> Result<u8, Failure> {
-    if arguments.end_with_parent && !accel::is_emulated() {
+    if arguments.end_with_parent && !crate::is_emulated() {
         rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
     }
     let dir = std::path::absolute(arguments.data_dir.clone().unwrap_or_else(default_data_dir))?;

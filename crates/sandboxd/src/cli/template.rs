@@ -122,7 +122,7 @@ impl Build {
             script.iter().flat_map(|it| ["/bin/sh", "-c", it].map(String::from)).collect()
         };
         Ok(Recipe {
-            pull: self.pull && !accel::is_emulated(),
+            pull: self.pull && !crate::is_emulated(),
             fresh_from: self.no_cache.then_some(0),
             start: in_shell(&self.start),
             ready: in_shell(&self.ready),

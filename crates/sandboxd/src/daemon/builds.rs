@@ -71,15 +71,18 @@ struct Tenants {
     uploads: VecDeque<(String, PathBuf)>,
 }
 
+impl Tenants {
+    fn running(&self) -> impl Iterator<Item = &Arc<Build>> {
+        self.builds.iter().filter(|build| build.status() == Status::Building)
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Builds(Mutex<BTreeMap<String, Tenants>>);
 
 impl Builds {
     pub(super) fn is_unfinished(&self, id: &str) -> bool {
-        lock(&self.0)
-            .values()
-            .flat_map(|own| &own.builds)
-            .any(|build| build.id == id && build.status() == Status::Building)
+        lock(&self.0).values().flat_map(Tenants::running).any(|build| build.id == id)
     }
 
     /// A build that has been told its files are present must still find them.
@@ -101,11 +104,7 @@ impl Daemon {
         let mut all =
             BTreeSet::from_iter(self.cache_of(tenant)?.all_tags().into_iter().map(|it| (it.name, it.tag)));
         let (most, builds) = (self.quotas(tenant).snapshots, lock(&self.builds.0));
-        let running = builds
-            .get(tenant)
-            .into_iter()
-            .flat_map(|own| &own.builds)
-            .filter(|it| it.status() == Status::Building);
+        let running = builds.get(tenant).into_iter().flat_map(Tenants::running);
         for (name, tags) in running.map(|build| &build.name).chain([new]) {
             all.extend(tags.iter().map(|tag| (name.clone(), tag.clone())));
         }
@@ -147,8 +146,7 @@ impl Daemon {
     /// Returns whether it is there already, and a token that lets anyone put it there.
     pub(crate) fn expect_upload(&self, tenant: &str, template: &str, hash: &str) -> Result<(bool, String)> {
         self.build(tenant, template, None)?;
-        let (path, token, mut all) =
-            (self.upload_path(tenant, hash)?, random::id() + &random::id(), lock(&self.builds.0));
+        let (path, token, mut all) = (self.upload_path(tenant, hash)?, random::token(), lock(&self.builds.0));
         let (present, uploads) = (path.exists(), &mut all.entry(tenant.into()).or_default().uploads);
         uploads.drain(..uploads.len().saturating_sub(MAX_UPLOADS - 1));
         uploads.push_back((text::hash(&token), path));
@@ -183,11 +181,7 @@ impl Daemon {
         self.check_disk().and(self.check_tag_quota(tenant, &build.name))?;
         {
             let all = lock(&self.builds.0);
-            let running = all
-                .get(tenant)
-                .into_iter()
-                .flat_map(|own| &own.builds)
-                .filter(|it| it.status() == Status::Building);
+            let running = all.get(tenant).into_iter().flat_map(Tenants::running);
             Kind::Quota.unless(running.count() < MAX_RUNNING, || {
                 format!("{MAX_RUNNING} builds are running already")
             })?;

@@ -34,10 +34,6 @@ pub(crate) struct NewSandbox {
     pub idempotency: Option<(String, String)>,
 }
 
-fn token() -> String {
-    random::id() + &random::id()
-}
-
 impl Daemon {
     pub(crate) fn create(&self, tenant: &str, new: NewSandbox) -> Result<Arc<SandboxRecord>> {
         let Some((key, request)) = new.idempotency.clone() else { return self.create_anew(tenant, new) };
@@ -85,9 +81,9 @@ impl Daemon {
             metadata: new.metadata,
             user: new.user,
             workdir: new.workdir,
-            access_token: token(),
+            access_token: random::token(),
             egress: new.egress,
-            ingress: Ingress { token: (!new.public_ports).then(token), host: new.ingress_host },
+            ingress: Ingress { token: (!new.public_ports).then(random::token), host: new.ingress_host },
             auto_pause: new.auto_pause,
             auto_resume: new.auto_resume,
             retention_seconds: new.retention_seconds,
@@ -138,9 +134,9 @@ impl Daemon {
         let child = |_| {
             let record = SandboxRecord {
                 id: random::id(),
-                access_token: token(),
+                access_token: random::token(),
                 ingress: Ingress {
-                    token: parent.ingress.token.as_ref().map(|_| token()),
+                    token: parent.ingress.token.as_ref().map(|_| random::token()),
                     ..parent.ingress.clone()
                 },
                 idempotency: None,

@@ -99,8 +99,8 @@ impl Daemon {
         std::fs::create_dir_all(&scratch).on("create", &scratch)?;
         crate::cache::remove_all_but(&scratch, |_| false);
         // The emulated host's shared files cannot be nameless.
-        let emulated = std::env::var_os("SANDBOXD_EMULATED").is_some();
-        let common_options = if emulated { common_options } else { common_options.scratch_dir(scratch) };
+        let common_options =
+            if crate::is_emulated() { common_options } else { common_options.scratch_dir(scratch) };
         let mut cache = Cache::default().on_progress(|line| tracing::info!(line, "preparing a template"));
         cache.own_snapshots = Some(dir.join("templates"));
         let store = Store::open(&dir)?;

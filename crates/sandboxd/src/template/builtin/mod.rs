@@ -56,8 +56,7 @@ fn image() -> Option<String> {
     let release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
     let is_debian = release.lines().any(|line| line == "ID=debian");
     // The emulated host has no network to install packages through.
-    let can_run =
-        || std::env::var_os("SANDBOXD_EMULATED").is_none() && emulator::probe_kvm() == emulator::Kvm::Usable;
+    let can_run = || !crate::is_emulated() && emulator::probe_kvm() == emulator::Kvm::Usable;
     chosen.or_else(|| (!is_debian && can_run()).then(|| DEFAULT_IMAGE.into()))
 }
 

@@ -22,8 +22,7 @@ impl OwnDaemon {
     /// Call it on the main thread: the daemon ends with the thread that started it.
     pub(super) fn start(template: &str) -> Result<Self, Failure> {
         let dir = tempfile::tempdir_in(crate::Options::new().scratch_dir)?;
-        let (address, key) =
-            (std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?, random::id() + &random::id());
+        let (address, key) = (std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?, random::token());
         let mut serve = Command::new(std::env::current_exe()?);
         serve.args(["serve", "--end-with-parent", "--log-level=warn", "--listen", &address.to_string()]);
         serve.args(["--prepare", template, "--data-dir"]).arg(dir.path()).env("SANDBOXD_API_KEY", &key);
