@@ -1,32 +1,34 @@
 //! Loopback ports whose connections travel over the relay, so that the host needs no network card.
 
-use std::net::{Ipv4Addr, TcpListener};
+use std::io;
+use std::net::{Ipv4Addr, SocketAddrV4, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use rustix::net::{Shutdown, shutdown};
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, Shutdown, SocketFlags, SocketType, shutdown};
 
 use crate::error::{During, Result};
 use crate::link::Link;
-use crate::wire::{FIRST_CONNECTION, Message};
+use crate::wire::{Message, StreamId};
 
-/// Listening sockets, each with its inner port. Dropping them stops the listening.
+/// Listening sockets, each with its port on the other side. Dropping them stops the listening.
 pub(crate) struct Forwards(Vec<(Arc<TcpListener>, u16)>);
 
 impl Forwards {
     /// Takes the ports at once, so that a busy one is reported before the boot.
     pub(crate) fn bind(ports: &[(u16, u16)]) -> Result<Self> {
-        let bind = |&(outer, inner): &(u16, u16)| {
-            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, outer));
-            Ok((Arc::new(listener.during(format!("listen on 127.0.0.1:{outer}"))?), inner))
+        let bind = |&(here, there): &(u16, u16)| {
+            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, here));
+            Ok((Arc::new(listener.during(format!("listen on 127.0.0.1:{here}"))?), there))
         };
         ports.iter().map(bind).collect::<Result<_>>().map(Self)
     }
 
-    pub(crate) fn serve(&self, link: &Arc<Link>) {
-        let ids = Arc::new(AtomicU64::new(FIRST_CONNECTION));
+    pub(crate) fn serve(&self, link: &Arc<Link>, first_id: StreamId) {
+        let ids = Arc::new(AtomicU64::new(first_id));
         for (listener, port) in self.0.iter().cloned() {
             let (link, ids) = (link.clone(), ids.clone());
             thread::spawn(move || accept(&listener, port, &link, &ids));
@@ -42,10 +44,27 @@ fn accept(listener: &TcpListener, port: u16, link: &Arc<Link>, ids: &AtomicU64) 
                 // On failure the client sees its connection close.
                 let _ = link.add_connection(id, socket, Some(Message::Connect(id, port)));
             }
-            Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => return,
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
             // Out of descriptors, most likely, until another connection ends.
             Err(_) => thread::sleep(Duration::from_millis(50)),
         }
+    }
+}
+
+/// Joins a connection that the other side has accepted to a port of this side.
+pub(crate) fn connect(link: &Arc<Link>, id: StreamId, port: u16) {
+    if dial(port).and_then(|socket| link.add_connection(id, socket, None)).is_err() {
+        link.reject_connection(id);
+    }
+}
+
+/// Does not wait, as a server with a full backlog would hold up every stream and signal.
+fn dial(port: u16) -> io::Result<TcpStream> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = net::socket_with(AddressFamily::INET, SocketType::STREAM, flags, None)?;
+    match net::connect(&socket, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, port)) {
+        Ok(()) | Err(Errno::INPROGRESS) => Ok(socket.into()),
+        Err(error) => Err(error.into()),
     }
 }
 

@@ -30,6 +30,7 @@ pub struct Host {
     pub(crate) machine: Machine,
     pub(crate) terminal: bool,
     pub(crate) forwards: Vec<(u16, u16)>,
+    pub(crate) outward_ports: Vec<u16>,
     pub(crate) env: Vec<(OsString, OsString)>,
 }
 
@@ -42,6 +43,7 @@ impl Host {
             machine: Machine { memory_mib: 2048, counted: false },
             terminal: false,
             forwards: Vec::new(),
+            outward_ports: Vec::new(),
             env: Vec::new(),
         }
     }
@@ -67,6 +69,12 @@ impl Host {
     /// Passes TCP connections to a port of our 127.0.0.1 on to a port of the inner 127.0.0.1.
     pub fn forward(mut self, host_loopback_port: u16, inner_port: u16) -> Self {
         self.forwards.push((host_loopback_port, inner_port));
+        self
+    }
+
+    /// Passes TCP connections to this port of the inner 127.0.0.1 on to the same port of ours.
+    pub fn reach(mut self, port: u16) -> Self {
+        self.outward_ports.push(port);
         self
     }
 

@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::net::{Ipv4Addr, SocketAddrV4, TcpStream};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{fchown, symlink};
 use std::process::{Command, ExitCode};
@@ -10,13 +9,13 @@ use std::sync::Arc;
 use std::{env, thread};
 
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
 use rustix::time::{ClockId, Timespec, clock_settime};
 
 use crate::error::{During, Error, Result};
+use crate::forward::{self, Forwards};
 use crate::link::Link;
-use crate::wire::{Launch, Message, STDERR, STDIN, STDOUT};
+use crate::wire::{FIRST_OUTWARD_CONNECTION, Launch, Message, STDERR, STDIN, STDOUT};
 use crate::{spawn, terminal};
 
 /// The argument that `init.sh` starts us with.
@@ -66,29 +65,15 @@ fn serve(link: &Arc<Link>) -> io::Error {
         },
         (Message::Signal(number), Some(running)) => running.signal(number),
         (Message::Resize(size), Some(Running { pty: Some(pty), .. })) => drop(terminal::resize(pty, size)),
-        (Message::Connect(id, port), _) => {
-            let relayed = connect(port).and_then(|socket| link.add_connection(id, socket, None));
-            if relayed.is_err() {
-                link.reject_connection(id);
-            }
-        }
+        (Message::Connect(id, port), _) => forward::connect(link, id, port),
         _ => {}
     })
-}
-
-/// Does not wait, as a server with a full backlog would hold up every stream and signal.
-fn connect(port: u16) -> io::Result<TcpStream> {
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let socket = net::socket_with(AddressFamily::INET, SocketType::STREAM, flags, None)?;
-    match net::connect(&socket, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, port)) {
-        Ok(()) | Err(Errno::INPROGRESS) => Ok(socket.into()),
-        Err(error) => Err(error.into()),
-    }
 }
 
 struct Running {
     pid: Pid,
     pty: Option<OwnedFd>,
+    _outward: Forwards,
 }
 
 impl Running {
@@ -106,6 +91,8 @@ impl Running {
 /// Returns `None` if the program could not be run, having reported that as a shell would.
 fn start(link: &Arc<Link>, launch: &Launch) -> Result<Option<Running>> {
     imitate_caller(launch)?;
+    let outward = Forwards::bind(&Vec::from_iter(launch.outward_ports.iter().map(|&port| (port, port))))?;
+    outward.serve(link, FIRST_OUTWARD_CONNECTION);
     let mut command = Command::new(&launch.program);
     command.args(&launch.args).env_clear().envs(launch.env.iter().cloned());
     spawn::log_in(&mut command, &launch.identity, launch.terminal.is_some());
@@ -117,7 +104,7 @@ fn start(link: &Arc<Link>, launch: &Launch) -> Result<Option<Running>> {
         Ok(child) => {
             let pid = Pid::from_child(&child);
             thread::spawn(move || link.send(finish(pid)));
-            Ok(Some(Running { pid, pty }))
+            Ok(Some(Running { pid, pty, _outward: outward }))
         }
         Err(error) => {
             // The exit code says as much, should this fail.

@@ -13,17 +13,19 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGWINCH};
 use signal_hook::iterator::{Handle, Signals};
 
 use crate::error::{During, Error, Result};
-use crate::forward::Forwards;
+use crate::forward::{self, Forwards};
 use crate::host::Host;
 use crate::kernel::Kernel;
 use crate::link::Link;
 use crate::qemu::Qemu;
 use crate::terminal::{self, RawMode};
-use crate::wire::{Identity, Launch, Message, STDERR, STDIN, STDOUT};
+use crate::wire::{FIRST_CONNECTION, Identity, Launch, Message, STDERR, STDIN, STDOUT};
 
 /// Where `init.sh` mounts the scratch disk. Only in /dev can it hide none of the shared files.
 const SCRATCH: &str = "/dev/scratch";
 const BOOT_LIMIT: Duration = Duration::from_secs(600);
+/// With several CPUs, QEMU now and then aborts while the kernel maps its devices. Nothing has run by then.
+const BOOTS: u32 = 3;
 /// How long the output of a command that our signal killed may wait for its reader.
 const OUTPUT_GRACE: Duration = Duration::from_secs(2);
 
@@ -51,23 +53,23 @@ pub(crate) fn run(host: &Host, program: OsString, args: Vec<OsString>) -> Result
         }
     };
 
-    let (qemu, port) = Qemu::start(host.machine, &kernel, &host.cache()?)?;
-    let link = Link::new(port);
-    let (listener, heard) = (link.clone(), sender.clone());
-    thread::spawn(move || {
-        listener.listen(|message| drop(heard.send(Event::Message(message))));
-        drop(heard.send(Event::LinkBroke));
-    });
-    let deadline = Instant::now() + BOOT_LIMIT;
-    loop {
-        match events.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
-            Ok(Event::Message(Message::Ready)) => break,
-            Ok(Event::Signal(signal)) if signal != SIGWINCH => return Ok(killed_by(signal)),
-            Ok(Event::LinkBroke) => return Err(qemu.into_error("stopped while booting")),
-            Ok(_) => {}
-            Err(_) => return Err(qemu.into_error("did not boot in ten minutes")),
+    let mut boots = 1..=BOOTS;
+    let (qemu, link) = 'booted: loop {
+        let (qemu, port) = Qemu::start(host.machine, &kernel, &host.cache()?)?;
+        let link = Link::new(port);
+        listen(&link, host.outward_ports.clone(), sender.clone());
+        let deadline = Instant::now() + BOOT_LIMIT;
+        loop {
+            match events.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+                Ok(Event::Message(Message::Ready)) => break 'booted (qemu, link),
+                Ok(Event::Signal(signal)) if signal != SIGWINCH => return Ok(killed_by(signal)),
+                Ok(Event::LinkBroke) if boots.next() < Some(BOOTS) => break,
+                Ok(Event::LinkBroke) => return Err(qemu.into_error("stopped while booting")),
+                Ok(_) => {}
+                Err(_) => return Err(qemu.into_error("did not boot in ten minutes")),
+            }
         }
-    }
+    };
 
     let launch = describe_launch(host, program, args)?;
     let _raw = if host.terminal { RawMode::enter().during("put the terminal in raw mode")? } else { None };
@@ -79,8 +81,21 @@ pub(crate) fn run(host: &Host, program: OsString, args: Vec<OsString>) -> Result
     }
     link.send(Message::Launch(Box::new(launch)));
     link.add_source(STDIN, stdin()).during("relay the command's input")?;
-    forwards.serve(&link);
+    forwards.serve(&link, FIRST_CONNECTION);
     supervise(host, qemu, &link, &events, outputs.len())
+}
+
+/// The emulated host may connect to the `allowed` ports of our loopback, and to no other.
+fn listen(link: &Arc<Link>, allowed: Vec<u16>, heard: Sender<Event>) {
+    let link = link.clone();
+    thread::spawn(move || {
+        link.listen(|message| match message {
+            Message::Connect(id, port) if allowed.contains(&port) => forward::connect(&link, id, port),
+            Message::Connect(id, _) => link.reject_connection(id),
+            message => drop(heard.send(Event::Message(message))),
+        });
+        drop(heard.send(Event::LinkBroke));
+    });
 }
 
 /// Passes signals on until the command has ended and its output is written.
@@ -152,6 +167,7 @@ fn describe_launch(host: &Host, program: OsString, args: Vec<OsString>) -> Resul
             gid: process::getegid().as_raw(),
             groups: groups.into_iter().map(|group| group.as_raw()).collect(),
         },
+        outward_ports: host.outward_ports.clone(),
         umask: own_status("Umask:", 8).and_then(|mask| mask.try_into().ok()).unwrap_or(0o022),
         open_files: (open_files.current, open_files.maximum),
         hostname: rustix::system::uname().nodename().to_bytes().into(),

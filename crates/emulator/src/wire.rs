@@ -14,6 +14,7 @@ pub(crate) const STDOUT: StreamId = 1;
 pub(crate) const STDERR: StreamId = 2;
 /// Forwarded connections take their ids from here upwards.
 pub(crate) const FIRST_CONNECTION: StreamId = 3;
+pub(crate) const FIRST_OUTWARD_CONNECTION: StreamId = 1 << 63;
 
 /// Above the kernel's own limit on arguments and environment.
 const MAX_PART_BYTES: usize = 32 << 20;
@@ -37,7 +38,8 @@ pub(crate) enum Message {
     Launch(Box<Launch>),
     Signal(i32),
     Resize(WindowSize),
-    /// Connect to this loopback port; the stream has the same id in both directions.
+
+    /// From either side: connect to this loopback port. The stream has the same id in both directions.
     Connect(StreamId, u16),
 
     // From the inside.
@@ -55,6 +57,7 @@ pub(crate) struct Launch {
     pub(crate) env: Vec<(OsString, OsString)>,
     pub(crate) cwd: OsString,
     pub(crate) identity: Identity,
+    pub(crate) outward_ports: Vec<u16>,
     pub(crate) umask: u32,
     /// The soft and hard limits on open files.
     pub(crate) open_files: (Option<u64>, Option<u64>),

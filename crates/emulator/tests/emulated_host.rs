@@ -181,6 +181,30 @@ fn a_forwarded_port_reaches_an_inner_server_and_qemu_dies_with_us() {
 }
 
 #[test]
+fn a_boot_that_dies_is_repeated_and_only_named_ports_lead_out() {
+    let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    let [open, closed] = listeners.each_ref().map(|listener| listener.local_addr().unwrap().port());
+    let script = format!("busybox nc 127.0.0.1 {open}; ! busybox nc 127.0.0.1 {closed}");
+    let mut child = shell(&["--reach", &open.to_string()], &script).spawn().unwrap();
+    let _stdin = child.stdin.take();
+    let children = format!("/proc/{0}/task/{0}/children", child.id());
+    let is_booting = |pid: &&str| {
+        fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|it| it.contains("-kernel"))
+    };
+    let first = std::iter::repeat_with(|| fs::read_to_string(&children).unwrap())
+        .find_map(|pids| Pid::from_raw(pids.split_whitespace().find(is_booting)?.parse().ok()?));
+    kill_process(first.unwrap(), Signal::KILL).unwrap();
+    thread::spawn(move || listeners[0].accept().unwrap().0.write_all(b"from outside"));
+    let output = child.wait_with_output().unwrap();
+    assert_eq!(
+        (output.status.code(), &output.stdout[..]),
+        (Some(0), &b"from outside"[..]),
+        "{}",
+        stderr(&output)
+    );
+}
+
+#[test]
 fn the_counted_host_has_one_cpu_and_its_death_is_our_failure() {
     let script = r#"echo "$SANDBOXD_CLOCK $(nproc)"; read -r never"#;
     let mut child = shell(&["--counted"], script).spawn().unwrap();

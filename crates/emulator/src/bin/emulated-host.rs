@@ -16,7 +16,8 @@ Runs COMMAND here if this machine has a usable KVM, and on the emulated host oth
   --memory MIB          the emulated host's memory (default 2048)
   --counted             emulate, with a clock that counts instructions
   --emulated            emulate even if KVM is usable
-  --forward PORT:INNER  pass connections to 127.0.0.1:PORT on to the emulated host's port INNER";
+  --forward PORT:INNER  pass connections to 127.0.0.1:PORT on to the emulated host's port INNER
+  --reach PORT          pass the emulated host's connections to its 127.0.0.1:PORT on to ours";
 
 const OWN_FAILURE: u8 = 125;
 
@@ -51,6 +52,7 @@ fn run(mut args: impl Iterator<Item = OsString>) -> Result<u8, Box<dyn Error>> {
                     parse_ports(&value()).ok_or("--forward takes two ports, as in 8080:80")?;
                 host = host.forward(outer, inner);
             }
+            "--reach" => host = host.reach(value().parse().map_err(|_| "--reach takes a port")?),
             "-h" | "--help" => {
                 println!("{USAGE}");
                 return Ok(0);
