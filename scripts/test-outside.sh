@@ -2,18 +2,8 @@
 # The tests that start outside any KVM host: the way there, and with --full an installed sandboxd.
 set -euo pipefail
 root=$PWD
-
-check() {
-    local name=$1 expected=$2
-    shift 2
-    local actual
-    actual=$("$@" </dev/null) || true
-    if [[ $actual != "$expected" ]]; then
-        echo "test $name ... FAILED: expected '$expected', got '$actual'"
-        exit 1
-    fi
-    echo "test $name ... ok"
-}
+# shellcheck source=scripts/check.sh
+. scripts/check.sh
 
 check dev_run_prints_42 42 ./dev run -- python3 -c 'print(6*7)'
 # shellcheck disable=SC2016 # For the inner shell.

@@ -3,6 +3,7 @@
 set -euo pipefail
 
 NODE_VERSION=22.22.3
+SERVICES=(etcd=3.4.16 kubernetes-client=1.34.3 kubernetes-helm=4.2.0 kubernetes-server=1.34.3 seaweedfs=4.18)
 root=$(dirname "$(dirname "$(realpath "$0")")")
 tests=$root/tests/sdk
 target=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}")
@@ -25,12 +26,13 @@ install_python() {
     "$2/bin/pip" check --quiet
 }
 
-install_node() {
+# from_conda_forge PACKAGE... FOLDER
+from_conda_forge() {
     if ! command -v micromamba >/dev/null; then
-        echo 'test-sdk: the JavaScript SDK needs Node 22.19 or later: put it, or micromamba, on PATH' >&2
+        echo "test-sdk: put micromamba on PATH, to install ${*:1:$#-1}" >&2
         exit 125
     fi
-    micromamba create --quiet --yes --prefix "$1" --channel conda-forge "nodejs=$NODE_VERSION"
+    micromamba create --quiet --yes --prefix "${!#}" --channel conda-forge "${@:1:$#-1}"
 }
 
 install_javascript() {
@@ -51,9 +53,10 @@ mkdir -p "$environments"
 provide_python python "$tests/requirements.txt"
 provide_python python-2.21 "$tests/requirements-2.21.txt"
 if ! node_is_recent; then
-    provide node "$NODE_VERSION" install_node
+    provide node "$NODE_VERSION" from_conda_forge "nodejs=$NODE_VERSION"
     PATH=$environments/node/bin:$PATH
 fi
+provide services "${SERVICES[*]}" from_conda_forge "${SERVICES[@]}"
 provide javascript "$(cat "$tests"/javascript/package{,-lock}.json)" install_javascript
 
 cd "$root"

@@ -201,6 +201,13 @@ def test_a_dockerfile_builds_and_a_change_to_its_last_step_reruns_only_that(cli)
     assert "app" not in cli("template", "ls")[0]
     log = build("echo two")
     assert (log.count("(cached)"), "said word" in log) == (7, False), log
+    cli("template", "export", "App", "app.template")
+    cli("template", "rm", "app")
+    cli("template", "prune")
+    (cli.home / "cut.template").write_bytes((cli.home / "app.template").read_bytes()[:-9])
+    assert "ends too soon" in cli("template", "import", "cut.template", code=125)[1]
+    assert "app" not in cli("template", "ls")[0]
+    assert cli("template", "import", "app.template")[0] == "app\n"
     cli("template", "prune")
     assert cli("run", "--template", "app", "--", "sh", "-c", REPORT)[0].splitlines() == [
         *("a word taken /app", "two", "up", "1"),

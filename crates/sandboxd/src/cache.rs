@@ -69,8 +69,15 @@ impl Cache {
         (self.progress)(line);
     }
 
+    /// The cache that has the kernel, or will. A package brings one in `../lib/sandboxd`, seen from the program.
+    pub(crate) fn kernel_cache(&self) -> PathBuf {
+        let packaged =
+            std::env::current_exe().ok().and_then(|it| Some(it.parent()?.parent()?.join("lib/sandboxd")));
+        packaged.filter(|dir| guest_kernel::kernel_path(dir).exists()).unwrap_or_else(|| self.dir.clone())
+    }
+
     pub(crate) fn kernel(&self) -> Result<PathBuf, Error> {
-        Ok(guest_kernel::kernel(&self.dir, &|step| {
+        Ok(guest_kernel::kernel(&self.kernel_cache(), &|step| {
             self.report(&format!("building the guest kernel: {step}"))
         })?)
     }

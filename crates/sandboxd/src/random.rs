@@ -2,6 +2,8 @@
 
 use rustix::rand::{GetRandomFlags, getrandom};
 
+pub(crate) const ID_LENGTH: usize = 20;
+
 /// Up to 256 bytes, which the kernel always gives whole.
 pub(crate) fn bytes<const N: usize>() -> [u8; N] {
     const { assert!(N <= 256) };
@@ -13,7 +15,7 @@ pub(crate) fn bytes<const N: usize>() -> [u8; N] {
 
 /// 100 random bits, as lower-case letters and digits.
 pub(crate) fn id() -> String {
-    bytes::<20>()
+    bytes::<ID_LENGTH>()
         .map(|byte| char::from(b"abcdefghijkmnpqrstuvwxyz23456789"[usize::from(byte % 32)]))
         .iter()
         .collect()
@@ -26,5 +28,5 @@ pub(crate) fn token() -> String {
 
 /// Whether [`id`] could have made it.
 pub(crate) fn is_id(text: &str) -> bool {
-    text.len() == 20 && text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit())
+    text.len() == ID_LENGTH && text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit())
 }

@@ -59,7 +59,7 @@ fn every_route_refuses_no_key_and_shows_another_tenant_nothing() {
                 ("uploads", ..) => [401, 401, 401],
                 ("templates", ..) if path.ends_with("tags") => [401, 401, 404],
                 ("templates", "POST", false) => [401, 401, 202],
-                ("keys" | "gc" | "metrics", ..) => [401, 401, 403],
+                ("keys" | "gc" | "metrics" | "nodes", ..) => [401, 401, 403],
                 (_, _, true) | ("sandboxes", "POST", _) => [401, 401, 404],
                 (_, "GET", _) => [401, 401, 200],
                 _ => [401, 401, 201],

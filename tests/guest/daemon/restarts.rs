@@ -98,7 +98,7 @@ fn after_kill_9_what_was_stored_is_whole_the_rest_is_lost_and_nothing_is_left_ov
     server.cli(&["resume", &suspended]);
     let revived = server.cli(&["create", "--template", &snapshot]);
     assert_eq!([&suspended, &checkpointed, &revived].map(|id| server.sh(id, COUNT)), ["2", "2", "2"]);
-    assert!(server.cli(&["gc"]).contains("forgot 1 lost sandboxes and removed 0"));
+    assert!(server.cli(&["gc"]).contains("forgot 1 lost sandboxes, and removed 0 folders"));
 
     kill(workers(&server).last().unwrap());
     eventually(|| status(&server, &revived) == "lost");

@@ -14,12 +14,11 @@ def pids(sandbox):
     return [process.pid for process in sandbox.commands.list()]
 
 
-def start_counter(sandbox):
+def start_counter(sandbox, script='while read -r line; do echo "$((++count)) $line"; done'):
     """Starts a process that numbers its lines of input, has it count to 1, and returns its pid.
 
     The count is only in its memory, so it tells a process that went on from one that was started again.
     """
-    script = 'while read -r line; do echo "$((++count)) $line"; done'
     handle = sandbox.commands.run(script, background=True, stdin=True, timeout=0)
     handle.send_stdin("line\n")
     read_until(handle, "1 line\n")

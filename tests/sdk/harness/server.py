@@ -19,8 +19,8 @@ LOG = ENVIRONMENTS / "server.log"
 MEMORY_MIB = 128
 
 
-def log_tail():
-    return "\n".join(LOG.read_text(errors="replace").splitlines()[-30:]) if LOG.exists() else ""
+def log_tail(log=LOG):
+    return "\n".join(log.read_text(errors="replace").splitlines()[-30:]) if log.exists() else ""
 
 
 def free_ports(count):
@@ -28,12 +28,15 @@ def free_ports(count):
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
-class Server:
-    def __init__(self):
-        self.port, self.mock_port, self.registry_port = free_ports(3)
-        self.registry = f"127.0.0.1:{self.registry_port}"
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.key = f"e2b_{secrets.token_hex(20)}"
+def new_key():
+    return f"e2b_{secrets.token_hex(20)}"
+
+
+class Endpoint:
+    """A daemon's API, on our loopback."""
+
+    def __init__(self, port, key):
+        self.port, self.key, self.url = port, key, f"http://127.0.0.1:{port}"
 
     def variables(self):
         """Every address that an SDK would otherwise take to be E2B's cloud."""
@@ -49,10 +52,17 @@ class Server:
         """Sends a request with no credentials, to a path or to a URL on this server."""
         url = httpx.URL(self.url).join(target)
         assert (url.host, url.port) == ("127.0.0.1", self.port), f"{url} is not on the server"
-        return httpx.request(method, url, timeout=PATIENCE, trust_env=False, **options)
+        return httpx.request(method, url, trust_env=False, **{"timeout": PATIENCE, **options})
 
     def api(self, method, path, headers=None, **options):
         return self.request(method, path, headers={"X-API-Key": self.key, **(headers or {})}, **options)
+
+
+class Server(Endpoint):
+    def __init__(self):
+        port, self.mock_port, self.registry_port = free_ports(3)
+        super().__init__(port, new_key())
+        self.registry = f"127.0.0.1:{self.registry_port}"
 
     @contextmanager
     def running(self, folder):

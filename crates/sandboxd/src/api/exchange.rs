@@ -22,6 +22,7 @@ use crate::daemon::{Key, Kind, Refusal, Result, unsupported};
 
 const MAX_BODY: usize = 4 << 20;
 pub(super) const BODY_PATIENCE: Duration = Duration::from_secs(120);
+pub(super) const NEXT_TOKEN: &str = "x-next-token";
 const DEFAULT_PAGE: usize = 100;
 const MAX_PAGE: usize = 1000;
 
@@ -121,7 +122,7 @@ impl Refusal {
             Kind::Unauthenticated => StatusCode::UNAUTHORIZED,
             Kind::Forbidden => StatusCode::FORBIDDEN,
             Kind::NotFound => StatusCode::NOT_FOUND,
-            Kind::Conflict => StatusCode::CONFLICT,
+            Kind::Conflict | Kind::Opposed => StatusCode::CONFLICT,
             Kind::Quota => StatusCode::TOO_MANY_REQUESTS,
             Kind::Capacity => StatusCode::SERVICE_UNAVAILABLE,
             Kind::Unsupported => StatusCode::NOT_IMPLEMENTED,
@@ -179,6 +180,17 @@ impl Paging {
         age: fn(&T) -> (i64, &str),
         show: impl Fn(&T) -> S,
     ) -> Response {
+        self.page_of_some(items, false, age, show)
+    }
+
+    /// Likewise of the first items of several lists, of which one may have `more`.
+    pub(super) fn page_of_some<T, S: Serialize>(
+        &self,
+        items: Vec<Arc<T>>,
+        more: bool,
+        age: fn(&T) -> (i64, &str),
+        show: impl Fn(&T) -> S,
+    ) -> Response {
         let ascending = self.order.as_deref().is_some_and(|order| order.eq_ignore_ascii_case("asc"));
         let mut placed: Vec<_> =
             items.iter().map(|item| (format!("{:016}-{}", age(item).0, age(item).1), item)).collect();
@@ -189,8 +201,9 @@ impl Paging {
         let limit = self.limit.unwrap_or(DEFAULT_PAGE).clamp(1, MAX_PAGE);
         let mut response =
             Json(Vec::from_iter(placed.iter().take(limit).map(|(_, item)| show(item)))).into_response();
-        if let Some(Ok(token)) = (placed.len() > limit).then(|| HeaderValue::from_str(&placed[limit - 1].0)) {
-            response.headers_mut().insert("x-next-token", token);
+        let last = placed.iter().take(limit).next_back().filter(|_| more || placed.len() > limit);
+        if let Some(Ok(token)) = last.map(|(place, _)| HeaderValue::from_str(place)) {
+            response.headers_mut().insert(NEXT_TOKEN, token);
         }
         response
     }

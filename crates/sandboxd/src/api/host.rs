@@ -50,6 +50,25 @@ pub(super) async fn metrics(App(api): super::App) -> impl IntoResponse {
         "Sandboxes created or forked.",
         plain(api.daemon.creates.load(Ordering::Relaxed)),
     );
+    if let Some(remote) = &api.daemon.remote {
+        let unstored = sandboxes
+            .iter()
+            .filter(|record| record.stored.is_some())
+            .filter_map(|record| api.daemon.live(&record.id).ok());
+        let unstored = unstored.filter(|live| !live.delivery.borrow().is_done()).count() as u64;
+        family(
+            "unstored_sandboxes",
+            "gauge",
+            "Sandboxes whose last snapshot the store lacks.",
+            plain(unstored),
+        );
+        family(
+            "layers_sent_total",
+            "counter",
+            "Layers sent to the store.",
+            plain(remote.depot.sent.load(Ordering::Relaxed)),
+        );
+    }
     let responses = lock(&api.responses)
         .iter()
         .map(|(status, &count)| (format!("{{code=\"{status}\"}}"), count))
@@ -63,11 +82,13 @@ pub(super) async fn metrics(App(api): super::App) -> impl IntoResponse {
 pub(super) struct Collected {
     lost_sandboxes: usize,
     stray_folders: usize,
+    /// In the store.
+    stray_layers: usize,
 }
 
 pub(super) async fn collect(App(api): super::App) -> Result<Json<Collected>> {
-    let (lost_sandboxes, stray_folders) = api.daemon.blocking(Daemon::collect_garbage).await?;
-    Ok(Json(Collected { lost_sandboxes, stray_folders }))
+    let [lost_sandboxes, stray_folders, stray_layers] = api.daemon.blocking(Daemon::collect_garbage).await?;
+    Ok(Json(Collected { lost_sandboxes, stray_folders, stray_layers }))
 }
 
 /// In seconds since 1970.

@@ -2,6 +2,7 @@
 
 use axum::extract::{Path, State as App};
 use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -32,8 +33,20 @@ pub(super) async fn pause(app: super::App, caller: Caller, id: Id) -> Result<Sta
     act(app, caller, id, Daemon::pause).await
 }
 
-pub(super) async fn checkpoint(app: super::App, caller: Caller, id: Id) -> Result<StatusCode> {
-    act(app, caller, id, Daemon::checkpoint).await
+pub(super) async fn checkpoint(app: super::App, caller: Caller, id: Id) -> Result<Response> {
+    store(app, caller, id, Daemon::checkpoint).await
+}
+
+/// With a store, the answer says whether that has the snapshot yet.
+async fn store(
+    app: super::App,
+    caller: Caller,
+    Path(id): Id,
+    action: fn(&Daemon, &str, &str) -> Result<()>,
+) -> Result<Response> {
+    let status = act(app.clone(), caller, Path(id.clone()), action).await?;
+    let stored = app.daemon.await_delivery(&id).await;
+    Ok((status, stored.map(|stored| [("sandboxd-stored", stored.to_string())]), ()).into_response())
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -50,10 +63,10 @@ pub(super) async fn suspend(
     caller: Caller,
     id: Id,
     Json(asked): Json<Pause>,
-) -> Result<StatusCode> {
+) -> Result<Response> {
     asked.rest.refuse().and(only("memory", asked.memory, true))?;
     only("requireHealthyGuest", asked.require_healthy_guest, false)?;
-    act(app, caller, id, Daemon::suspend).await
+    store(app, caller, id, Daemon::suspend).await
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -4,11 +4,13 @@
 mod accounts;
 mod builds;
 mod exchange;
+mod forwarding;
 mod guest;
 mod host;
 mod lifecycle;
 mod listener;
 mod network;
+mod nodes;
 mod proxy;
 mod routes;
 mod sandboxes;
@@ -24,8 +26,8 @@ use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
 use tower_service::Service;
 
+use self::exchange::header;
 pub(crate) use self::exchange::timestamp;
-use self::exchange::{header, same_token};
 pub(crate) use self::listener::{listen, tls_acceptor};
 use crate::daemon::{Daemon, Kind};
 use crate::{lock, random};
@@ -51,6 +53,8 @@ type App = axum::extract::State<Arc<Api>>;
 pub(crate) struct Dispatcher {
     api: Arc<Api>,
     control: Router,
+    /// Whether its connections are from other nodes.
+    is_for_nodes: bool,
 }
 
 impl Dispatcher {
@@ -61,24 +65,32 @@ impl Dispatcher {
             watchers: guest::Watchers::default(),
             responses: Mutex::default(),
         });
-        Self { control: routes::router(&api), api }
+        Self { control: routes::router(&api), api, is_for_nodes: false }
     }
 
-    async fn answer(mut self, request: Request) -> Response {
+    /// For the listener that only other nodes can connect to.
+    pub(crate) fn for_nodes(&self) -> Self {
+        Self { is_for_nodes: true, ..self.clone() }
+    }
+
+    async fn answer(self, request: Request) -> Response {
+        match self.api.daemon.cluster() {
+            Some(cluster) => self.route(cluster, request).await.into_response(),
+            None => self.answer_here(request).await,
+        }
+    }
+
+    async fn answer_here(&self, request: Request) -> Response {
         // The log leaves out the query, which may hold a signature, and an upload's token.
         let (method, path) = (request.method().clone(), request.uri().path().to_owned());
-        let response = match addressee(&request).or_else(|| self.by_token(&request)) {
-            // Older SDKs send a sandbox's headers to the control plane too.
-            Some((_, Some(GUEST_API_PORT))) if path.trim_start_matches("/v2").starts_with("/sandboxes") => {
-                self.control.call(request).await.into_response()
-            }
+        let response = match addressee(&request) {
             Some((id, Some(GUEST_API_PORT))) => guest::answer(&self.api, Some(id), request).await,
             Some((id, Some(port))) => proxy::forward(&self.api, &id, port, request).await.into_response(),
             Some((_, None)) => {
                 Kind::Invalid.because("E2b-Sandbox-Port must be a port's number").into_response()
             }
             None if path == "/files" => guest::answer(&self.api, None, request).await,
-            None => self.control.call(request).await.into_response(),
+            None => self.control.clone().call(request).await.into_response(),
         };
         let status = response.status().as_u16();
         *lock(&self.api.responses).entry(status).or_default() += 1;
@@ -86,24 +98,28 @@ impl Dispatcher {
         tracing::debug!(%method, path, status, "request");
         response
     }
-
-    /// Older SDKs name a sandbox by its token alone. A token that fits none gets the id of none.
-    fn by_token(&self, request: &Request) -> Option<(String, Option<u16>)> {
-        let token = header(request.headers(), "x-access-token")?;
-        let found = self.api.daemon.sandboxes.filter(|record| same_token(token, &record.access_token)).pop();
-        Some((found.map(|record| record.id.clone()).unwrap_or_default(), Some(GUEST_API_PORT)))
-    }
 }
 
-/// The sandbox and the port that a request is for, by its headers or by a host name of `PORT-ID.DOMAIN`.
+/// The sandbox and the port that a request is for: by a host name of `PORT-ID.DOMAIN`, by its headers, or by the
+/// id that its token begins with.
 fn addressee(request: &Request) -> Option<(String, Option<u16>)> {
     let headers = request.headers();
     let by_name = header(headers, "host").and_then(|host| {
         let (port, id) = host.split(['.', ':']).next()?.split_once('-')?;
         Some((id.to_ascii_lowercase(), Some(port.parse().ok()?))).filter(|(id, _)| random::is_id(id))
     });
-    by_name.or_else(|| {
+    let by_headers = || {
         let port = header(headers, "e2b-sandbox-port").map_or(Some(GUEST_API_PORT), |port| port.parse().ok());
         Some((header(headers, "e2b-sandbox-id")?.to_owned(), port))
-    })
+    };
+    let by_token = || {
+        let id = header(headers, "x-access-token")?.get(..random::ID_LENGTH);
+        Some((id.unwrap_or_default().to_owned(), Some(GUEST_API_PORT)))
+    };
+    // Older SDKs send a sandbox's headers to the control plane too.
+    let is_control = request.uri().path().trim_start_matches("/v2").starts_with("/sandboxes");
+    by_name
+        .or_else(by_headers)
+        .or_else(by_token)
+        .filter(|(_, port)| !is_control || *port != Some(GUEST_API_PORT))
 }

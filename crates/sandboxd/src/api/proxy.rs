@@ -52,17 +52,7 @@ pub(super) async fn forward(api: &Api, id: &str, port: u16, mut request: Request
     tokio::spawn(connection.with_upgrades());
     let clients_side = hyper::upgrade::on(&mut request);
     let mut response = sender.send_request(request).await.map_err(broken)?;
-    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        let guests_side = hyper::upgrade::on(&mut response);
-        tokio::spawn(async move {
-            if let (Ok(client), Ok(guest)) = tokio::join!(clients_side, guests_side) {
-                let _ = copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(guest)).await;
-            }
-        });
-    } else {
-        // It is about the guest's connection, and the client's can serve again.
-        response.headers_mut().remove(CONNECTION);
-    }
+    cluster::join_upgrades(clients_side, &mut response);
     Ok(response.map(Body::new))
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::extract::Request;
 use axum::handler::Handler;
-use axum::http::Method;
+use axum::http::{HeaderMap, Method};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, MethodRouter, on};
@@ -14,8 +14,10 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Value, json};
 
 use super::exchange::{Json, Paging, Problem, header};
-use super::{Api, accounts, builds, host, lifecycle, network, sandboxes, secrets, snapshots, templates};
-use crate::daemon::{Kind, Result, unsupported};
+use super::{
+    Api, accounts, builds, host, lifecycle, network, nodes, sandboxes, secrets, snapshots, templates,
+};
+use crate::daemon::{Key, Kind, Result, unsupported};
 
 /// Parts of E2B's API that we lack, by how their paths begin.
 const ABSENT: [(&str, &str); 4] = [
@@ -192,6 +194,12 @@ fn all() -> Vec<Route> {
             .query::<Paging>()
             .gives::<Vec<accounts::Info>>(200),
         route("DELETE /keys/{id}", "Revoke one", accounts::revoke).only(Administrators),
+        route("GET /nodes", "List the cluster's nodes", nodes::list)
+            .only(Administrators)
+            .gives::<Vec<nodes::Info>>(200),
+        route("POST /nodes/{id}/drain", "Move its sandboxes away, and place no more there", nodes::drain)
+            .only(Administrators),
+        route("DELETE /nodes/{id}/drain", "Place sandboxes there again", nodes::open).only(Administrators),
         route("POST /gc", "Forget lost sandboxes and remove stray files", host::collect)
             .only(Administrators)
             .gives::<host::Collected>(200),
@@ -204,12 +212,14 @@ fn all() -> Vec<Route> {
 }
 
 /// A key may also come as a bearer token, which is all that Prometheus can send.
+pub(super) fn authenticate(api: &Api, headers: &HeaderMap) -> Result<Arc<Key>> {
+    let bearer = || header(headers, "authorization")?.strip_prefix("Bearer ");
+    api.daemon.authenticate(header(headers, "x-api-key").or_else(bearer).unwrap_or_default())
+}
+
 fn authorise(api: &Api, callers: Callers, request: &mut Request) -> Result<()> {
     if callers != Callers::Anyone {
-        let bearer = || header(request.headers(), "authorization")?.strip_prefix("Bearer ");
-        let key = api
-            .daemon
-            .authenticate(header(request.headers(), "x-api-key").or_else(bearer).unwrap_or_default())?;
+        let key = authenticate(api, request.headers())?;
         Kind::Forbidden.unless(key.admin || callers == Callers::Tenants, || {
             "this needs an administrator's key".into()
         })?;

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::exchange::{Caller, Json, Paging, Query, Rest, header, only, parse_timestamp, timestamp};
 use super::network::Network;
-use crate::daemon::{Kind, NewSandbox, Result, SandboxRecord, State};
+use crate::daemon::{Daemon, Kind, NewSandbox, Result, SandboxRecord, State};
 
 /// The version of E2B's guest daemon that we behave as. The SDKs choose features by it.
 pub(super) const ENVD_VERSION: &str = "0.6.13";
@@ -122,6 +122,12 @@ pub(super) struct Info {
     paused_retention_seconds: Option<u32>,
     expires_at: Option<String>,
     checkpoint_seconds: Option<u32>,
+    /// In a cluster, its owner's name.
+    node: Option<String>,
+    /// With a store, whether that has its last suspend or checkpoint.
+    stored: Option<bool>,
+    /// Why it has not.
+    store_error: Option<String>,
 }
 
 fn e2b_state(record: &SandboxRecord) -> &'static str {
@@ -132,8 +138,13 @@ fn e2b_state(record: &SandboxRecord) -> &'static str {
     }
 }
 
-fn describe(record: &SandboxRecord) -> Info {
+fn describe(daemon: &Daemon, record: &SandboxRecord) -> Info {
+    let live = daemon.remote.as_ref().and_then(|_| daemon.live(&record.id).ok());
+    let delivery = live.map(|live| live.delivery.borrow().clone());
     Info {
+        node: daemon.cluster().map(|cluster| cluster.name.clone()),
+        stored: delivery.as_ref().map(|delivery| delivery.is_done() && record.stored.is_some()),
+        store_error: delivery.and_then(|delivery| delivery.obstacle),
         connection: record.into(),
         state: e2b_state(record),
         status: record.state,
@@ -188,7 +199,7 @@ pub(super) async fn create(
 }
 
 pub(super) async fn info(App(api): super::App, caller: Caller, Path(id): Path<String>) -> Result<Json<Info>> {
-    Ok(Json(describe(&*api.daemon.find(&caller.tenant, &id)?)))
+    Ok(Json(describe(&api.daemon, &*api.daemon.find(&caller.tenant, &id)?)))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -234,5 +245,5 @@ pub(super) async fn list(
             && filter.template.as_ref().is_none_or(of_template)
             && labels.iter().all(|(key, value)| record.metadata.get(key) == Some(value))
     });
-    Ok(paging.page(found, |record| (record.started, &record.id), describe))
+    Ok(paging.page(found, |record| (record.started, &record.id), |record| describe(&api.daemon, record)))
 }

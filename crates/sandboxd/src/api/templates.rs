@@ -21,8 +21,7 @@ fn describe(daemon: &Daemon, tenant: &str, tags: &[Tagged]) -> Result<Value> {
     let Some(shown) = tags.iter().max_by_key(|it| (it.tag == DEFAULT_TAG, it.created)) else {
         return Ok(Value::Null);
     };
-    let template = daemon.origin_template(tenant, &format!("{}:{}", shown.name, shown.tag))?;
-    let [cpus, memory_mib, disk_mib] = daemon.sizes_of(&template);
+    let [cpus, memory_mib, disk_mib] = daemon.sizes_of_tag(tenant, &shown.name, &shown.tag)?;
     let mut answer = json!({
         "buildID": shown.build, "status": "ready", "createdAt": timestamp(shown.created),
         "updatedAt": timestamp(shown.created), "cpuCount": cpus, "memoryMB": memory_mib, "diskSizeMB": disk_mib,

@@ -41,7 +41,7 @@ pub(super) fn examine() -> Result<u8, Failure> {
     });
     findings.push(process_jail());
     for (what, path, packages) in [
-        ("Kernel", guest_kernel::kernel_path(cache.dir()), guest_kernel::missing_packages()),
+        ("Kernel", guest_kernel::kernel_path(&cache.kernel_cache()), guest_kernel::missing_packages()),
         ("Template", builtin::BASE.path(&cache), builtin::BASE.missing_packages()),
     ] {
         findings.push(if path.exists() {

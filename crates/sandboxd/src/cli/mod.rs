@@ -10,6 +10,7 @@ mod remote;
 mod run;
 mod serve;
 mod session;
+mod sharing;
 mod template;
 
 use std::io::Write;
@@ -45,13 +46,16 @@ enum Action {
     Serve(Box<serve::Arguments>),
     #[command(flatten)]
     Remote(remote::Action),
-    /// Build, list and remove this machine's templates
+    /// Build, list, export and remove this machine's templates
     #[command(subcommand)]
     Template(template::Action),
     /// Give an agent sandboxes, as an MCP server on stdio; the options are for its main sandbox
     Mcp(Box<remote::mcp::Arguments>),
     /// Print a shell's completions
     Completions { shell: clap_complete::Shell },
+    /// Write the manual pages to a folder
+    #[command(hide = true)]
+    ManualPages { dir: std::path::PathBuf },
     /// Work with egress policies
     #[command(subcommand)]
     Policy(policy::Action),
@@ -113,6 +117,7 @@ fn perform(Cli { action, json }: Cli) -> Result<u8, Failure> {
             clap_complete::generate(shell, &mut Cli::command(), "sandboxd", &mut script);
             Ok(std::io::stdout().write_all(&script).map(|()| 0)?)
         }
+        Action::ManualPages { dir } => Ok(clap_mangen::generate_to(Cli::command(), dir).map(|()| 0)?),
         Action::Run(arguments) => run::run(&arguments),
         Action::Template(action) => template::perform(action, &output::Printer { json }),
         Action::Mcp(arguments) => remote::mcp::serve(&arguments),

@@ -14,6 +14,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::accel::{self, Accel};
 use super::run::Strength;
+use super::sharing::SharingFlags;
 use super::{Failure, Progress};
 use crate::daemon::{self, AuditTrails, Daemon};
 use crate::error::Doing;
@@ -92,6 +93,8 @@ pub(super) struct Arguments {
     log_level: tracing::Level,
     #[command(flatten)]
     operator: OperatorFlags,
+    #[command(flatten)]
+    sharing: SharingFlags,
 }
 
 impl Arguments {
@@ -132,6 +135,9 @@ pub(super) fn serve(arguments: Arguments) -> Result<u8, Failure> {
         if arguments.listen != SocketAddr::from(([127, 0, 0, 1], port)) || port == 0 {
             return Err("on the emulated host, --listen must be 127.0.0.1 and a port of your choice".into());
         }
+        if arguments.sharing.has_store() {
+            return Err("the emulated host has no network to reach a store by".into());
+        }
         return accel::run_again(&host.memory_mib(EMULATED_MEMORY_MIB).forward(port, port));
     }
     let logs = tracing_subscriber::fmt()
@@ -152,10 +158,15 @@ pub(super) fn serve(arguments: Arguments) -> Result<u8, Failure> {
     let listener =
         std::net::TcpListener::bind(arguments.listen).doing(&format!("listen on {}", arguments.listen))?;
     let (address, audit) = (listener.local_addr()?, Arc::new(AuditTrails::default()));
+    let runtime = tokio::runtime::Runtime::new()?;
+    let _context = runtime.enter();
+    let (remote, node_listener) = arguments.sharing.connect(&dir)?;
     let trails = Arc::clone(&audit);
     let gateway =
         arguments.operator.settings(move |record| trails.add(record), |warning| tracing::error!(warning))?;
-    let gateway = Gateway::new(Authority::open(dir.join("authority"))?, gateway.own_address(address))?;
+    let own_addresses = node_listener.iter().flat_map(|it| it.local_addr()).chain([address]);
+    let gateway = own_addresses.fold(gateway, egressd::Settings::own_address);
+    let gateway = Gateway::new(Authority::open(dir.join(daemon::AUTHORITY_DIR))?, gateway)?;
     let isolation = arguments.isolation.isolation()?;
     for protection in isolation.missing_protections()? {
         tracing::warn!(%protection, "the jail works without a protection that this host lacks; see `sandboxd doctor`");
@@ -174,10 +185,8 @@ pub(super) fn serve(arguments: Arguments) -> Result<u8, Failure> {
         api_key: std::env::var("SANDBOXD_API_KEY").ok().filter(|key| !key.is_empty()),
     };
 
-    let runtime = tokio::runtime::Runtime::new()?;
-    let _context = runtime.enter();
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let daemon = Daemon::start(dir.clone(), settings, &wanted, options, audit)?;
+    let daemon = Daemon::start(dir.clone(), settings, &wanted, options, audit, remote)?;
     let local = if address.ip().is_unspecified() {
         format!("localhost:{}", address.port())
     } else {
@@ -189,14 +198,27 @@ pub(super) fn serve(arguments: Arguments) -> Result<u8, Failure> {
         tracing::warn!("keys and secrets will cross the network in the clear; give --tls-cert and --tls-key");
     }
     tracing::info!(url, data = %dir.display(), "serving");
-    listener.set_nonblocking(true)?;
     let dispatcher = api::Dispatcher::new(Arc::clone(&daemon), tls.is_some());
-    let serving = api::listen(tokio::net::TcpListener::from_std(listener)?, tls, dispatcher);
-    let serving = runtime.spawn(serving);
+    let mut serving = Vec::new();
+    let mut listen = |listener: std::net::TcpListener, tls, dispatcher| {
+        let listener =
+            listener.set_nonblocking(true).and_then(|()| tokio::net::TcpListener::from_std(listener));
+        listener.map(|listener| serving.push(runtime.spawn(api::listen(listener, tls, dispatcher))))
+    };
+    if let Some((cluster, listener)) = daemon.cluster().zip(node_listener) {
+        listen(listener, Some(cluster.mesh.acceptor.clone()), dispatcher.for_nodes())?;
+        // The next renewal says as much.
+        daemon.open().unwrap_or_else(|error| tracing::warn!(%error, "cannot announce this node"));
+    }
+    listen(listener, tls, dispatcher)?;
     runtime.block_on(async {
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
     });
-    serving.abort();
+    if daemon.cluster().is_some() {
+        tracing::info!("moving every sandbox to another node");
+        daemon.drain().unwrap_or_else(|error| tracing::warn!(%error, "the drain is not complete"));
+    }
+    serving.iter().for_each(|listening| listening.abort());
     tracing::info!("suspending every sandbox, to resume them at the next start");
     let failures = daemon.stop();
     runtime.shutdown_background();

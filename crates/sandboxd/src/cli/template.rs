@@ -1,6 +1,8 @@
 //! `sandboxd template`: the templates of this machine's cache.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, BufReader, Write};
 use std::path::{Path, PathBuf};
 
 use egressd::flags::{AccessFlags, OperatorFlags};
@@ -10,6 +12,7 @@ use super::accel::{self, Accel};
 use super::output::Printer;
 use super::run::{SizeFlags, Strength, denial_reporter};
 use super::{Failure, Progress, say};
+use crate::error::Doing;
 use crate::template::build::{Origin, Recipe, dockerfile, new_id};
 use crate::template::builtin::{self, Builtin};
 use crate::template::shelf::Name;
@@ -28,6 +31,21 @@ pub(super) enum Action {
     Rm {
         #[arg(required = true, value_name = "NAME[:TAG]")]
         names: Vec<String>,
+    },
+    /// Write a template to one file, for a host that cannot build it
+    Export {
+        #[arg(value_name = "NAME[:TAG]")]
+        name: String,
+        /// Or - for stdout
+        file: PathBuf,
+    },
+    /// Take in an exported template, and print its name; one of that name is replaced
+    Import {
+        /// Or - for stdin
+        file: PathBuf,
+        /// What to call it instead
+        #[arg(long, value_name = "NAME[:TAG]")]
+        name: Option<String>,
     },
     /// Remove cached steps, and the images that no template needs
     Prune,
@@ -96,12 +114,40 @@ pub(super) fn perform(action: Action, out: &Printer) -> Result<u8, Failure> {
                 .into());
             }
         }
+        Action::Export { name, file } => export(&name, &file)?,
+        Action::Import { file, name } => {
+            let _progress = Progress::spinning("importing");
+            let name = if file == Path::new("-") {
+                cache.import(io::stdin().lock(), name.as_deref())
+            } else {
+                cache.import(BufReader::new(File::open(&file).on("read", &file)?), name.as_deref())
+            }?;
+            out.either(&json!({ "name": name }), &name)?;
+        }
         Action::Prune => {
             let removed = cache.prune()?.ok_or("a build is running; try again when it has ended")?;
             out.either(&json!({ "removed": removed }), format!("removed {removed} steps and images"))?;
         }
     }
     Ok(0)
+}
+
+/// A failure leaves an earlier file of that name as it was.
+fn export(name: &str, file: &Path) -> Result<(), Failure> {
+    let cache = Progress::new().cache();
+    if file == Path::new("-") {
+        return Ok(cache
+            .export(name, &mut io::stdout())
+            .and_then(|()| io::stdout().flush().doing("write"))?);
+    }
+    let path = std::path::absolute(file)?;
+    let readable = std::os::unix::fs::PermissionsExt::from_mode(0o666);
+    let mut draft = tempfile::Builder::new()
+        .permissions(readable)
+        .tempfile_in(path.with_file_name(""))
+        .on("write", file)?;
+    cache.export(name, &mut draft)?;
+    Ok(draft.as_file().sync_all().and_then(|()| Ok(draft.persist(path)?)).map(drop).on("write", file)?)
 }
 
 impl Build {

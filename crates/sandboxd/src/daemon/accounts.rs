@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::refusal::{Kind, Result};
-use super::store::{Record, Survive};
+use super::store::Record;
 use super::{Daemon, check_name, now};
 use crate::cache::write_private;
 use crate::random;
@@ -123,23 +123,21 @@ impl Daemon {
             format!("there are {MAX_KEYS} keys already")
         })?;
         if let Some(quotas) = quotas {
-            self.tenants.put(Tenant { name: tenant.clone(), quotas }, Survive::HostCrash)?;
+            self.keep(&tenant, |_| Ok(Tenant { name: tenant.clone(), quotas }))?;
         }
         let key = new_key();
         self.store_key(&key, random::id(), &tenant, admin).map(|record| (key, record))
     }
 
     fn store_key(&self, key: &str, id: String, tenant: &str, admin: bool) -> Result<Arc<Key>> {
-        self.keys.put(
-            Key { hash: hash(key), id, tenant: tenant.into(), admin, created: now() },
-            Survive::HostCrash,
-        )
+        let key = Key { hash: hash(key), id, tenant: tenant.into(), admin, created: now() };
+        self.keep(&key.hash, |_| Ok(key.clone()))
     }
 
     /// Returns whether there was one.
     pub(crate) fn revoke_keys(&self, id: &str) -> Result<bool> {
         let found = self.keys.filter(|key| key.id == id);
-        found.iter().try_for_each(|key| self.keys.remove(&key.hash, Survive::HostCrash))?;
+        found.iter().try_for_each(|key| self.discard::<Key>(&key.hash))?;
         Ok(!found.is_empty())
     }
 }

@@ -146,7 +146,8 @@ impl Daemon {
     /// Returns whether it is there already, and a token that lets anyone put it there.
     pub(crate) fn expect_upload(&self, tenant: &str, template: &str, hash: &str) -> Result<(bool, String)> {
         self.build(tenant, template, None)?;
-        let (path, token, mut all) = (self.upload_path(tenant, hash)?, random::token(), lock(&self.builds.0));
+        let (path, token, mut all) =
+            (self.upload_path(tenant, hash)?, self.new_id() + &random::token(), lock(&self.builds.0));
         let (present, uploads) = (path.exists(), &mut all.entry(tenant.into()).or_default().uploads);
         uploads.drain(..uploads.len().saturating_sub(MAX_UPLOADS - 1));
         uploads.push_back((text::hash(&token), path));
@@ -224,6 +225,7 @@ impl Daemon {
         let mut access = self.access(tenant, &Egress::default())?;
         access.policy = self.settings.build_rules.iter().cloned().fold(access.policy, egressd::Policy::allow);
         cache.build(&recipe, &options.access(access), &build.id, &build.name)?;
+        self.share_tags(tenant, &build.name.0, &build.name.1, Some(&build.id))?;
         self.close_removed_templates();
         Ok(())
     }

@@ -34,6 +34,11 @@ pub(crate) struct NewSandbox {
     pub idempotency: Option<(String, String)>,
 }
 
+/// It begins with the id, as older SDKs send nothing else to find the sandbox by.
+fn token_for(id: &str) -> String {
+    format!("{id}{}", random::token())
+}
+
 impl Daemon {
     pub(crate) fn create(&self, tenant: &str, new: NewSandbox) -> Result<Arc<SandboxRecord>> {
         let Some((key, request)) = new.idempotency.clone() else { return self.create_anew(tenant, new) };
@@ -49,6 +54,8 @@ impl Daemon {
     }
 
     fn create_anew(&self, tenant: &str, new: NewSandbox) -> Result<Arc<SandboxRecord>> {
+        let is_draining = self.cluster().is_some_and(|cluster| cluster.draining.load(Ordering::SeqCst));
+        Kind::Capacity.unless(!is_draining, || "this node is draining, and no other has room".into())?;
         check_labels("metadata", &new.metadata).and(check_labels("envVars", &new.env))?;
         if let Some((name, _)) = new
             .env
@@ -71,8 +78,10 @@ impl Daemon {
             .unless(matches!(source, Source::Template(_)) || sizes == defaults && !new.cold, changed)?;
         let [cpus, memory_mib, disk_mib] = sizes;
         Options::new().cpus(cpus).memory_mib(memory_mib).disk_mib(disk_mib).check()?;
+        let id = self.new_id();
         let record = SandboxRecord {
-            id: random::id(),
+            access_token: token_for(&id),
+            id,
             tenant: tenant.into(),
             template,
             cpus,
@@ -81,7 +90,6 @@ impl Daemon {
             metadata: new.metadata,
             user: new.user,
             workdir: new.workdir,
-            access_token: random::token(),
             egress: new.egress,
             ingress: Ingress { token: (!new.public_ports).then(random::token), host: new.ingress_host },
             auto_pause: new.auto_pause,
@@ -96,23 +104,34 @@ impl Daemon {
             stored: None,
             resume_as: None,
             mishap: None,
+            epoch: None,
         };
         self.launch(record, new.timeout_seconds, |options| {
             let options =
                 new.env.into_iter().fold(options, |options, (name, value)| options.env(name, value));
-            match source {
+            Ok(match source {
                 Source::Template(template) => Sandbox::create(&template, &options.cold(new.cold)),
-                Source::Snapshot(record) => {
-                    Sandbox::restore(&Snapshot::open(self.snapshot_dir(&record.id))?, &options)
-                }
-            }
+                Source::Snapshot(record) => Sandbox::restore(&self.open_snapshot(&record)?, &options),
+            }?)
         })
     }
 
     /// Of a sandbox that asks for none.
-    pub(crate) fn sizes_of(&self, template: &Template) -> [u32; 3] {
+    fn sizes_of(&self, template: &Template) -> [u32; 3] {
+        self.or_default_sizes((template.spec().cpus, template.spec().memory_mib))
+    }
+
+    /// Likewise, without fetching a build that is only in the store.
+    pub(crate) fn sizes_of_tag(&self, tenant: &str, name: &str, tag: &str) -> Result<[u32; 3]> {
+        match self.shared_tag(tenant, name, tag) {
+            Some(shared) => Ok(self.or_default_sizes(shared.sizes)),
+            None => Ok(self.sizes_of(&self.origin_template(tenant, &format!("{name}:{tag}"))?)),
+        }
+    }
+
+    fn or_default_sizes(&self, (own_cpus, own_memory_mib): (Option<u32>, Option<u32>)) -> [u32; 3] {
         let [cpus, memory_mib, disk_mib] = self.settings.default_sizes;
-        [template.spec().cpus.unwrap_or(cpus), template.spec().memory_mib.unwrap_or(memory_mib), disk_mib]
+        [own_cpus.unwrap_or(cpus), own_memory_mib.unwrap_or(memory_mib), disk_mib]
     }
 
     /// Each child succeeds or fails by itself.
@@ -132,9 +151,11 @@ impl Daemon {
             Ok((record, snapshot))
         })?;
         let child = |_| {
+            let id = self.new_id();
             let record = SandboxRecord {
-                id: random::id(),
-                access_token: random::token(),
+                access_token: token_for(&id),
+                id,
+                epoch: None,
                 ingress: Ingress {
                     token: parent.ingress.token.as_ref().map(|_| random::token()),
                     ..parent.ingress.clone()
@@ -147,7 +168,7 @@ impl Daemon {
                 mishap: None,
                 ..SandboxRecord::clone(&parent)
             };
-            self.launch(record, timeout_seconds, |options| Sandbox::restore(&snapshot, &options))
+            self.launch(record, timeout_seconds, |options| Ok(Sandbox::restore(&snapshot, &options)?))
         };
         Ok((0..count).map(child).collect())
     }
@@ -156,7 +177,7 @@ impl Daemon {
         &self,
         mut record: SandboxRecord,
         timeout_seconds: u32,
-        start: impl FnOnce(Options) -> std::result::Result<Sandbox, crate::Error>,
+        start: impl FnOnce(Options) -> Result<Sandbox>,
     ) -> Result<Arc<SandboxRecord>> {
         let (_ticket, id) = (self.admit(&record)?, record.id.clone());
         self.audit.open(&id);

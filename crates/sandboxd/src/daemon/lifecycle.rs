@@ -7,7 +7,8 @@ use std::sync::atomic::Ordering;
 
 use super::record::Live;
 use super::refusal::{Kind, Refusal, Result};
-use super::store::Survive;
+use super::remote::Delivery;
+use super::store::{Record, Survive};
 use super::{Daemon, SandboxRecord, State, after, now};
 use crate::{Sandbox, Snapshot, lock};
 
@@ -43,19 +44,21 @@ impl Daemon {
     ) -> Result<T> {
         let live = self.find(tenant, id).and_then(|_| self.live(id))?;
         let _alone = lock(&live.operation);
+        Kind::NotFound.unless(!live.is_retired(), || not_found(id).message)?;
         let outcome = operation(self.find(tenant, id)?, &live);
         live.changed.notify_one();
+        self.touch(id);
         outcome
     }
 
-    /// The VM, for traffic. It is woken if it asked for that.
+    /// The VM, for traffic. It is woken if it asked for that, or if we stopped it ourselves.
     pub(crate) fn running(&self, record: &SandboxRecord) -> Result<Arc<Sandbox>> {
         let gone = |why: &str| Kind::Unreachable.because(format!("{}{why}", not_found(&record.id)));
         if record.state != State::Running {
-            if !record.auto_resume {
+            if !record.auto_resume && record.resume_as != Some(State::Running) {
                 return Err(gone(" among those that are running; connect to it first"));
             }
-            self.resume(&record.tenant, &record.id, WOKEN_SECONDS)?;
+            self.resume(&record.tenant, &record.id, if record.auto_resume { WOKEN_SECONDS } else { 0 })?;
         }
         self.live(&record.id).ok().and_then(|live| live.vm()).ok_or_else(|| gone(""))
     }
@@ -94,7 +97,7 @@ impl Daemon {
     ) -> Result<()> {
         let vm = live.vm().ok_or_else(|| already_paused(&record.id))?;
         vm.pause()?;
-        let stored = self.store_vm(record, &vm, |record| {
+        let stored = self.store_vm(record, (live, &vm), |record| {
             (record.state, record.suspended, record.resume_as) = (State::Suspended, now(), resume_as);
         });
         match &stored {
@@ -116,7 +119,7 @@ impl Daemon {
     pub(super) fn checkpoint_locked(&self, record: &SandboxRecord, live: &Live) -> Result<()> {
         let stored = self
             .check_disk()
-            .and_then(|()| live.vm().map_or(Ok(()), |vm| self.store_vm(record, &vm, |_| ())));
+            .and_then(|()| live.vm().map_or(Ok(()), |vm| self.store_vm(record, (live, &vm), |_| ())));
         live.last_checkpoint.store(now(), Ordering::Relaxed);
         stored
     }
@@ -125,19 +128,20 @@ impl Daemon {
     fn store_vm(
         &self,
         record: &SandboxRecord,
-        vm: &Sandbox,
+        (live, vm): (&Live, &Sandbox),
         change: impl FnOnce(&mut SandboxRecord),
     ) -> Result<()> {
         let number = record.stored.map_or(0, |old| old + 1);
-        let dir = self.sandbox_dir(&record.id).join(number.to_string());
+        let dir = self.stored_dir(&record.id, number);
         // A crash may have left one that the database never heard of.
         let _ = fs::remove_dir_all(&dir);
         vm.snapshot(&dir)?;
+        live.delivery.send_modify(Delivery::begin);
         self.sandboxes.update(&record.id, Survive::HostCrash, |record| {
             record.stored = Some(number);
             change(record);
         })?;
-        let _ = record.stored.map(|old| fs::remove_dir_all(dir.with_file_name(old.to_string())));
+        let _ = record.stored.map(|old| fs::remove_dir_all(self.stored_dir(&record.id, old)));
         Ok(())
     }
 
@@ -178,6 +182,7 @@ impl Daemon {
     }
 
     fn restore(&self, record: &SandboxRecord, snapshot: &Snapshot) -> Result<Sandbox> {
+        self.confirm_ownership(record)?;
         Ok(Sandbox::restore(snapshot, &self.options(record)?)?)
     }
 
@@ -210,21 +215,34 @@ impl Daemon {
         let owned =
             || self.sandboxes.get(id).filter(|record| record.tenant == tenant).ok_or_else(|| not_found(id));
         let live = owned().and_then(|_| self.live(id))?;
-        let _alone = lock(&live.operation);
-        self.kill_locked(&*owned()?, &live)
+        {
+            let _alone = lock(&live.operation);
+            Kind::NotFound.unless(!live.is_retired(), || not_found(id).message)?;
+            self.kill_locked(&*owned()?, &live)?;
+        }
+        self.hurry_removal(id);
+        Ok(())
     }
 
     pub(super) fn kill_locked(&self, record: &SandboxRecord, live: &Live) -> Result<()> {
+        let noted = self.note_removal(record);
+        self.forget_locked(record, live)?;
+        tracing::info!(sandbox = record.id, "killed");
+        noted.or_else(|_| self.note_removal(record))
+    }
+
+    /// Removes all that this node has of it.
+    pub(super) fn forget_locked(&self, record: &SandboxRecord, live: &Live) -> Result<()> {
         // On a full disk the database needs the room that this frees.
         let survive = if record.stored.is_some() { Survive::HostCrash } else { Survive::DaemonCrash };
         let forgotten = self.sandboxes.remove(&record.id, survive);
         live.replace_vm(None);
         let _ = fs::remove_dir_all(self.sandbox_dir(&record.id));
         forgotten.or_else(|_| self.sandboxes.remove(&record.id, survive))?;
+        live.retired.store(true, Ordering::SeqCst);
         lock(&self.live).remove(&record.id);
         self.audit.close(&record.id);
         live.changed.notify_one();
-        tracing::info!(sandbox = record.id, "killed");
         Ok(())
     }
 
@@ -232,9 +250,14 @@ impl Daemon {
         self.dir.join("sandboxes").join(id)
     }
 
+    pub(super) fn stored_dir(&self, id: &str, number: u64) -> PathBuf {
+        self.sandbox_dir(id).join(number.to_string())
+    }
+
     pub(super) fn open_stored(&self, record: &SandboxRecord) -> Result<Snapshot> {
-        let number = record.stored.ok_or_else(|| not_found(&record.id))?;
-        Ok(Snapshot::open(self.sandbox_dir(&record.id).join(number.to_string()))?)
+        let dir = self.stored_dir(&record.id, record.stored.ok_or_else(|| not_found(&record.id))?);
+        self.fetch(SandboxRecord::KIND, &record.id, &dir, |_| true)?;
+        Ok(Snapshot::open(dir)?)
     }
 }
 

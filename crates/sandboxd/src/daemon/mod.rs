@@ -8,6 +8,7 @@ mod egress;
 mod lifecycle;
 mod record;
 mod refusal;
+mod remote;
 mod restart;
 mod secrets;
 mod snapshots;
@@ -32,6 +33,7 @@ pub(crate) use self::lifecycle::not_found;
 use self::record::Live;
 pub(crate) use self::record::{SandboxRecord, State};
 pub(crate) use self::refusal::{Kind, Refusal, Result, unsupported};
+pub(crate) use self::remote::{Cluster, ClusterSettings, NEWS_PATH, NODE_FILE, Remote, Whereabouts};
 pub(crate) use self::secrets::StoredSecret;
 pub(crate) use self::snapshots::SnapshotRecord;
 use self::store::{Store, Table};
@@ -39,6 +41,7 @@ use crate::error::Doing;
 use crate::text::check_name;
 use crate::{Cache, Options, Sandbox, Template};
 
+pub(crate) const AUTHORITY_DIR: &str = "authority";
 const MAX_LABEL_BYTES: usize = 1 << 20;
 
 /// The operator's choices.
@@ -72,6 +75,10 @@ pub(crate) struct Daemon {
     pub secrets: Table<StoredSecret>,
     pub snapshots: Table<SnapshotRecord>,
     pub sandboxes: Table<SandboxRecord>,
+    shared_tags: Table<remote::SharedTag>,
+    removals: Table<remote::Removal>,
+    /// The store and the cluster.
+    pub remote: Option<Remote>,
     pub audit: Arc<AuditTrails>,
     pub creates: AtomicU64,
 
@@ -94,6 +101,7 @@ impl Daemon {
         prepared: &[&str],
         common_options: Options,
         audit: Arc<AuditTrails>,
+        remote: Option<Remote>,
     ) -> Result<Arc<Self>> {
         let scratch = dir.join("scratch");
         std::fs::create_dir_all(&scratch).on("create", &scratch)?;
@@ -106,6 +114,7 @@ impl Daemon {
         let store = Store::open(&dir)?;
         let (tenants, keys, secrets) = (Table::load(&store)?, Table::load(&store)?, Table::load(&store)?);
         let (snapshots, sandboxes) = (Table::load(&store)?, Table::load(&store)?);
+        let (shared_tags, removals) = (Table::load(&store)?, Table::load(&store)?);
         let daemon = Arc::new_cyclic(|myself| Self {
             myself: myself.clone(),
             runtime: Handle::current(),
@@ -120,6 +129,9 @@ impl Daemon {
             secrets,
             snapshots,
             sandboxes,
+            shared_tags,
+            removals,
+            remote,
             audit,
             creates: AtomicU64::new(0),
             live: Mutex::default(),
@@ -129,6 +141,8 @@ impl Daemon {
             repeats: std::array::from_fn(|_| Mutex::default()),
             collecting: RwLock::default(),
         });
+        daemon.enlist()?;
+        daemon.join()?;
         daemon.ensure_a_key(daemon.settings.api_key.as_deref())?;
         for name in prepared {
             let template = daemon.origin_template(accounts::FIRST_TENANT, name)?;
@@ -138,6 +152,7 @@ impl Daemon {
             template.with_snapshot(&options, |_| Ok(()))?;
         }
         daemon.recover()?;
+        daemon.keep_in_step();
         Ok(daemon)
     }
 

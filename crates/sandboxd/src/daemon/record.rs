@@ -1,15 +1,17 @@
 //! What the daemon knows of a sandbox: stored, and live.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::atomic::AtomicI64;
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use guest_kernel::wire::Usage;
 use serde::{Deserialize, Serialize};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, RwLock, watch};
 
-use super::Egress;
+use super::lifecycle::WOKEN_SECONDS;
+use super::remote::Delivery;
 use super::store::Record;
+use super::{Egress, after, now};
 use crate::{Sandbox, lock};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
@@ -60,6 +62,8 @@ pub(crate) struct SandboxRecord {
     pub resume_as: Option<State>,
     /// Why it was lost, or went back to its checkpoint.
     pub mishap: Option<String>,
+    /// That of its entry in the ledger, once it has one.
+    pub epoch: Option<u64>,
 }
 
 /// Who may reach its ports.
@@ -85,6 +89,29 @@ impl SandboxRecord {
         matches!(self.state, State::Running | State::Paused)
     }
 
+    /// Its VM is gone, so it is suspended at its checkpoint, or else lost.
+    pub(super) fn lose_vm(&mut self, why: String) {
+        self.state = if self.stored.is_some() { State::Suspended } else { State::Lost };
+        (self.suspended, self.mishap) = (now(), Some(why));
+    }
+
+    /// Likewise, but it is to go on from there by itself.
+    pub(super) fn outlive_crash(&mut self, why: &str) {
+        let resume_as = Some(self.state).filter(|_| self.in_memory()).or(self.resume_as);
+        if self.state != State::Lost {
+            self.lose_vm(why.into());
+        }
+        self.resume_as = resume_as.filter(|_| self.state == State::Suspended);
+        self.ends = self.ends.max(after(WOKEN_SECONDS));
+    }
+
+    /// The time for which we kept it from running does not count against it.
+    pub(super) fn skip_downtime(&mut self) {
+        if self.resume_as.is_some() {
+            (self.ends, self.suspended) = (self.ends + (now() - self.suspended).max(0), now());
+        }
+    }
+
     /// When a suspended sandbox is removed.
     pub(crate) fn expires(&self) -> Option<i64> {
         let retention = self.retention_seconds.filter(|_| self.state == State::Suspended)?;
@@ -100,11 +127,20 @@ pub(crate) struct Live {
     /// Tells its supervisor to look again.
     pub(super) changed: Notify,
     pub(super) last_checkpoint: AtomicI64,
+    /// Set once this node has no such sandbox. Should it come back, it gets another `Live`.
+    pub(super) retired: AtomicBool,
+    pub delivery: watch::Sender<Delivery>,
+    /// Held while it moves to another node. Requests wait for that, and then follow it.
+    pub moving: RwLock<()>,
     /// Taken when asked for, so that an idle guest stays asleep.
     pub samples: Mutex<VecDeque<(i64, Usage)>>,
 }
 
 impl Live {
+    pub(super) fn is_retired(&self) -> bool {
+        self.retired.load(Ordering::SeqCst)
+    }
+
     pub(super) fn vm(&self) -> Option<Arc<Sandbox>> {
         lock(&self.vm).clone()
     }

@@ -9,9 +9,11 @@ pub(crate) enum Kind {
     Forbidden,
     NotFound,
     Conflict,
+    /// Another node changed the same entry of the ledger.
+    Opposed,
     /// The tenant's share is used up.
     Quota,
-    /// The host's is.
+    /// The host's is, or a service that it needs is down.
     Capacity,
     Unsupported,
     /// The guest is gone, or does not answer.
@@ -80,5 +82,23 @@ impl From<rusqlite::Error> for Refusal {
         let full = error.sqlite_error_code() == Some(rusqlite::ErrorCode::DiskFull);
         if full { Kind::Capacity } else { Kind::Internal }
             .because(format!("cannot use the database: {error}"))
+    }
+}
+
+impl From<cluster::Error> for Refusal {
+    fn from(error: cluster::Error) -> Self {
+        match error {
+            cluster::Error::Conflict => Kind::Opposed,
+            cluster::Error::Unavailable(_) => Kind::Capacity,
+            cluster::Error::Invalid(_) => Kind::Invalid,
+            cluster::Error::Unreadable(_) => Kind::Internal,
+        }
+        .because(error.to_string())
+    }
+}
+
+impl From<cluster::Undelivered> for Refusal {
+    fn from(error: cluster::Undelivered) -> Self {
+        Kind::Unreachable.because(error.to_string())
     }
 }

@@ -1,22 +1,21 @@
 //! The daemon's own stop and start, and clearing up after a crash.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::lifecycle::WOKEN_SECONDS;
-use super::refusal::Result;
+use super::refusal::{Refusal, Result};
 use super::store::Survive;
-use super::{Daemon, SandboxRecord, State, now};
+use super::{Daemon, SandboxRecord, State};
 use crate::cache::remove_all_but;
 use crate::lock;
 
-/// Does `work` for each on a few threads, and returns how many failed.
-fn in_parallel(
+/// Does `work` for each on a few threads, and returns the failures.
+pub(super) fn in_parallel(
     records: Vec<Arc<SandboxRecord>>,
     work: impl Fn(&SandboxRecord) -> Result<()> + Sync,
-) -> usize {
-    let (waiting, failures) = (Mutex::new(records), AtomicUsize::new(0));
+) -> Vec<Refusal> {
+    let (waiting, failures) = (Mutex::new(records), Mutex::new(Vec::new()));
     let next = || lock(&waiting).pop();
     let runtime = tokio::runtime::Handle::current();
     std::thread::scope(|scope| {
@@ -26,13 +25,13 @@ fn in_parallel(
                 for record in std::iter::from_fn(next) {
                     if let Err(error) = work(&record) {
                         tracing::error!(sandbox = record.id, %error, "failed");
-                        failures.fetch_add(1, Ordering::Relaxed);
+                        lock(&failures).push(error);
                     }
                 }
             });
         }
     });
-    failures.into_inner()
+    failures.into_inner().unwrap_or_default()
 }
 
 impl Daemon {
@@ -42,56 +41,62 @@ impl Daemon {
         while lock(&self.starting).values().any(|claim| !claim.is_build) {
             std::thread::sleep(Duration::from_millis(10));
         }
-        in_parallel(self.sandboxes.filter(SandboxRecord::in_memory), |found| {
-            let suspended = self.operate(&found.tenant, &found.id, |record, live| {
-                if record.in_memory() {
-                    self.suspend_locked(&record, live, Some(record.state))
-                } else {
-                    Ok(())
-                }
-            });
+        let failures = in_parallel(self.sandboxes.filter(SandboxRecord::in_memory), |found| {
+            let suspended = self.suspend_for_now(&found.tenant, &found.id);
             suspended.or_else(|error| self.sandboxes.get(&found.id).map_or(Ok(()), |_| Err(error)))
+        });
+        self.take_leave();
+        failures.len()
+    }
+
+    /// Suspends it, if it is in memory, with a note of the state to come back in.
+    pub(super) fn suspend_for_now(&self, tenant: &str, id: &str) -> Result<()> {
+        self.operate(tenant, id, |record, live| {
+            if record.in_memory() { self.suspend_locked(&record, live, Some(record.state)) } else { Ok(()) }
         })
+    }
+
+    pub(super) fn bring_back(&self, record: &SandboxRecord) -> Result<()> {
+        let (_, was_woken) = self.resume(&record.tenant, &record.id, 0)?;
+        if was_woken && record.resume_as == Some(State::Paused) {
+            self.pause(&record.tenant, &record.id)
+        } else {
+            Ok(())
+        }
     }
 
     /// Brings back what was running. One that cannot be resumed stays suspended.
     pub(super) fn recover(&self) -> Result<()> {
-        for record in self.sandboxes.filter(SandboxRecord::in_memory) {
-            if self.mourn(&record.id, "the daemon or its host crashed".into())?.state == State::Suspended {
-                self.sandboxes.update(&record.id, Survive::DaemonCrash, |crashed| {
-                    crashed.resume_as = Some(record.state);
-                    crashed.ends = crashed.ends.max(crashed.suspended + i64::from(WOKEN_SECONDS) * 1000);
-                })?;
-            }
-        }
         for record in self.sandboxes.filter(|_| true) {
-            self.audit.open(&record.id);
-            if record.resume_as.is_some() {
-                // The time that the daemon was down does not count against it.
+            if self.removals.get(&record.id).is_some() {
+                self.sandboxes.remove(&record.id, Survive::DaemonCrash)?;
+                continue;
+            }
+            if record.in_memory() || record.resume_as.is_some() {
                 self.sandboxes.update(&record.id, Survive::DaemonCrash, |record| {
-                    (record.ends, record.suspended) =
-                        (record.ends + (now() - record.suspended).max(0), now());
+                    if record.in_memory() {
+                        tracing::warn!(sandbox = record.id, "its VM ended with the daemon");
+                        record.outlive_crash("the daemon or its host crashed");
+                    }
+                    record.skip_downtime();
                 })?;
             }
+            self.audit.open(&record.id);
             self.supervise(&record.id, Arc::default());
         }
         self.remove_strays();
         in_parallel(self.sandboxes.filter(|record| record.resume_as.is_some()), |record| {
-            self.resume(&record.tenant, &record.id, 0)?;
-            if record.resume_as == Some(State::Paused) {
-                self.pause(&record.tenant, &record.id)
-            } else {
-                Ok(())
-            }
+            self.bring_back(record)
         });
         Ok(())
     }
 
-    /// Forgets the lost sandboxes, and removes what no record names. Returns how many of each.
-    pub(crate) fn collect_garbage(&self) -> Result<(usize, usize)> {
+    /// Forgets the lost sandboxes, and removes the folders and the stored layers that no record names. Returns
+    /// how many of each.
+    pub(crate) fn collect_garbage(&self) -> Result<[usize; 3]> {
         let lost = self.sandboxes.filter(|record| record.state == State::Lost);
         let forgotten = lost.iter().filter(|record| self.kill(&record.tenant, &record.id).is_ok()).count();
-        Ok((forgotten, self.remove_strays() + self.prune_templates()?))
+        Ok([forgotten, self.remove_strays() + self.prune_templates()?, self.tidy_store(true)?])
     }
 
     fn remove_strays(&self) -> usize {

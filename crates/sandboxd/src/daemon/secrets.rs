@@ -6,9 +6,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::refusal::{Kind, Result};
-use super::store::{Record, Survive};
+use super::store::Record;
 use super::{Daemon, check_labels, check_name, now};
-use crate::{lock, random};
+use crate::{lock, random, text};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct StoredSecret {
@@ -43,7 +43,7 @@ impl Daemon {
         let is_it =
             |secret: &StoredSecret| secret.id == wanted || secret.name.eq_ignore_ascii_case(wanted.trim());
         let found = self.secrets.filter(|secret| secret.tenant == tenant && is_it(secret)).pop();
-        found.ok_or_else(|| Kind::NotFound.because(format!("the secret {wanted:?} was not found")))
+        found.ok_or_else(|| no_secret(wanted))
     }
 
     pub(crate) fn create_secret(
@@ -55,15 +55,18 @@ impl Daemon {
     ) -> Result<Arc<StoredSecret>> {
         let (name, _alone) = (check_name("a secret", name)?.to_ascii_lowercase(), lock(&self.naming));
         check_value(&value).and(check_labels("metadata", &metadata))?;
-        Kind::Conflict
-            .unless(self.secret(tenant, &name).is_err(), || format!("the secret {name} already exists"))?;
+        let exists = || Kind::Conflict.because(format!("the secret {name} already exists"));
+        self.secret(tenant, &name).map_or(Ok(()), |_| Err(exists()))?;
         let (held, most) =
             (self.secrets.filter(|secret| secret.tenant == tenant).len(), self.quotas(tenant).secrets);
         Kind::Quota.unless((held as u64) < most, || format!("the quota of {most} secrets is used up"))?;
-        let (id, tenant, created) = (format!("sec_{}", random::id()), tenant.to_owned(), now());
+        // Two nodes that are given the same name at once then write the same entry, and one is refused.
+        let unique =
+            self.cluster().map_or_else(random::id, |_| text::hash(format!("{tenant}/{name}"))[..20].into());
+        let (id, tenant, name, created) = (format!("sec_{unique}"), tenant.to_owned(), name.clone(), now());
         let secret =
             StoredSecret { id, tenant, name, value, version: 1, metadata, created, updated: created };
-        self.secrets.put(secret, Survive::HostCrash)
+        self.keep(&secret.id, |old| old.map_or_else(|| Ok(secret.clone()), |_| Err(exists())))
     }
 
     /// Running sandboxes use the new value at once.
@@ -74,19 +77,28 @@ impl Daemon {
         value: String,
         metadata: Option<BTreeMap<String, String>>,
     ) -> Result<Arc<StoredSecret>> {
+        let _alone = lock(&self.naming);
         let found = self.secret(tenant, wanted)?;
         check_value(&value).and(metadata.iter().try_for_each(|labels| check_labels("metadata", labels)))?;
-        let secret = self.secrets.update(&found.id, Survive::HostCrash, |secret| {
-            (secret.value, secret.version, secret.updated) = (value, secret.version + 1, now());
-            secret.metadata = metadata.unwrap_or_else(|| secret.metadata.clone());
-        })?;
-        self.refresh_access(tenant);
-        Ok(secret)
+        self.keep(&found.id, |old: Option<StoredSecret>| {
+            let old = old.ok_or_else(|| no_secret(wanted))?;
+            let metadata = metadata.clone().unwrap_or(old.metadata);
+            Ok(StoredSecret {
+                value: value.clone(),
+                version: old.version + 1,
+                updated: now(),
+                metadata,
+                ..old
+            })
+        })
     }
 
     pub(crate) fn remove_secret(&self, tenant: &str, wanted: &str) -> Result<()> {
-        self.secrets.remove(&self.secret(tenant, wanted)?.id, Survive::HostCrash)?;
-        self.refresh_access(tenant);
-        Ok(())
+        let _alone = lock(&self.naming);
+        self.discard::<StoredSecret>(&self.secret(tenant, wanted)?.id)
     }
+}
+
+fn no_secret(wanted: &str) -> super::Refusal {
+    Kind::NotFound.because(format!("the secret {wanted:?} was not found"))
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use snapshot::Draft;
 
 use super::refusal::{Kind, Result};
-use super::store::{Record, Survive};
+use super::store::Record;
 use super::{Daemon, check_name, now};
 use crate::template::builtin::Builtin;
 use crate::{Snapshot, lock, random};
@@ -54,7 +54,9 @@ impl Daemon {
     }
 
     pub(super) fn open_snapshot(&self, record: &SnapshotRecord) -> Result<Snapshot> {
-        Ok(Snapshot::open(self.snapshot_dir(&record.id))?)
+        let dir = self.snapshot_dir(&record.id);
+        self.fetch(SnapshotRecord::KIND, &record.id, &dir, |_| true)?;
+        Ok(Snapshot::open(dir)?)
     }
 
     pub(super) fn snapshot_dir(&self, id: &str) -> PathBuf {
@@ -75,18 +77,15 @@ impl Daemon {
             let is_taken = Builtin::called(name).is_some() || self.template(tenant, name)?.is_some();
             Kind::Invalid.unless(!is_taken, || format!("{name} is the name of a template"))?;
         }
-        self.operate(tenant, id, |record, live| {
-            let within_quota = || {
-                let (held, most) = (
-                    self.snapshots.filter(|other| other.tenant == tenant).len(),
-                    self.quotas(tenant).snapshots,
-                );
-                Kind::Quota
-                    .unless((held as u64) < most, || format!("the quota of {most} snapshots is used up"))
-            };
+        let within_quota = || {
+            let (held, most) =
+                (self.snapshots.filter(|other| other.tenant == tenant).len(), self.quotas(tenant).snapshots);
+            Kind::Quota.unless((held as u64) < most, || format!("the quota of {most} snapshots is used up"))
+        };
+        let (snapshot_id, _no_collecting) = (random::id(), self.collecting.read());
+        let dir = self.snapshot_dir(&snapshot_id);
+        let sizes = self.operate(tenant, id, |record, live| {
             within_quota().and(self.check_disk())?;
-            let (snapshot_id, _no_collecting) = (random::id(), self.collecting.read());
-            let dir = self.snapshot_dir(&snapshot_id);
             match live.vm() {
                 Some(vm) => vm.snapshot(&dir)?,
                 None => {
@@ -95,26 +94,24 @@ impl Daemon {
                         .publish(stored.state().into(), stored.note().into())?
                 }
             };
-            let (sizes, _alone) = ([record.cpus, record.memory_mib, record.disk_mib], lock(&self.naming));
-            let new = SnapshotRecord {
-                id: snapshot_id,
-                tenant: tenant.into(),
-                sandbox: id.into(),
-                name,
-                sizes,
-                created: now(),
-            };
-            within_quota()
-                .and_then(|()| self.snapshots.put(new, Survive::HostCrash))
-                .inspect_err(|_| drop(fs::remove_dir_all(&dir)))
-        })
+            Ok([record.cpus, record.memory_mib, record.disk_mib])
+        })?;
+        let new = SnapshotRecord {
+            id: snapshot_id,
+            tenant: tenant.into(),
+            sandbox: id.into(),
+            name,
+            sizes,
+            created: now(),
+        };
+        // Sending it to a store takes too long for others to wait.
+        let _alone = self.remote.is_none().then(|| lock(&self.naming));
+        self.keep(&new.id, |_| within_quota().map(|()| new.clone()))
+            .inspect_err(|_| drop(fs::remove_dir_all(&dir)))
     }
 
     /// Sandboxes made from it go on.
     pub(crate) fn remove_snapshot(&self, tenant: &str, wanted: &str) -> Result<()> {
-        let record = self.snapshot_record(tenant, wanted)?;
-        self.snapshots.remove(&record.id, Survive::HostCrash)?;
-        let _ = fs::remove_dir_all(self.snapshot_dir(&record.id));
-        Ok(())
+        self.discard::<SnapshotRecord>(&self.snapshot_record(tenant, wanted)?.id)
     }
 }

@@ -15,6 +15,7 @@ use crate::cache::write_private;
 use crate::error::Doing;
 use crate::{lock, random};
 
+pub(super) const DATABASE_FILE: &str = "sandboxd.db";
 const VERSION: u32 = 1;
 
 /// A field that is added to a record needs a default.
@@ -41,7 +42,7 @@ pub(crate) struct Store {
 
 impl Store {
     pub(crate) fn open(dir: &Path) -> Result<Arc<Self>> {
-        let (database, key_file) = (dir.join("sandboxd.db"), dir.join("master.key"));
+        let (database, key_file) = (dir.join(DATABASE_FILE), dir.join("master.key"));
         if !database.exists() && !key_file.exists() {
             write_private(&key_file, &random::bytes::<32>())?;
         }

@@ -35,7 +35,7 @@ impl Daemon {
         lock(&self.live).insert(id.into(), Arc::clone(&live));
         let (Some(daemon), id) = (self.myself.upgrade(), id.to_owned()) else { return };
         self.runtime.spawn(async move {
-            while let Some(record) = daemon.sandboxes.get(&id) {
+            while let Some(record) = daemon.sandboxes.get(&id).filter(|_| !live.is_retired()) {
                 let deadlines = [record.in_memory().then_some(record.ends), record.expires(), next_checkpoint(&record, &live)];
                 let wait = deadlines.into_iter().flatten().min().map(|time| (time - now()).clamp(0, LONGEST_WAIT_MS));
                 tokio::select! {
@@ -44,7 +44,7 @@ impl Daemon {
                     () = tokio::time::sleep(Duration::from_millis(wait.unwrap_or(0).unsigned_abs())), if wait.is_some() => {}
                 }
                 let subject = Arc::clone(&live);
-                if let Err(error) = daemon.blocking(move |daemon| daemon.attend(&record.id, &subject)).await {
+                if let Err(error) = daemon.blocking(move |daemon| daemon.attend(&record.id, &subject).map(|()| daemon.touch(&record.id))).await {
                     tracing::warn!(sandbox = id, %error, "will try again");
                     tokio::time::sleep(RETRY).await;
                 }
@@ -54,12 +54,16 @@ impl Daemon {
 
     fn attend(&self, id: &str, live: &Live) -> Result<()> {
         let _alone = lock(&live.operation);
-        let Some(record) = self.sandboxes.get(id).filter(|_| !self.stopping.load(Ordering::SeqCst)) else {
+        let Some(record) =
+            self.sandboxes.get(id).filter(|_| !self.stopping.load(Ordering::SeqCst) && !live.is_retired())
+        else {
             return Ok(());
         };
         let due = |time: Option<i64>| time.is_some_and(|time| time <= now());
         if let Some(end) = live.vm().and_then(|vm| vm.ended()) {
-            self.mourn(id, text::explain(&end))?;
+            let why = text::explain(&end);
+            tracing::warn!(sandbox = id, why, "its VM has ended");
+            self.sandboxes.update(id, Survive::DaemonCrash, |record| record.lose_vm(why))?;
             live.replace_vm(None);
             Ok(())
         } else if record.in_memory() && due(Some(record.ends)) {
@@ -78,14 +82,5 @@ impl Daemon {
         } else {
             Ok(())
         }
-    }
-
-    /// A sandbox whose VM is gone is suspended at its checkpoint, or else lost.
-    pub(super) fn mourn(&self, id: &str, why: String) -> Result<Arc<SandboxRecord>> {
-        tracing::warn!(sandbox = id, why, "its VM has ended");
-        self.sandboxes.update(id, Survive::DaemonCrash, |record| {
-            record.state = if record.stored.is_some() { State::Suspended } else { State::Lost };
-            (record.suspended, record.mishap) = (now(), Some(why));
-        })
     }
 }

@@ -8,7 +8,7 @@ use super::refusal::{Kind, Result};
 use super::{Daemon, SnapshotRecord};
 use crate::cache::remove_all_but;
 use crate::template::builtin::{self, Builtin};
-use crate::template::shelf::{Name, Tagged};
+use crate::template::shelf::{Name, Tagged, names_in};
 use crate::{Cache, Template, lock};
 
 /// What a name for a new sandbox means.
@@ -60,9 +60,11 @@ impl Daemon {
         }
         for cache in self.caches(tenant)? {
             if let Some(id) = cache.build_called(name) {
-                return Ok(
-                    open(&id).map_or_else(|| cache.built(name).map(|it| it.map(keep)), |it| Ok(Some(it)))?
-                );
+                if let Some(template) = open(&id) {
+                    return Ok(Some(template));
+                }
+                self.fetch_build(tenant, &id, &cache.build_dir(&id))?;
+                return Ok(cache.built(name)?.map(keep));
             }
         }
         Ok(None)
@@ -87,7 +89,9 @@ impl Daemon {
         let named = named(target, tags)?;
         self.check_tag_quota(tenant, &named)?;
         let (name, tags) = named;
+        self.fetch_build(tenant, &build, &cache.build_dir(&build))?;
         cache.retag(&name, &tags, Some(&build))?;
+        self.share_tags(tenant, &name, &tags, Some(&build))?;
         self.close_removed_templates();
         Ok((build, tags))
     }
@@ -98,26 +102,35 @@ impl Daemon {
         if let Some(tag) = tags.iter().find(|tag| known.iter().all(|it| it.tag != **tag)) {
             return Err(no_template(&format!("{name}:{tag}")));
         }
-        cache.retag(&name, &tags, None)?;
+        self.remove_tags(tenant, &name, &tags)
+    }
+
+    fn remove_tags(&self, tenant: &str, name: &str, tags: &[String]) -> Result<()> {
+        self.share_tags(tenant, name, tags, None)?;
+        self.cache_of(tenant)?.retag(name, tags, None)?;
         self.close_removed_templates();
         Ok(())
     }
 
     /// A template, one of its tags, or a snapshot. Sandboxes made from it go on.
     pub(crate) fn remove_template(&self, tenant: &str, name: &str) -> Result<()> {
-        if !self.cache_of(tenant)?.remove_template(name)? {
-            return self.remove_snapshot(tenant, name);
+        match self.cache_of(tenant)?.tags_called(name) {
+            Some((name, tags)) => self.remove_tags(tenant, &name, &tags),
+            None => self.remove_snapshot(tenant, name),
         }
-        self.close_removed_templates();
-        Ok(())
+    }
+
+    /// The tenants that have a folder of templates.
+    pub(super) fn shelved_tenants(&self) -> Vec<String> {
+        names_in(&self.shelf(""))
     }
 
     /// Removes what only makes the next build quicker, and the snapshots of templates that are gone.
     pub(super) fn prune_templates(&self) -> Result<usize> {
         let mut known = Vec::from_iter(builtin::ALL.map(|builtin| builtin.name.to_owned()));
         let (mut removed, mut idle) = (0, true);
-        for tenant in std::fs::read_dir(self.shelf("")).into_iter().flatten().flatten() {
-            let cache = self.cache_of(&tenant.file_name().to_string_lossy())?;
+        for tenant in self.shelved_tenants() {
+            let cache = self.cache_of(&tenant)?;
             let pruned = cache.prune()?;
             (removed, idle) = (removed + pruned.unwrap_or(0), idle && pruned.is_some());
             known.extend(cache.all_tags().into_iter().map(|tagged| tagged.build));

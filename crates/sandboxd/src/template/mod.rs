@@ -7,6 +7,7 @@ mod servers;
 pub(crate) mod shelf;
 mod snapshots;
 mod spec;
+mod transfer;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};

@@ -4,7 +4,7 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use super::builtin::Builtin;
 use super::{Root, Spec, Template};
@@ -54,7 +54,7 @@ pub(crate) struct Tagged {
     pub created: i64,
 }
 
-fn names_in(dir: &Path) -> Vec<String> {
+pub(crate) fn names_in(dir: &Path) -> Vec<String> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     let mut names: Vec<_> = entries
         .filter_map(|it| it.file_name().into_string().ok())
@@ -65,7 +65,7 @@ fn names_in(dir: &Path) -> Vec<String> {
 }
 
 impl Cache {
-    pub(super) fn build_dir(&self, id: &str) -> PathBuf {
+    pub(crate) fn build_dir(&self, id: &str) -> PathBuf {
         self.shelf.join("builds").join(id)
     }
 
@@ -135,12 +135,35 @@ impl Cache {
             named.try_for_each(|old| fs::remove_file(dir.join(&old.tag))).on("remove a tag in", &dir)?;
             let _ = fs::remove_dir(&dir);
         }
+        self.discard_unnamed(name, &before);
+        Ok(())
+    }
+
+    /// Makes one tag mean what another host made it mean, and when. The build need not be here.
+    pub(crate) fn point(&self, name: &str, tag: &str, build: Option<(&str, i64)>) -> Result<(), Error> {
+        let (_alone, dir) = (self.lock_names()?, self.shelf.join("names").join(name));
+        let (before, path) = (self.tags_of(name), dir.join(tag));
+        match (before.iter().find(|old| old.tag == tag).map(|old| (&*old.build, old.created)), build) {
+            (old, new) if old == new => {}
+            (_, None) => fs::remove_file(&path).on("remove", &path).map(|()| drop(fs::remove_dir(&dir)))?,
+            (_, Some((build, created))) => {
+                fs::create_dir_all(&dir)
+                    .on("create", &dir)
+                    .and_then(|()| write_private(&path, build.as_bytes()))?;
+                let created = SystemTime::UNIX_EPOCH + Duration::from_millis(created.unsigned_abs());
+                File::open(&path).and_then(|file| file.set_modified(created)).on("write", &path)?;
+            }
+        }
+        self.discard_unnamed(name, &before);
+        Ok(())
+    }
+
+    fn discard_unnamed(&self, name: &str, before: &[Tagged]) {
         let after = self.tags_of(name);
         before
             .iter()
             .filter(|old| after.iter().all(|it| it.build != old.build))
             .for_each(|old| self.discard(&old.build));
-        Ok(())
     }
 
     /// Sandboxes and snapshots that were made from it have links of their own to its layers.
@@ -149,12 +172,21 @@ impl Cache {
             (fs::remove_dir_all(self.build_dir(build)), fs::remove_dir_all(self.snapshots_dir().join(build)));
     }
 
-    /// Removes one tag, or without one the whole template. Returns whether there was any.
-    pub(crate) fn remove_template(&self, typed: &str) -> Result<bool, Error> {
-        let Ok(Name { name, tag }) = Name::parse(typed) else { return Ok(false) };
+    /// The name and the one tag that `typed` means, or without a tag all of them. `None` if there are none.
+    pub(crate) fn tags_called(&self, typed: &str) -> Option<(String, Vec<String>)> {
+        let Name { name, tag } = Name::parse(typed).ok()?;
         let tags = self.tags_of(&name).into_iter().map(|it| it.tag);
         let tags: Vec<_> = tags.filter(|it| tag.as_ref().is_none_or(|tag| tag == it)).collect();
-        Ok(!tags.is_empty() && self.retag(&name, &tags, None).map(|()| true)?)
+        (!tags.is_empty()).then_some((name, tags))
+    }
+
+    /// Removes those, or a built-in template that was imported. Returns whether there was any.
+    pub(crate) fn remove_template(&self, typed: &str) -> Result<bool, Error> {
+        if let Some(builtin) = Builtin::called(typed) {
+            return Ok(fs::remove_file(builtin.imported_path(self)).is_ok());
+        }
+        self.tags_called(typed)
+            .map_or(Ok(false), |(name, tags)| self.retag(&name, &tags, None).map(|()| true))
     }
 
     /// Removes cached steps, unnamed builds, and the images that no template starts from. Returns how many,

@@ -17,6 +17,7 @@ use base64::prelude::BASE64_STANDARD;
 pub(super) use self::channel::Channel;
 use self::connect::Call;
 pub(super) use self::filesystem::Watchers;
+pub(super) use self::transfer::signer_of;
 use super::Api;
 use super::exchange::{header, same_token};
 use crate::daemon::{Kind, Result, SandboxRecord, State, not_found, unsupported};

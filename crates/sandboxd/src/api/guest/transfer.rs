@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::{HeaderMap, Method, StatusCode};
+use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
@@ -38,7 +38,8 @@ struct Parameters {
 
 impl Parameters {
     /// A URL may not say which sandbox it is for, so it is the one whose token gives the signature.
-    fn signer(&self, api: &Api, id: Option<&str>, operation: &str) -> Option<Arc<SandboxRecord>> {
+    fn signer(&self, api: &Api, id: Option<&str>, method: &Method) -> Option<Arc<SandboxRecord>> {
+        let operation = if method == Method::GET { "read" } else { "write" };
         // Unescaped, a plus has become a space.
         let given = self.signature.as_ref()?.replace(' ', "+");
         let [path, user] = [&self.path, &self.username].map(|part| part.as_deref().unwrap_or_default());
@@ -50,6 +51,11 @@ impl Parameters {
         };
         api.daemon.sandboxes.filter(|record| id.is_none_or(|id| id == record.id)).into_iter().find(signed)
     }
+}
+
+/// The sandbox of this node whose token has signed the request's URL.
+pub(in crate::api) fn signer_of(api: &Api, method: &Method, uri: &Uri) -> Option<Arc<SandboxRecord>> {
+    Query::<Parameters>::of(uri).ok()?.0.signer(api, None, method)
 }
 
 pub(super) async fn answer(
@@ -65,7 +71,7 @@ pub(super) async fn answer(
         let refusal = || {
             if asked.signature.is_some() && refusal.kind == Kind::Unauthenticated { wrong() } else { refusal }
         };
-        let record = asked.signer(api, id, if download { "read" } else { "write" }).ok_or_else(refusal)?;
+        let record = asked.signer(api, id, request.method()).ok_or_else(refusal)?;
         let in_time = asked.signature_expiration.is_none_or(|time| time >= now() / 1000);
         Kind::Unauthenticated.unless(in_time, || "the URL's signature has expired".into())?;
         Result::Ok(Guest { api: Arc::clone(api), user: record.user.clone(), record })

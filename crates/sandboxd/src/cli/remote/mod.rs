@@ -5,6 +5,7 @@ mod client;
 mod copy;
 mod forward;
 pub(super) mod mcp;
+mod nodes;
 mod sandboxes;
 
 use serde_json::{Value, json};
@@ -100,6 +101,9 @@ pub(super) enum Action {
     /// Manage API keys
     #[command(subcommand)]
     Key(accounts::KeyAction),
+    /// List and drain a cluster's nodes
+    #[command(subcommand)]
+    Node(nodes::Action),
     /// Forget lost sandboxes, and remove files that nothing needs
     Gc,
     /// Print the variables that point E2B's SDKs at the daemon, for `eval`
@@ -153,7 +157,16 @@ pub(super) fn perform(action: Action, json: bool) -> Result<u8, Failure> {
         )?,
         Action::Inspect { id } => output::line(format!("{:#}", get(&id, "")?))?,
         Action::Pause { id } => drop(post("pausing", &id, "pause-in-memory", json!({}))?),
-        Action::Suspend { id } => drop(post("suspending", &id, "pause", json!({}))?),
+        Action::Suspend { id } => {
+            post("suspending", &id, "pause", json!({}))?;
+            if let Some(info) = get(&id, "").ok().filter(|info| info["stored"] == false) {
+                let why = crate::text::last_lines(
+                    info["storeError"].as_str().unwrap_or("it is still being sent"),
+                    1,
+                );
+                super::say(&format!("it is suspended on its host, but not yet stored: {why}"));
+            }
+        }
         Action::Resume { id } => drop(post("resuming", &id, "connect", json!({}))?),
         Action::Snapshot { id, name } => {
             out.field(&post("storing", &id, "snapshots", json!({ "name": name }))?, "snapshotID")?
@@ -175,13 +188,14 @@ pub(super) fn perform(action: Action, json: bool) -> Result<u8, Failure> {
         Action::PortForward { id, ports } => forward::forward(&client, &id, &ports)?,
         Action::Secret(action) => accounts::secret(&client, &out, action)?,
         Action::Key(action) => accounts::key(&client, &out, action)?,
+        Action::Node(action) => nodes::perform(&client, &out, action)?,
         Action::Gc => {
             let done = slowly(&client, "collecting", "POST /gc", json!({}))?;
             out.either(
                 &done,
                 format!(
-                    "forgot {} lost sandboxes and removed {} folders",
-                    done["lostSandboxes"], done["strayFolders"]
+                    "forgot {} lost sandboxes, and removed {} folders and {} stored layers",
+                    done["lostSandboxes"], done["strayFolders"], done["strayLayers"]
                 ),
             )?;
         }

@@ -71,8 +71,16 @@ impl Builtin {
         image().map_or_else(|| debian::missing_packages(self), |_| Vec::new())
     }
 
+    /// One that was imported comes first, and outlasts changes to the recipe.
+    pub(super) fn imported_path(&self, cache: &Cache) -> PathBuf {
+        cache.dir().join("templates").join(format!("{}-imported.ext4", self.name))
+    }
+
     /// Where the disk is, once built.
     pub(crate) fn path(&self, cache: &Cache) -> PathBuf {
+        if self.imported_path(cache).exists() {
+            return self.imported_path(cache);
+        }
         let recipe = image().map_or(debian::SCRIPT.into(), |image| image + PROVISION);
         let key = text::hash(format!("{recipe}{:?}", self.variables()));
         cache.dir().join("templates").join(format!("{}-{}.ext4", self.name, &key[..16]))

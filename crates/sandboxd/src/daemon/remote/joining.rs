@@ -1,0 +1,209 @@
+//! A data folder's place in a store or a cluster: how it first joins, and how it starts again.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
+
+use cluster::{Bucket, Depot, Kubernetes, Ledger, Members, Membership, Mesh, NODE_ID_LENGTH, SharedKey};
+use parcel::Shelf;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::runtime::Handle;
+
+use super::{Cluster, Remote};
+use crate::cache::write_private;
+use crate::daemon::refusal::{Kind, Result};
+use crate::daemon::store::{DATABASE_FILE, Survive};
+use crate::daemon::{AUTHORITY_DIR, Daemon};
+use crate::error::Doing;
+use crate::{Error, lock, random};
+
+pub(crate) const NODE_FILE: &str = "node.json";
+const VERSION: u32 = 1;
+const CHARTER: &str = "charter";
+
+pub(crate) struct ClusterSettings {
+    pub cluster: String,
+    pub node_name: String,
+    pub address: SocketAddr,
+    pub lease: Duration,
+}
+
+#[derive(Serialize, Deserialize)]
+struct NodeFile {
+    version: u32,
+    id: String,
+    /// The charter of the ledger that has all of this folder's records.
+    ledger: Option<String>,
+    /// Whether this folder has all of that ledger's.
+    loaded: bool,
+}
+
+/// A ledger's first entry.
+#[derive(Serialize, Deserialize)]
+struct Charter {
+    id: String,
+    founder: String,
+    /// The gateway's, as guests that move must go on trusting it.
+    authority: String,
+}
+
+pub(super) struct Joining {
+    path: PathBuf,
+    file: NodeFile,
+    /// The ledger that lacks this folder's records.
+    unfilled: Option<String>,
+    pub changes: Option<mpsc::Receiver<(String, String)>>,
+}
+
+impl Joining {
+    fn read(dir: &Path, api: Option<&Kubernetes>) -> Result<Self> {
+        let path = dir.join(NODE_FILE);
+        let file = if path.exists() {
+            let file = serde_json::from_slice::<NodeFile>(&std::fs::read(&path).on("read", &path)?).ok();
+            let unknown =
+                || Kind::Internal.because(format!("{} is damaged, or from a later release", path.display()));
+            file.filter(|file| file.version <= VERSION).ok_or_else(unknown)?
+        } else {
+            let is_taken =
+                |id: &str| api.map(|api| Handle::current().block_on(Membership::has_lease(api, id)));
+            let id = loop {
+                let id = random::id()[..NODE_ID_LENGTH].to_owned();
+                if is_taken(&id).transpose()? != Some(true) {
+                    break id;
+                }
+            };
+            NodeFile { version: VERSION, id, ledger: None, loaded: false }
+        };
+        Ok(Self { path, file, unfilled: None, changes: None })
+    }
+
+    fn write(&self) -> Result<()> {
+        Ok(write_private(&self.path, format!("{}\n", json!(self.file)).as_bytes())?)
+    }
+
+    /// Founds the ledger, or takes on its authority.
+    fn sign(&mut self, ledger: &Ledger, dir: &Path) -> Result<()> {
+        let (path, id) = (dir.join(AUTHORITY_DIR).join("authority.pem"), self.file.id.clone());
+        egressd::Authority::open(dir.join(AUTHORITY_DIR))?;
+        let ours = Charter {
+            id: random::id(),
+            founder: id,
+            authority: std::fs::read_to_string(&path).on("read", &path)?,
+        };
+        let charter = ledger.change(CHARTER, "", |mut entry| {
+            if !entry.exists() {
+                entry.body = json!(ours);
+                // The founder's id must outlast a crash from here on.
+                self.write().map_err(|error| cluster::Error::Invalid(error.message))?;
+                ledger.put(&mut entry)?;
+            }
+            Ok(entry.body)
+        });
+        let charter: Charter = super::shared::parse(&charter?)?;
+        if self.file.ledger.as_ref() != Some(&charter.id) {
+            let has_records = dir.join(DATABASE_FILE).exists();
+            let is_stranger = has_records && self.file.ledger.is_none() && charter.founder != self.file.id;
+            Kind::Invalid.unless(!is_stranger, || {
+                format!(
+                    "{} has records of its own, and so has the store or the cluster; start one of them empty",
+                    dir.display()
+                )
+            })?;
+            self.file.loaded = false;
+            *(if has_records { &mut self.unfilled } else { &mut self.file.ledger }) = Some(charter.id);
+        }
+        if charter.authority != ours.authority {
+            write_private(&path, charter.authority.as_bytes())?;
+        }
+        self.write()
+    }
+}
+
+impl Remote {
+    /// Call it before the gateway's authority is read, which it may replace.
+    pub(crate) fn connect(
+        dir: &Path,
+        bucket: Bucket,
+        key: SharedKey,
+        settings: Option<ClusterSettings>,
+    ) -> Result<Self> {
+        let runtime = Handle::current();
+        let api =
+            settings.as_ref().map(|it| runtime.block_on(Kubernetes::connect(&it.cluster))).transpose()?;
+        let mut joining = Joining::read(dir, api.as_ref())?;
+        let (ledger, cluster) = match api.zip(settings) {
+            None => (Ledger::in_bucket(bucket.clone(), key), None),
+            Some((api, ClusterSettings { node_name: name, address, lease, .. })) => {
+                let mesh = Arc::new(Mesh::new(&key, Members::new(&joining.file.id))?);
+                let membership =
+                    runtime.block_on(Membership::watch(api.clone(), Arc::clone(&mesh), lease))?;
+                let (ledger, changes) = runtime.block_on(Ledger::in_kubernetes(api.clone(), key))?;
+                joining.changes = Some(changes);
+                let (address, draining) = (address.to_string(), false.into());
+                (ledger, Some(Cluster { mesh, name, draining, address, api, membership }))
+            }
+        };
+        match joining.sign(&ledger, dir) {
+            // One host needs nothing from its backup.
+            Err(error) if error.kind == Kind::Capacity && cluster.is_none() && joining.file.loaded => {
+                tracing::warn!(%error, "starting without the store");
+            }
+            signed => signed?,
+        }
+        let shelf = Shelf::open(dir.join("layers")).on("use the folder of layers in", dir)?;
+        Ok(Self {
+            depot: Depot::new(ledger, bucket, shelf),
+            cluster,
+            node: joining.file.id.clone(),
+            cpu: crate::text::hash(vmm::worker::cpu_identity().map_err(Error::from)?),
+            joining: Mutex::new(joining),
+            errands: super::Errands::default(),
+            mirroring: Mutex::default(),
+        })
+    }
+
+    /// A ledger that has been emptied says nothing of who owns what.
+    pub(super) fn is_intact(&self) -> bool {
+        let charter = self.depot.ledger.seen(CHARTER, "");
+        charter
+            .is_some_and(|charter| charter.body["id"].as_str() == lock(&self.joining).file.ledger.as_deref())
+    }
+}
+
+impl Daemon {
+    /// Gives a new ledger this folder's records, and takes in those of the ledger.
+    pub(in crate::daemon) fn join(&self) -> Result<()> {
+        let Some(remote) = &self.remote else { return Ok(()) };
+        let unfilled = lock(&remote.joining).unfilled.take();
+        if unfilled.is_some() {
+            tracing::info!("copying this host's keys, secrets, snapshots and templates to the store");
+            self.share_all()?;
+            for record in self.sandboxes.filter(|record| record.epoch.is_some()) {
+                self.sandboxes.update(&record.id, Survive::HostCrash, |record| record.epoch = None)?;
+            }
+            let mut joining = lock(&remote.joining);
+            joining.file.ledger = unfilled;
+            joining.write()?;
+        }
+        // Once one host has loaded its backup, its own records are the truth.
+        let is_loaded = lock(&remote.joining).file.loaded;
+        if remote.cluster.is_some() || !is_loaded {
+            remote.depot.ledger.load()?;
+            self.mirror_all()?;
+            if remote.cluster.is_none() {
+                remote
+                    .depot
+                    .ledger
+                    .all_seen(super::ownership::KIND)
+                    .iter()
+                    .try_for_each(|it| self.take_over(&it.id))?;
+            }
+            let mut joining = lock(&remote.joining);
+            joining.file.loaded = true;
+            joining.write()?;
+        }
+        self.align_tags()
+    }
+}

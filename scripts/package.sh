@@ -1,0 +1,73 @@
+#!/usr/bin/env bash
+# Packs the programs on PATH, and the kernel that they have built, into the folder $1. `./dev package` calls it.
+set -euo pipefail
+umask 022
+
+root=$(dirname "$(dirname "$(realpath "$0")")")
+out=$(realpath -m "$1")
+version=$(sandboxd --version | cut -d ' ' -f 2)
+kernel=$(dirname "$(sandboxd prepare </dev/null | sed -n 1p)")
+tree=$(mktemp -d)
+trap 'rm -rf "$tree"' EXIT
+mkdir -p "$out"
+chmod 755 "$tree"
+cd "$tree"
+
+# put SOURCE DESTINATION
+put() {
+    install -D --mode 644 "$1" "$2"
+}
+
+for program in sandboxd egressd emulated-host; do
+    install -D --strip "$(command -v "$program")" "usr/bin/$program"
+done
+# The folder's name is how sandboxd knows the kernel for its own.
+shipped=usr/lib/sandboxd/kernel/$(basename "$kernel")
+for file in "$kernel"/{vmlinux,config,source.sha256} "$root/crates/guest-kernel/src/build.rs"; do
+    put "$file" "$shipped/$(basename "$file")"
+done
+for file in "$root"/crates/guest-kernel/tuning/*; do
+    put "$file" "$shipped/tuning/$(basename "$file")"
+done
+release=$(sed -n 's|^# Linux/[^ ]* \([^ ]*\) Kernel Configuration$|\1|p' "$kernel/config")
+sed "s/@RELEASE@/$release/" "$root/deploy/package/NOTICE" >"$shipped/NOTICE"
+
+put "$root/deploy/package/sandboxd.service" usr/lib/systemd/system/sandboxd.service
+put "$root/deploy/package/sysusers.conf" usr/lib/sysusers.d/sandboxd.conf
+put "$root/deploy/package/sandboxd.toml" etc/sandboxd/sandboxd.toml
+put <(sandboxd completions bash) usr/share/bash-completion/completions/sandboxd
+put <(sandboxd completions zsh) usr/share/zsh/vendor-completions/_sandboxd
+put <(sandboxd completions fish) usr/share/fish/vendor_completions.d/sandboxd.fish
+mkdir -p usr/share/man/man1
+sandboxd manual-pages usr/share/man/man1
+gzip -9n usr/share/man/man1/*
+put <(echo "For the guest's kernel, see /$shipped/NOTICE." && cat "$root/LICENSE") usr/share/doc/sandboxd/copyright
+cp -r "$root/README.md" "$root/docs" usr/share/doc/sandboxd
+
+tar --create --gzip --sort=name --owner=0 --group=0 --transform "s|^|sandboxd-$version/|" \
+    --file "$out/sandboxd-$version-x86_64.tar.gz" etc usr
+
+size=$(du -sk . | cut -f 1)
+glibc=$(objdump -p usr/bin/* | grep -o 'GLIBC_[0-9.]*' | sort --version-sort | tail -n 1)
+install -D "$root/deploy/package/postinst" DEBIAN/postinst
+echo /etc/sandboxd/sandboxd.toml >DEBIAN/conffiles
+cat >DEBIAN/control <<END
+Package: sandboxd
+Version: $version
+Architecture: amd64
+Maintainer: The sandboxd project
+Section: admin
+Priority: optional
+Installed-Size: $size
+Depends: libc6 (>= ${glibc#GLIBC_}), libgcc-s1
+Recommends: ca-certificates
+Suggests: debian-archive-keyring, e2fsprogs, fakechroot, fakeroot, mmdebstrap, python3-pip
+Description: sandboxes for AI agents' code, each a KVM microVM
+ Runs commands in microVMs that suspend, fork and roll back, behind an egress
+ gateway and E2B's API. The suggested packages build the built-in templates,
+ which can be imported instead.
+END
+dpkg-deb --root-owner-group -Zxz -z1 --build . "$out/sandboxd_${version}_amd64.deb" >/dev/null
+
+sandboxd template export base "$out/base.template"
+printf '%s\n' "$out/sandboxd_${version}_amd64.deb" "$out/sandboxd-$version-x86_64.tar.gz" "$out/base.template"

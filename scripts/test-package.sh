@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# Installs the .deb outside the checkout, and uses it with an empty cache on a host that has no network card.
+set -euo pipefail
+# shellcheck source=scripts/check.sh
+. scripts/check.sh
+
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+./dev package "$work" >/dev/null
+cd "$work"
+mkdir -p root/var/lib/dpkg
+# That root has no libc of its own: the programs use this host's.
+PATH=$PATH:/usr/sbin:/sbin dpkg --root=root --log=/dev/null --force-depends,not-root,script-chrootless \
+    --install sandboxd_*.deb >dpkg.log 2>&1 || { cat dpkg.log && false; }
+tar -xf sandboxd-*.tar.gz
+check the_tarball_has_the_files_of_the_package '' diff -r root/usr sandboxd-*/usr
+check the_package_has_its_pages_its_unit_and_the_kernels_notice 5 \
+    sh -c 'cd root/usr && ls share/man/man1/sandboxd-serve.1.gz share/bash-completion/completions/sandboxd \
+        lib/systemd/system/sandboxd.service lib/sandboxd/kernel/*/NOTICE lib/sandboxd/kernel/*/config | wc -l'
+
+# Runs the installed program with nothing else on its PATH, and notes each program and address that it calls on.
+cat >traced <<END
+#!/bin/sh
+exec strace -D -f --seccomp-bpf -qq -e trace=execve,connect,sendto -e signal=none -A -o "$work/trace" \\
+    env -i PATH="$work/root/usr/bin" SANDBOXD_CACHE_DIR="$work/cache" SANDBOXD_DATA_DIR="\${TMPDIR:-/tmp}/data" \\
+    TMPDIR="\${TMPDIR:-/tmp}" SANDBOXD_EMULATED=1 sandboxd "\$@"
+END
+cat >session <<'END'
+#!/bin/sh -e
+./traced run --accel kvm --memory 128 -- python3 -c 'print(6*7)'
+./traced serve --config root/etc/sandboxd/sandboxd.toml --default-memory 128 --log-level error &
+export PATH="$PWD/root/usr/bin:$PATH" SANDBOXD_DATA_DIR="$TMPDIR/data"
+until test -e "$SANDBOXD_DATA_DIR/url"; do kill -0 $! && sleep 1; done
+sandboxd exec "$(sandboxd create)" -- echo served
+kill $! && wait $!
+END
+chmod +x traced session
+check an_exported_template_is_imported base ./traced template import base.template
+check the_package_runs_a_command_and_serves_with_no_network $'42\nserved' emulated-host --emulated -- ./session
+check it_compiled_nothing_and_ran_no_other_program $'env\nsandboxd' \
+    sh -c "sed -n 's|.*execve(\"\([^\"]*/\)\{0,1\}\([^\"/]*\)\".*|\2|p' trace | sed 's/^exe$/sandboxd/' | sort -u"
+check it_called_no_address 0 grep -c AF_INET trace

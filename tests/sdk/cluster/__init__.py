@@ -1,0 +1,1 @@
+"""Tests of many hosts, and of one host with a store."""

@@ -1,0 +1,53 @@
+"""One host, with a store and no Kubernetes."""
+
+import secrets
+import subprocess
+
+import pytest
+
+from harness.images import busybox_layer, write_layout
+from harness.nodes import LONG, Node
+from harness.server import free_ports, new_key
+
+COUNTER = "mkfifo /in /out; (n=0; while :; do cat /in; n=$((n + 1)); echo $n >/out; done) >/dev/null 2>&1 &"
+COUNT = ": >/in; cat /out"
+
+
+@pytest.mark.timeout(3 * LONG, func_only=True)
+def test_a_new_host_goes_on_from_the_backup_of_one_that_is_gone(store, tmp_path, unique, request):
+    image = write_layout(tmp_path / "layout", [busybox_layer()], {})
+    subprocess.run(["sandboxd", "template", "build", unique, "--image", image], check=True)
+    request.addfinalizer(lambda: subprocess.run(["sandboxd", "template", "rm", unique], check=True))
+    key, shared = new_key(), secrets.token_hex(32)
+
+    def start(name, shared):
+        (tmp_path / name).mkdir()
+        node = Node(name, *free_ports(1), key)
+        request.addfinalizer(node.kill)
+        arguments = ["serve", f"--store=s3://{store.BUCKET}/backup", f"--store-endpoint={store.url}"]
+        variables = {**store.variables, "SANDBOXD_SHARED_KEY": shared, "TMPDIR": str(tmp_path / name)}
+        node.start(arguments, variables, outward=[store.port])
+        return node
+
+    old = start("old", shared)
+    old.await_health()
+    tenant = {"X-API-Key": old.cli("key", "create", "--tenant", "team").stdout.strip()}
+    old.api("POST", "/secrets", tenant, json={"name": "token", "value": "a value to keep"}).raise_for_status()
+    sandbox, removed = (old.cli("create", "--template", unique).stdout.strip() for _ in range(2))
+    assert old.cli("exec", sandbox, "--", "sh", "-c", f"{COUNTER} {COUNT}").stdout == "1\n"
+    snapshot = old.cli("snapshot", sandbox).stdout.strip()
+    assert old.cli("exec", sandbox, "--", "sh", "-c", COUNT).stdout == "2\n"
+    old.cli("suspend", removed)
+    old.cli("rm", removed)
+    old.process.terminate()
+    assert old.process.wait() == 0
+
+    stranger, new = start("stranger", secrets.token_hex(32)), start("new", shared)
+    assert stranger.process.wait() == 125
+    assert "another shared key" in stranger.log.read_text()
+    new.await_health()
+    assert [it["name"] for it in new.api("GET", "/secrets", tenant).json()] == ["token"]
+    assert [it["sandboxID"] for it in new.api("GET", "/v2/sandboxes").json()] == [sandbox]
+    assert new.cli("exec", sandbox, "--", "sh", "-c", COUNT).stdout == "3\n"
+    new.cli("rollback", sandbox, snapshot)
+    assert new.cli("exec", sandbox, "--", "sh", "-c", COUNT).stdout == "2\n"

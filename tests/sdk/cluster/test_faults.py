@@ -1,0 +1,145 @@
+"""Nodes that die, drain or freeze, and services that are down."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness.guest import next_count, output, start_counter
+from harness.nodes import LONG
+from harness.waiting import eventually
+
+pytestmark = pytest.mark.timeout(3 * LONG, func_only=True)
+
+PYTHON = """exec python3 -ISuc '
+import sys
+for count, line in enumerate(sys.stdin, 1):
+    print(count, line, end="")'"""
+
+
+def test_a_dead_nodes_sandboxes_go_on_elsewhere_and_racing_resumes_leave_one_owner(cluster):
+    doomed, *others = cluster.nodes(3)
+    suspended, checkpointed, unstored, killed = (cluster.create_on(doomed) for _ in range(4))
+    pids = [start_counter(suspended, PYTHON), start_counter(checkpointed)]
+    suspended.pause()
+    killed.pause()
+    doomed.post(checkpointed, "checkpoint").raise_for_status()
+    for sandbox in (suspended, checkpointed, killed):
+        doomed.await_stored(sandbox)
+    assert next_count(checkpointed, pids[1]) == 2
+    killed.kill()
+    doomed.kill()
+
+    def resume(node):
+        """Asks without a pause, so that both nodes are at it when the lease expires."""
+        while (reply := node.post(suspended, "connect")).status_code in (502, 503):
+            pass
+        return reply.status_code
+
+    with ThreadPoolExecutor(4) as threads:
+        assert sorted(threads.map(resume, others * 2)) == [200, 200, 200, 201]
+    assert len({node.info(suspended)["node"] for node in others}) == 1
+    assert next_count(others[0].connect(suspended), pids[0]) == 2
+
+    eventually(lambda: others[1].info(checkpointed).get("status") == "running", "it to come back by itself", LONG)
+    assert "its node died" in others[0].info(checkpointed)["mishap"]
+    assert next_count(others[1].connect(checkpointed), pids[1]) == 2
+    assert [others[0].post(it, "connect").status_code for it in (unstored, killed)] == [404, 404]
+    assert sum(node.running() for node in others) == 2
+
+
+def test_a_drain_loses_nothing_and_nor_does_a_stop(cluster):
+    first, second = cluster.nodes(2)
+    sandboxes = running, paused, suspended = [cluster.create_on(first) for _ in range(3)]
+    pids = [start_counter(it) for it in sandboxes]
+    output(running, "echo unsynced > ~/file")
+    first.post(paused, "pause-in-memory").raise_for_status()
+    suspended.pause()
+
+    def places(node):
+        return [(node.info(it)["node"], node.info(it)["status"]) for it in sandboxes]
+
+    second.cli("node", "drain", first.name.upper())
+    # Still through the first node, and with no call to resume it.
+    assert output(running, "cat ~/file") == "unsynced"
+    expected = [(second.name, state) for state in ("running", "paused", "suspended")]
+    eventually(lambda: places(first) == expected, "each to be as it was")
+    assert first.info(first.create())["node"] == second.name
+    assert first.running() == 0
+    assert next_count(running, pids[0]) == 2
+
+    second.cli("node", "open", first.name)
+    eventually(lambda: not any(it["draining"] for it in second.api("GET", "/nodes").json()), "the news")
+    second.process.terminate()
+    assert second.process.wait() == 0
+    assert [next_count(first.connect(it), pid) for it, pid in zip(sandboxes, pids, strict=True)] == [3, 2, 2]
+    assert first.cli("node", "ls").stdout.splitlines()[1].split()[0] == first.name
+    assert len(first.api("GET", "/nodes").json()) == 1
+
+
+def test_a_frozen_node_that_wakes_is_fenced(cluster):
+    frozen, other = cluster.nodes(2)
+    busy, ended = (cluster.create_on(frozen) for _ in range(2))
+    pid = start_counter(busy)
+    frozen.post(busy, "checkpoint").raise_for_status()
+    frozen.post(ended, "checkpoint").raise_for_status()
+    for sandbox in (busy, ended):
+        frozen.await_stored(sandbox)
+    busy.files.write("/tmp/stale", "")
+    frozen.signal_all(signal.SIGSTOP)
+    try:
+        for sandbox in (busy, ended):
+            eventually(lambda it=sandbox: other.info(it).get("node") == other.name, "the other node to take over", LONG)
+        other.connect(ended).kill()
+        assert next_count(other.connect(busy), pid) == 2
+        other.post(busy, "pause").raise_for_status()
+        other.await_stored(busy)
+        stored = cluster.store.layers(cluster.PREFIX)
+        with ThreadPoolExecutor() as threads:
+            # These wait in its socket, and race with its finding out.
+            late = [threads.submit(frozen.post, it, "checkpoint") for it in (busy, ended)]
+            frozen.signal_all(signal.SIGCONT)
+            assert all(it.result().status_code != 500 for it in late)
+    finally:
+        frozen.signal_all(signal.SIGCONT)
+
+    eventually(lambda: frozen.running() == 0 and frozen.info(busy).get("node") == other.name, "its copies to end")
+    assert cluster.store.layers(cluster.PREFIX) == stored
+    assert frozen.info(ended) == other.info(ended) == {}
+    eventually(lambda: len(other.api("GET", "/nodes").json()) == 2, "it to join again")
+    # What the store holds is the new owner's, as its loss shows.
+    other.kill()
+    eventually(lambda: frozen.info(busy).get("node") == frozen.name, "it to take over in its turn", LONG)
+    busy = frozen.connect(busy)
+    assert (next_count(busy, pid), busy.files.exists("/tmp/stale")) == (3, False)
+
+
+@pytest.mark.parametrize("service", ["store", "Kubernetes"])
+def test_with_a_service_down_sandboxes_go_on_and_a_suspend_says_that_it_is_not_stored(cluster, service):
+    owner, other = cluster.nodes(2)
+    running, suspended = (other.connect(cluster.create_on(owner)) for _ in range(2))
+    pids = [start_counter(running), start_counter(suspended)]
+    owner.post(running, "checkpoint").raise_for_status()
+    owner.await_stored(running)
+    if service == "store":
+        cluster.store.server.process.send_signal(signal.SIGSTOP)
+    else:
+        cluster.kubernetes.server.stop()
+    try:
+        assert other.post(suspended, "pause").headers["Sandboxd-Stored"] == "false"
+        assert next_count(other.connect(suspended), pids[1]) == 2
+        assert "suspended on its host, but not yet stored" in other.cli("suspend", suspended.sandbox_id).stderr
+        assert (owner.info(suspended)["stored"], owner.metric("unstored_sandboxes")) == (False, 1)
+        assert output(other.create(), "echo new") == "new"
+        if service == "Kubernetes":
+            assert "Kubernetes" in owner.info(suspended)["storeError"]
+            assert owner.api("POST", f"/nodes/{owner.name}/drain").status_code == 503
+        assert next_count(running, pids[0]) == 2
+    finally:
+        if service == "store":
+            cluster.store.server.process.send_signal(signal.SIGCONT)
+        else:
+            cluster.kubernetes.start_server()
+    other.await_stored(suspended)
+    assert next_count(other.connect(suspended), pids[1]) == 3
+    assert (next_count(running, pids[0]), other.info(running)["node"]) == (3, owner.name)
