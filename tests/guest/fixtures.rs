@@ -95,6 +95,25 @@ pub fn noise(length: usize) -> Vec<u8> {
     bytes
 }
 
+/// Seeded choices.
+pub struct Dice(blake3::OutputReader);
+
+impl Dice {
+    pub fn new(seed: u64) -> Self {
+        Self(blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof())
+    }
+
+    pub fn any(&mut self) -> u32 {
+        let mut bytes = [0; 4];
+        self.0.fill(&mut bytes);
+        u32::from_le_bytes(bytes)
+    }
+
+    pub fn pick<T: Clone>(&mut self, among: &[T]) -> T {
+        among[self.any() as usize % among.len()].clone()
+    }
+}
+
 /// What `cksum` prints for these bytes, in any guest.
 pub fn cksum(bytes: &[u8]) -> String {
     text(&feed(&mut process::Command::new("cksum"), bytes).stdout).trim().to_owned()

@@ -8,5 +8,6 @@ mod embedding;
 mod fixtures;
 mod lifecycle;
 mod machine;
+mod rogue_kernel;
 mod snapshots;
 mod workers;

@@ -1,6 +1,7 @@
 //! What the transport asks of a device model.
 
 use std::io;
+use std::time::Instant;
 
 use event_manager::{EventOps, Events};
 
@@ -24,6 +25,8 @@ pub(crate) struct Identity {
 pub(crate) enum Turn {
     /// Nothing can be done until the driver or the back end signals.
     Idle,
+    /// The device is over its rate, and wants a turn then.
+    Later(Instant),
     /// The turn's budget ran out; the device wants another once the others have had theirs.
     Unfinished,
 }

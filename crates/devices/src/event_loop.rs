@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 use event_manager::{EventManager, EventOps, Events, MutEventSubscriber, SubscriberId, SubscriberOps};
 
@@ -95,11 +96,17 @@ impl EventLoop {
 
     /// Returns whether the waker was woken.
     fn round(&mut self, events: &mut Vec<Events>) -> event_manager::Result<bool> {
-        let busy = self.members.iter().any(|member| member.last_turn == Turn::Unfinished);
-        self.inboxes.run_with_timeout(if busy { 0 } else { -1 })?;
+        let waits = self.members.iter().filter_map(|member| match member.last_turn {
+            Turn::Idle => None,
+            Turn::Later(time) => {
+                Some(time.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000))
+            }
+            Turn::Unfinished => Some(0),
+        });
+        self.inboxes.run_with_timeout(waits.min().map_or(-1, |wait| wait.try_into().unwrap_or(i32::MAX)))?;
         for member in &mut self.members {
             events.append(&mut member.inbox.events());
-            if !events.is_empty() || member.last_turn == Turn::Unfinished {
+            if !events.is_empty() || member.last_turn != Turn::Idle {
                 member.last_turn = member.device.take_turn(events, &mut self.inboxes.event_ops(member.id)?);
                 events.clear();
             }

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use crate::{Access, AuditLog, AuditRecord, Cidr, HostPattern, Policy, Rule, Secret, Settings};
+use crate::{Access, AuditLog, AuditRecord, Cidr, HostPattern, Limits, Policy, Rule, Secret, Settings};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
@@ -84,6 +84,9 @@ pub struct OperatorFlags {
     /// A policy file that must also allow all that a guest does
     #[arg(long, value_name = "FILE")]
     ceiling: Option<PathBuf>,
+    /// The most that each guest may send and receive in a second
+    #[arg(long, default_value_t = 4096, value_name = "MIB", value_parser = clap::value_parser!(u32).range(1..))]
+    network_rate: u32,
 }
 
 impl OperatorFlags {
@@ -93,7 +96,9 @@ impl OperatorFlags {
         observer: impl Fn(&AuditRecord) + Send + Sync + 'static,
         warn: fn(&str),
     ) -> Result<Settings> {
-        let mut settings = self.allow_private.iter().copied().fold(Settings::new(), Settings::allow_private);
+        let limits = Limits { bytes_per_second: u64::from(self.network_rate) << 20, ..Limits::default() };
+        let mut settings =
+            self.allow_private.iter().copied().fold(Settings::new().limits(limits), Settings::allow_private);
         for (name, address) in &self.resolve {
             settings = settings.resolve(name, *address);
         }

@@ -18,6 +18,8 @@ pub struct Limits {
     pub connections_per_second: u64,
     /// TCP payload a second, in both directions together: 4 GiB.
     pub bytes_per_second: u64,
+    /// Frames a second from the guest, whatever they hold: 100,000, with a burst of a second's worth.
+    pub frames_per_second: u64,
     /// Names that are given an address, ever: 16,384. At most 65,535.
     pub names: usize,
     /// Audit records a second, for grants and denials apart: 200, with a burst of a minute's worth.
@@ -30,6 +32,7 @@ impl Default for Limits {
             connections: 512,
             connections_per_second: 2000,
             bytes_per_second: 4 << 30,
+            frames_per_second: 100_000,
             names: 16384,
             audit_records_per_second: 200,
         }

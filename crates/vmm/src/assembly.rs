@@ -92,7 +92,7 @@ fn from_snapshot(
 }
 
 pub(crate) fn assemble(plan: Plan) -> Result<Vm, Error> {
-    let Outline { origin, net, listeners: ports, jail } = plan.outline;
+    let Outline { origin, net, listeners: ports, jail, disk_rate } = plan.outline;
     let mut files = Files(plan.files.into_iter());
     let mut hot = Vec::new();
     let (mut start, contents, disks) = match origin {
@@ -116,8 +116,9 @@ pub(crate) fn assemble(plan: Plan) -> Result<Vm, Error> {
         Start::Saved(state) => state.fittings.clone(),
     };
 
-    let blocks =
-        (0..).zip(disks.backends).map(|(index, disk)| Block::new(disk, &format!("disk{index}")).into());
+    let blocks = (0..)
+        .zip(disks.backends)
+        .map(|(index, disk)| Block::new(disk, &format!("disk{index}")).limited_to(disk_rate).into());
     let mut models: Vec<Device> = blocks.collect();
     match (net, fittings.card) {
         (Some((tap, _)), Some(card)) => {

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::fs::File;
 use std::io;
+use std::num::NonZeroU64;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -27,6 +28,7 @@ pub(crate) struct Outline {
     pub net: Option<(Option<String>, Card)>,
     pub listeners: Vec<u32>,
     pub jail: bool,
+    pub disk_rate: Option<NonZeroU64>,
 }
 
 /// What the guest sees of its network.
@@ -109,7 +111,18 @@ impl Plan {
             }
         });
         files.push(open_kvm()?);
-        Ok(Self { outline: Outline { origin, net, listeners, jail }, initrd: Cow::Borrowed(&[]), files })
+        Ok(Self {
+            outline: Outline { origin, net, listeners, jail, disk_rate: None },
+            initrd: Cow::Borrowed(&[]),
+            files,
+        })
+    }
+
+    /// Slows each disk to this many bytes a second.
+    #[must_use]
+    pub fn disk_rate(mut self, bytes_per_second: Option<NonZeroU64>) -> Self {
+        self.outline.disk_rate = bytes_per_second;
+        self
     }
 
     /// What to send to another process of the same program.

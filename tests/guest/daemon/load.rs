@@ -56,13 +56,7 @@ fn a_large_file_goes_in_and_out_in_flat_memory_and_a_stalled_reader_holds_up_nob
     let server = Server::start(dir.path(), &[]);
     let (id, block, count) = (server.cli(&["create"]), noise(1_000_000), scaled(48, 1000));
     let headers = server.guest_headers(&id);
-    let peak_mib = || {
-        let status = fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();
-        status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse::<u64>().unwrap()
-            >> 10
-    };
-    fs::write(format!("/proc/{}/clear_refs", server.process.id()), "5").unwrap();
-    let before = peak_mib();
+    let before = server.reset_peak_mib();
 
     let (start, end) =
         ("--b\r\nContent-Disposition: form-data; name=\"file\"; filename=\"big\"\r\n\r\n", "\r\n--b--\r\n");
@@ -81,5 +75,5 @@ fn a_large_file_goes_in_and_out_in_flat_memory_and_a_stalled_reader_holds_up_nob
     assert!((0..count).all(|_| download.read_exact(&mut back).is_ok() && back == block));
     assert_eq!(download.read(&mut back).unwrap(), 0);
     assert_eq!(server.sh(&id, "echo quick"), "quick");
-    assert!(peak_mib() < before + 16, "from {before} MiB to {}", peak_mib());
+    assert!(server.peak_mib() < before + 16, "from {before} MiB to {}", server.peak_mib());
 }

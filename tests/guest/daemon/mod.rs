@@ -2,6 +2,9 @@
 
 mod access;
 mod commands;
+mod faults;
+mod hostile;
 mod load;
 mod restarts;
 mod server;
+mod soak;

@@ -1,15 +1,22 @@
 //! A daemon to test, and bare HTTP to speak to it.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 use crate::fixtures::*;
+use crate::workers::children;
+
+/// A shell that counts, in its own memory, how often it was asked.
+const COUNTER: &str =
+    "mkfifo /in /out; (n=0; while :; do cat /in; n=$((n + 1)); echo $n >/out; done) >/dev/null 2>&1 &";
+pub const COUNT: &str = ": >/in; cat /out";
 
 pub struct Server {
     pub process: Child,
@@ -107,12 +114,72 @@ impl Server {
         self.call_as(&self.key, line, body)
     }
 
+    /// Creates a sandbox that has counted to 1.
+    pub fn counting(&self, flags: &[&str]) -> String {
+        let id = self.cli(&[&["create"], flags].concat());
+        assert_eq!(self.sh(&id, &format!("{COUNTER} {COUNT}")), "1");
+        id
+    }
+
+    #[track_caller]
+    pub fn count(&self, id: &str) -> u32 {
+        self.sh(id, COUNT).parse().unwrap()
+    }
+
+    pub fn statuses(&self) -> BTreeMap<String, String> {
+        let all = self.call("GET /v2/sandboxes?state=running,paused,lost", "").1;
+        all.as_array().unwrap().iter().map(|info| (word(&info["sandboxID"]), word(&info["status"]))).collect()
+    }
+
+    /// Empty for one that is gone.
+    pub fn status(&self, id: &str) -> String {
+        self.statuses().remove(id).unwrap_or_default()
+    }
+
+    pub fn proc(&self) -> PathBuf {
+        Path::new("/proc").join(self.process.id().to_string())
+    }
+
+    /// A number from its `/proc/PID/status`, such as `VmRSS`, which is in KiB.
+    pub fn gauge(&self, name: &str) -> u64 {
+        let status = fs::read_to_string(self.proc().join("status")).unwrap();
+        status
+            .split_once(&format!("\n{name}:"))
+            .unwrap()
+            .1
+            .split_whitespace()
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap()
+    }
+
+    /// Has `VmHWM` start again from now, and returns it in MiB.
+    pub fn reset_peak_mib(&self) -> u64 {
+        fs::write(self.proc().join("clear_refs"), "5").unwrap();
+        self.peak_mib()
+    }
+
+    pub fn peak_mib(&self) -> u64 {
+        self.gauge("VmHWM") >> 10
+    }
+
+    /// Oldest first.
+    pub fn workers(&self) -> Vec<PathBuf> {
+        children(&self.proc()).iter().flat_map(|zygote| children(zygote)).collect()
+    }
+
     /// The headers that lead to a sandbox's guest API.
     pub fn guest_headers(&self, id: &str) -> String {
         let token =
             self.call(&format!("GET /sandboxes/{id}"), "").1["envdAccessToken"].as_str().unwrap().to_owned();
         format!("E2b-Sandbox-Id: {id}\r\nX-Access-Token: {token}\r\n")
     }
+}
+
+#[track_caller]
+pub fn word(value: &Value) -> String {
+    value.as_str().unwrap().to_owned()
 }
 
 impl Drop for Server {

@@ -7,6 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from harness import ENVIRONMENTS
+from harness.caches import add_small_base, copy_kernels
 from harness.nodes import Cluster
 from harness.server import Endpoint, free_ports, log_tail
 from harness.services import Kubernetes, Store
@@ -21,11 +22,15 @@ def pytest_runtest_makereport():
 
 
 @pytest.fixture(scope="package", autouse=True)
-def server():
+def server(tmp_path_factory):
     """There is no one server. Until a test selects a node, the SDK is pointed at a closed port of our own."""
     kept = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     for log in ENVIRONMENTS.glob("node-*.log"):
         log.unlink()
+    cache = tmp_path_factory.mktemp("cache")
+    copy_kernels(cache)
+    add_small_base(cache)
+    kept["SANDBOXD_CACHE_DIR"] = str(cache)
     with patch.dict(os.environ, {**kept, **Endpoint(*free_ports(1), "e2b_0").variables()}, clear=True):
         yield
 

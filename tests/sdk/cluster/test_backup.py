@@ -1,11 +1,9 @@
 """One host, with a store and no Kubernetes."""
 
 import secrets
-import subprocess
 
 import pytest
 
-from harness.images import busybox_layer, write_layout
 from harness.nodes import LONG, Node
 from harness.server import free_ports, new_key
 
@@ -14,10 +12,7 @@ COUNT = ": >/in; cat /out"
 
 
 @pytest.mark.timeout(3 * LONG, func_only=True)
-def test_a_new_host_goes_on_from_the_backup_of_one_that_is_gone(store, tmp_path, unique, request):
-    image = write_layout(tmp_path / "layout", [busybox_layer()], {})
-    subprocess.run(["sandboxd", "template", "build", unique, "--image", image], check=True)
-    request.addfinalizer(lambda: subprocess.run(["sandboxd", "template", "rm", unique], check=True))
+def test_a_new_host_goes_on_from_the_backup_of_one_that_is_gone(store, tmp_path, request):
     key, shared = new_key(), secrets.token_hex(32)
 
     def start(name, shared):
@@ -33,7 +28,7 @@ def test_a_new_host_goes_on_from_the_backup_of_one_that_is_gone(store, tmp_path,
     old.await_health()
     tenant = {"X-API-Key": old.cli("key", "create", "--tenant", "team").stdout.strip()}
     old.api("POST", "/secrets", tenant, json={"name": "token", "value": "a value to keep"}).raise_for_status()
-    sandbox, removed = (old.cli("create", "--template", unique).stdout.strip() for _ in range(2))
+    sandbox, removed = (old.cli("create", "-u", "root").stdout.strip() for _ in range(2))
     assert old.cli("exec", sandbox, "--", "sh", "-c", f"{COUNTER} {COUNT}").stdout == "1\n"
     snapshot = old.cli("snapshot", sandbox).stdout.strip()
     assert old.cli("exec", sandbox, "--", "sh", "-c", COUNT).stdout == "2\n"

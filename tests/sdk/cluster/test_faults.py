@@ -119,8 +119,10 @@ def test_with_a_service_down_sandboxes_go_on_and_a_suspend_says_that_it_is_not_s
     owner, other = cluster.nodes(2)
     running, suspended = (other.connect(cluster.create_on(owner)) for _ in range(2))
     pids = [start_counter(running), start_counter(suspended)]
-    owner.post(running, "checkpoint").raise_for_status()
-    owner.await_stored(running)
+    stored = cluster.create_on(owner)
+    for sandbox, route in [(running, "checkpoint"), (stored, "pause")]:
+        owner.post(sandbox, route).raise_for_status()
+        owner.await_stored(sandbox)
     if service == "store":
         cluster.store.server.process.send_signal(signal.SIGSTOP)
     else:
@@ -134,6 +136,9 @@ def test_with_a_service_down_sandboxes_go_on_and_a_suspend_says_that_it_is_not_s
         if service == "Kubernetes":
             assert "Kubernetes" in owner.info(suspended)["storeError"]
             assert owner.api("POST", f"/nodes/{owner.name}/drain").status_code == 503
+            eventually(lambda: "cannot renew its lease" in other.post(stored, "connect").text, "the leases to run out")
+        else:
+            assert other.post(stored, "connect").status_code == 201
         assert next_count(running, pids[0]) == 2
     finally:
         if service == "store":

@@ -5,8 +5,8 @@ import json
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
+from harness.caches import copy_kernels
 from harness.images import LOGIN
 
 NOBODY = 65534
@@ -15,11 +15,7 @@ NOBODY = 65534
 class Cli:
     def __init__(self, home, registry):
         self.home, self.cache = home, home / "cache"
-        prepared = subprocess.run(["sandboxd", "prepare"], capture_output=True, text=True, check=True)
-        kernel = Path(prepared.stdout.splitlines()[0])
-        shutil.copytree(kernel.parent, self.cache / "kernel" / kernel.parent.name)
-        if (emulator := kernel.parents[2] / "emulator").exists():
-            shutil.copytree(emulator, self.cache / "emulator")
+        copy_kernels(self.cache)
         for program in ("sandboxd", "emulated-host"):
             shutil.copy(shutil.which(program), home)
         (home / ".docker").mkdir()

@@ -73,13 +73,17 @@ def push(layout, name, *options):
     return name
 
 
+def busybox_applets():
+    listed = subprocess.run(["busybox", "--list"], capture_output=True, text=True, check=True).stdout.split()
+    return [name for name in listed if name != "busybox"]
+
+
 def busybox_layer():
     """A system with a shell and no bash."""
-    applets = subprocess.run(["busybox", "--list"], capture_output=True, text=True, check=True).stdout.split()
     with open("/bin/busybox", "rb") as program:
         return [
             entry("file", "bin/busybox", program.read()),
-            *(entry("symlink", f"bin/{name}", "busybox") for name in applets if name != "busybox"),
+            *(entry("symlink", f"bin/{name}", "busybox") for name in busybox_applets()),
             entry("file", "etc/passwd", b"root:x:0:0::/root:/bin/sh\ntaken:x:1000:1000::/:/bin/sh\n", mode=0o644),
             entry("file", "etc/group", b"root:x:0:\n", mode=0o644),
             entry("dir", "tmp", mode=0o1777),

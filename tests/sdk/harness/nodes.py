@@ -16,7 +16,7 @@ from harness.server import MEMORY_MIB, Endpoint, free_ports, new_key
 from harness.waiting import eventually
 
 CHART = TESTS.parent.parent / "deploy/chart"
-# For a call that may have to send or fetch the base template under emulation.
+# For a call that may have to start a node or send a disk, under emulation.
 LONG = 600
 
 

@@ -3,6 +3,8 @@
 mod disk;
 
 use std::io;
+use std::num::NonZeroU64;
+use std::time::{Duration, Instant};
 
 use event_manager::EventOps;
 use virtio_bindings::virtio_blk::{
@@ -33,6 +35,8 @@ const DISCARD_ALIGNMENT_SECTORS: u32 = 8;
 /// A turn ends once it has moved this much, counting each request as at least `MIN_REQUEST_COST`.
 const BYTES_PER_TURN: usize = 2 << 20;
 const MIN_REQUEST_COST: usize = 32 << 10;
+/// So much of its rate may be used at once.
+const BURST: Duration = Duration::from_millis(250);
 
 /// The status byte of a request that failed.
 #[derive(Clone, Copy)]
@@ -55,6 +59,8 @@ pub struct Block {
     serial: [u8; SERIAL_LEN],
     /// A driver that cannot ask for a flush may assume that every write is durable.
     write_through: bool,
+    /// Bytes a second, and when all that it has moved will have been earned.
+    rate: Option<(NonZeroU64, Instant)>,
 }
 
 impl Block {
@@ -62,7 +68,13 @@ impl Block {
     pub fn new(disk: Box<dyn Disk>, serial: &str) -> Self {
         let serial = std::array::from_fn(|index| serial.as_bytes().get(index).copied().unwrap_or(0));
         let (sectors, read_only) = (disk.size() / SECTOR, disk.is_read_only());
-        Self { disk, sectors, read_only, serial, write_through: false }
+        Self { disk, sectors, read_only, serial, write_through: false, rate: None }
+    }
+
+    /// Makes the driver wait beyond this many bytes a second, counting each request as at least 32 KiB.
+    #[must_use]
+    pub fn limited_to(self, bytes_per_second: Option<NonZeroU64>) -> Self {
+        Self { rate: bytes_per_second.map(|rate| (rate, Instant::now())), ..self }
     }
 
     /// The byte offset of a range of whole sectors within the disk.
@@ -158,6 +170,9 @@ impl Model for Block {
         let requests = &mut queues[0];
         let mut spent = 0;
         while spent < BYTES_PER_TURN {
+            if let Some((_, even_at)) = self.rate.filter(|(_, even_at)| *even_at > Instant::now() + BURST) {
+                return Ok(Turn::Later(even_at - BURST));
+            }
             let Some(chain) = requests.pop(ram)? else { return Ok(Turn::Idle) };
             let (Some(kind), Some(sector), Some(room)) = (
                 chain.readable.array(0).map(u32::from_le_bytes),
@@ -166,6 +181,11 @@ impl Model for Block {
             ) else {
                 return Err(Fault::Driver("a block request lacks its header or its status"));
             };
+            let cost = (chain.readable.len() + room).clamp(MIN_REQUEST_COST, MAX_REQUEST_BYTES);
+            if let Some((rate, even_at)) = &mut self.rate {
+                *even_at =
+                    Instant::now().max(*even_at) + Duration::from_nanos(cost as u64 * 1_000_000_000 / *rate);
+            }
             spent += match kind {
                 VIRTIO_BLK_T_IN if chain.readable.len() > HEADER_LEN => {
                     return Err(Fault::Driver("a block read names a read-only buffer"));
@@ -176,7 +196,7 @@ impl Model for Block {
                 // These wait for the host's storage, however little they carry.
                 VIRTIO_BLK_T_FLUSH | VIRTIO_BLK_T_DISCARD => BYTES_PER_TURN,
                 VIRTIO_BLK_T_OUT if self.write_through => BYTES_PER_TURN,
-                _ => MIN_REQUEST_COST.max(chain.readable.len() + room),
+                _ => cost,
             };
             let (status, written) = match self.execute(kind, sector, &chain, room) {
                 Ok(written) => (STATUS_OK, written),

@@ -86,3 +86,23 @@ fn a_directory_is_not_a_disk() {
     let directory = tempfile::tempdir().unwrap();
     assert!(FileDisk::new(File::open(directory.path()).unwrap(), true).is_err());
 }
+
+#[test]
+fn a_driver_over_its_rate_waits_and_is_then_served_unasked() {
+    let mut driver =
+        Driver::started(block(&pattern(4096), false).0.limited_to(std::num::NonZeroU64::new(64 << 10)));
+    (0..3).for_each(|_| driver.submit(0, &[&header(VIRTIO_BLK_T_IN, 0)], &[512, 1]));
+    let (start, waker, ram) = (std::time::Instant::now(), driver.event_loop.waker(), driver.ram.clone());
+    let used =
+        move || vm_memory::Bytes::read_obj::<u16>(&ram, vm_memory::GuestAddress(used_ring(0) + 2)).unwrap();
+    std::thread::spawn(move || {
+        while used() < 3 {
+            std::thread::sleep(std::time::Duration::from_millis(5));
+        }
+        waker.wake();
+    });
+    driver.event_loop.run().unwrap();
+    // Each counts as half a second's worth, and a quarter of a second is free.
+    assert!(start.elapsed().as_millis() >= 750);
+    assert_eq!(driver.completed(0).len(), 3);
+}

@@ -87,6 +87,21 @@ impl Driver {
         Self { rings: self.rings.clone(), heap: self.heap, ..clone }
     }
 
+    /// Puts a new device in this one's place, in the same RAM.
+    #[allow(dead_code, reason = "the fuzz targets use it")]
+    pub fn replace_device(&mut self, device: impl Into<Device>) {
+        self.mmio = Mmio::new(device, self.ram.clone()).unwrap();
+        self.event_loop = EventLoop::new(std::slice::from_ref(&self.mmio)).unwrap();
+    }
+
+    /// The start of the chain that the used ring names last, whatever has been done to that ring.
+    #[allow(dead_code, reason = "the fuzz targets use it")]
+    pub fn last_used_buffer(&self, queue: usize, len: u32) -> Option<Vec<u8>> {
+        let index = self.load::<u16>(used_ring(queue) + 2).wrapping_sub(1) % QUEUE_LEN;
+        let head = self.load::<u16>(used_ring(queue) + 4 + 8 * u64::from(index));
+        Some(self.peek(self.rings[queue].writable.get(&head)?.first()?.0, len))
+    }
+
     pub fn get(&self, register: u32) -> u32 {
         let mut data = [0; 4];
         self.mmio.read(register.into(), &mut data);

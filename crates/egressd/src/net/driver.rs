@@ -3,6 +3,7 @@
 use std::net::SocketAddrV4;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
@@ -15,6 +16,7 @@ use super::wire::{ARP, HEADER, IPV4};
 use super::{GUEST_ADDRESS, Stack, Stream, dns};
 use crate::link::Sandbox;
 use crate::policy::{Query, Use};
+use crate::rate::Rate;
 use crate::{AuditKind, flow, lock};
 
 const FRAMES_A_TURN: usize = 32;
@@ -23,8 +25,13 @@ const FRAMES_A_TURN: usize = 32;
 pub async fn drive(stack: Arc<Mutex<Stack>>, sandbox: Arc<Sandbox>) {
     let Some(socket) = lock(&stack).wire.socket.clone() else { return };
     let work = lock(&stack).work.clone();
-    let mut frame = Vec::new();
+    let mut frames = Rate::new(sandbox.gateway.settings().limits.frames_per_second, Duration::from_secs(1));
+    let (mut frame, mut rest) = (Vec::new(), Duration::ZERO);
     'link: loop {
+        if !rest.is_zero() {
+            // The gateway's threads are outside the guest's cgroup, so this is what bounds a flood's cost.
+            tokio::time::sleep(std::mem::take(&mut rest)).await;
+        }
         let (timer, blocked, swamped) = {
             let mut stack = lock(&stack);
             let timer = stack.transmit();
@@ -41,7 +48,10 @@ pub async fn drive(stack: Arc<Mutex<Stack>>, sandbox: Arc<Sandbox>) {
                     frame.reserve_exact(HEADER + usize::from(u16::MAX));
                     match recv(socket.as_fd(), rustix::buffer::spare_capacity(&mut frame), RecvFlags::DONTWAIT) {
                         Ok((0, _)) | Err(Errno::AGAIN) if ready.ready().is_read_closed() => break 'link,
-                        Ok(_) | Err(Errno::INTR) => _ = sort(&stack, &sandbox, &frame),
+                        Ok(_) | Err(Errno::INTR) => {
+                            sort(&stack, &sandbox, &frame);
+                            rest = frames.take(1, Instant::now());
+                        }
                         Err(Errno::AGAIN) => {
                             ready.clear_ready();
                             break;

@@ -204,7 +204,11 @@ impl Policy {
         } else if let Some(rule) = self.deny.iter().find(|rule| rule.denies(query)) {
             Verdict::Denied(rule.clone())
         } else {
-            grant(&self.allow).map_or_else(|| Verdict::Missing(query.missing_rule()), Verdict::Allowed)
+            // As a grant, `public` takes in the private ranges that the operator has opened.
+            let is_void = |rule: &Rule| rule.is_public() && self.deny.contains(rule);
+            grant(&self.allow)
+                .filter(|rule| !is_void(rule))
+                .map_or_else(|| Verdict::Missing(query.missing_rule()), Verdict::Allowed)
         };
         Decision { verdict, by_ceiling: false, warnings: Vec::new() }
     }

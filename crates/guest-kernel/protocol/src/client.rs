@@ -59,7 +59,10 @@ impl From<Reply> for Error {
             Reply::NotFound(why) => Self::NotFound(quote(why)),
             Reply::NotExecutable(why) => Self::NotExecutable(quote(why)),
             Reply::Failed(why) | Reply::Refused { why, .. } => Self::Failed(quote(why)),
-            other => Self::Connection(io::Error::other(format!("it answered {other:?} out of turn"))),
+            other => Self::Connection(io::Error::other(format!(
+                "it answered {} out of turn",
+                quote(format!("{other:?}"))
+            ))),
         }
     }
 }

@@ -79,6 +79,9 @@ pub(super) struct Arguments {
     /// Likewise its disk
     #[arg(long, default_value_t = 10_240, value_name = "MIB")]
     default_disk: u32,
+    /// The most that each sandbox may read and write in a second; 0 for no limit
+    #[arg(long, default_value_t = 1024, value_name = "MIB")]
+    disk_rate: u32,
     /// The most memory that all running sandboxes together may be given [default: no limit]
     #[arg(long, value_name = "MIB")]
     max_memory: Option<u64>,
@@ -174,7 +177,8 @@ pub(super) fn serve(arguments: Arguments) -> Result<u8, Failure> {
     let default_sizes = [arguments.default_cpus, arguments.default_memory, arguments.default_disk];
     let options =
         Options::new().cpus(default_sizes[0]).memory_mib(default_sizes[1]).disk_mib(default_sizes[2]);
-    let options = options.gateway(gateway).isolation(isolation);
+    let mut options = options.gateway(gateway).isolation(isolation);
+    options.disk_rate = std::num::NonZeroU64::new(u64::from(arguments.disk_rate) << 20);
     let settings = daemon::Settings {
         public_by_default: arguments.default_egress == DefaultEgress::Public,
         default_sizes,

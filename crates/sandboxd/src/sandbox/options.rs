@@ -19,6 +19,8 @@ pub struct Options {
     pub(crate) cpus: u32,
     pub(crate) memory_mib: u32,
     pub(crate) disk_mib: u32,
+    /// In bytes a second.
+    pub(crate) disk_rate: Option<std::num::NonZeroU64>,
     pub(crate) hostname: Option<String>,
     pub(crate) cold: bool,
     pub(crate) isolation: Isolation,
@@ -53,6 +55,7 @@ impl Options {
             cpus: 1,
             memory_mib: 512,
             disk_mib: 10 << 10,
+            disk_rate: None,
             hostname: None,
             cold: false,
             isolation,

@@ -85,7 +85,8 @@ impl Sandbox {
         note: Note,
         options: &Options,
     ) -> Result<Self, Error> {
-        let worker = Worker::start(&options.isolation, plan, note.cpus, note.memory_mib)?;
+        let worker =
+            Worker::start(&options.isolation, plan.disk_rate(options.disk_rate), note.cpus, note.memory_mib)?;
         let (hostname, lineage) = (note.hostname.clone().unwrap_or_default(), Lineage::new(contents));
         let lifecycle =
             Lifecycle { lineage, note, options: options.clone(), paused: None, standstill: Duration::ZERO };

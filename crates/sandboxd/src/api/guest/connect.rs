@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::Bytes;
 use futures_util::stream::{self, StreamExt};
 use http_body_util::BodyExt;
 use serde::de::DeserializeOwned;
@@ -15,13 +15,12 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Guest;
 use super::channel::{Channel, Frame};
+use super::envelopes::{Envelopes, wrap};
 use crate::api::exchange::{Json, header, parse, read_body};
 use crate::daemon::{Kind, Refusal, Result, unsupported};
 
 const STREAM: &str = "application/connect+json";
-const ENVELOPE: usize = 5;
 const END_OF_STREAM: u8 = 2;
-const MAX_MESSAGE: usize = 4 << 20;
 const DEFAULT_KEEPALIVE: u32 = 90;
 
 pub(super) struct Call {
@@ -31,7 +30,7 @@ pub(super) struct Call {
     keepalive: Duration,
     streams: bool,
     body: Body,
-    unread: BytesMut,
+    unread: Envelopes,
 }
 
 impl Call {
@@ -55,7 +54,7 @@ impl Call {
             keepalive: Duration::from_secs(keepalive.into()),
             streams: kind.starts_with(STREAM),
             body,
-            unread: BytesMut::new(),
+            unread: Envelopes::default(),
         })
     }
 
@@ -65,25 +64,18 @@ impl Call {
         if !self.streams {
             return parse(&bytes);
         }
-        self.unread = bytes.into();
+        self.unread.push(&bytes);
         self.next_message().await?.ok_or_else(|| Kind::Invalid.because("the request holds no message"))
     }
 
     /// The next of a client's stream.
     pub(super) async fn next_message<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
         loop {
-            if let Some(&[flags, a, b, c, d]) = self.unread.first_chunk() {
-                let length = u32::from_be_bytes([a, b, c, d]) as usize;
-                Kind::Invalid.unless(flags == 0 && length <= MAX_MESSAGE, || {
-                    "a message is compressed, or over 4 MiB".into()
-                })?;
-                if self.unread.len() >= ENVELOPE + length {
-                    self.unread.advance(ENVELOPE);
-                    return parse(&self.unread.split_to(length)).map(Some);
-                }
+            if let Some(message) = self.unread.pop().map_err(|why| Kind::Invalid.because(why))? {
+                return parse(&message).map(Some);
             }
             match self.body.frame().await {
-                Some(Ok(frame)) => self.unread.extend_from_slice(&frame.into_data().unwrap_or_default()),
+                Some(Ok(frame)) => self.unread.push(&frame.into_data().unwrap_or_default()),
                 None if self.unread.is_empty() => return Ok(None),
                 _ => return Err(Kind::Invalid.because("the request ends within a message")),
             }
@@ -140,8 +132,7 @@ impl Call {
 }
 
 fn envelope(flags: u8, message: &Value) -> Vec<u8> {
-    let json = message.to_string();
-    [&[flags][..], &u32::try_from(json.len()).unwrap_or(u32::MAX).to_be_bytes(), json.as_bytes()].concat()
+    wrap(flags, message.to_string().as_bytes())
 }
 
 fn ending(outcome: Result<()>) -> Vec<u8> {

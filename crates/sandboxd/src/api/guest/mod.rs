@@ -2,6 +2,7 @@
 
 mod channel;
 mod connect;
+mod envelopes;
 mod filesystem;
 mod process;
 mod transfer;
