@@ -32,11 +32,19 @@ struct DockerConfig {
 #[derive(Deserialize)]
 struct Login {
     auth: Option<String>,
+    identitytoken: Option<String>,
     #[serde(flatten)]
     plain: Option<Credentials>,
 }
 
+/// The user by which Docker's helpers say that the password is an OAuth refresh token.
+const TOKEN_USER: &str = "<token>";
+
 impl Credentials {
+    pub(crate) fn refresh_token(&self) -> Option<&str> {
+        (self.username == TOKEN_USER).then_some(&self.password)
+    }
+
     pub(crate) fn header(&self) -> String {
         format!("Basic {}", BASE64_STANDARD.encode(format!("{}:{}", self.username, self.password)))
     }
@@ -63,8 +71,12 @@ impl Credentials {
             return ask(helper, server);
         }
         let Some((server, login)) = config.auths.into_iter().find(|(key, _)| fits(key)) else {
-            return Ok(None);
+            // A store may know hosts that the file does not list. One that is missing leaves the pull anonymous.
+            return Ok(config.creds_store.and_then(|helper| ask(&helper, hosts[0]).ok().flatten()));
         };
+        if let Some(password) = login.identitytoken.filter(|token| !token.is_empty()) {
+            return Ok(Some(Self { username: TOKEN_USER.into(), password }));
+        }
         let Some(auth) = login.auth.filter(|auth| !auth.is_empty()) else {
             let helper = config.creds_store.take().filter(|_| login.plain.is_none());
             return helper.map_or(Ok(login.plain), |helper| ask(&helper, &server));
@@ -98,12 +110,14 @@ mod tests {
     fn a_login_is_found_by_its_host_in_each_form_and_for_no_other_host() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let text = "\u{feff}{\"auths\": {\r\n\"https://A.example.com/v1/\": {\"auth\": \"dTpwOnE=\"},
-            \"b.example.com:5000\": {\"username\": \"v\", \"password\": \"w\"}, \"c.example.com\": {}},
+            \"b.example.com:5000\": {\"username\": \"v\", \"password\": \"w\"}, \"c.example.com\": {},
+            \"d.example.com\": {\"auth\": \"dTo=\", \"identitytoken\": \"r\"}},
             \"credsStore\": \"absent\"}";
         std::fs::write(&file, text).unwrap();
         let found = |host| Credentials::look_up(file.path(), [host; 2]).map(|it| it.map(|it| it.password));
         assert_eq!(found("a.example.com").unwrap().unwrap(), "p:q");
         assert_eq!(found("b.example.com:5000").unwrap().unwrap(), "w");
+        assert_eq!(found("d.example.com").unwrap().unwrap(), "r");
         assert_eq!(found("b.example.com").unwrap(), None);
         assert!(found("c.example.com").unwrap_err().to_string().contains("docker-credential-absent"));
     }

@@ -15,7 +15,8 @@ const OPAQUE: &[u8] = b".wh..wh..opq";
 
 pub(crate) fn apply(reader: &mut dyn Read, tree: &mut Tree, disk: &mut Disk<'_>) -> Result<()> {
     tree.begin_layer();
-    each_entry(reader, |entry, records| {
+    // Some tools end a layer with its last file's last byte, and Docker takes that.
+    each_entry(&mut reader.chain(io::repeat(0).take(1024)), |entry, records| {
         let path = records.get(&b"path"[..]).cloned().unwrap_or_else(|| entry.path_bytes().into());
         let names = entry_path(&path)?;
         apply_entry(entry, records, &names, tree, disk).about(crate::quoted(&path))

@@ -78,6 +78,13 @@ pub(crate) fn choose_tagged<T>(
     if tag.is_some() || all.len() > 1 && known.len() > 1 {
         all.retain(|item| names(item).iter().any(|name| is_tagged(name, tag.unwrap_or("latest"))));
     }
+    let is_exact = |name: &String| {
+        let name = name.strip_prefix("docker.io/library/").unwrap_or(name);
+        [Some(name), name.strip_suffix(":latest")].contains(&tag.or(Some("latest")))
+    };
+    if all.iter().any(|item| names(item).iter().any(is_exact)) {
+        all.retain(|item| names(item).iter().any(is_exact));
+    }
     if all.is_empty() {
         known.truncate(20);
         return refuse(format!("it has no tag {:?}, but has {known:?}", tag.unwrap_or("latest")));
@@ -95,7 +102,8 @@ impl Descriptor {
 /// The plainest build for our platform, as a guest may move to an older CPU.
 pub(crate) fn choose_platform(manifests: Vec<Descriptor>) -> Result<Descriptor> {
     let fitting = manifests.into_iter().filter(|entry| entry.platform.iter().all(|it| it.check().is_ok()));
-    let plainest = fitting.min_by_key(|entry| entry.platform.as_ref().and_then(|it| it.variant.clone()));
+    let plainest = fitting
+        .min_by_key(|entry| entry.platform.as_ref().map_or((true, None), |it| (false, it.variant.clone())));
     plainest.map_or_else(|| refuse("it has no build for linux/amd64"), Ok)
 }
 

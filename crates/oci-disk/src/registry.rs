@@ -169,6 +169,10 @@ impl Registry {
             .timeout_connect(Some(SILENCE))
             .timeout_per_read(Some(SILENCE))
             .timeout_per_call(Some(LONGEST_CALL));
+        // It looks at the host alone, which on loopback says nothing.
+        if !on_loopback {
+            config = config.redirect_auth_headers(ureq::config::RedirectAuthHeaders::SameHost);
+        }
         if on_loopback || access.vet.is_some() {
             config = config.proxy(None);
         }
@@ -226,7 +230,7 @@ impl Registry {
             if from > 0 {
                 request = request.header("range", format!("bytes={from}-"));
             }
-            // A redirect does not carry it on.
+            // A redirect to another host does not carry it on.
             self.authorization
                 .borrow()
                 .iter()
@@ -239,8 +243,12 @@ impl Registry {
             }
             response => response?,
         };
-        if response.status() == 401 {
-            let challenge = response.headers().get("www-authenticate").and_then(|value| value.to_str().ok());
+        // Another host that we were sent to must not get to name where the password goes.
+        let is_own = ureq::ResponseExt::get_uri(&response).authority().is_some_and(|asked| asked == host);
+        if response.status() == 401 && is_own {
+            let challenges =
+                response.headers().get_all("www-authenticate").iter().flat_map(|value| value.to_str());
+            let challenge = challenges.max_by_key(|it| it.trim().to_ascii_lowercase().starts_with("bearer"));
             self.authorization.replace(self.log_in(challenge.unwrap_or_default())?);
             response = send()?;
         }
@@ -259,11 +267,21 @@ impl Registry {
         else {
             return Ok(basic);
         };
-        let request =
-            self.agent.get(realm).query("scope", format!("repository:{}:pull", self.reference.repository()));
-        let request =
-            parameter(parameters, "service").into_iter().fold(request, |it, name| it.query("service", name));
-        let response = basic.iter().fold(request, |it, value| it.header("authorization", value)).call()?;
+        let scope = format!("repository:{}:pull", self.reference.repository());
+        let asked = [("scope", &*scope)]
+            .into_iter()
+            .chain(parameter(parameters, "service").map(|it| ("service", it)));
+        let response = match credentials.as_ref().and_then(Credentials::refresh_token) {
+            Some(token) => {
+                let grant =
+                    [("grant_type", "refresh_token"), ("refresh_token", token), ("client_id", "sandboxd")];
+                self.agent.post(realm).send_form(asked.chain(grant))?
+            }
+            None => {
+                let request = self.agent.get(realm).query_pairs(asked);
+                basic.iter().fold(request, |it, value| it.header("authorization", value)).call()?
+            }
+        };
         let bytes =
             read_document(successful(response)?.into_body().into_reader()).map_err(Failure::Passing)?;
         let answer: Value = manifest::parse("the registry's token", &bytes)?;

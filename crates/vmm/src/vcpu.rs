@@ -5,11 +5,15 @@ use kvm_ioctls::{VcpuExit, VcpuFd};
 use crate::bus::Bus;
 use crate::{Exit, kick};
 
+/// At a limit on tasks, KVM refuses before it looks for a kick, so trying for good would hang a pause.
+const MAX_REFUSALS: u32 = 10_000;
+
 /// Runs the guest until it stops the VM, or until a kick (`None`).
 ///
 /// KVM completes a port or memory access only on the next entry. Returning for a kick alone means that
 /// a parked vCPU is never half-way through an instruction.
 pub(crate) fn run(vcpu: &mut VcpuFd, bus: &Bus) -> Option<Exit> {
+    let mut refusals = 0..MAX_REFUSALS;
     loop {
         match vcpu.run() {
             Ok(VcpuExit::MmioRead(address, data)) => bus.read_memory(address, data),
@@ -28,8 +32,8 @@ pub(crate) fn run(vcpu: &mut VcpuFd, bus: &Bus) -> Option<Exit> {
                 return Some(Exit::KvmError(format!("the CPU refused to enter it, with reason {reason:#x}")));
             }
             Ok(other) => return Some(Exit::KvmError(format!("unexpected exit {other:?}"))),
-            // A secondary vCPU has just been started by the first.
-            Err(error) if error.errno() == libc::EAGAIN => {}
+            // A secondary vCPU has just been started by the first, or else KVM cannot start its own task.
+            Err(error) if error.errno() == libc::EAGAIN && refusals.next().is_some() => {}
             Err(error) if error.errno() == libc::EINTR => {
                 kick::collect();
                 return None;

@@ -57,7 +57,10 @@ impl Vm {
     pub fn pause(&self) -> Result<(), Error> {
         let mut paused = lock(&self.paused);
         *paused = true;
-        self.threads.control.pause()
+        self.threads.control.pause()?;
+        // So that its watchdogs do not take the gap for a stall. It fails for a guest without kvmclock.
+        self.parts.vcpus.iter().for_each(|vcpu| _ = lock(vcpu).kvmclock_ctrl());
+        Ok(())
     }
 
     /// Lets a paused VM go on.

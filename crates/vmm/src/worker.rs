@@ -17,7 +17,7 @@ const KVM_REQUESTS: &[u32] = &[
     0x8b, 0x90, // A vCPU's signal mask and CPUID
     0x62, 0x63, 0x7b, 0x7c, // The interrupt controllers' and the clock's state
     0x81, 0x82, 0x83, 0x84, 0x88, 0x89, 0x8e, 0x8f, 0x98, 0x99, // A vCPU's state
-    0x9f, 0xa0, 0xa1, 0xa2, 0xa3, 0xa4, 0xa5, 0xa6, 0xa7,
+    0x9f, 0xa0, 0xa1, 0xa2, 0xa3, 0xa4, 0xa5, 0xa6, 0xa7, 0xad, // Telling a guest that it was paused
 ];
 
 /// The calls of a process that starts, runs and captures one VM from a [`Plan`].
@@ -34,5 +34,6 @@ pub fn allow_list() -> AllowList {
 
 /// Equal on hosts whose CPUs offer a guest the same features.
 pub fn cpu_identity() -> Result<String, Error> {
-    Ok(format!("{:x?}", x86_64::CpuModel::of_host(&ram::kvm_from(plan::open_kvm()?))?.features()))
+    let kvm = ram::kvm_from(plan::open_kvm()?);
+    Ok(format!("{:x?}", (x86_64::CpuModel::of_host(&kvm)?.features(), x86_64::immunities(&kvm)?)))
 }

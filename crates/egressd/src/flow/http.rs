@@ -89,13 +89,15 @@ impl Proxy {
     async fn answer(&self, request: Request<Incoming>) -> Reply {
         let (method, path) = (request.method().to_string(), Path::new(request.uri().path()));
         let mut query = self.query.with(Use::Request { tls: self.tls, method, path: path.clone() });
-        let version = request.version();
+        let (version, is_head) = (request.version(), request.method() == "HEAD");
         let Refusal(status, reason) = match self.forward(&mut query, &path, request).await {
             Ok(reply) => return reply,
             Err(refusal) => refusal,
         };
         self.flow.sandbox.audit(&query, false, &reason);
-        let mut reply = Response::new(Either::Right(Full::from(format!("egressd: {reason}\n"))));
+        // hyper leaves it out only in HTTP/1.
+        let text = if is_head { String::new() } else { format!("egressd: {reason}\n") };
+        let mut reply = Response::new(Either::Right(Full::from(text)));
         *reply.status_mut() = status;
         reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
         if status == StatusCode::BAD_REQUEST && version != Version::HTTP_2 {
@@ -107,6 +109,9 @@ impl Proxy {
     /// Checks that every authority in the request is the one dialled, and returns the `Host` to send.
     fn host(&self, head: &Parts, query: &mut Query) -> Result<HeaderValue, Refusal> {
         let authorities = headers::authorities(head).map_err(malformed)?;
+        if authorities.is_empty() && head.version == Version::HTTP_10 {
+            return query.host().parse().map_err(|_| malformed("its host is invalid"));
+        }
         let first = *authorities.first().ok_or_else(|| malformed("it names no host"))?;
         let Some(name) = &query.name else {
             // A bare address was allowed whatever it serves, but for names that are denied.

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use hyper::body::{Body, Incoming};
-use hyper::client::conn::{http1, http2};
+use hyper::client::conn::{TrySendError, http1, http2};
 use hyper::header::{CONTENT_LENGTH, COOKIE, HOST, HeaderValue, TRANSFER_ENCODING};
 use hyper::rt::Executor;
 use hyper::{Request, Response, Uri, Version};
@@ -23,6 +23,7 @@ use super::{Flow, HANDSHAKE};
 use crate::lock;
 use crate::policy::Query;
 
+const ATTEMPTS: u32 = 3;
 const MAX_IDLE: usize = 8;
 
 pub enum Sender {
@@ -158,8 +159,29 @@ impl Upstream {
     pub async fn send(
         &self,
         sender: Sender,
-        mut request: Request<Incoming>,
+        request: Request<Incoming>,
     ) -> Result<Response<Incoming>, Failure> {
+        let (host, target) = (request.headers().get(HOST).cloned(), request.uri().clone());
+        let (mut attempt, mut left) = (self.send_once(sender, request).await?, ATTEMPTS - 1);
+        loop {
+            let mut error = match attempt {
+                Ok(response) => return Ok(response),
+                Err(error) => error,
+            };
+            // A connection that the server is closing, as after a GOAWAY, hands back what it has not sent.
+            let unsent = error.take_message().filter(|_| left > 0);
+            let mut request = unsent.ok_or_else(|| self.failure(&error.into_error()))?;
+            request.headers_mut().extend(host.clone().map(|host| (HOST, host)));
+            *request.uri_mut() = target.clone();
+            (attempt, left) = (self.send_once(self.sender().await?, request).await?, left - 1);
+        }
+    }
+
+    async fn send_once(
+        &self,
+        sender: Sender,
+        mut request: Request<Incoming>,
+    ) -> Result<Result<Response<Incoming>, TrySendError<Request<Incoming>>>, Failure> {
         match sender {
             Sender::Two(mut sender) => {
                 let host = request.headers_mut().remove(HOST).unwrap_or(HeaderValue::from_static(""));
@@ -168,7 +190,7 @@ impl Upstream {
                     Uri::builder().scheme("https").authority(host.as_bytes()).path_and_query(target).build();
                 *request.uri_mut() = uri.map_err(|error| self.failure(&error))?;
                 *request.version_mut() = Version::HTTP_2;
-                sender.send_request(request).await.map_err(|error| self.failure(&error))
+                Ok(sender.try_send_request(request).await)
             }
             Sender::One(mut sender) => {
                 *request.version_mut() = Version::HTTP_11;
@@ -183,9 +205,9 @@ impl Upstream {
                 {
                     request.headers_mut().insert(COOKIE, joined);
                 }
-                let response = sender.send_request(request).await.map_err(|error| self.failure(&error))?;
+                let response = sender.try_send_request(request).await;
                 let mut pool = lock(&self.pool);
-                if pool.len() < MAX_IDLE {
+                if response.is_ok() && pool.len() < MAX_IDLE {
                     pool.push(sender);
                 }
                 Ok(response)

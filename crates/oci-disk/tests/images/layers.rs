@@ -106,6 +106,13 @@ fn a_hostile_layer_is_refused_with_its_cause() {
 }
 
 #[test]
+fn a_layer_may_end_with_its_last_byte_and_an_index_may_list_an_artifact_first() {
+    let mut made = Made::plain(&[tar(&[(Regular, "a", "text")])[..3 * 512 + 4].into()]);
+    made.index["manifests"][0].as_object_mut().unwrap().remove("platform");
+    assert_eq!(made.disk().unwrap().ask("cat a"), "text");
+}
+
+#[test]
 fn a_part_that_is_not_what_its_digest_says_is_refused() {
     let layers = [tar(&[(Regular, "a", "text")])];
     for name in Made::plain(&layers).blobs.keys() {
@@ -128,8 +135,13 @@ fn a_saved_archive_is_read_by_its_tags_with_linked_layers_and_compressed() {
     let (config, text) =
         (format!("{}.json", &made.config[7..]), str::from_utf8(&made.blobs[&made.config]).unwrap());
     let saved = |tag, layer| json!({ "Config": config, "RepoTags": [tag], "Layers": ["1/layer.tar", layer] });
-    let manifest =
-        json!([saved("example.com/app:v1", "2/layer.tar"), saved("other:v2", "absent")]).to_string();
+    let manifest = json!([
+        saved("example.com/app:v1", "2/layer.tar"),
+        saved("team/app:v3", "absent"),
+        saved("app:v3", "2/layer.tar"),
+        saved("other:v2", "absent")
+    ])
+    .to_string();
     let archive = tar(&[
         (Symlink, "2/layer.tar", "../1/layer.tar"),
         (Regular, "1/layer.tar", &layer),
@@ -142,6 +154,7 @@ fn a_saved_archive_is_read_by_its_tags_with_linked_layers_and_compressed() {
         let open =
             |tag| Disk::of(&format!("docker-archive:{}{tag}", file.path().display()), Access::default());
         assert_eq!(open(":app:v1").unwrap().ask("cat a"), "text");
+        assert_eq!(open(":app:v3").unwrap().ask("cat a"), "text");
         assert!(open(":v2").unwrap_err().contains("lacks \"absent\""));
         assert!(open("").unwrap_err().contains("other:v2"));
     }

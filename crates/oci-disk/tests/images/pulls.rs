@@ -111,3 +111,15 @@ fn a_redirect_is_vetted_like_the_registry() {
     assert!(Disk::of(&image, logged_in("p").vetted(vet)).unwrap_err().contains("not that one"));
     assert!(heads.lock().unwrap().is_empty());
 }
+
+#[test]
+fn a_host_that_a_registry_redirects_to_cannot_ask_for_the_password() {
+    let challenge = |own, _: &str| {
+        (format!("401 \r\nWWW-Authenticate: Bearer realm=\"http://{own}/token\""), Vec::new(), 0)
+    };
+    let (stranger, heads) = listen(challenge);
+    let (registry, _) = listen(move |_, _| (format!("307 \r\nLocation: http://{stranger}/"), Vec::new(), 0));
+    assert!(Disk::of(&format!("{registry}/app:v1"), logged_in("p")).unwrap_err().contains("401"));
+    let heads = heads.lock().unwrap().join("\n");
+    assert!(heads.contains("GET / ") && !heads.contains("Basic"), "{heads}");
+}

@@ -3,7 +3,9 @@
 use std::io;
 
 use devices::GuestRam;
-use kvm_bindings::{CpuId, kvm_dtable, kvm_regs, kvm_segment};
+use kvm_bindings::{
+    CpuId, KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE, kvm_dtable, kvm_enable_cap, kvm_regs, kvm_segment,
+};
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryError};
 
@@ -39,6 +41,9 @@ pub(super) fn write_tables(ram: &GuestRam) -> Result<(), GuestMemoryError> {
 
 /// There is no PIT: the guest has kvmclock and the TSC-deadline timer, so it calibrates nothing.
 pub(super) fn create_blank_vcpus(vm: &VmFd, cpu: &CpuModel, count: u32) -> Result<Vec<VcpuFd>, Error> {
+    // CPUID alone leaves an AMD guest four counters. This fails where KVM has none to give, or is too old.
+    let args = [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0];
+    let _ = vm.enable_cap(&kvm_enable_cap { cap: KVM_CAP_PMU_CAPABILITY, args, ..Default::default() });
     vm.set_tss_address(KVM_TSS).doing("place KVM's task state segment")?;
     vm.create_irq_chip().doing("create the interrupt controller")?;
     let create = |index: u32| {

@@ -20,12 +20,14 @@ const AMX: u32 = 1 << 22 | 1 << 24 | 1 << 25;
 const AMX_FP16: u32 = 1 << 21;
 // Leaf 0xd.
 const AMX_STATE: u32 = 1 << 17 | 1 << 18;
-// Leaf 0x4000_0001. These make KVM fault pages in for writing, which would unshare memory that is only read.
+// Leaf 0x4000_0001. With these, a guest could be waiting for a page at the moment of a snapshot.
 const ASYNC_PAGE_FAULTS: u32 = 1 << 4 | 1 << 10 | 1 << 14;
 // Leaf 0x8000_0001.
 const CMP_LEGACY: u32 = 1 << 1;
 const SVM: u32 = 1 << 2;
 const PERFCTR_CORE: u32 = 1 << 23;
+// Leaf 0x8000_0007. With it Linux prefers the raw TSC to kvmclock, and drifts on a host with another rate.
+const INVARIANT_TSC: u32 = 1 << 8;
 
 /// Turns what KVM supports into the table for vCPU `index` of `count`.
 /// Nested virtualisation and performance counters are hidden, as they only widen what a guest can attack.
@@ -58,6 +60,7 @@ pub(super) fn for_vcpu(supported: &[Leaf], index: u32, count: u32) -> Vec<Leaf> 
                 leaf.ecx = leaf.ecx & !(CMP_LEGACY | SVM | PERFCTR_CORE)
                     | if amd && several { CMP_LEGACY } else { 0 };
             }
+            (0x8000_0007, _) => leaf.edx &= !INVARIANT_TSC,
             (0x8000_0008, _) if amd => leaf.ecx = ids.ilog2() << 12 | (count - 1),
             (0x8000_001d, _) if is_cache(leaf) => leaf.eax = shared_by(leaf, count),
             (0x8000_001e, _) => set(leaf, [index, index, 0, 0]),
@@ -111,6 +114,7 @@ mod tests {
         (0x1f, 0, [0, 0, 0, 0x2a]),
         (0x4000_0001, 0, [0x0100_7efb, 0, 0, 0]),
         (0x8000_0001, 0, [0, 0, 0x121, 0x2c10_0800]),
+        (0x8000_0007, 0, [0, 0, 0, 0x100]),
         (0x8000_0008, 0, [0x392e, 0x0100_d200, 0, 0]),
     ];
 
@@ -190,7 +194,7 @@ mod tests {
     #[test]
     fn nesting_counters_amx_and_async_page_faults_are_hidden() {
         let (intel, amd) = (guest(INTEL, 0, 1), guest(AMD, 0, 1));
-        assert_eq!(intel(1, 0).ecx & (VMX | PDCM), 0);
+        assert_eq!((intel(1, 0).ecx & (VMX | PDCM), intel(0x8000_0007, 0).edx), (0, 0));
         assert_eq!((intel(0xa, 0).eax, intel(7, 0).edx & AMX, intel(0xd, 0).eax), (0, 0, 0x2e7));
         assert_eq!((amd(0x8000_0001, 0).ecx & (SVM | PERFCTR_CORE), amd(0x8000_000a, 0).edx), (0, 0));
         assert_eq!([intel(0x4000_0001, 0).eax, amd(0x4000_0001, 0).eax], [0x0100_3aeb; 2]);

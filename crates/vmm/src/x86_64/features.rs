@@ -9,7 +9,7 @@ use crate::Error;
 use crate::error::Doing;
 
 /// The registers that list features, by leaf, subleaf and number from EAX.
-const FEATURE_WORDS: [(u32, u32, usize); 14] = [
+const FEATURE_WORDS: [(u32, u32, usize); 16] = [
     (1, 0, 2),
     (1, 0, 3),
     (7, 0, 1),
@@ -24,6 +24,8 @@ const FEATURE_WORDS: [(u32, u32, usize); 14] = [
     (0x8000_0001, 0, 3),
     (0x8000_0008, 0, 1),
     (0x8000_0021, 0, 0),
+    (0x8000_0021, 0, 2),
+    (7, 2, 3),
 ];
 
 /// Those that most often set hosts apart, by their word above and their bit.
@@ -41,6 +43,27 @@ const NAMES: [(usize, u32, &str); 12] = [
     (4, 4, "fsrm"),
     (8, 3, "xsaves"),
 ];
+
+/// The MSR that tells a guest which of the CPU's vulnerabilities it need not mitigate.
+pub(super) const ARCH_CAPABILITIES: u32 = 0x10a;
+/// Its bits RSBA and RRSBA, for which it is better to be clear.
+const FLAWS: u64 = 1 << 2 | 1 << 19;
+
+/// This host's value of that MSR.
+pub(crate) fn immunities(kvm: &Kvm) -> Result<u64, Error> {
+    let mut msrs = super::state::batch([(ARCH_CAPABILITIES, 0)].into_iter()).doing("list an MSR")?;
+    kvm.get_msrs(&mut msrs).doing("read the CPU's immunities").map(|_| msrs.as_slice()[0].data)
+}
+
+/// KVM itself takes any value, and the guest would go on without mitigations that this host needs.
+pub(super) fn check_immunities(believed: u64, hosts: u64) -> Result<(), Error> {
+    match (believed ^ FLAWS) & !(hosts ^ FLAWS) {
+        0 => Ok(()),
+        lost => Err(Error::Incompatible(format!(
+            "this host's CPU lacks the immunities {lost:#x} of ARCH_CAPABILITIES"
+        ))),
+    }
+}
 
 /// What KVM supported when the guest booted, from which each vCPU's CPUID follows.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -99,6 +122,14 @@ mod tests {
     fn model(vendor: &[u8; 4], leaf_7_ebx: u32) -> CpuModel {
         let vendor = Leaf { ebx: u32::from_le_bytes(*vendor), ..Leaf::default() };
         CpuModel(vec![vendor, Leaf { function: 7, ebx: leaf_7_ebx, ..Leaf::default() }])
+    }
+
+    #[test]
+    fn a_guest_moves_only_to_a_cpu_that_is_no_more_vulnerable() {
+        let (immune_to_gds, has_rsba) = (1 << 26, 1 << 2);
+        check_immunities(has_rsba, immune_to_gds).unwrap();
+        assert!(check_immunities(immune_to_gds, 0).unwrap_err().to_string().contains("0x4000000"));
+        assert!(check_immunities(0, has_rsba).is_err());
     }
 
     #[test]

@@ -11,7 +11,7 @@ use std::ops::Range;
 
 pub(crate) use boot::{Kernel, cmdline, load, reset_reason};
 pub(crate) use cpu::create_vcpus;
-pub(crate) use features::CpuModel;
+pub(crate) use features::{CpuModel, immunities};
 pub(crate) use state::MachineState;
 
 pub(crate) const SERIAL_PORTS: Range<u16> = 0x3f8..0x400;

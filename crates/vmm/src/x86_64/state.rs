@@ -10,6 +10,7 @@ use kvm_bindings::{
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 
+use super::features::{self, ARCH_CAPABILITIES};
 use super::{CpuModel, cpu};
 use crate::Error;
 use crate::config::VCPUS;
@@ -19,8 +20,11 @@ use crate::state::corrupt;
 const TSC_DEADLINE: u32 = 0x6e0;
 /// KVM's list leaves out the default memory type, which we set as firmware would.
 const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
-/// KVM lists these, though our CPUID offers neither nested virtualisation nor Hyper-V.
-const NOT_OFFERED: [std::ops::RangeInclusive<u32>; 2] = [0x480..=0x492, 0x4000_0000..=0x4000_01ff];
+const TSC: u32 = 0x10;
+/// KVM lists these, though our CPUID offers no performance counters, nested virtualisation or Hyper-V. On Intel it
+/// reports a value for the first that it then refuses to take back.
+const NOT_OFFERED: [std::ops::RangeInclusive<u32>; 3] =
+    [0x345..=0x345, 0x480..=0x492, 0x4000_0000..=0x4000_01ff];
 /// The microcode's revision, which is the host's to say.
 const MICROCODE: u32 = 0x8b;
 
@@ -80,7 +84,13 @@ impl MachineState {
     pub(crate) fn restore(&self, kvm: &Kvm, vm: &VmFd) -> Result<(CpuModel, Vec<VcpuFd>), Error> {
         let count = self.vcpu_count()?;
         self.cpu.check_against(&CpuModel::of_host(kvm)?)?;
+        if let Some(&(_, believed)) = self.vcpus[0].msrs.iter().find(|(index, _)| *index == ARCH_CAPABILITIES)
+        {
+            features::check_immunities(believed, features::immunities(kvm)?)?;
+        }
         let vcpus = cpu::create_blank_vcpus(vm, &self.cpu, count)?;
+        // Before Linux 6.7, KVM ignores a TSC within a second of the last one written, which is a new vCPU's 0.
+        write_msrs(&vcpus[0], &[(TSC, 1 << 62)])?;
         for (vcpu, saved) in vcpus.iter().zip(&self.vcpus) {
             let hosts_khz = vcpu.get_tsc_khz().doing("read the TSC's rate")?;
             if needs_scaling(self.tsc_khz, hosts_khz, || kvm.check_extension(Cap::TscControl))? {
@@ -150,7 +160,7 @@ impl VcpuState {
     }
 }
 
-fn batch(msrs: impl Iterator<Item = (u32, u64)>) -> io::Result<Msrs> {
+pub(super) fn batch(msrs: impl Iterator<Item = (u32, u64)>) -> io::Result<Msrs> {
     let entries = msrs.take(KVM_MAX_MSR_ENTRIES - 1).map(|(index, data)| kvm_msr_entry {
         index,
         data,
