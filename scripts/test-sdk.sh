@@ -6,33 +6,14 @@ NODE_VERSION=22.22.3
 SERVICES=(etcd=3.4.16 kubernetes-client=1.34.3 kubernetes-helm=4.2.0 kubernetes-server=1.34.3 seaweedfs=4.18)
 root=$(dirname "$(dirname "$(realpath "$0")")")
 tests=$root/tests/sdk
-target=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}")
-environments=$target/sdk
-
-# provide NAME PINS COMMAND...: has COMMAND fill the folder NAME, unless it was last filled from the same PINS.
-provide() {
-    local folder=$environments/$1 pins=$2
-    shift 2
-    [[ ! -f $folder/pins || $(<"$folder/pins") != "$pins" ]] || return 0
-    echo "test-sdk: installing $folder" >&2
-    rm -rf "$folder"
-    "$@" "$folder" </dev/null
-    echo "$pins" >"$folder/pins"
-}
+CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}")
+# shellcheck source=scripts/tools.sh
+. "$root/scripts/tools.sh"
 
 install_python() {
     python3 -m venv "$2"
     "$2/bin/pip" install --quiet --disable-pip-version-check --no-deps --requirement "$1"
     "$2/bin/pip" check --quiet
-}
-
-# from_conda_forge PACKAGE... FOLDER
-from_conda_forge() {
-    if ! command -v micromamba >/dev/null; then
-        echo "test-sdk: put micromamba on PATH, to install ${*:1:$#-1}" >&2
-        exit 125
-    fi
-    micromamba create --quiet --yes --prefix "${!#}" --channel conda-forge "${@:1:$#-1}"
 }
 
 install_javascript() {
@@ -49,7 +30,6 @@ provide_python() {
     provide "$1" "$(python3 --version && cat "$2")" install_python "$2"
 }
 
-mkdir -p "$environments"
 provide_python python "$tests/requirements.txt"
 provide_python python-2.21 "$tests/requirements-2.21.txt"
 if ! node_is_recent; then
@@ -68,4 +48,4 @@ for file in "$tests"/javascript/*.mjs "$interpreter"/*.js; do
     node --check "$file"
 done
 cd "$tests"
-PATH=$PATH:$target/release exec "$environments/python/bin/pytest" -v "$@"
+PATH=$PATH:$CARGO_TARGET_DIR/release exec "$environments/python/bin/pytest" -v "$@"

@@ -29,7 +29,7 @@ impl Inputs {
         // A cache of its own keeps the template's snapshots local too.
         std::os::unix::fs::symlink(built.kernel().ancestors().nth(2).unwrap(), dir.path().join("kernel"))
             .unwrap();
-        let template = Cache::new(dir.path()).template(built.disk().to_str().unwrap()).unwrap();
+        let template = Cache::new(dir.path()).template(built.disk().unwrap().to_str().unwrap()).unwrap();
         let copy = |from: &Path, name: &str| {
             fs::copy(from, dir.path().join(name)).map(|_| dir.path().join(name)).unwrap()
         };
@@ -55,12 +55,12 @@ impl Inputs {
     pub fn disk(&self) -> &Path {
         static LOOP: OnceLock<(String, fs::File)> = OnceLock::new();
         if std::env::var_os("SANDBOXD_CLOCK").is_none() || !rustix::process::geteuid().is_root() {
-            return self.template.disk();
+            return self.template.disk().unwrap();
         }
         let (device, _keeps_the_page_cache) = LOOP.get_or_init(|| {
             let made = std::process::Command::new("/sbin/losetup")
                 .args(["-rf", "--show"])
-                .arg(self.template.disk())
+                .arg(self.template.disk().unwrap())
                 .output()
                 .unwrap();
             let device = String::from_utf8_lossy(&made.stdout).trim().to_owned();

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use benchmarks::{Sample, Suite};
-use egressd::{Access, Authority, Gateway, Link, Names, Policy, Secret, Settings};
+use egressd::{Access, Authority, Gateway, Link, Policy, Saved, Secret, Settings};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::egress_servers::{NAME, Nginx, Origin, read_message, write_message};
@@ -79,7 +79,7 @@ impl Rig {
         let access = Access::new(Policy::default().allow(rule.parse().unwrap()))
             .secret(secret.with_placeholder(PLACEHOLDER).unwrap());
         let (_context, (ours, theirs)) = (self.runtime.enter(), egressd::socket_pair().unwrap());
-        (self.gateway.attach("bench", ours, access, Names::default()).unwrap(), Guest::new(theirs))
+        (self.gateway.attach("bench", ours, access, Saved::default()).unwrap(), Guest::new(theirs))
     }
 
     fn thread(&self) -> PathBuf {

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 
 use arbitrary::Arbitrary;
 use egressd::{
-    Access, Authority, GATEWAY_ADDRESS, GUEST_ADDRESS, Gateway, Link, Names, Policy, Secret, Settings,
+    Access, Authority, GATEWAY_ADDRESS, GUEST_ADDRESS, Gateway, Link, Policy, Saved, Secret, Settings,
 };
 use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Runtime};
@@ -92,9 +92,9 @@ impl Guest {
         let policy = rules.iter().fold(Policy::default(), |policy, rule| policy.allow(rule.parse().unwrap()));
         let access = Access::new(policy)
             .secret(Secret::new("KEY", "the-secret", [NAMES[0].parse().unwrap()]).unwrap());
-        let names = Names::try_from(NAMES.map(String::from).to_vec()).unwrap();
+        let saved: Saved = serde_json::from_value(serde_json::json!({ "names": NAMES })).unwrap();
         let (socket, link) =
-            (UnixDatagram::from(theirs), gateway.attach("fuzzed", ours, access, names).unwrap());
+            (UnixDatagram::from(theirs), gateway.attach("fuzzed", ours, access, saved).unwrap());
         socket.set_nonblocking(true).unwrap();
         Self { socket, link, connections: Default::default() }
     }
@@ -204,7 +204,7 @@ fn play<'a>(steps: impl Iterator<Item = Step<'a>>) {
         for step in steps {
             guest.take(step).await;
         }
-        assert_eq!(Vec::<String>::from(guest.link.names()), NAMES);
+        assert_eq!(serde_json::json!(guest.link.save())["names"], serde_json::json!(NAMES));
     });
 }
 

@@ -38,7 +38,7 @@ fn a_file_keeps_its_checksum_through_block_devices() {
 
 #[test]
 fn writes_to_the_root_disk_are_kept_but_never_reach_the_template() {
-    let modified = || fs::metadata(BASE.disk()).unwrap().modified().unwrap();
+    let modified = || fs::metadata(BASE.disk().unwrap()).unwrap().modified().unwrap();
     let before = modified();
     let script = "test ! -e /mark; echo kept >/mark; sync; echo 3 >/proc/sys/vm/drop_caches; cat /mark";
     for _ in 0..2 {

@@ -17,7 +17,7 @@ fn the_example_service_runs_a_command_with_no_exec_and_no_fork() {
     let trace = tempfile::NamedTempFile::new().unwrap();
     let mut strace = Command::new("strace");
     strace.args(["-f", "--seccomp-bpf", "-e", "trace=%process", "-o"]).arg(trace.path());
-    strace.arg(program("embed").get_program()).args([BASE.kernel(), BASE.disk()]).arg("127.0.0.1:0");
+    strace.arg(program("embed").get_program()).args([BASE.kernel(), BASE.disk().unwrap()]).arg("127.0.0.1:0");
     let mut service = strace.stdout(Stdio::piped()).spawn().unwrap();
     let mut client =
         TcpStream::connect(next_line(&mut BufReader::new(service.stdout.take().unwrap()))).unwrap();
@@ -91,4 +91,26 @@ fn every_thread_of_a_vm_is_jailed_and_its_memory_is_kept_from_forks() {
             .find(|l| l.starts_with("VmFlags"));
         assert!(flags.is_some_and(|flags| flags.contains(" dc") && flags.contains(" dd")), "{flags:?}");
     });
+}
+
+#[test]
+fn a_command_takes_a_new_size_and_a_signal_and_a_vm_can_go_unjailed() {
+    use sandboxd::{Event, WindowSize};
+    let (sandbox, size) = (sandbox(&small()), |rows| WindowSize { rows, columns: 80 });
+    let script = "trap 'stty size; exit 7' USR1; echo ready; while :; do sleep 1 || :; done";
+    let mut process = sandbox.spawn(shell(script).terminal(size(24))).unwrap();
+    let (pid, mut said) = (process.pid(), text(&[]));
+    let status = loop {
+        match process.next_event().unwrap() {
+            Event::Exit(status) => break status,
+            Event::Stdout(bytes) if said.is_empty() => {
+                said = text(&bytes);
+                sandbox.resize(pid, size(51)).and_then(|()| sandbox.signal(pid, 10)).unwrap();
+            }
+            Event::Stdout(bytes) => said += &text(&bytes),
+            _ => {}
+        }
+    };
+    assert!(status.code() == 7 && said.contains("51 80"), "{status:?} {said}");
+    assert_eq!(run(&boot(config().jail(false)), shell("echo free")), "free");
 }

@@ -55,7 +55,7 @@ pub fn diskless() -> Config {
 }
 
 pub fn config() -> Config {
-    diskless().disk(Disk::copy_on_write(BASE.disk(), std::env::temp_dir()))
+    diskless().disk(Disk::copy_on_write(BASE.disk().unwrap(), std::env::temp_dir()))
 }
 
 pub fn boot(config: Config) -> Vm {

@@ -101,7 +101,7 @@ fn assault(device: u32, dice: &mut Dice) -> Vec<[u32; 2]> {
 fn junk_in_every_register_and_ring_ends_only_its_own_vm() {
     let (dir, neighbour) = (tempfile::tempdir().unwrap(), sandbox(&small()));
     sh(&neighbour, "echo unharmed >/dev/shm/note");
-    let (image, mut finished) = (noise(1 << 20), 0);
+    let (image, mut finished, mut stopped) = (noise(1 << 20), 0, 0);
     std::fs::write(dir.path().join("disk"), &image).unwrap();
     for seed in 0..scaled(8, 100) {
         let mut dice = Dice::new(seed);
@@ -116,9 +116,11 @@ fn junk_in_every_register_and_ring_ends_only_its_own_vm() {
         // A device may be made to overwrite the loop itself.
         let exit = vm.wait_timeout(PATIENCE / 20);
         assert!(!matches!(exit, Some(Exit::VmmError(_))), "seed {seed}: {exit:?}");
+        stopped += vm.device_faults().len();
         finished += u64::from(exit == Some(Exit::Reboot));
     }
     assert!(finished * 2 > scaled(8, 100), "only {finished} played all their writes");
+    assert!(stopped > 0, "no device ever read the junk");
     assert!(std::fs::read(dir.path().join("disk")).unwrap() == image);
     assert_eq!(sh(&neighbour, "cat /dev/shm/note"), "unharmed");
 }

@@ -52,6 +52,13 @@ def test_a_websocket_carries_messages_both_ways(server, host):
             assert websocket.recv(PATIENCE) == message
 
 
+def test_a_server_gets_its_own_access_token_and_never_the_sandboxs(server, sandbox, host):
+    ours = server.api("GET", f"/sandboxes/{sandbox.sandbox_id}").json()["envdAccessToken"]
+    for token, is_passed_on in [("the-apps-own", True), (ours, False)]:
+        reply = server.request("GET", "/", headers={"Host": host, "X-Access-Token": token})
+        assert (reply.status_code, token in reply.text) == (200, is_passed_on)
+
+
 def test_a_closed_port_says_so(server, sandbox):
     reply = server.request("GET", "/", headers={"Host": sandbox.get_host(8001)})
     assert reply.status_code == 502

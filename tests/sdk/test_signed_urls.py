@@ -24,6 +24,11 @@ def test_a_download_may_ask_for_a_range(server, sandbox, path):
     assert (reply.status_code, reply.text, reply.headers["Content-Range"]) == (206, "ell", "bytes 1-3/5")
 
 
+def test_a_download_tells_its_size_to_a_head(server, sandbox, path):
+    assert server.request("HEAD", sandbox.download_url(path)).headers["Content-Length"] == "5"
+    assert server.request("HEAD", sandbox.upload_url(path)).status_code == 401
+
+
 def test_a_download_of_a_missing_file_is_not_found(server, sandbox, folder):
     assert server.request("GET", sandbox.download_url(f"{folder}/missing")).status_code == 404
 

@@ -10,7 +10,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use object_store::aws::AmazonS3Builder;
 use object_store::buffered::BufWriter;
 use object_store::path::Path;
-use object_store::{ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{ClientOptions, ObjectStore, ObjectStoreExt, PutMode, RetryConfig};
 use parcel::{Label, Parcel};
 use tokio::io::AsyncWriteExt;
 use tokio::runtime::Handle;
@@ -19,6 +19,7 @@ use crate::error::explain;
 use crate::{Error, Result};
 
 const LAYERS: &str = "layers";
+const LEDGER: &str = "ledger";
 /// S3 takes 10,000 parts, so a layer may pack to 156 GiB.
 const PART: usize = 16 << 20;
 const SILENCE: Duration = Duration::from_secs(120);
@@ -89,12 +90,31 @@ impl Bucket {
         self.runtime.block_on(self.names(LAYERS))
     }
 
+    /// Notes which ledger names this prefix's layers, unless one is noted already. Returns whether that is this one.
+    pub(crate) fn belongs_to(&self, ledger: &str) -> Result<bool> {
+        let path = self.prefix.clone().join(LEDGER);
+        self.runtime.block_on(async {
+            if let Some(found) = if_present(self.store.get(&path).await)? {
+                return Ok(found.bytes().await? == ledger);
+            }
+            Ok(self
+                .store
+                .put_opts(&path, ledger.to_owned().into(), PutMode::Create.into())
+                .await
+                .map(|_| true)?)
+        })
+    }
+
+    pub(crate) fn has(&self, label: &Label) -> Result<bool> {
+        Ok(if_present(self.runtime.block_on(self.store.head(&self.path(LAYERS, &label.hash))))?.is_some())
+    }
+
     /// Returns whether it had to be sent.
     pub(crate) fn send(&self, parcel: &Parcel) -> Result<bool> {
-        let path = self.path(LAYERS, &parcel.label.hash);
-        if if_present(self.runtime.block_on(self.store.head(&path)))?.is_some() {
+        if self.has(&parcel.label)? {
             return Ok(false);
         }
+        let path = self.path(LAYERS, &parcel.label.hash);
         let writer = BufWriter::with_capacity(Arc::clone(&self.store), path, PART).with_max_concurrency(2);
         let mut upload = Upload { writer, runtime: &self.runtime };
         let sent = match parcel.pack(&mut upload) {

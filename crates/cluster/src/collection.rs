@@ -16,8 +16,6 @@ const BATCH: usize = 2000;
 const WINDOW: Duration = Duration::from_secs(300);
 /// After this the list of one that has died counts no more. The rest is room for clocks that differ.
 const LIST_SECONDS: u64 = 1800;
-/// After this an upload that no node owns is taken to have been abandoned.
-const UPLOAD_SECONDS: u64 = 24 * 3600;
 
 fn doomed(list: &Entry) -> impl Iterator<Item = &str> {
     let hashes = list.body.as_array().filter(|_| now() < list.written + LIST_SECONDS);
@@ -34,8 +32,16 @@ impl Depot {
         Ok(())
     }
 
-    /// Returns how many layers it removed.
-    pub fn collect(&self) -> Result<usize> {
+    /// Fails unless the bucket's layers are those of the ledger with this id. The first to ask gets them.
+    pub fn check_bucket(&self, ledger: &str) -> Result<()> {
+        let foreign = "the store holds the layers of another cluster or of an earlier one, so none is collected; if \
+                       those are no longer wanted, remove the object `ledger` under its prefix";
+        self.bucket.belongs_to(ledger)?.then_some(()).ok_or_else(|| Error::Invalid(foreign.into()))
+    }
+
+    /// Returns how many layers it removed. `ledger` is as for [`check_bucket`](Self::check_bucket).
+    pub fn collect(&self, ledger: &str) -> Result<usize> {
+        self.check_bucket(ledger)?;
         let (layers, named) = (self.bucket.layers()?, self.named()?);
         let unnamed = Vec::from_iter(layers.into_iter().filter(|hash| !named.contains(hash)));
         unnamed.chunks(BATCH).map(|batch| self.sweep(batch)).sum()
@@ -63,7 +69,7 @@ impl Depot {
     fn named(&self) -> Result<HashSet<String>> {
         let mut named = HashSet::new();
         for mut entry in self.ledger.list()? {
-            if entry.owner.is_none() && !entry.pending.is_empty() && now() > entry.written + UPLOAD_SECONDS {
+            if entry.owner.is_none() && !entry.pending.is_empty() && entry.is_abandoned() {
                 // This makes the last write of its publisher fail, should that still come.
                 entry.pending.clear();
                 if entry.body.is_null() { self.ledger.remove(&entry) } else { self.ledger.put(&mut entry) }?;
@@ -108,12 +114,18 @@ mod tests {
             let mut stale = first.clone();
             depot.publish(&mut first, &parcels(&["base", "new"]), |_| ()).unwrap();
             assert!(matches!(depot.publish(&mut stale, &parcels(&["late"]), |_| ()), Err(Error::Conflict)));
-            assert_eq!((depot.sent.load(Ordering::Relaxed), depot.collect().unwrap()), (4, 1));
+            assert_eq!((depot.sent.load(Ordering::Relaxed), depot.collect("ours").unwrap()), (4, 1));
             depot.ledger.remove(&second).unwrap();
-            assert_eq!(depot.collect().unwrap(), 1);
-            let mut left = Vec::from_iter(first.files.into_iter().map(|label| label.hash));
+            assert!(matches!(depot.collect("another"), Err(Error::Invalid(_))));
+            assert_eq!(depot.collect("ours").unwrap(), 1);
+            let mut left = Vec::from_iter(first.files.iter().map(|label| label.hash.clone()));
             left.sort();
             assert_eq!(depot.bucket.layers().unwrap(), left);
+
+            depot.bucket.runtime.block_on(depot.bucket.remove_layers(&left)).unwrap();
+            assert!(!depot.has(&first.files).unwrap());
+            depot.publish(&mut first, &parcels(&["base", "new"]), |_| ()).unwrap();
+            assert!(depot.has(&first.files).unwrap());
         });
     }
 

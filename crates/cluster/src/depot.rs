@@ -44,15 +44,16 @@ impl Depot {
         parcels: &[Parcel],
         finish: impl FnOnce(&mut Entry),
     ) -> Result<Mark> {
-        let is_new = |parcel: &&Parcel| entry.files.iter().all(|held| held.hash != parcel.label.hash);
-        let new = Vec::from_iter(parcels.iter().filter(is_new));
+        let is_new = |hash: &String| entry.files.iter().all(|held| held.hash != *hash);
+        let new = Vec::from_iter(parcels.iter().map(|parcel| parcel.label.hash.clone()).filter(is_new));
         if !new.is_empty() {
             // A collection writes its list and then reads ours, so one of the two sees the other.
-            entry.pending = new.iter().map(|parcel| parcel.label.hash.clone()).collect();
+            entry.pending = new;
             self.ledger.put(entry)?;
             self.check_not_doomed(&entry.pending)?;
         }
-        for parcel in new {
+        // Also the others, in case the bucket has lost them.
+        for parcel in parcels {
             let stripe = parcel.label.hash.bytes().map(usize::from).sum::<usize>() % self.turns.len();
             let _turn = lock(&self.turns[stripe]);
             self.sent.fetch_add(self.bucket.send(parcel)?.into(), Ordering::Relaxed);
@@ -61,6 +62,11 @@ impl Depot {
             (parcels.iter().map(|parcel| parcel.label.clone()).collect(), Vec::new());
         finish(entry);
         self.ledger.put(entry)
+    }
+
+    /// Whether the bucket still has all of these.
+    pub fn has(&self, files: &[Label]) -> Result<bool> {
+        files.iter().try_fold(true, |all, label| Ok(all && self.bucket.has(label)?))
     }
 
     /// Makes the folder `dir` of these files, each verified, and fetches only those that this host lacks.

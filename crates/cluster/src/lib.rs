@@ -23,6 +23,7 @@ mod ledger;
 mod members;
 mod mesh;
 mod placement;
+mod splice;
 
 pub use bucket::Bucket;
 pub use depot::Depot;
@@ -32,8 +33,9 @@ pub use kubernetes::Kubernetes;
 pub use leases::Membership;
 pub use ledger::{Entry, Ledger, Mark, Owner};
 pub use members::{Announcement, Members, NODE_ID_LENGTH, Node};
-pub use mesh::{Mesh, Undelivered, join_upgrades};
+pub use mesh::{Mesh, Undelivered};
 pub use placement::Wish;
+pub use splice::{join_upgrades, splice};
 
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)

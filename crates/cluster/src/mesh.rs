@@ -7,10 +7,8 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::header::CONNECTION;
-use axum::http::{StatusCode, Uri, Version};
+use axum::http::{Uri, Version};
 use axum::response::Response;
-use hyper::upgrade::OnUpgrade;
 use hyper_rustls::{HttpsConnector, MaybeHttpsStream};
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -20,7 +18,7 @@ use tower::util::BoxCloneSyncService;
 use tower::{BoxError, ServiceExt};
 
 use crate::error::explain;
-use crate::{Error, Members, Result, SharedKey};
+use crate::{Error, Members, Result, SharedKey, join_upgrades};
 
 /// A node's certificate names it, so one that has taken over another's address is not mistaken for it.
 const DOMAIN: &str = ".node";
@@ -103,21 +101,6 @@ impl Mesh {
         join_upgrades(clients_side, &mut response);
         Ok(response.map(Body::new))
     }
-}
-
-/// Readies a server's answer to be passed on to a client, and joins the two if it is an upgrade.
-pub fn join_upgrades<B>(clients_side: OnUpgrade, response: &mut Response<B>) {
-    if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-        // It is about the server's connection, and the client's can serve again.
-        response.headers_mut().remove(CONNECTION);
-        return;
-    }
-    let servers_side = hyper::upgrade::on(response);
-    tokio::spawn(async move {
-        if let (Ok(client), Ok(server)) = tokio::join!(clients_side, servers_side) {
-            let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await;
-        }
-    });
 }
 
 #[cfg(test)]

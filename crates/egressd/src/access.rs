@@ -23,7 +23,7 @@ pub struct Access {
     /// Values that replace placeholders.
     pub secrets: Vec<Secret>,
     /// Headers that are set whatever the guest sends.
-    pub header_rules: Vec<HeaderRule>,
+    header_rules: Vec<HeaderRule>,
 }
 
 impl Access {
@@ -161,11 +161,6 @@ impl Secret {
     /// The name that the audit log knows it by.
     pub fn name(&self) -> &str {
         &self.name
-    }
-
-    /// The hosts that may receive it.
-    pub fn hosts(&self) -> &[HostPattern] {
-        &self.hosts
     }
 
     /// What the guest gets instead of the value.

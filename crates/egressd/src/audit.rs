@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::time::SystemTime;
 
 use serde::Serialize;
 
@@ -34,8 +35,9 @@ pub enum AuditKind {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct AuditRecord {
-    /// In UTC, as RFC 3339.
-    pub time: String,
+    /// Written as RFC 3339, in UTC.
+    #[serde(serialize_with = "as_text")]
+    pub time: SystemTime,
     /// The id that the link was attached with.
     pub sandbox: String,
     /// What was decided on.
@@ -66,6 +68,12 @@ pub struct AuditRecord {
     pub omitted: Option<u64>,
 }
 
+fn as_text<S: serde::Serializer>(time: &SystemTime, out: S) -> Result<S::Ok, S::Error> {
+    let time = time::OffsetDateTime::from(*time);
+    let (hour, minute, second, milli) = time.to_hms_milli();
+    out.collect_str(&format_args!("{}T{hour:02}:{minute:02}:{second:02}.{milli:03}Z", time.date()))
+}
+
 impl AuditRecord {
     pub(crate) fn new(sandbox: &str, query: &Query, allowed: bool, reason: &str) -> Self {
         let cut = |text: &str| text[..text.floor_char_boundary(MAX_FIELD)].to_owned();
@@ -76,10 +84,8 @@ impl AuditRecord {
                 (AuditKind::Request, Some(cut(method)), Some(cut(path.as_str())))
             }
         };
-        let now = time::OffsetDateTime::now_utc();
-        let (hour, minute, second, milli) = now.to_hms_milli();
         Self {
-            time: format!("{}T{hour:02}:{minute:02}:{second:02}.{milli:03}Z", now.date()),
+            time: SystemTime::now(),
             sandbox: sandbox.to_owned(),
             kind,
             allowed,

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 pub enum Error {
     /// Something that the caller wrote cannot be used.
     #[error("invalid {what}: {advice}")]
+    #[non_exhaustive]
     Invalid {
         /// The kind of thing, and its text or name.
         what: String,
@@ -15,6 +16,7 @@ pub enum Error {
     },
     /// A file could not be read or written.
     #[error("cannot use {}; check its folder and permissions", path.display())]
+    #[non_exhaustive]
     File {
         /// The file.
         path: PathBuf,

@@ -7,7 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use crate::{Access, AuditLog, AuditRecord, Cidr, HostPattern, Limits, Policy, Rule, Secret, Settings};
+use crate::audit::AuditLog;
+use crate::{Access, AuditRecord, Cidr, HostPattern, Limits, Policy, Rule, Secret, Settings};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 

@@ -16,7 +16,7 @@ use tokio::sync::OnceCell;
 use crate::authority::failed;
 use crate::policy::{Path, Query, Use, normal_name};
 use crate::settings::is_local;
-use crate::{Access, Authority, Error, Link, Names, Settings, lock};
+use crate::{Access, Authority, Error, Link, Saved, Settings, lock};
 
 const MAX_LEAVES: usize = 1024;
 const LEAF_REUSE: Duration = Duration::from_secs(24 * 3600);
@@ -59,9 +59,10 @@ impl Gateway {
     }
 
     /// Serves one guest on a connected frame socket, until the link is dropped. Call it within a tokio
-    /// runtime that has I/O and time enabled. `names` is the default, or what a restored guest had.
-    pub fn attach(&self, id: &str, socket: OwnedFd, access: Access, names: Names) -> io::Result<Link> {
-        Link::start(self.clone(), id, socket, access, names)
+    /// runtime that has I/O and time enabled. `saved` is the default, or what [`Link::save`] gave for a guest that
+    /// is now restored. Its old connections are then reset, even those on which it only waits.
+    pub fn attach(&self, id: &str, socket: OwnedFd, access: Access, saved: Saved) -> io::Result<Link> {
+        Link::start(self.clone(), id, socket, access, saved)
     }
 
     /// The addresses that the operator's settings let the host itself dial for a tenant. It blocks.

@@ -5,7 +5,7 @@
 //! the guest never holds into requests.
 //!
 //! ```
-//! use egressd::{Access, Authority, Gateway, Names, Policy, Secret, Settings};
+//! use egressd::{Access, Authority, Gateway, Policy, Saved, Secret, Settings};
 //!
 //! # #[tokio::main(flavor = "current_thread")]
 //! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -17,7 +17,7 @@
 //!
 //! let gateway = Gateway::new(Authority::generate()?, Settings::default())?;
 //! let (ours, _for_the_vm) = egressd::socket_pair()?;
-//! let link = gateway.attach("first", ours, Access::new(policy).secret(secret), Names::default())?;
+//! let link = gateway.attach("first", ours, Access::new(policy).secret(secret), Saved::default())?;
 //! link.update(Access::default());
 //! # Ok(())
 //! # }
@@ -36,16 +36,18 @@ mod link;
 mod net;
 mod policy;
 mod rate;
+mod saved;
 mod settings;
 
 pub use access::{Access, HeaderRule, Secret, ValuePart};
-pub use audit::{AuditKind, AuditLog, AuditRecord};
+pub use audit::{AuditKind, AuditRecord};
 pub use authority::Authority;
 pub use error::Error;
 pub use gateway::Gateway;
 pub use link::Link;
-pub use net::{Connections, GATEWAY_ADDRESS, GUEST_ADDRESS, MTU, Names, PREFIX, socket_pair};
+pub use net::{GATEWAY_ADDRESS, GUEST_ADDRESS, MTU, PREFIX, socket_pair};
 pub use policy::{Cidr, Decision, HostPattern, Policy, Rule};
+pub use saved::Saved;
 pub use settings::{Limits, Settings};
 
 /// A panic elsewhere must not take a sandbox's network with it.

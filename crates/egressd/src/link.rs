@@ -7,10 +7,10 @@ use std::{fmt, io};
 
 use tokio::sync::{Semaphore, watch};
 
-use crate::net::{self, Stack};
+use crate::net::{self, Names, Stack};
 use crate::policy::Query;
 use crate::rate::Rate;
-use crate::{Access, AuditRecord, Connections, Decision, Gateway, Names, lock};
+use crate::{Access, AuditRecord, Decision, Gateway, Saved, lock};
 
 /// Each lookup holds a thread that all sandboxes share.
 const MAX_LOOKUPS: usize = 16;
@@ -29,7 +29,7 @@ impl Link {
         id: &str,
         socket: OwnedFd,
         access: Access,
-        names: Names,
+        Saved { names, connections, .. }: Saved,
     ) -> io::Result<Self> {
         let runtime = tokio::runtime::Handle::try_current().map_err(|_| {
             io::Error::other("cannot attach a guest outside a tokio runtime; enter one first")
@@ -46,6 +46,7 @@ impl Link {
             audit_budgets: Mutex::new([budget(), budget()]),
         });
         let stack = Arc::new(Mutex::new(Stack::new(socket, limits)?));
+        lock(&stack).provoke(connections);
         let (alive, running) = watch::channel(());
         let driver = net::drive(stack.clone(), sandbox.clone());
         let driver = runtime.spawn(async move {
@@ -60,19 +61,10 @@ impl Link {
         self.sandbox.access.send_replace(Arc::new(access));
     }
 
-    /// The addresses that the guest has been given. Save them with it, once it is paused.
-    pub fn names(&self) -> Names {
-        lock(&self.sandbox.names).clone()
-    }
-
-    /// The connections that the guest may think are open. Save them with it, once it is paused.
-    pub fn connections(&self) -> Connections {
-        lock(&self.stack).connections()
-    }
-
-    /// Makes a restored guest reset these connections, even those on which it only waits.
-    pub fn reset(&self, connections: Connections) {
-        lock(&self.stack).provoke(connections);
+    /// What to store with the guest, once it is paused.
+    pub fn save(&self) -> Saved {
+        let names = lock(&self.sandbox.names).clone();
+        Saved::new(names, lock(&self.stack).connections())
     }
 
     /// Waits until the other end of a `SOCK_SEQPACKET` socket has closed.

@@ -10,7 +10,7 @@ use std::{fs, io};
 
 use clap::Parser;
 use egressd::flags::{AccessFlags, OperatorFlags};
-use egressd::{Authority, Gateway, Names};
+use egressd::{Authority, Gateway, Saved};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -77,7 +77,7 @@ async fn serve(options: Options) -> Result<()> {
         let accept = |listener: &OwnedFd| Ok(net::accept_with(listener, SocketFlags::CLOEXEC)?);
         let socket = listener.async_io(Interest::READABLE, accept).await;
         match socket
-            .and_then(|socket| gateway.attach(&number.to_string(), socket, access.clone(), Names::default()))
+            .and_then(|socket| gateway.attach(&number.to_string(), socket, access.clone(), Saved::default()))
         {
             Ok(link) => drop(tokio::spawn(async move { link.closed().await })),
             Err(error) => {

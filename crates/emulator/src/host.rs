@@ -1,6 +1,6 @@
 //! The settings of an emulated host.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::{env, fmt};
@@ -31,7 +31,6 @@ pub struct Host {
     pub(crate) terminal: bool,
     pub(crate) forwards: Vec<(u16, u16)>,
     pub(crate) outward_ports: Vec<u16>,
-    pub(crate) env: Vec<(OsString, OsString)>,
 }
 
 impl Host {
@@ -44,7 +43,6 @@ impl Host {
             terminal: false,
             forwards: Vec::new(),
             outward_ports: Vec::new(),
-            env: Vec::new(),
         }
     }
 
@@ -75,12 +73,6 @@ impl Host {
     /// Passes TCP connections to this port of the inner 127.0.0.1 on to the same port of ours.
     pub fn reach(mut self, port: u16) -> Self {
         self.outward_ports.push(port);
-        self
-    }
-
-    /// Sets a variable for the command, on top of our own environment.
-    pub fn env(mut self, key: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
-        self.env.push((key.as_ref().into(), value.as_ref().into()));
         self
     }
 
@@ -125,7 +117,6 @@ impl Host {
 }
 
 impl fmt::Debug for Host {
-    // Leaves out the environment, which may hold secrets.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Host")
             .field("cache_dir", &self.cache_dir)

@@ -170,7 +170,7 @@ impl Link {
         let link = self.clone();
         let drain = move || {
             let result = chunks.into_iter().try_for_each(|chunk| {
-                write_all(to.as_fd(), &chunk)?;
+                terminal::write_all(to.as_fd(), &chunk)?;
                 link.send_frame(&Frame::Taken(id, chunk.len()), &[]);
                 Ok(())
             });
@@ -200,20 +200,6 @@ impl Link {
         self.send_frame(&Frame::Refused(id), &[]);
         self.send_frame(&Frame::End(id), &[]);
     }
-}
-
-/// Copes with a descriptor that another process has made non-blocking.
-fn write_all(to: BorrowedFd, mut bytes: &[u8]) -> io::Result<()> {
-    while !bytes.is_empty() {
-        match rustix::io::write(to, bytes) {
-            Ok(count) => bytes = &bytes[count..],
-            Err(Errno::INTR | Errno::AGAIN) => {
-                rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&to, PollFlags::OUT)], None))?;
-            }
-            Err(error) => return Err(error.into()),
-        }
-    }
-    Ok(())
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

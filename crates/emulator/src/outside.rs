@@ -152,7 +152,6 @@ fn describe_launch(host: &Host, program: OsString, args: Vec<OsString>) -> Resul
     if host.machine.counted {
         env.push(("SANDBOXD_CLOCK".into(), "counted".into()));
     }
-    env.extend(host.env.iter().cloned());
 
     let groups = process::getgroups().during("list this user's groups")?;
     let open_files = process::getrlimit(Resource::Nofile);

@@ -61,3 +61,22 @@ pub(crate) fn resize(pty: impl AsFd, size: WindowSize) -> io::Result<()> {
     let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
     Ok(termios::tcsetwinsize(pty, size)?)
 }
+
+/// Unbuffered, and patient with a descriptor that another process has made non-blocking.
+pub fn write_all(to: BorrowedFd, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        match rustix::io::write(to, bytes) {
+            Ok(count) => bytes = &bytes[count..],
+            Err(rustix::io::Errno::INTR | rustix::io::Errno::AGAIN) => {
+                rustix::io::retry_on_intr(|| {
+                    rustix::event::poll(
+                        &mut [rustix::event::PollFd::new(&to, rustix::event::PollFlags::OUT)],
+                        None,
+                    )
+                })?;
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(())
+}

@@ -56,12 +56,15 @@ pub enum BuildError {
     )]
     NoSource(#[source] Box<BuildError>),
     #[error("{} has the SHA-256 {actual}, but {CHECKSUM_VARIABLE} is {expected:?}", tarball.display())]
+    #[non_exhaustive]
     Checksum { tarball: PathBuf, expected: String, actual: String },
     #[error("this kernel source does not take {0}; use a recent release of Linux 6.12")]
     Config(String),
     #[error("{program} failed with {last_line:?}; all its output is in {}", log.display())]
+    #[non_exhaustive]
     Step { program: String, last_line: String, log: PathBuf },
     #[error("cannot use {}", path.display())]
+    #[non_exhaustive]
     File { path: PathBuf, source: io::Error },
 }
 

@@ -11,7 +11,9 @@
 mod build;
 mod source;
 
-pub use build::{BuildError, kernel, kernel_path, missing_packages};
+pub use build::{BuildError, kernel};
+#[doc(hidden)]
+pub use build::{kernel_path, missing_packages};
 pub use guest_protocol::{
     AGENT_PORT, Command, Error, Event, Input, Output, Process, READY_PORT, Setup, Status, WindowSize, resize,
     signal,
@@ -23,6 +25,7 @@ pub use guest_protocol::{files, wire};
 pub static INITRD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/initrd.cpio"));
 
 /// Tells one build of [`INITRD`] from another.
+#[doc(hidden)]
 pub const INITRD_CHECKSUM: &str = env!("INITRD_CHECKSUM");
 
 /// The kernel parameters that go with our kernel, on any VMM.

@@ -97,3 +97,14 @@ fn a_shelf_fetches_only_what_it_lacks_and_keeps_only_what_is_used() {
         "{error}"
     );
 }
+
+#[test]
+fn a_bundle_of_format_1_opens_whole() {
+    let (dir, path) = (
+        tempfile::tempdir().unwrap(),
+        concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/bundle-v1"),
+    );
+    let expected = [&vec![0; 200_000][..], b"after a hole"].concat();
+    unpack(&fs::read(path).unwrap(), &dir.path().join("out")).unwrap();
+    assert!(fs::read(dir.path().join("out/disk")).unwrap() == expected);
+}

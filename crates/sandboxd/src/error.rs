@@ -64,6 +64,12 @@ impl From<vmm::Error> for Error {
     fn from(error: vmm::Error) -> Self {
         match error {
             vmm::Error::Config(why) => Self::Invalid(why),
+            vmm::Error::Incompatible(why) => Self::Incompatible(why),
+            vmm::Error::Snapshot(error) => Self::Snapshot(error),
+            vmm::Error::Host { action, source, .. } => Self::Host { action, source },
+            vmm::Error::Disk { path, source, .. } => {
+                Self::Host { action: format!("use {} for a disk", path.display()), source }
+            }
             other => Self::Vm(crate::text::explain(&other)),
         }
     }

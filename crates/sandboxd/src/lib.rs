@@ -17,6 +17,7 @@ mod cache;
 pub mod cli;
 mod daemon;
 mod error;
+mod files;
 mod random;
 mod sandbox;
 mod template;
@@ -26,10 +27,12 @@ mod worker;
 pub use cache::Cache;
 pub use egressd;
 pub use error::Error;
-pub use guest_kernel::{Command, Event, Output, Process, Status, WindowSize};
+pub use guest_kernel::{
+    BuildError, Command, Error as AgentError, Event, Input, Output, Process, Status, WindowSize,
+};
 pub use sandbox::{Options, Sandbox};
 pub use template::Template;
-pub use vmm::{Exit, Protection, Snapshot};
+pub use vmm::{Exit, Protection, Snapshot, SnapshotError};
 pub use worker::Isolation;
 
 /// Locks past poisoning: one request's panic must not take every later one with it.

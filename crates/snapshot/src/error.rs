@@ -11,12 +11,15 @@ pub enum Error {
     #[error("the snapshot's file {} is truncated", .0.display())]
     Truncated(PathBuf),
     #[error("the snapshot's file {} is corrupt: {fault}", path.display())]
+    #[non_exhaustive]
     Corrupt { path: PathBuf, fault: &'static str },
     #[error("the snapshot's file {} has the newer format {version}; upgrade to read it", path.display())]
+    #[non_exhaustive]
     Newer { path: PathBuf, version: u32 },
     #[error("{} already exists, and a snapshot is never overwritten", .0.display())]
     Exists(PathBuf),
     #[error("cannot use {} for a snapshot", path.display())]
+    #[non_exhaustive]
     Io { path: PathBuf, source: io::Error },
 }
 

@@ -8,8 +8,10 @@ use std::path::PathBuf;
 use crate::plan::Card;
 use crate::{Disk, Error};
 
-pub(crate) const VCPUS: RangeInclusive<u32> = 1..=32;
-pub(crate) const MEMORY_MIB: RangeInclusive<u32> = 64..=256 * 1024;
+/// How many vCPUs a VM can have.
+pub const VCPUS: RangeInclusive<u32> = 1..=32;
+/// How much memory.
+pub const MEMORY_MIB: RangeInclusive<u32> = 64..=256 * 1024;
 /// What the other devices leave of the interrupt lines.
 pub(crate) const MAX_DISKS: usize = 7;
 /// From IPv4's minimum to what virtio-net can state.

@@ -50,8 +50,12 @@ pub enum Error {
     #[error("the VM has stopped: {0}")]
     Stopped(crate::Exit),
     /// The guest did not answer in time.
-    #[error("the guest did not connect to vsock port {0} in time")]
-    Timeout(u32),
+    #[error("the guest did not connect to vsock port {port} in time")]
+    #[non_exhaustive]
+    Timeout {
+        /// The port that was listened on.
+        port: u32,
+    },
 }
 
 /// Names the action behind an error from the host.

@@ -100,7 +100,7 @@ impl Vm {
         let unknown = || Error::Config(format!("vsock port {port} was not given to Config::listen"));
         lock(self.listeners.get(&port).ok_or_else(unknown)?).recv_timeout(timeout).map_err(
             |error| match error {
-                RecvTimeoutError::Timeout => Error::Timeout(port),
+                RecvTimeoutError::Timeout => Error::Timeout { port },
                 RecvTimeoutError::Disconnected => Error::Stopped(self.wait()),
             },
         )

@@ -3,6 +3,7 @@
 use jailer::AllowList;
 
 pub use crate::capture::Lineage;
+pub use crate::config::{MEMORY_MIB, VCPUS};
 pub use crate::plan::Plan;
 pub use crate::ram::on_huge_pages;
 use crate::threads::Kind;

@@ -33,7 +33,8 @@ impl Change {
         stream.write_all(b"HEAD /health HTTP/1.1\r\n\r\n").unwrap();
         let mut head = Vec::new();
         while !head.ends_with(b"\r\n\r\n") {
-            head.push(Read::by_ref(&mut stream).bytes().next().unwrap().unwrap());
+            head.push(0);
+            stream.read_exact(head.last_chunk_mut::<1>().unwrap()).unwrap();
         }
         let (key, body) = (&server.key, body.to_string());
         Self(

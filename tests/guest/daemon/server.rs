@@ -22,6 +22,7 @@ pub struct Server {
     pub process: Child,
     pub address: String,
     pub key: String,
+    log: PathBuf,
     client: Vec<(&'static str, String)>,
 }
 
@@ -57,6 +58,7 @@ impl Server {
             process,
             address: read("url").split_once("://").unwrap().1.into(),
             key: read("api-key"),
+            log: dir.join("log"),
             client,
         }
     }
@@ -185,5 +187,9 @@ pub fn word(value: &Value) -> String {
 impl Drop for Server {
     fn drop(&mut self) {
         let _ = (self.process.kill(), self.process.wait());
+        if std::thread::panicking() {
+            let log = fs::read_to_string(&self.log).unwrap_or_default();
+            println!("The daemon's log, from its end: {:#?}", Vec::from_iter(log.lines().rev().take(15)));
+        }
     }
 }

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::process;
 use std::sync::{Arc, Mutex};
 
-use egressd::{Names, Secret, Settings};
+use egressd::{Saved, Secret, Settings};
 use rustix::net::{AddressFamily, RecvFlags, SocketType, eth, recv, socket, sockopt};
 
 use super::guest::Guest;
@@ -198,7 +198,7 @@ fn root_in_the_guest_gets_nothing_to_a_forbidden_server() {
         let (foreign, (ours, _theirs), _context) =
             (secret(OTHERS_SECRET), egressd::socket_pair().unwrap(), RUNTIME.enter());
         let _neighbour =
-            gateway.attach("other", ours, access.clone().secret(foreign.clone()), Names::default()).unwrap();
+            gateway.attach("other", ours, access.clone().secret(foreign.clone()), Saved::default()).unwrap();
         let guest = Guest::start(&gateway, access.secret(secret("its-own-value")));
 
         let suite = python(SUITE)

@@ -1,4 +1,4 @@
-"""Runs in a guest: echoes an HTTP request's first line and body, or each short WebSocket message."""
+"""Runs in a guest: echoes an HTTP request's first line, token and body, or each short WebSocket message."""
 
 import base64
 import hashlib
@@ -19,7 +19,9 @@ class Echo(socketserver.StreamRequestHandler):
         if key := headers.get(b"sec-websocket-key"):
             self.echo_messages(key)
         else:
-            body = request + self.rfile.read(int(headers.get(b"content-length", 0)))
+            body = (
+                request + headers.get(b"x-access-token", b"") + self.rfile.read(int(headers.get(b"content-length", 0)))
+            )
             self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\nConnection: close\r\n\r\n" % len(body) + body)
 
     def echo_messages(self, key):

@@ -32,7 +32,7 @@ pub struct Entry {
     pub owner: Option<Owner>,
     /// Its folder, all of which is in the store.
     pub files: Vec<Label>,
-    /// Tells apart the kinds of host that `files` may have come from.
+    /// The kind of host that `files` came from. Empty while there are none.
     pub cpu: String,
     /// The hashes of layers that are on their way, which no collection may take.
     pub pending: Vec<String>,
@@ -58,6 +58,11 @@ impl Entry {
         self.version.is_some()
     }
 
+    /// Whether it is a day old, which is longer than any upload is waited for.
+    pub fn is_abandoned(&self) -> bool {
+        crate::now() > self.written + 24 * 3600
+    }
+
     pub(super) fn name(&self) -> String {
         name_of(&self.kind, &self.id)
     }
@@ -78,5 +83,31 @@ impl Entry {
             key.open(name, sealed).ok_or_else(|| unreadable("it was sealed with another shared key"))?;
         let entry = zstd::decode_all(&packed[..]).ok().and_then(|json| serde_json::from_slice(&json).ok());
         Ok(Self { version, ..entry.ok_or_else(|| unreadable("it is malformed"))? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_1_opens_whole_but_only_with_its_key_and_under_its_name() {
+        let (key, name) =
+            (SharedKey::new("the key of a fixture, and of nothing else").unwrap(), name_of("thing", "id"));
+        let expected = Entry {
+            body: serde_json::json!({ "any": ["thing"] }),
+            owner: Some(Owner { node: "abcde".into(), epoch: 2 }),
+            files: vec![Label { name: "manifest".into(), hash: "0123".into() }],
+            cpu: "cpu".into(),
+            pending: vec!["4567".into()],
+            written: 9,
+            ..Entry::new("thing", "id")
+        };
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/entry-v1");
+        let stored = std::fs::read(path).unwrap();
+        assert_eq!(Entry::decode(&key, &name, &stored, None).unwrap(), expected);
+        assert!(Entry::decode(&key, &name_of("thing", "other"), &stored, None).is_err());
+        assert!(Entry::decode(&SharedKey::new(&"x".repeat(32)).unwrap(), &name, &stored, None).is_err());
+        assert!(Entry::decode(&key, &name, &[2], None).unwrap_err().to_string().contains("upgrade"));
     }
 }

@@ -20,7 +20,8 @@ pub struct Mark {
     /// Likewise.
     pub id: String,
     version: u64,
-    removed: bool,
+    /// Whether the change was its removal.
+    pub removed: bool,
 }
 
 /// Kubernetes's versions of one resource are rising numbers.
@@ -93,6 +94,13 @@ impl View {
             Some(version) => version >= mark.version + u64::from(mark.removed),
             None => latest >= mark.version,
         };
-        let _ = tokio::time::timeout(LONGEST_LAG, latest.wait_for(shows)).await;
+        let is_late = tokio::time::timeout(LONGEST_LAG, latest.wait_for(shows)).await.is_err();
+        // A revocation must hold even on a node that has lost the API server.
+        if is_late
+            && mark.removed
+            && self.get(&name).is_some_and(|it| number(it.version.as_deref()) <= mark.version)
+        {
+            self.remove(&name, None);
+        }
     }
 }

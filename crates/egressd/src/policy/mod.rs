@@ -148,11 +148,6 @@ impl Policy {
         self
     }
 
-    /// Whether there is no rule that allows anything.
-    pub fn allows_nothing(&self) -> bool {
-        self.allow.is_empty() && self.always.is_empty()
-    }
-
     /// Judges a request for an `http`, `https`, `ws`, `wss` or `tcp` URL; `https` if it has no scheme.
     /// Nothing is resolved, so the address behind a name may still be refused.
     pub fn explain(&self, url: &str, method: &str) -> Result<Decision, Error> {
@@ -254,11 +249,6 @@ impl Decision {
             Verdict::Allowed(rule) | Verdict::Denied(rule) => Some(rule),
             Verdict::Missing(_) => None,
         }
-    }
-
-    /// What the rule's author may not expect.
-    pub fn warnings(&self) -> &[String] {
-        &self.warnings
     }
 
     pub(crate) fn grant(&self) -> Option<&Rule> {

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::Shutdown;
 use std::time::{Duration, Instant};
 
-use egressd::{GATEWAY_ADDRESS, Limits, Names, Secret};
+use egressd::{GATEWAY_ADDRESS, Limits, Saved, Secret};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::TestRunner;
@@ -120,10 +120,8 @@ fn a_restored_guest_keeps_its_addresses_and_loses_its_connections() {
     let rig = Rig::new(&["*.test:PORT"]);
     let (waiting, writing, address) =
         (rig.tcp("b.test"), rig.tcp("b.test"), rig.guest.lookup("a.test").unwrap());
-    let saved = serde_json::to_string(&(rig.link.names(), rig.link.connections())).unwrap();
-    let (names, connections) = serde_json::from_str(&saved).unwrap();
-    let (link, guest) = attach(&rig.gateway, rig.access(&["*.test:PORT"]), names);
-    link.reset(connections);
+    let saved = serde_json::from_str(&serde_json::to_string(&rig.link.save()).unwrap()).unwrap();
+    let (_link, guest) = attach(&rig.gateway, rig.access(&["*.test:PORT"]), saved);
     assert_eq!(failure(waiting.moved_to(&guest).read(&mut [0])), Some(ErrorKind::ConnectionReset));
     assert_eq!(
         failure(get(&mut writing.moved_to(&guest), "b.test", "/", "")),
@@ -133,7 +131,12 @@ fn a_restored_guest_keeps_its_addresses_and_loses_its_connections() {
         get(&mut guest.connect(&address.to_string(), rig.mock.port).unwrap(), "a.test", "/", "").unwrap(),
         "200 OK",
     );
-    assert!(serde_json::from_str::<Names>(r#"["a.test", "a.test"]"#).is_err());
+    let is_read = |text: &str| serde_json::from_str::<Saved>(text).is_ok();
+    let connections = r#""connections": {"guest_mac": [2,0,0,0,0,1], "keys": [{"guest_port": 1, "remote": "198.18.0.1:80"}]}"#;
+    assert!(is_read(&format!(r#"{{"network_format": "1", "names": ["a.test"], {connections}}}"#)));
+    assert!(
+        !is_read(r#"{"names": ["a.test", "a.test"]}"#) && !is_read(r#"{"network_format": "2", "names": []}"#)
+    );
 }
 
 #[test]

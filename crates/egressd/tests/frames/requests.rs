@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use egressd::{Authority, Gateway, HeaderRule, Names, Secret, Settings, ValuePart};
+use egressd::{Authority, Gateway, HeaderRule, Saved, Secret, Settings, ValuePart};
 
 use crate::client::{read_until, tls};
 use crate::mock::AUTHORITY;
@@ -82,7 +82,7 @@ fn a_secret_goes_only_to_its_hosts_over_tls_and_its_echo_is_masked() {
     get(&mut rig.https("b.test"), "b.test", "/", &headers).unwrap();
     get(&mut rig.tcp("a.test"), "a.test", "/", &headers).unwrap();
     let (_link, other) =
-        attach(&rig.gateway, rig.access(&["a.test:PORT"]).secret(self::secret("a.test")), Names::default());
+        attach(&rig.gateway, rig.access(&["a.test:PORT"]).secret(self::secret("a.test")), Saved::default());
     let stream = other.connect("a.test", rig.mock.port).unwrap();
     get(&mut tls(stream, "a.test", rig.gateway.authority().certificate_pem()), "a.test", "/", &headers)
         .unwrap();
@@ -199,7 +199,7 @@ fn racing_openers_share_one_private_authority_that_lasts() {
     let gateway =
         Gateway::new(Authority::open(dir.path()).unwrap(), Settings::new().resolve("a.test", [127, 0, 0, 1]))
             .unwrap();
-    let (_link, guest) = attach(&gateway, rig.access(&["a.test:PORT"]), Names::default());
+    let (_link, guest) = attach(&gateway, rig.access(&["a.test:PORT"]), Saved::default());
     has(
         get(&mut tls(guest.connect("a.test", rig.mock.port).unwrap(), "a.test", &pems[0]), "a.test", "/", "")
             .unwrap(),

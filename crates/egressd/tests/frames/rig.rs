@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use egressd::{Access, AuditRecord, Authority, Gateway, Link, Names, Policy, Settings};
+use egressd::{Access, AuditRecord, Authority, Gateway, Link, Policy, Saved, Settings};
 
 use crate::client::{Guest, Tcp, Tls, content_length, read_until, tls};
 use crate::mock::{AUTHORITY, Mock, RUNTIME};
@@ -31,9 +31,9 @@ pub fn policy(rules: &[&str], port: u16) -> Policy {
     })
 }
 
-pub fn attach(gateway: &Gateway, access: Access, names: Names) -> (Link, Guest) {
+pub fn attach(gateway: &Gateway, access: Access, saved: Saved) -> (Link, Guest) {
     let (_context, (ours, theirs)) = (RUNTIME.enter(), egressd::socket_pair().unwrap());
-    (gateway.attach("one", ours, access, names).unwrap(), Guest::new(theirs))
+    (gateway.attach("one", ours, access, saved).unwrap(), Guest::new(theirs))
 }
 
 impl Rig {
@@ -55,7 +55,7 @@ impl Rig {
                 Ok(vec![Ipv4Addr::LOCALHOST.into()])
             });
         let gateway = Gateway::new(Authority::generate().unwrap(), edit(settings)).unwrap();
-        let (link, guest) = attach(&gateway, Access::new(policy(rules, mock.port)), Names::default());
+        let (link, guest) = attach(&gateway, Access::new(policy(rules, mock.port)), Saved::default());
         Self { gateway, link, guest, mock, resolved, records }
     }
 

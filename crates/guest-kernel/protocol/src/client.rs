@@ -208,6 +208,7 @@ pub struct Output {
 
 /// Something that a running command did.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Event {
     /// It wrote to its standard output.
     Stdout(Vec<u8>),

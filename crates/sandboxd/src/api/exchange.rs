@@ -33,6 +33,12 @@ pub(super) fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> 
     headers.get(name)?.to_str().ok().map(str::trim)
 }
 
+/// What follows this scheme, in any letter case, in the `Authorization` header.
+pub(super) fn credentials<'a>(headers: &'a HeaderMap, scheme: &str) -> Option<&'a str> {
+    let (given, rest) = header(headers, "authorization")?.split_once(' ')?;
+    given.eq_ignore_ascii_case(scheme).then(|| rest.trim())
+}
+
 /// In a time that does not depend on where they differ.
 pub(super) fn same_token(given: &str, expected: &str) -> bool {
     blake3::hash(given.as_bytes()) == blake3::hash(expected.as_bytes())
@@ -124,7 +130,7 @@ impl Refusal {
             Kind::NotFound => StatusCode::NOT_FOUND,
             Kind::Conflict | Kind::Opposed => StatusCode::CONFLICT,
             Kind::Quota => StatusCode::TOO_MANY_REQUESTS,
-            Kind::Capacity => StatusCode::SERVICE_UNAVAILABLE,
+            Kind::Capacity | Kind::Outage => StatusCode::SERVICE_UNAVAILABLE,
             Kind::Unsupported => StatusCode::NOT_IMPLEMENTED,
             Kind::Unreachable => StatusCode::BAD_GATEWAY,
             Kind::Deadline => StatusCode::GATEWAY_TIMEOUT,
@@ -145,7 +151,8 @@ impl From<Refusal> for Problem {
 
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
-        (self.status(), Json(Problem::from(self))).into_response()
+        let challenge = (self.kind == Kind::Unauthenticated).then_some([("www-authenticate", "Bearer")]);
+        (self.status(), challenge, axum::Extension(self.kind), Json(Problem::from(self))).into_response()
     }
 }
 

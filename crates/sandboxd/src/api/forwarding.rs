@@ -35,7 +35,8 @@ static SEARCHES: Semaphore = Semaphore::const_new(16);
 
 enum Subject {
     Sandbox(String),
-    Resume(String),
+    /// A call with a small body, which can be made again. With whether it is a resume.
+    Call(String, bool),
     Create,
     List,
     SignedUrl,
@@ -55,8 +56,9 @@ fn subject(cluster: &Cluster, request: &Request) -> Subject {
     match (request.method(), &parts[..]) {
         (&Method::POST, ["sandboxes"]) => Subject::Create,
         (&Method::GET, ["sandboxes"]) => Subject::List,
-        (&Method::POST, ["sandboxes", id, "connect" | "resume"]) => Subject::Resume(decode(id)),
-        (_, ["sandboxes", id, ..]) => Subject::Sandbox(decode(id)),
+        (&Method::POST, ["sandboxes", id, "connect" | "resume"]) => Subject::Call(decode(id), true),
+        (_, ["sandboxes", id, "agent"]) => Subject::Sandbox(decode(id)),
+        (_, ["sandboxes", id, ..]) => Subject::Call(decode(id), false),
         (_, ["files"]) => Subject::SignedUrl,
         (&Method::POST, ["templates"]) | (_, ["templates", _, "files" | "builds", _, ..]) => Subject::Build,
         (_, ["uploads", token]) => Subject::Node(cluster.members().maker_of(token)),
@@ -87,7 +89,9 @@ impl Dispatcher {
         let mark = mark.and_then(|mark| serde_json::from_slice(mark.as_bytes()).ok());
         let node = match subject(cluster, &request) {
             Subject::Sandbox(id) => return self.pass_to_owner(cluster, &id, request, (hops, mark)).await,
-            Subject::Resume(id) => return self.resume(cluster, &id, request, (hops, mark)).await,
+            Subject::Call(id, resumes) => {
+                return self.call(cluster, (&id, resumes), request, (hops, mark)).await;
+            }
             _ if hops > 0 => None,
             Subject::Create => return self.create(cluster, request).await,
             Subject::List => return self.list(cluster, request).await,
@@ -125,14 +129,13 @@ impl Dispatcher {
             remote.depot.ledger.catch_up(&mark).await;
         }
         if matches!(daemon.whereabouts(id), Whereabouts::Unsettled) {
-            let id = id.to_owned();
-            daemon.blocking(move |daemon| daemon.settle(&id)).await?;
+            daemon.await_settling(id).await;
         }
         match daemon.whereabouts(id) {
             Whereabouts::Here => Ok(None),
             Whereabouts::There(node, mark) => Ok(Some((node, mark))),
             Whereabouts::Unsettled => {
-                Err(Kind::Capacity.because("the sandbox's node has gone, and no other has taken it yet"))
+                Err(Kind::Outage.because("the sandbox's node has gone, and no other has taken it yet"))
             }
         }
     }
@@ -144,20 +147,27 @@ impl Dispatcher {
         mut request: Request,
         (hops, mark): (u8, Option<Mark>),
     ) -> Result<Response> {
+        let moving = || "the sandbox is moving between nodes; try again".into();
         let Some((node, mark)) = self.owner(id, mark).await? else {
-            return Ok(self.answer_here(request).await);
+            let response = self.answer_here(request).await;
+            return Kind::Outage.unless(!self.was_missed(id, &response), moving).map(|()| response);
         };
-        Kind::Capacity.unless(hops < MAX_HOPS, || "the sandbox is moving between nodes; try again".into())?;
+        Kind::Outage.unless(hops < MAX_HOPS, moving)?;
         let mark = mark.and_then(|mark| HeaderValue::try_from(serde_json::to_string(&mark).ok()?).ok());
         request.headers_mut().extend(mark.map(|mark| (axum::http::HeaderName::from_static(MARK), mark)));
         Ok(cluster.mesh.send(&node.id, onward(request, hops)).await?)
     }
 
+    /// Whether the sandbox left this node while the request waited for it.
+    fn was_missed(&self, id: &str, response: &Response) -> bool {
+        !response.status().is_success() && !matches!(self.api.daemon.whereabouts(id), Whereabouts::Here)
+    }
+
     /// A sandbox that its owner cannot resume goes to a node that can.
-    async fn resume(
+    async fn call(
         &self,
         cluster: &Cluster,
-        id: &str,
+        (id, resumes): (&str, bool),
         request: Request,
         (hops, mark): (u8, Option<Mark>),
     ) -> Result<Response> {
@@ -165,13 +175,14 @@ impl Dispatcher {
         let (head, body) = buffer(request).await?;
         let request = || Request::from_parts(head.clone(), body.clone().into());
         if self.owner(id, mark).await?.is_none() {
-            let (response, id) = (self.answer_here(request()).await, id.to_owned());
-            let is_unable =
-                matches!(response.status(), StatusCode::SERVICE_UNAVAILABLE | StatusCode::CONFLICT);
-            if !is_unable
-                || hops > 1
-                || self.api.daemon.blocking(move |daemon| daemon.pass_on(&id)).await.is_err()
+            let (response, own) = (self.answer_here(request()).await, id.to_owned());
+            if resumes
+                && hops <= 1
+                && matches!(response.extensions().get(), Some(Kind::Capacity | Kind::Conflict))
             {
+                let _ = self.api.daemon.blocking(move |daemon| daemon.pass_on(&own)).await;
+            }
+            if !self.was_missed(id, &response) {
                 return Ok(response);
             }
         }

@@ -17,6 +17,7 @@ mod sandboxes;
 mod secrets;
 mod snapshots;
 mod templates;
+mod usage;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};

@@ -55,7 +55,7 @@ fn here<'a>(daemon: &'a Daemon, typed: &str) -> Result<&'a Daemon> {
 }
 
 pub(super) async fn drain(app: super::App, caller: Caller, node: Path<String>) -> Result<StatusCode> {
-    act(app, caller, node, |daemon, _, node| here(daemon, node)?.drain()).await
+    act(app, caller, node, |daemon, _, node| here(daemon, node)?.drain(false)).await
 }
 
 pub(super) async fn open(app: super::App, caller: Caller, node: Path<String>) -> Result<StatusCode> {

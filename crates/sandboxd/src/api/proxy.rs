@@ -7,7 +7,6 @@ use axum::http::{HeaderValue, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use guest_kernel::wire;
 use hyper_util::rt::TokioIo;
-use tokio::io::copy_bidirectional;
 
 use super::Api;
 use super::exchange::{Caller, header, same_token};
@@ -16,7 +15,7 @@ use crate::daemon::{Kind, Result};
 
 const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
 /// What is meant for us, and is none of the guest's business.
-const OURS: [&str; 4] = [TRAFFIC_TOKEN, "e2b-sandbox-id", "e2b-sandbox-port", "x-access-token"];
+const OURS: [&str; 3] = [TRAFFIC_TOKEN, "e2b-sandbox-id", "e2b-sandbox-port"];
 
 pub(super) async fn forward(api: &Api, id: &str, port: u16, mut request: Request) -> Result<Response> {
     let record = guest::addressed(api, id)?;
@@ -32,7 +31,10 @@ pub(super) async fn forward(api: &Api, id: &str, port: u16, mut request: Request
         "the code interpreter's port needs the sandbox's X-Access-Token".into()
     })?;
     OURS.iter().for_each(|name| drop(request.headers_mut().remove(*name)));
-    // An API key is dropped only if it is one of ours, as the guest's server may have keys of its own.
+    // These two are dropped only if they are ours, as the guest's server may use the same names.
+    if has_token {
+        request.headers_mut().remove("x-access-token");
+    }
     if header(request.headers(), "x-api-key").is_some_and(|key| api.daemon.authenticate(key).is_ok()) {
         request.headers_mut().remove("x-api-key");
     }
@@ -65,11 +67,11 @@ pub(super) async fn tunnel(
 ) -> Result<Response> {
     let record = api.daemon.find(&caller.tenant, &id)?;
     Kind::Invalid.unless(request.headers().contains_key(UPGRADE), || "this route only upgrades".into())?;
-    let (mut agent, upgrade) =
+    let (agent, upgrade) =
         (Channel::open(&api, &record).await?.into_stream(), hyper::upgrade::on(&mut request));
     tokio::spawn(async move {
         if let Ok(client) = upgrade.await {
-            let _ = copy_bidirectional(&mut TokioIo::new(client), &mut agent).await;
+            cluster::splice(TokioIo::new(client), agent).await;
         }
     });
     Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, "sandboxd-agent")])

@@ -13,9 +13,9 @@ use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Value, json};
 
-use super::exchange::{Json, Paging, Problem, header};
+use super::exchange::{Json, Paging, Problem, credentials, header};
 use super::{
-    Api, accounts, builds, host, lifecycle, network, nodes, sandboxes, secrets, snapshots, templates,
+    Api, accounts, builds, host, lifecycle, network, nodes, sandboxes, secrets, snapshots, templates, usage,
 };
 use crate::daemon::{Key, Kind, Result, unsupported};
 
@@ -129,9 +129,9 @@ fn all() -> Vec<Route> {
         route("POST /sandboxes/{id}/fork", "Make running copies", lifecycle::fork)
             .takes::<Fork>()
             .gives::<Vec<Forked>>(201),
-        route("GET /sandboxes/{id}/metrics", "Its use of CPU, memory and disk", host::usage)
-            .query::<host::Period>()
-            .gives::<Vec<host::Metric>>(200),
+        route("GET /sandboxes/{id}/metrics", "Its use of CPU, memory and disk", usage::usage)
+            .query::<usage::Period>()
+            .gives::<Vec<usage::Metric>>(200),
         route("PUT /sandboxes/{id}/network", "Replace its egress rules", network::update)
             .takes::<network::Update>(),
         route("GET /sandboxes/{id}/audit", "The gateway's last 1000 decisions", network::audit)
@@ -213,7 +213,7 @@ fn all() -> Vec<Route> {
 
 /// A key may also come as a bearer token, which is all that Prometheus can send.
 pub(super) fn authenticate(api: &Api, headers: &HeaderMap) -> Result<Arc<Key>> {
-    let bearer = || header(headers, "authorization")?.strip_prefix("Bearer ");
+    let bearer = || credentials(headers, "bearer");
     api.daemon.authenticate(header(headers, "x-api-key").or_else(bearer).unwrap_or_default())
 }
 

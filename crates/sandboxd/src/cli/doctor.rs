@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use emulator::Kvm;
 
-use super::run::Strength;
+use super::flags::Strength;
 use super::{Failure, accel};
 use crate::template::builtin;
 use crate::{Cache, Protection};

@@ -3,6 +3,7 @@
 mod accel;
 mod config;
 mod doctor;
+mod flags;
 mod output;
 mod policy;
 mod progress;
@@ -125,7 +126,10 @@ fn perform(Cli { action, json }: Cli) -> Result<u8, Failure> {
         Action::Doctor => doctor::examine(),
         Action::Prepare { template } => {
             let template = Progress::new().cache().template(&template)?;
-            writeln!(std::io::stdout(), "{}\n{}", template.kernel().display(), template.disk().display())?;
+            [template.kernel()]
+                .into_iter()
+                .chain(template.disk())
+                .try_for_each(|path| output::line(path.display()))?;
             Ok(0)
         }
     }

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use super::{Failure, say};
+use super::Failure;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Action {
@@ -21,8 +21,6 @@ pub(super) enum Action {
 
 pub(super) fn perform(Action::Check { file, url, method }: Action) -> Result<u8, Failure> {
     let decision = egressd::flags::read_policy(&file)?.explain(&url, &method)?;
-    let text = decision.to_string();
-    writeln!(std::io::stdout(), "{text}")?;
-    decision.warnings().iter().filter(|warning| !text.contains(*warning)).for_each(|warning| say(warning));
+    writeln!(std::io::stdout(), "{decision}")?;
     Ok((!decision.is_allowed()).into())
 }

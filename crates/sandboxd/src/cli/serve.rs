@@ -13,7 +13,7 @@ use rustix::process::{Resource, Rlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::accel::{self, Accel};
-use super::run::Strength;
+use super::flags::Strength;
 use super::sharing::SharingFlags;
 use super::{Failure, Progress};
 use crate::daemon::{self, AuditTrails, Daemon};
@@ -197,7 +197,7 @@ pub(super) fn serve(arguments: Arguments) -> Result<u8, Failure> {
         address.to_string()
     };
     let url = format!("{}://{local}", if tls.is_some() { "https" } else { "http" });
-    crate::cache::write_private(&dir.join(URL_FILE), format!("{url}\n").as_bytes())?;
+    crate::files::write_private(&dir.join(URL_FILE), format!("{url}\n").as_bytes())?;
     if tls.is_none() && !address.ip().is_loopback() {
         tracing::warn!("keys and secrets will cross the network in the clear; give --tls-cert and --tls-key");
     }
@@ -220,7 +220,7 @@ pub(super) fn serve(arguments: Arguments) -> Result<u8, Failure> {
     });
     if daemon.cluster().is_some() {
         tracing::info!("moving every sandbox to another node");
-        daemon.drain().unwrap_or_else(|error| tracing::warn!(%error, "the drain is not complete"));
+        daemon.drain(true).unwrap_or_else(|error| tracing::warn!(%error, "the drain is not complete"));
     }
     serving.iter().for_each(|listening| listening.abort());
     tracing::info!("suspending every sandbox, to resume them at the next start");

@@ -143,9 +143,10 @@ fn pass_input(mut input: impl Write) -> io::Result<()> {
 fn pass_output(guest: &dyn Guest, process: &mut Process) -> Result<Status, Error> {
     loop {
         let written = match process.next_event().map_err(|error| guest.explain(error.into()))? {
-            Event::Stdout(bytes) => write_all(io::stdout().as_fd(), &bytes),
-            Event::Stderr(bytes) => write_all(io::stderr().as_fd(), &bytes),
+            Event::Stdout(bytes) => emulator::terminal::write_all(io::stdout().as_fd(), &bytes),
+            Event::Stderr(bytes) => emulator::terminal::write_all(io::stderr().as_fd(), &bytes),
             Event::Exit(status) => return Ok(status),
+            _ => Ok(()),
         };
         match written {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
@@ -156,17 +157,6 @@ fn pass_output(guest: &dyn Guest, process: &mut Process) -> Result<Status, Error
             Ok(()) => {}
         }
     }
-}
-
-/// Unbuffered, and patient with a stream that our parent left non-blocking.
-fn write_all(stream: BorrowedFd<'_>, mut bytes: &[u8]) -> io::Result<()> {
-    while !bytes.is_empty() {
-        match rustix::io::retry_on_intr(|| rustix::io::write(stream, bytes)) {
-            Err(rustix::io::Errno::AGAIN) => wait_for(stream, PollFlags::OUT)?,
-            written => bytes = &bytes[written?..],
-        }
-    }
-    Ok(())
 }
 
 fn wait_for(stream: BorrowedFd<'_>, ready: PollFlags) -> io::Result<()> {

@@ -9,8 +9,8 @@ use egressd::flags::{AccessFlags, OperatorFlags};
 use serde_json::json;
 
 use super::accel::{self, Accel};
+use super::flags::{SizeFlags, Strength, denial_reporter};
 use super::output::Printer;
-use super::run::{SizeFlags, Strength, denial_reporter};
 use super::{Failure, Progress, say};
 use crate::error::Doing;
 use crate::template::build::{Origin, Recipe, dockerfile, new_id};
@@ -205,7 +205,7 @@ impl Build {
         let gateway = cache.gateway(self.operator.settings(denial_reporter(), say)?)?;
         let options =
             options.isolation(Strength::fit_for(&access).isolation()?).access(access).gateway(gateway);
-        cache.build(&recipe, &options, &id, &name)?;
+        cache.build(&recipe, &options, &id, || cache.retag(&name.0, &name.1, Some(&id)))?;
         out.either(
             &json!({ "name": name.0, "tags": name.1, "buildID": id }),
             self.name.trim().to_ascii_lowercase(),

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::refusal::{Kind, Result};
 use super::store::Record;
 use super::{Daemon, check_name, now};
-use crate::cache::write_private;
+use crate::files::write_private;
 use crate::random;
 
 /// Where the first start leaves its key for the local CLI.

@@ -67,7 +67,7 @@ impl Daemon {
         let (cpus, memory_mib) = (record.cpus.into(), record.memory_mib.into());
         let claim = Claim { tenant: record.tenant.clone(), cpus, memory_mib, is_build: false };
         // The node that a sandbox has just left may still be counting it.
-        let elsewhere = if record.epoch.is_some() { [0; 3] } else { self.use_elsewhere(&record.tenant) };
+        let elsewhere = if record.resume_as.is_some() { [0; 3] } else { self.use_elsewhere(&record.tenant) };
         self.admit_beside(&record.id, claim, elsewhere)
     }
 

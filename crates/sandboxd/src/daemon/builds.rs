@@ -10,8 +10,8 @@ use super::admission::Claim;
 use super::refusal::{Kind, Result};
 use super::templates::no_template;
 use super::{Daemon, Egress, now};
-use crate::cache::remove_all_but;
 use crate::error::Doing;
+use crate::files::remove_all_but;
 use crate::template::build::{Recipe, new_id};
 use crate::template::shelf::Name;
 use crate::{Options, lock, random, text};
@@ -224,9 +224,7 @@ impl Daemon {
         recipe.origin = crate::template::build::Origin::Template(origin);
         let mut access = self.access(tenant, &Egress::default())?;
         access.policy = self.settings.build_rules.iter().cloned().fold(access.policy, egressd::Policy::allow);
-        cache.build(&recipe, &options.access(access), &build.id, &build.name)?;
-        self.share_tags(tenant, &build.name.0, &build.name.1, Some(&build.id))?;
-        self.close_removed_templates();
-        Ok(())
+        let name = || self.retag(tenant, &build.name.0, &build.name.1, Some(&build.id));
+        cache.build(&recipe, &options.access(access), &build.id, name)
     }
 }

@@ -179,6 +179,7 @@ impl Daemon {
         timeout_seconds: u32,
         start: impl FnOnce(Options) -> Result<Sandbox>,
     ) -> Result<Arc<SandboxRecord>> {
+        self.check_storable(&record)?;
         let (_ticket, id) = (self.admit(&record)?, record.id.clone());
         self.audit.open(&id);
         let started = self.options(&record).and_then(|options| {

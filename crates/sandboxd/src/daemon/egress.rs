@@ -1,19 +1,16 @@
 //! What a sandbox was asked to be able to reach, and what that means to the gateway.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::sync::Mutex;
+use std::collections::BTreeMap;
 
-use egressd::{Access, AuditRecord, HeaderRule, Policy, Rule, Secret, ValuePart};
+use egressd::{Access, HeaderRule, Policy, Rule, Secret, ValuePart};
 use serde::{Deserialize, Serialize};
 
 use super::Daemon;
 use super::refusal::{Kind, Result, unsupported};
 use super::store::Survive;
-use crate::lock;
 
 const SECRET_PREFIX: &str = "${e2b.secrets.";
 const MAX_RULES: usize = 10_000;
-const AUDIT_RECORDS: usize = 1000;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Egress {
@@ -104,7 +101,7 @@ impl Daemon {
     ) -> Result<()> {
         self.operate(tenant, id, |record, live| {
             let egress = change(&record.egress);
-            self.check_egress(tenant, &egress)?;
+            self.check_egress(tenant, &egress).and(self.check_storable(&(&egress, &record.metadata)))?;
             let record = self.sandboxes.update(id, Survive::HostCrash, |record| record.egress = egress)?;
             live.vm().map_or(Ok(()), |vm| Ok(vm.set_access(self.access(tenant, &record.egress)?)?))
         })
@@ -135,33 +132,4 @@ fn expand(template: &str, stored: impl Fn(&str) -> Result<Option<String>>) -> Re
         parts.extend([ValuePart::Secret(value), ValuePart::Text(text.into())]);
     }
     Ok(Some(parts))
-}
-
-/// Each sandbox's last thousand decisions, in memory.
-#[derive(Default)]
-pub(crate) struct AuditTrails(Mutex<BTreeMap<String, VecDeque<AuditRecord>>>);
-
-impl AuditTrails {
-    pub(crate) fn add(&self, record: &AuditRecord) {
-        let mut record = record.clone();
-        // A guest chooses the path, and a thousand long ones would add up.
-        record.path = record.path.map(|path| path.chars().take(512).collect());
-        record.reason = record.reason.chars().take(1024).collect();
-        if let Some(trail) = lock(&self.0).get_mut(&record.sandbox) {
-            trail.drain(..trail.len().saturating_sub(AUDIT_RECORDS - 1));
-            trail.push_back(record);
-        }
-    }
-
-    pub(super) fn open(&self, id: &str) {
-        lock(&self.0).entry(id.into()).or_default();
-    }
-
-    pub(super) fn close(&self, id: &str) {
-        lock(&self.0).remove(id);
-    }
-
-    pub(crate) fn of(&self, id: &str) -> Vec<AuditRecord> {
-        lock(&self.0).get(id).into_iter().flatten().cloned().collect()
-    }
 }

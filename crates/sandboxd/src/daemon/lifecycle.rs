@@ -9,7 +9,7 @@ use super::record::Live;
 use super::refusal::{Kind, Refusal, Result};
 use super::remote::Delivery;
 use super::store::{Record, Survive};
-use super::{Daemon, SandboxRecord, State, after, now};
+use super::{Daemon, SandboxRecord, State, now};
 use crate::{Sandbox, Snapshot, lock};
 
 /// How long traffic keeps a sandbox that it woke.
@@ -58,6 +58,7 @@ impl Daemon {
             if !record.auto_resume && record.resume_as != Some(State::Running) {
                 return Err(gone(" among those that are running; connect to it first"));
             }
+            self.live(&record.id).iter().for_each(|live| drop(live.moving.blocking_read()));
             self.resume(&record.tenant, &record.id, if record.auto_resume { WOKEN_SECONDS } else { 0 })?;
         }
         self.live(&record.id).ok().and_then(|live| live.vm()).ok_or_else(|| gone(""))
@@ -155,7 +156,11 @@ impl Daemon {
                     (Some(self.admit(&record)?), Some(self.restore(&record, &self.open_stored(&record)?)?))
                 }
             };
-            let resumed = self.now_running(&record, live, restored, seconds)?;
+            let note = || self.sandboxes.update(id, Survive::DaemonCrash, |record| record.run_for(seconds));
+            let resumed = match restored {
+                Some(vm) => self.adopt_vm(&record, live, vm, note)?,
+                None => note()?,
+            };
             Ok((resumed, record.state != State::Running))
         })
     }
@@ -168,14 +173,15 @@ impl Daemon {
             Kind::Conflict.unless(fits, || "the snapshot is of a sandbox of another size".into())?;
             let _ticket = self.admit(&record)?;
             let restored = self.restore(&record, &self.open_snapshot(&snapshot)?)?;
-            self.now_running(
-                &record,
-                live,
-                Some(restored),
-                if record.in_memory() { 0 } else { WOKEN_SECONDS },
-            )?;
+            let seconds = if record.in_memory() { 0 } else { WOKEN_SECONDS };
             // A crash must not bring back what was just undone.
-            self.sandboxes.update(id, Survive::HostCrash, |record| record.stored = None)?;
+            let note = || {
+                self.sandboxes.update(id, Survive::HostCrash, |record| {
+                    record.stored = None;
+                    record.run_for(seconds);
+                })
+            };
+            self.adopt_vm(&record, live, restored, note)?;
             let _ = fs::remove_dir_all(self.sandbox_dir(id));
             Ok(())
         })
@@ -186,49 +192,43 @@ impl Daemon {
         Ok(Sandbox::restore(snapshot, &self.options(record)?)?)
     }
 
-    fn now_running(
+    /// If `note` fails, the sandbox keeps the VM that it had, or has none.
+    fn adopt_vm<T>(
         &self,
         record: &SandboxRecord,
         live: &Live,
-        new: Option<Sandbox>,
-        seconds: u32,
-    ) -> Result<Arc<SandboxRecord>> {
-        let is_new = new.is_some();
-        if is_new {
-            live.replace_vm(new);
-            live.last_checkpoint.store(now(), Ordering::Relaxed);
-            tracing::info!(sandbox = record.id, "restored");
-        }
-        let noted = self.sandboxes.update(&record.id, Survive::DaemonCrash, |record| {
-            (record.state, record.resume_as, record.ends) =
-                (State::Running, None, record.ends.max(after(seconds)));
-        });
-        noted.inspect_err(|_| {
-            if is_new && !record.in_memory() {
-                live.replace_vm(None);
-            }
-        })
+        new: Sandbox,
+        note: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let noted = if record.in_memory() {
+            note().inspect(|_| live.replace_vm(Some(new)))?
+        } else {
+            // Whoever reads that it runs must find its VM.
+            live.replace_vm(Some(new));
+            note().inspect_err(|_| live.replace_vm(None))?
+        };
+        live.last_checkpoint.store(now(), Ordering::Relaxed);
+        tracing::info!(sandbox = record.id, "restored");
+        Ok(noted)
     }
 
     /// Also forgets one that was lost.
     pub(crate) fn kill(&self, tenant: &str, id: &str) -> Result<()> {
         let owned =
             || self.sandboxes.get(id).filter(|record| record.tenant == tenant).ok_or_else(|| not_found(id));
-        let live = owned().and_then(|_| self.live(id))?;
-        {
+        let killed = owned().and_then(|_| self.live(id)).and_then(|live| {
             let _alone = lock(&live.operation);
             Kind::NotFound.unless(!live.is_retired(), || not_found(id).message)?;
-            self.kill_locked(&*owned()?, &live)?;
-        }
-        self.hurry_removal(id);
-        Ok(())
+            self.kill_locked(&*owned()?, &live, true)
+        });
+        self.confirm_removal(tenant, id).and(killed)
     }
 
-    pub(super) fn kill_locked(&self, record: &SandboxRecord, live: &Live) -> Result<()> {
-        let noted = self.note_removal(record);
+    pub(super) fn kill_locked(&self, record: &SandboxRecord, live: &Live, is_asked_for: bool) -> Result<()> {
+        let noted = self.note_removal(record, is_asked_for);
         self.forget_locked(record, live)?;
         tracing::info!(sandbox = record.id, "killed");
-        noted.or_else(|_| self.note_removal(record))
+        noted.or_else(|_| self.note_removal(record, is_asked_for))
     }
 
     /// Removes all that this node has of it.

@@ -2,7 +2,9 @@
 
 mod accounts;
 mod admission;
+mod audit;
 mod builds;
+mod collection;
 mod create;
 mod egress;
 mod lifecycle;
@@ -26,9 +28,10 @@ use tokio::runtime::Handle;
 
 use self::accounts::Tenant;
 pub(crate) use self::accounts::{KEY_FILE, Key, Quotas};
+pub(crate) use self::audit::AuditTrails;
 pub(crate) use self::builds::Status as BuildStatus;
 pub(crate) use self::create::NewSandbox;
-pub(crate) use self::egress::{AuditTrails, Egress, Grant};
+pub(crate) use self::egress::{Egress, Grant};
 pub(crate) use self::lifecycle::not_found;
 use self::record::Live;
 pub(crate) use self::record::{SandboxRecord, State};
@@ -77,6 +80,7 @@ pub(crate) struct Daemon {
     pub sandboxes: Table<SandboxRecord>,
     shared_tags: Table<remote::SharedTag>,
     removals: Table<remote::Removal>,
+    unsent: Table<remote::Unsent>,
     /// The store and the cluster.
     pub remote: Option<Remote>,
     pub audit: Arc<AuditTrails>,
@@ -105,7 +109,7 @@ impl Daemon {
     ) -> Result<Arc<Self>> {
         let scratch = dir.join("scratch");
         std::fs::create_dir_all(&scratch).on("create", &scratch)?;
-        crate::cache::remove_all_but(&scratch, |_| false);
+        crate::files::remove_all_but(&scratch, |_| false);
         // The emulated host's shared files cannot be nameless.
         let common_options =
             if crate::is_emulated() { common_options } else { common_options.scratch_dir(scratch) };
@@ -114,7 +118,8 @@ impl Daemon {
         let store = Store::open(&dir)?;
         let (tenants, keys, secrets) = (Table::load(&store)?, Table::load(&store)?, Table::load(&store)?);
         let (snapshots, sandboxes) = (Table::load(&store)?, Table::load(&store)?);
-        let (shared_tags, removals) = (Table::load(&store)?, Table::load(&store)?);
+        let (shared_tags, removals, unsent) =
+            (Table::load(&store)?, Table::load(&store)?, Table::load(&store)?);
         let daemon = Arc::new_cyclic(|myself| Self {
             myself: myself.clone(),
             runtime: Handle::current(),
@@ -131,6 +136,7 @@ impl Daemon {
             sandboxes,
             shared_tags,
             removals,
+            unsent,
             remote,
             audit,
             creates: AtomicU64::new(0),

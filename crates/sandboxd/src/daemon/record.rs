@@ -84,9 +84,25 @@ impl Record for SandboxRecord {
     }
 }
 
+/// Its id.
+impl std::fmt::Display for SandboxRecord {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.id)
+    }
+}
+
 impl SandboxRecord {
     pub(crate) fn in_memory(&self) -> bool {
         matches!(self.state, State::Running | State::Paused)
+    }
+
+    /// For at least this many seconds more.
+    pub(super) fn run_for(&mut self, seconds: u32) {
+        (self.state, self.resume_as, self.ends) = (State::Running, None, self.ends.max(after(seconds)));
+    }
+
+    pub(super) fn may_have_entry(&self) -> bool {
+        self.stored.is_some() || self.epoch.is_some()
     }
 
     /// Its VM is gone, so it is suspended at its checkpoint, or else lost.

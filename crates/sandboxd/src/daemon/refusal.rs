@@ -13,8 +13,10 @@ pub(crate) enum Kind {
     Opposed,
     /// The tenant's share is used up.
     Quota,
-    /// The host's is, or a service that it needs is down.
+    /// The host's is.
     Capacity,
+    /// The store or the cluster cannot do it just now.
+    Outage,
     Unsupported,
     /// The guest is gone, or does not answer.
     Unreachable,
@@ -89,7 +91,7 @@ impl From<cluster::Error> for Refusal {
     fn from(error: cluster::Error) -> Self {
         match error {
             cluster::Error::Conflict => Kind::Opposed,
-            cluster::Error::Unavailable(_) => Kind::Capacity,
+            cluster::Error::Unavailable(_) => Kind::Outage,
             cluster::Error::Invalid(_) => Kind::Invalid,
             cluster::Error::Unreadable(_) => Kind::Internal,
         }

@@ -1,5 +1,6 @@
-//! The daemon's own stop and start, and clearing up after a crash.
+//! The daemon's own stop, and its start after a stop or a crash.
 
+use std::fmt::Display;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -7,13 +8,12 @@ use std::time::Duration;
 use super::refusal::{Refusal, Result};
 use super::store::Survive;
 use super::{Daemon, SandboxRecord, State};
-use crate::cache::remove_all_but;
 use crate::lock;
 
 /// Does `work` for each on a few threads, and returns the failures.
-pub(super) fn in_parallel(
-    records: Vec<Arc<SandboxRecord>>,
-    work: impl Fn(&SandboxRecord) -> Result<()> + Sync,
+pub(super) fn in_parallel<T: Display + Send + Sync>(
+    records: Vec<Arc<T>>,
+    work: impl Fn(&T) -> Result<()> + Sync,
 ) -> Vec<Refusal> {
     let (waiting, failures) = (Mutex::new(records), Mutex::new(Vec::new()));
     let next = || lock(&waiting).pop();
@@ -24,7 +24,7 @@ pub(super) fn in_parallel(
                 let _context = runtime.enter();
                 for record in std::iter::from_fn(next) {
                     if let Err(error) = work(&record) {
-                        tracing::error!(sandbox = record.id, %error, "failed");
+                        tracing::error!(sandbox = %record, %error, "failed");
                         lock(&failures).push(error);
                     }
                 }
@@ -89,28 +89,5 @@ impl Daemon {
             self.bring_back(record)
         });
         Ok(())
-    }
-
-    /// Forgets the lost sandboxes, and removes the folders and the stored layers that no record names. Returns
-    /// how many of each.
-    pub(crate) fn collect_garbage(&self) -> Result<[usize; 3]> {
-        let lost = self.sandboxes.filter(|record| record.state == State::Lost);
-        let forgotten = lost.iter().filter(|record| self.kill(&record.tenant, &record.id).is_ok()).count();
-        Ok([forgotten, self.remove_strays() + self.prune_templates()?, self.tidy_store(true)?])
-    }
-
-    fn remove_strays(&self) -> usize {
-        let mut removed = {
-            let _alone = self.collecting.write();
-            remove_all_but(&self.dir.join("snapshots"), |name| self.snapshots.get(name).is_some())
-        };
-        removed += remove_all_but(&self.dir.join("sandboxes"), |name| self.sandboxes.get(name).is_some());
-        for found in self.sandboxes.filter(|_| true) {
-            let Ok(live) = self.live(&found.id) else { continue };
-            let _alone = lock(&live.operation);
-            let kept = self.sandboxes.get(&found.id).and_then(|record| Some(record.stored?.to_string()));
-            removed += remove_all_but(&self.sandbox_dir(&found.id), |name| Some(name) == kept.as_deref());
-        }
-        removed
     }
 }

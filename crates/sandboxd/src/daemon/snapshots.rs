@@ -9,8 +9,9 @@ use snapshot::Draft;
 
 use super::refusal::{Kind, Result};
 use super::store::Record;
-use super::{Daemon, check_name, now};
+use super::{Daemon, now};
 use crate::template::builtin::Builtin;
+use crate::template::shelf::{DEFAULT_TAG, Name};
 use crate::{Snapshot, lock, random};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -34,15 +35,15 @@ impl Record for SnapshotRecord {
 }
 
 /// `[TEAM/]NAME[:TAG]` as it is stored.
-fn full_name(typed: &str) -> String {
-    let name = typed.trim().rsplit('/').next().unwrap_or_default().to_ascii_lowercase();
-    if name.contains(':') { name } else { name + ":default" }
+fn full_name(typed: &str) -> Result<String> {
+    let Name { name, tag } = Name::parse(typed)?;
+    Ok(format!("{name}:{}", tag.as_deref().unwrap_or(DEFAULT_TAG)))
 }
 
 impl SnapshotRecord {
     pub(crate) fn is_called(&self, typed: &str) -> bool {
-        let wanted = full_name(typed);
-        self.name.as_ref() == Some(&wanted) || wanted.strip_suffix(":default") == Some(&self.id)
+        let Ok(wanted) = full_name(typed) else { return false };
+        self.name.as_ref() == Some(&wanted) || wanted.split_once(':') == Some((&self.id, DEFAULT_TAG))
     }
 }
 
@@ -69,10 +70,7 @@ impl Daemon {
         id: &str,
         name: Option<&str>,
     ) -> Result<Arc<SnapshotRecord>> {
-        let name = name.map(full_name);
-        name.iter()
-            .flat_map(|name| name.splitn(2, ':'))
-            .try_for_each(|part| check_name("a snapshot", part).map(drop))?;
+        let name = name.map(full_name).transpose()?;
         if let Some(name) = &name {
             let is_taken = Builtin::called(name).is_some() || self.template(tenant, name)?.is_some();
             Kind::Invalid.unless(!is_taken, || format!("{name} is the name of a template"))?;

@@ -11,8 +11,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::refusal::{Kind, Result};
-use crate::cache::write_private;
 use crate::error::Doing;
+use crate::files::write_private;
 use crate::{lock, random};
 
 pub(super) const DATABASE_FILE: &str = "sandboxd.db";

@@ -35,7 +35,7 @@ impl Daemon {
         lock(&self.live).insert(id.into(), Arc::clone(&live));
         let (Some(daemon), id) = (self.myself.upgrade(), id.to_owned()) else { return };
         self.runtime.spawn(async move {
-            while let Some(record) = daemon.sandboxes.get(&id).filter(|_| !live.is_retired()) {
+            while let Some(record) = daemon.sandboxes.get(&id).filter(|_| daemon.is_looking_after(&live)) {
                 let deadlines = [record.in_memory().then_some(record.ends), record.expires(), next_checkpoint(&record, &live)];
                 let wait = deadlines.into_iter().flatten().min().map(|time| (time - now()).clamp(0, LONGEST_WAIT_MS));
                 tokio::select! {
@@ -52,11 +52,13 @@ impl Daemon {
         });
     }
 
+    fn is_looking_after(&self, live: &Live) -> bool {
+        !self.stopping.load(Ordering::SeqCst) && !live.is_retired()
+    }
+
     fn attend(&self, id: &str, live: &Live) -> Result<()> {
         let _alone = lock(&live.operation);
-        let Some(record) =
-            self.sandboxes.get(id).filter(|_| !self.stopping.load(Ordering::SeqCst) && !live.is_retired())
-        else {
+        let Some(record) = self.sandboxes.get(id).filter(|_| self.is_looking_after(live)) else {
             return Ok(());
         };
         let due = |time: Option<i64>| time.is_some_and(|time| time <= now());
@@ -70,10 +72,10 @@ impl Daemon {
             if record.auto_pause {
                 self.suspend_locked(&record, live, None)
             } else {
-                self.kill_locked(&record, live)
+                self.kill_locked(&record, live, false)
             }
         } else if due(record.expires()) {
-            self.kill_locked(&record, live)
+            self.kill_locked(&record, live, false)
         } else if due(next_checkpoint(&record, live)) {
             // Its time-out must not wait for a retry.
             self.checkpoint_locked(&record, live)

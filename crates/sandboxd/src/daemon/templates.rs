@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::accounts::FIRST_TENANT;
 use super::refusal::{Kind, Result};
 use super::{Daemon, SnapshotRecord};
-use crate::cache::remove_all_but;
+use crate::files::remove_all_but;
 use crate::template::builtin::{self, Builtin};
 use crate::template::shelf::{Name, Tagged, names_in};
 use crate::{Cache, Template, lock};
@@ -79,7 +79,7 @@ impl Daemon {
 
     /// Lets go of the files of builds that have been removed.
     pub(super) fn close_removed_templates(&self) {
-        lock(&self.templates).retain(|_, template| template.disk().exists());
+        lock(&self.templates).retain(|_, template| template.image().exists());
     }
 
     /// Gives the build that `target` names these tags too, and returns its id.
@@ -90,9 +90,7 @@ impl Daemon {
         self.check_tag_quota(tenant, &named)?;
         let (name, tags) = named;
         self.fetch_build(tenant, &build, &cache.build_dir(&build))?;
-        cache.retag(&name, &tags, Some(&build))?;
-        self.share_tags(tenant, &name, &tags, Some(&build))?;
-        self.close_removed_templates();
+        self.retag(tenant, &name, &tags, Some(&build))?;
         Ok((build, tags))
     }
 
@@ -102,20 +100,13 @@ impl Daemon {
         if let Some(tag) = tags.iter().find(|tag| known.iter().all(|it| it.tag != **tag)) {
             return Err(no_template(&format!("{name}:{tag}")));
         }
-        self.remove_tags(tenant, &name, &tags)
-    }
-
-    fn remove_tags(&self, tenant: &str, name: &str, tags: &[String]) -> Result<()> {
-        self.share_tags(tenant, name, tags, None)?;
-        self.cache_of(tenant)?.retag(name, tags, None)?;
-        self.close_removed_templates();
-        Ok(())
+        self.retag(tenant, &name, &tags, None)
     }
 
     /// A template, one of its tags, or a snapshot. Sandboxes made from it go on.
     pub(crate) fn remove_template(&self, tenant: &str, name: &str) -> Result<()> {
         match self.cache_of(tenant)?.tags_called(name) {
-            Some((name, tags)) => self.remove_tags(tenant, &name, &tags),
+            Some((name, tags)) => self.retag(tenant, &name, &tags, None),
             None => self.remove_snapshot(tenant, name),
         }
     }

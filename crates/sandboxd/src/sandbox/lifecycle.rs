@@ -80,13 +80,13 @@ impl Sandbox {
     }
 
     /// How long its processes stood still for its last snapshot or fork.
+    #[doc(hidden)]
     pub fn last_standstill(&self) -> Duration {
         lock(&self.lifecycle).standstill
     }
 
     /// A snapshot that lasts only as long as it is open.
-    #[doc(hidden)]
-    pub fn transient_snapshot(&self) -> Result<Snapshot, Error> {
+    pub(crate) fn transient_snapshot(&self) -> Result<Snapshot, Error> {
         let scratch = lock(&self.lifecycle).options.scratch_dir.clone();
         let dir = tempfile::tempdir_in(&scratch).on("write in", &scratch)?;
         self.seal(&dir.path().join("fork"), Draft::transient)
@@ -98,8 +98,7 @@ impl Sandbox {
             let start = Instant::now();
             let frozen = paused.is_none().then(|| self.freeze()).transpose()?;
             let state = self.worker.capture(generations, draft);
-            let note =
-                Note { names: self.link.names(), connections: self.link.connections(), ..note.clone() };
+            let note = Note { network: self.link.save(), ..note.clone() };
             frozen.into_iter().for_each(Frozen::thaw);
             *standstill = start.elapsed();
             Ok((state.map_err(|error| self.explain(error))?, note.encode()))

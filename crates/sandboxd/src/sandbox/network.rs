@@ -78,7 +78,7 @@ pub(super) fn attach(
         note.hostname.as_deref().unwrap_or_default(),
         ours,
         access,
-        std::mem::take(&mut note.names),
+        std::mem::take(&mut note.network),
     );
     Ok((link.doing("join the gateway")?, theirs, setup))
 }

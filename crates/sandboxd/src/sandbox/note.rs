@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use egressd::{Connections, Names};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Snapshot};
@@ -22,8 +21,8 @@ pub(crate) struct Note {
     pub authority: Option<String>,
     /// By the secret's name.
     pub placeholders: BTreeMap<String, String>,
-    pub names: Names,
-    pub connections: Connections,
+    #[serde(flatten)]
+    pub network: egressd::Saved,
     /// Whether its name goes in /etc/hosts, as an image has no other way to resolve that.
     #[serde(default)]
     pub lists_hostname: bool,

@@ -4,11 +4,10 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use egressd::{Access, Gateway};
+use vmm::worker::{MEMORY_MIB, VCPUS};
 
 use crate::{Error, Isolation};
 
-const CPUS: RangeInclusive<u32> = 1..=32;
-const MEMORY_MIB: RangeInclusive<u32> = 64..=256 << 10;
 const DISK_MIB: RangeInclusive<u32> = 16..=60 << 10;
 const MAX_HOSTNAME: usize = 63;
 
@@ -18,6 +17,8 @@ const MAX_HOSTNAME: usize = 63;
 pub struct Options {
     pub(crate) cpus: u32,
     pub(crate) memory_mib: u32,
+    /// Whether those two were chosen. Otherwise a template's own come first.
+    pub(crate) chosen: (bool, bool),
     pub(crate) disk_mib: u32,
     /// In bytes a second.
     pub(crate) disk_rate: Option<std::num::NonZeroU64>,
@@ -46,7 +47,8 @@ impl Default for Options {
 }
 
 impl Options {
-    /// 1 vCPU, 512 MiB of memory and 10 GiB of disk, on threads of this process, that may reach nothing.
+    /// The template's vCPUs and memory, or else 1 and 512 MiB; 10 GiB of disk; on threads of this process; and
+    /// able to reach nothing.
     pub fn new() -> Self {
         // /tmp is often in RAM.
         let scratch_dir = std::env::var_os("TMPDIR").map_or("/var/tmp".into(), PathBuf::from);
@@ -54,6 +56,7 @@ impl Options {
         Self {
             cpus: 1,
             memory_mib: 512,
+            chosen: (false, false),
             disk_mib: 10 << 10,
             disk_rate: None,
             hostname: None,
@@ -68,13 +71,13 @@ impl Options {
 
     /// From 1 to 32.
     pub fn cpus(mut self, count: u32) -> Self {
-        self.cpus = count;
+        (self.cpus, self.chosen.0) = (count, true);
         self
     }
 
     /// From 64 MiB to 256 GiB.
     pub fn memory_mib(mut self, mib: u32) -> Self {
-        self.memory_mib = mib;
+        (self.memory_mib, self.chosen.1) = (mib, true);
         self
     }
 
@@ -140,7 +143,7 @@ impl Options {
 
     pub(crate) fn check(&self) -> Result<(), Error> {
         for (what, given, range) in [
-            ("the number of vCPUs", self.cpus, CPUS),
+            ("the number of vCPUs", self.cpus, VCPUS),
             ("the memory size in MiB", self.memory_mib, MEMORY_MIB),
             ("the disk's size in MiB", self.disk_mib, DISK_MIB),
         ] {

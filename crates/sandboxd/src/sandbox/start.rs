@@ -24,6 +24,9 @@ impl Sandbox {
     /// Returns once the sandbox can run commands. The first of each size boots the template to make its
     /// snapshot, and the others restore that.
     pub fn create(template: &Template, options: &Options) -> Result<Self, Error> {
+        let (cpus, memory_mib) =
+            (options.chosen.0.then_some(options.cpus), options.chosen.1.then_some(options.memory_mib));
+        let options = &template.spec().sized(options.clone(), cpus, memory_mib);
         options.check()?;
         if !options.cold {
             return template.with_snapshot(options, |snapshot| Self::restore(snapshot, options));
@@ -40,7 +43,6 @@ impl Sandbox {
         let (mut note, setup) = settle((Note::of(snapshot)?, Setup::new()), options);
         let (link, socket, setup) =
             network::attach(&options.chosen_gateway()?, &options.access, &mut note, setup)?;
-        link.reset(std::mem::take(&mut note.connections));
         let restore = Restore::new(&options.scratch_dir)
             .disk_limit_mib(note.disk_limit_mib())
             .net(Net::frames(socket))

@@ -5,8 +5,8 @@ use std::fs;
 use oci_disk::{Image, Source};
 
 use super::{Root, Spec, Template};
-use crate::cache::write_private;
 use crate::error::Doing;
+use crate::files::write_private;
 use crate::{Cache, Error, text};
 
 const DISK: &str = "disk.ext4";

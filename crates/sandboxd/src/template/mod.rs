@@ -79,8 +79,13 @@ impl Template {
         &self.0.kernel
     }
 
-    /// The ext4 image. For a template that was built by steps, this is the image that they started from.
-    pub fn disk(&self) -> &Path {
+    /// The ext4 image of a built-in template or a container image. One that was built has layers, and no such file.
+    pub fn disk(&self) -> Option<&Path> {
+        self.0.layers.is_none().then(|| self.image())
+    }
+
+    /// What lies under its layers.
+    pub(crate) fn image(&self) -> &Path {
         &self.0.image
     }
 
@@ -95,7 +100,7 @@ impl Template {
     pub(crate) fn vm_disk(&self, scratch_dir: &Path) -> vmm::Disk {
         match &self.0.layers {
             Some(layers) => vmm::Disk::stored(layers, scratch_dir),
-            None => vmm::Disk::copy_on_write(self.disk(), scratch_dir),
+            None => vmm::Disk::copy_on_write(self.image(), scratch_dir),
         }
     }
 
@@ -117,8 +122,8 @@ impl Template {
         if let Some(layers) = &self.0.layers {
             return Ok(layers.contents().clone());
         }
-        let image = File::open(self.disk()).and_then(|file| Image::new(file, self.disk()));
-        Ok(Contents::blank(0, vec![image.on("read", self.disk())?.into()]))
+        let image = File::open(self.image()).and_then(|file| Image::new(file, self.image()));
+        Ok(Contents::blank(0, vec![image.on("read", self.image())?.into()]))
     }
 
     /// Changes whenever its disk or its spec does.
@@ -126,8 +131,8 @@ impl Template {
         let disk = match &self.0.layers {
             Some(layers) => layers.id(),
             None => {
-                let file = fs::metadata(self.disk()).on("find the image", self.disk())?;
-                format!("{:?}", (self.disk(), file.len(), file.mtime(), file.mtime_nsec()))
+                let file = fs::metadata(self.image()).on("find the image", self.image())?;
+                format!("{:?}", (self.image(), file.len(), file.mtime(), file.mtime_nsec()))
             }
         };
         Ok(text::hash([disk.as_bytes(), &self.spec().encode()].concat()))

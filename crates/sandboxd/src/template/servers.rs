@@ -51,6 +51,7 @@ pub(super) fn run_aloud(
             Event::Exit(status) => break Some(format!("exited with {}", status.code())),
             Event::Stdout(bytes) => (&mut partial[0], bytes),
             Event::Stderr(bytes) => (&mut partial[1], bytes),
+            _ => continue,
         };
         for byte in bytes {
             line.push(byte);

@@ -8,8 +8,8 @@ use std::time::{Duration, SystemTime};
 
 use super::builtin::Builtin;
 use super::{Root, Spec, Template};
-use crate::cache::{remove_all_but, write_private};
 use crate::error::Doing;
+use crate::files::{remove_all_but, write_private};
 use crate::text::check_name;
 use crate::{Cache, Error, Snapshot};
 
@@ -28,7 +28,7 @@ impl Name {
         let typed = typed.rsplit('/').next().unwrap_or_default().to_ascii_lowercase();
         let (name, tag) = typed.split_once(':').map_or((&*typed, None), |(name, tag)| (name, Some(tag)));
         let tag = tag.map(|tag| check_name("a tag", tag).map(String::from)).transpose()?;
-        Ok(Self { name: check_name("a template", name)?.into(), tag })
+        Ok(Self { name: check_name("a template or a snapshot", name)?.into(), tag })
     }
 
     /// For a new template: its name, with each of `more` tags too.

@@ -9,7 +9,7 @@ use egressd::Access;
 use snapshot::{BLOCK, Draft, Extent};
 
 use super::Template;
-use crate::cache::remove_all_but;
+use crate::files::remove_all_but;
 use crate::sandbox::{Note, network};
 use crate::{Command, Error, Options, Sandbox, Snapshot, lock, random};
 

@@ -92,10 +92,10 @@ impl Spec {
     }
 
     /// `options` with the sizes that were asked for, or else the template's.
-    pub(crate) fn sized(&self, mut options: Options, cpus: Option<u32>, memory_mib: Option<u32>) -> Options {
-        options.cpus = cpus.or(self.cpus).unwrap_or(options.cpus);
-        options.memory_mib = memory_mib.or(self.memory_mib).unwrap_or(options.memory_mib);
-        options
+    pub(crate) fn sized(&self, options: Options, cpus: Option<u32>, memory_mib: Option<u32>) -> Options {
+        let cpus = cpus.or(self.cpus).unwrap_or(options.cpus);
+        let memory_mib = memory_mib.or(self.memory_mib).unwrap_or(options.memory_mib);
+        options.cpus(cpus).memory_mib(memory_mib)
     }
 
     /// With the copy of PATH that E2B templates' login shells restore it from.

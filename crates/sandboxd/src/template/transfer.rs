@@ -30,7 +30,7 @@ impl Cache {
         let template = self.template(&name)?;
         let sources = match &template.0.layers {
             Some(build) => parcel::open_folder(build.dir()),
-            None => Source::open(DISK, template.disk()).map(|disk| vec![disk]),
+            None => Source::open(DISK, template.image()).map(|disk| vec![disk]),
         };
         let note = Note { template: name, built_in: template.0.layers.is_none() };
         sources.and_then(|sources| parcel::write_bundle(out, note, sources)).doing("export the template")

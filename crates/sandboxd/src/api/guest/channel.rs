@@ -97,7 +97,7 @@ impl Channel {
         let mut payload = std::mem::take(&mut self.partial);
         payload.advance(HEADER);
         let refuse = |kind: Kind, why: &str| {
-            Err(kind.because(text::last_lines(why, 1).chars().take(4096).collect::<String>()))
+            Err(kind.because(format!("{:.4096}", text::last_lines(&format!("{why:.4096}"), 1))))
         };
         match kind {
             wire::Kind::Stdout => Ok(Frame::Stdout(payload.into())),

@@ -150,7 +150,7 @@ fn error(refusal: Refusal) -> Value {
         Kind::NotFound => "not_found",
         Kind::Conflict => "already_exists",
         Kind::Quota | Kind::GuestDiskFull => "resource_exhausted",
-        Kind::Capacity | Kind::Opposed | Kind::Unreachable => "unavailable",
+        Kind::Capacity | Kind::Opposed | Kind::Outage | Kind::Unreachable => "unavailable",
         Kind::Unsupported => "unimplemented",
         Kind::Deadline => "deadline_exceeded",
         Kind::Internal => "internal",

@@ -20,7 +20,7 @@ use self::connect::Call;
 pub(super) use self::filesystem::Watchers;
 pub(super) use self::transfer::signer_of;
 use super::Api;
-use super::exchange::{header, same_token};
+use super::exchange::{credentials, header, same_token};
 use crate::daemon::{Kind, Result, SandboxRecord, State, not_found, unsupported};
 
 /// A sandbox whose caller has shown its token, and the user to act as.
@@ -49,10 +49,9 @@ fn admit(api: &Arc<Api>, id: Option<&str>, headers: &HeaderMap) -> Result<Guest>
     if !same_token(header(headers, "x-access-token").unwrap_or_default(), &record.access_token) {
         return Err(wrong());
     }
-    let named = header(headers, "authorization").and_then(|value| {
-        let credentials =
-            String::from_utf8(BASE64_STANDARD.decode(value.strip_prefix("Basic ")?).ok()?).ok()?;
-        credentials.split(':').next().filter(|name| !name.is_empty()).map(String::from)
+    let named = credentials(headers, "basic").and_then(|encoded| {
+        let pair = String::from_utf8(BASE64_STANDARD.decode(encoded).ok()?).ok()?;
+        pair.split(':').next().filter(|name| !name.is_empty()).map(String::from)
     });
     Ok(Guest { api: Arc::clone(api), user: named.or_else(|| record.user.clone()), record })
 }
@@ -62,8 +61,10 @@ pub(super) async fn answer(api: &Arc<Api>, id: Option<String>, request: Request)
     let (id, path) = (id.as_deref(), request.uri().path().to_owned());
     let guest = admit(api, id, request.headers());
     match (request.method(), path.as_str()) {
-        (&Method::GET, "/health") => health(api, id.unwrap_or_default(), guest).await.into_response(),
-        (&Method::GET | &Method::POST, "/files") => {
+        (&Method::GET | &Method::HEAD, "/health") => {
+            health(api, id.unwrap_or_default(), guest).await.into_response()
+        }
+        (&Method::GET | &Method::HEAD | &Method::POST, "/files") => {
             transfer::answer(api, id, guest, request).await.into_response()
         }
         (&Method::POST, _) if path.contains('.') => {

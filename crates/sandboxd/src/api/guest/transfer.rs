@@ -39,7 +39,7 @@ struct Parameters {
 impl Parameters {
     /// A URL may not say which sandbox it is for, so it is the one whose token gives the signature.
     fn signer(&self, api: &Api, id: Option<&str>, method: &Method) -> Option<Arc<SandboxRecord>> {
-        let operation = if method == Method::GET { "read" } else { "write" };
+        let operation = if method == Method::POST { "write" } else { "read" };
         // Unescaped, a plus has become a space.
         let given = self.signature.as_ref()?.replace(' ', "+");
         let [path, user] = [&self.path, &self.username].map(|part| part.as_deref().unwrap_or_default());
@@ -65,7 +65,6 @@ pub(super) async fn answer(
     request: Request,
 ) -> Result<Response> {
     let Query(asked) = Query::<Parameters>::of(request.uri())?;
-    let download = request.method() == Method::GET;
     let mut guest = by_token.or_else(|refusal| {
         let wrong = || Kind::Unauthenticated.because("the URL's signature is wrong");
         let refusal = || {
@@ -78,7 +77,11 @@ pub(super) async fn answer(
     })?;
     guest.user = asked.username.filter(|name| !name.is_empty()).or(guest.user);
     let path = asked.path.filter(|path| !path.is_empty());
-    if download {
+    if request.method() == Method::HEAD {
+        let size = only_entry(guest.file(path.ok_or_else(no_path)?, FileOp::Stat).await?.1)?.size;
+        return Ok([("content-length", size.to_string()), ("accept-ranges", "bytes".into())].into_response());
+    }
+    if request.method() == Method::GET {
         let (parts, _) = request.into_parts();
         return read(&guest, path.ok_or_else(no_path)?, &parts.headers).await;
     }

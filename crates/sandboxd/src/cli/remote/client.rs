@@ -1,6 +1,5 @@
 //! The CLI's side of the HTTP API.
 
-use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +11,7 @@ use hyper::{Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::runtime::{Builder, Runtime};
 
@@ -129,16 +128,10 @@ impl Client {
             if response.status() != StatusCode::SWITCHING_PROTOCOLS {
                 return read(response).await.and(Err("the daemon did not upgrade the connection".into()));
             }
-            let (mut far, (ours, near)) =
+            let (far, (ours, near)) =
                 (TokioIo::new(hyper::upgrade::on(response).await?), UnixStream::pair()?);
             near.set_nonblocking(true)?;
-            let mut near = tokio::net::UnixStream::from_std(near)?;
-            tokio::spawn(async move {
-                // Apart, so that a failure one way loses nothing that is still coming the other.
-                let ((mut from_far, mut to_far), (mut from_near, mut to_near)) =
-                    (tokio::io::split(&mut far), near.split());
-                tokio::join!(pump(&mut from_far, &mut to_near), pump(&mut from_near, &mut to_far))
-            });
+            tokio::spawn(cluster::splice(far, tokio::net::UnixStream::from_std(near)?));
             Ok(ours)
         })
     }
@@ -186,16 +179,6 @@ impl Client {
         )
         .await
     }
-}
-
-async fn pump(from: &mut (impl AsyncRead + Unpin), to: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
-    let mut buffer = vec![0; 64 << 10];
-    // TLS holds back what is not flushed.
-    while let Ok(length @ 1..) = from.read(&mut buffer).await {
-        to.write_all(&buffer[..length]).await?;
-        to.flush().await?;
-    }
-    to.shutdown().await
 }
 
 async fn exchange(

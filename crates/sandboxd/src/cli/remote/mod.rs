@@ -11,8 +11,8 @@ mod sandboxes;
 use serde_json::{Value, json};
 
 use self::client::{Client, escape};
+use super::flags::CommandFlags;
 use super::output::{self, Printer};
-use super::run::CommandFlags;
 use super::{Failure, Progress};
 
 /// In seconds: more than a century.

@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 
 use super::FOREVER;
 use super::client::{Client, escape};
+use crate::cli::flags::CommandFlags;
 use crate::cli::output::{Printer, line};
-use crate::cli::run::CommandFlags;
 use crate::cli::session::{self, Guest};
 use crate::cli::{Failure, OWN_FAILURE, say};
 use crate::{Command, Error, text};

@@ -1,109 +1,47 @@
-//! What this node tells the others of itself, and giving its sandboxes to them.
+//! Gives this node's sandboxes to the others.
 
-use std::cmp::Reverse;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use cluster::{Announcement, Node, Wish};
+use cluster::{Node, Wish};
 
 use super::errands::Turn;
 use super::ownership::{KIND, pass};
-use super::{Cluster, Remote, until_unopposed};
-use crate::daemon::admission::add;
-use crate::daemon::refusal::{Kind, Result, unsupported};
+use super::{Cluster, until_unopposed};
+use crate::daemon::refusal::{Kind, Refusal, Result};
 use crate::daemon::restart::in_parallel;
-use crate::daemon::store::Record;
-use crate::daemon::{Daemon, SandboxRecord, SnapshotRecord, State};
+use crate::daemon::{Daemon, SandboxRecord, State};
 use crate::lock;
-use crate::template::shelf::{DEFAULT_TAG, Name};
 
-/// An announcement goes to every node, so it names only the tenants with the most sandboxes.
-const MAX_TENANTS: usize = 256;
-/// For the store to take what a stopping daemon has suspended.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(600);
+/// These two must fit the time that a pod or a service is given to stop, with the suspends between them.
+const STOPPING_DRAIN: Duration = Duration::from_secs(420);
+const LAST_DELIVERIES: Duration = Duration::from_secs(120);
+
+/// Begins no more of the work after the deadline, or once a service that all of it needs has failed.
+fn while_there_is_hope<T: Sync>(
+    deadline: Option<Instant>,
+    work: impl Fn(&T) -> Result<()> + Sync,
+) -> impl Fn(&T) -> Result<()> + Sync {
+    let outage = OnceLock::<Refusal>::new();
+    move |item| {
+        outage.get().map_or(Ok(()), |first| Err(first.clone()))?;
+        Kind::Outage
+            .unless(deadline.is_none_or(|it| Instant::now() < it), || "there was no time for it".into())?;
+        work(item).inspect_err(|error| _ = (error.kind == Kind::Outage).then(|| outage.set(error.clone())))
+    }
+}
 
 impl Daemon {
-    pub(crate) fn in_cluster(&self) -> Result<(&Remote, &Cluster)> {
-        self.remote
-            .as_ref()
-            .zip(self.cluster())
-            .ok_or_else(|| unsupported("nodes on one host; see `serve --cluster`"))
-    }
-
-    fn announcement(&self, remote: &Remote, cluster: &Cluster) -> Announcement {
-        let mut tenants = Vec::from_iter(self.use_by_tenant());
-        let [sandboxes, used_mib] = [0, 2].map(|index| tenants.iter().map(|(_, used)| used[index]).sum());
-        tenants.sort_by_key(|(_, used)| Reverse(*used));
-        let (room_mib, capacity_mib) = self.room_and_capacity_mib(used_mib);
-        Announcement {
-            name: cluster.name.clone(),
-            address: cluster.address.clone(),
-            cpu: remote.cpu.clone(),
-            draining: cluster.draining.load(Ordering::SeqCst),
-            room_mib,
-            used_mib,
-            capacity_mib,
-            sandboxes,
-            tenants: tenants.into_iter().take(MAX_TENANTS).collect(),
-        }
-    }
-
-    /// Makes this node a member. Until it [`opens`](Self::open), it is sent only requests for what it owns.
-    pub(in crate::daemon) fn enlist(self: &Arc<Self>) -> Result<()> {
-        let Ok((remote, cluster)) = self.in_cluster() else { return Ok(()) };
-        cluster.draining.store(true, Ordering::SeqCst);
-        self.runtime.block_on(cluster.membership.renew(|| self.announcement(remote, cluster)))?;
-        let daemon = Arc::clone(self);
-        let announce = move || {
-            daemon.in_cluster().map(|(remote, it)| daemon.announcement(remote, it)).unwrap_or_default()
-        };
-        self.runtime.spawn(Arc::clone(&cluster.membership).keep(announce));
-        Ok(())
-    }
-
-    /// Lets the cluster place sandboxes here.
-    pub(crate) fn open(&self) -> Result<()> {
-        self.set_draining(false).inspect(|()| self.look_for_orphans())
-    }
-
-    fn set_draining(&self, draining: bool) -> Result<()> {
-        let (remote, cluster) = self.in_cluster()?;
-        cluster.draining.store(draining, Ordering::SeqCst);
-        Ok(self.runtime.block_on(cluster.membership.renew(|| self.announcement(remote, cluster)))?)
-    }
-
-    /// What the tenant has on the other nodes, as they last said.
-    pub(in crate::daemon) fn use_elsewhere(&self, tenant: &str) -> [u64; 3] {
-        let others = self.cluster().into_iter().flat_map(|cluster| cluster.members().others());
-        let mut sum = [0; 3];
-        others.filter_map(|node| node.said.tenants.get(tenant).copied()).for_each(|used| add(&mut sum, used));
-        sum
-    }
-
-    /// What a create needs of its node. It reads no file.
-    pub(crate) fn wish(&self, tenant: &str, template: &str, memory_mib: Option<u32>) -> Wish {
-        let tag = Name::parse(template)
-            .ok()
-            .and_then(|it| self.shared_tag(tenant, &it.name, it.tag.as_deref().unwrap_or(DEFAULT_TAG)));
-        let snapshot = self.snapshot_record(tenant, template).ok();
-        let own = tag.map_or(snapshot.as_ref().map(|it| it.sizes[1]), |tag| tag.sizes.1);
-        let entry = self
-            .remote
-            .as_ref()
-            .zip(snapshot)
-            .and_then(|(remote, it)| remote.depot.ledger.seen(SnapshotRecord::KIND, &it.id));
-        let memory_mib = memory_mib.or(own).unwrap_or(self.settings.default_sizes[1]).into();
-        Wish { memory_mib, cpu: entry.map(|entry| entry.cpu.clone()), ..Wish::default() }
-    }
-
     /// Takes no more sandboxes, and moves each to another node. One that cannot be moved goes on here.
-    pub(crate) fn drain(&self) -> Result<()> {
+    pub(crate) fn drain(&self, to_stop: bool) -> Result<()> {
         self.set_draining(true)?;
+        let deadline = to_stop.then(|| Instant::now() + STOPPING_DRAIN);
+        let move_away = while_there_is_hope(deadline, |record| self.move_away(record));
         let left = || self.sandboxes.filter(|record| record.state != State::Lost);
         // A create or a fork may have been under way.
         while !left().is_empty() || lock(&self.starting).values().any(|claim| !claim.is_build) {
-            if let failures @ [first, ..] = &in_parallel(left(), |record| self.move_away(record))[..] {
+            if let failures @ [first, ..] = &in_parallel(left(), &move_away)[..] {
                 return Err(Kind::Capacity
                     .because(format!("{} sandboxes stay on this node: {first}", failures.len())));
             }
@@ -122,7 +60,7 @@ impl Daemon {
             let _moving = live.moving.blocking_write();
             self.suspend_for_now(tenant, id).and_then(|()| self.hand_over(&remote.errands.turn(id)))
         };
-        let moved = attempt();
+        let moved = until_unopposed(attempt);
         self.touch(id);
         moved.or_else(|error| self.sandboxes.get(id).map_or(Ok(()), |_| Err(error)))
     }
@@ -147,12 +85,19 @@ impl Daemon {
             let Ok(live) = self.live(&turn.id) else { return Ok(None) };
             let _alone = lock(&live.operation);
             let Some(record) = self.sandboxes.get(&turn.id) else { return Ok(None) };
-            Kind::Conflict
+            Kind::Opposed
                 .unless(record.state == State::Suspended, || "the sandbox has just been resumed".into())?;
             let mut entry = remote.depot.ledger.get(KIND, &turn.id)?;
             let is_stored = live.delivery.borrow().is_done() && remote.holds(&entry, &record);
             Kind::Opposed.unless(is_stored, || "the sandbox has just changed".into())?;
             let node = self.successor(cluster, &record, &entry.cpu)?;
+            let has_files = record.stored.is_some_and(|number| self.stored_dir(&record.id, number).exists());
+            if has_files && !remote.depot.has(&entry.files)? {
+                // Ours are about to go, so the next try sends them again.
+                entry.files.clear();
+                remote.depot.ledger.put(&mut entry)?;
+                return Err(Kind::Opposed.because("the store has lost some of the sandbox's layers"));
+            }
             node.expect(record.resume_as.map_or(0, |_| record.memory_mib.into()));
             entry.body = serde_json::json!(*record);
             pass(&mut entry, &node.id);
@@ -165,23 +110,35 @@ impl Daemon {
         handed.map(drop)
     }
 
+    /// Resumes one that was running when it came here, or passes it on if this node has no room.
+    pub(super) fn revive(&self, turn: &Turn<'_>) -> Result<()> {
+        let is_due =
+            |record: &Arc<SandboxRecord>| record.resume_as.is_some() && record.state == State::Suspended;
+        let (Some(record), Ok(live)) = (self.sandboxes.get(&turn.id).filter(is_due), self.live(&turn.id))
+        else {
+            return Ok(());
+        };
+        if self.stopping.load(Ordering::SeqCst) || live.moving.try_read().is_err() {
+            return Ok(());
+        }
+        self.bring_back(&record).or_else(|error| match error.kind {
+            Kind::Capacity => self.hand_over(turn).or(Err(error)),
+            _ => Err(error),
+        })
+    }
+
     /// The last step of a stop: gives the store its time, and leaves the cluster unless we still own something.
     pub(crate) fn take_leave(&self) {
-        if self.remote.is_none() {
-            return;
-        }
-        let (deadline, stored) =
-            (Instant::now() + FLUSH_PATIENCE, self.sandboxes.filter(|it| it.stored.is_some()));
-        let is_unsent = |record: &Arc<SandboxRecord>| {
+        let Some(remote) = &self.remote else { return };
+        let stored = self.sandboxes.filter(|it| it.stored.is_some());
+        let is_unsent = |record: &&Arc<SandboxRecord>| {
             self.live(&record.id).is_ok_and(|it| !it.delivery.borrow().is_done())
         };
-        let unsent = Vec::from_iter(stored.iter().filter(|record| is_unsent(record)).cloned());
-        let failed = std::sync::atomic::AtomicBool::new(false);
-        in_parallel(unsent, |record| {
-            let is_hopeless = failed.load(Ordering::Relaxed) || Instant::now() > deadline;
-            Kind::Capacity.unless(!is_hopeless, || "it is suspended on this host, but not stored".into())?;
-            self.settle(&record.id).inspect_err(|_| failed.store(true, Ordering::Relaxed))
-        });
+        let mut left =
+            Vec::from_iter(stored.iter().filter(is_unsent).map(|record| Arc::new(record.id.clone())));
+        left.extend(self.unfinished_errands().into_iter().map(Arc::new));
+        let run = |id: &String| self.run_errand(remote, &remote.errands.turn(id));
+        in_parallel(left, while_there_is_hope(Some(Instant::now() + LAST_DELIVERIES), run));
         if let Some(cluster) = self.cluster().filter(|_| stored.is_empty()) {
             let _ = self.runtime.block_on(cluster.membership.leave());
         }

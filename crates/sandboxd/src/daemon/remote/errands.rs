@@ -1,4 +1,4 @@
-//! The sandboxes whose entries need a look, and who is looking at which.
+//! The entries that need a look, and who is looking at which. Each is a sandbox's id, or `KIND/ID`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Condvar, Mutex, PoisonError};
@@ -22,7 +22,7 @@ struct Queue {
     busy: BTreeSet<String>,
 }
 
-/// While it lasts, nobody else looks at this sandbox's entry.
+/// While it lasts, nobody else looks at this entry.
 pub(super) struct Turn<'a> {
     errands: &'a Errands,
     pub id: String,
@@ -33,6 +33,15 @@ impl Errands {
     pub(super) fn add(&self, id: &str) {
         lock(&self.queue).waiting.insert(id.into(), (Instant::now(), Duration::ZERO));
         self.changed.notify_all();
+    }
+
+    /// Leaves the pause of one that has failed as it is.
+    pub(super) fn add_unless_known(&self, id: &str) {
+        let mut queue = lock(&self.queue);
+        if !queue.busy.contains(id) {
+            queue.waiting.entry(id.into()).or_insert((Instant::now(), Duration::ZERO));
+            self.changed.notify_all();
+        }
     }
 
     /// Waits for the one that has been due for longest.

@@ -11,12 +11,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::runtime::Handle;
 
-use super::{Cluster, Remote};
-use crate::cache::write_private;
+use super::{Cluster, Remote, until_unopposed};
 use crate::daemon::refusal::{Kind, Result};
 use crate::daemon::store::{DATABASE_FILE, Survive};
 use crate::daemon::{AUTHORITY_DIR, Daemon};
 use crate::error::Doing;
+use crate::files::write_private;
 use crate::{Error, lock, random};
 
 pub(crate) const NODE_FILE: &str = "node.json";
@@ -38,13 +38,14 @@ struct NodeFile {
     ledger: Option<String>,
     /// Whether this folder has all of that ledger's.
     loaded: bool,
+    /// A charter that it has begun to write, and whose ledger may lack its records.
+    founding: Option<String>,
 }
 
 /// A ledger's first entry.
 #[derive(Serialize, Deserialize)]
 struct Charter {
     id: String,
-    founder: String,
     /// The gateway's, as guests that move must go on trusting it.
     authority: String,
 }
@@ -74,7 +75,7 @@ impl Joining {
                     break id;
                 }
             };
-            NodeFile { version: VERSION, id, ledger: None, loaded: false }
+            NodeFile { version: VERSION, id, ledger: None, loaded: false, founding: None }
         };
         Ok(Self { path, file, unfilled: None, changes: None })
     }
@@ -84,36 +85,33 @@ impl Joining {
     }
 
     /// Founds the ledger, or takes on its authority.
-    fn sign(&mut self, ledger: &Ledger, dir: &Path) -> Result<()> {
-        let (path, id) = (dir.join(AUTHORITY_DIR).join("authority.pem"), self.file.id.clone());
+    fn sign(&mut self, ledger: &Ledger, dir: &Path, in_cluster: bool) -> Result<()> {
+        let path = dir.join(AUTHORITY_DIR).join("authority.pem");
         egressd::Authority::open(dir.join(AUTHORITY_DIR))?;
-        let ours = Charter {
-            id: random::id(),
-            founder: id,
-            authority: std::fs::read_to_string(&path).on("read", &path)?,
-        };
-        let charter = ledger.change(CHARTER, "", |mut entry| {
+        let ours = Charter { id: random::id(), authority: std::fs::read_to_string(&path).on("read", &path)? };
+        let charter = until_unopposed(|| {
+            let mut entry = ledger.get(CHARTER, "")?;
             if !entry.exists() {
-                entry.body = json!(ours);
-                // The founder's id must outlast a crash from here on.
-                self.write().map_err(|error| cluster::Error::Invalid(error.message))?;
-                ledger.put(&mut entry)?;
+                (entry.body, self.file.founding) = (json!(ours), Some(ours.id.clone()));
+                self.write().and_then(|()| Ok(ledger.put(&mut entry)?))?;
             }
-            Ok(entry.body)
-        });
-        let charter: Charter = super::shared::parse(&charter?)?;
+            super::shared::parse::<Charter>(&entry.body)
+        })?;
         if self.file.ledger.as_ref() != Some(&charter.id) {
             let has_records = dir.join(DATABASE_FILE).exists();
-            let is_stranger = has_records && self.file.ledger.is_none() && charter.founder != self.file.id;
-            Kind::Invalid.unless(!is_stranger, || {
+            // When a cluster's entries have been lost, its first node founds it again and the others follow.
+            let may_fill =
+                self.file.founding.as_ref() == Some(&charter.id) || in_cluster && self.file.ledger.is_some();
+            Kind::Invalid.unless(!has_records || may_fill, || {
                 format!(
                     "{} has records of its own, and so has the store or the cluster; start one of them empty",
                     dir.display()
                 )
             })?;
-            self.file.loaded = false;
+            self.file.loaded = has_records;
             *(if has_records { &mut self.unfilled } else { &mut self.file.ledger }) = Some(charter.id);
         }
+        self.file.founding.take_if(|_| self.unfilled.is_none());
         if charter.authority != ours.authority {
             write_private(&path, charter.authority.as_bytes())?;
         }
@@ -145,9 +143,9 @@ impl Remote {
                 (ledger, Some(Cluster { mesh, name, draining, address, api, membership }))
             }
         };
-        match joining.sign(&ledger, dir) {
+        match joining.sign(&ledger, dir, cluster.is_some()) {
             // One host needs nothing from its backup.
-            Err(error) if error.kind == Kind::Capacity && cluster.is_none() && joining.file.loaded => {
+            Err(error) if error.kind == Kind::Outage && cluster.is_none() && joining.file.loaded => {
                 tracing::warn!(%error, "starting without the store");
             }
             signed => signed?,
@@ -164,11 +162,14 @@ impl Remote {
         })
     }
 
+    pub(super) fn ledger_id(&self) -> Option<String> {
+        lock(&self.joining).file.ledger.clone()
+    }
+
     /// A ledger that has been emptied says nothing of who owns what.
     pub(super) fn is_intact(&self) -> bool {
         let charter = self.depot.ledger.seen(CHARTER, "");
-        charter
-            .is_some_and(|charter| charter.body["id"].as_str() == lock(&self.joining).file.ledger.as_deref())
+        charter.is_some_and(|charter| charter.body["id"].as_str() == self.ledger_id().as_deref())
     }
 }
 
@@ -184,7 +185,7 @@ impl Daemon {
                 self.sandboxes.update(&record.id, Survive::HostCrash, |record| record.epoch = None)?;
             }
             let mut joining = lock(&remote.joining);
-            joining.file.ledger = unfilled;
+            (joining.file.ledger, joining.file.founding) = (unfilled, None);
             joining.write()?;
         }
         // Once one host has loaded its backup, its own records are the truth.

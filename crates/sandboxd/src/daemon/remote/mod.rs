@@ -1,9 +1,12 @@
 //! The daemon's share in a store and a cluster. With a store alone, it is a cluster of one that keeps a backup.
 
+mod announcement;
+mod delivery;
 mod drain;
 mod errands;
 mod joining;
 mod ownership;
+mod removals;
 mod shared;
 mod tags;
 
@@ -14,14 +17,16 @@ use std::time::Duration;
 use cluster::{Depot, Kubernetes, Mark, Members, Membership, Mesh};
 use futures_util::future::join_all;
 
-use self::errands::Errands;
+pub(crate) use self::delivery::Delivery;
+use self::errands::{Errands, Turn};
 pub(crate) use self::joining::{ClusterSettings, NODE_FILE};
-pub(super) use self::ownership::Removal;
-pub(crate) use self::ownership::{Delivery, Whereabouts};
-pub(super) use self::shared::Shared;
+pub(crate) use self::ownership::Whereabouts;
+pub(super) use self::removals::Removal;
+pub(super) use self::shared::{Shared, Unsent};
 pub(super) use self::tags::SharedTag;
-use super::Daemon;
 use super::refusal::{Kind, Result};
+use super::store::Record;
+use super::{Daemon, StoredSecret};
 use crate::random;
 
 /// Where one node tells another of a change.
@@ -41,7 +46,7 @@ pub(crate) struct Remote {
     cpu: String,
     joining: Mutex<joining::Joining>,
     errands: Errands,
-    /// Held from a look at the view until the table agrees with it.
+    /// Held while a table is brought into agreement with the ledger, or gets ahead of the backup.
     mirroring: Mutex<()>,
 }
 
@@ -91,16 +96,48 @@ impl Daemon {
         };
         (0..COURIERS).for_each(|_| in_thread(Box::new(Self::run_errands)));
         self.sandboxes.filter(|_| true).iter().for_each(|record| self.touch(&record.id));
-        self.removals.each(|removal| remote.errands.add(&removal.id));
+        self.unfinished_errands().iter().for_each(|id| remote.errands.add(id));
         if let Some(changes) = crate::lock(&remote.joining).changes.take() {
-            in_thread(Box::new(|daemon| {
-                changes.into_iter().for_each(|(kind, id)| daemon.notice(&kind, &id))
-            }));
+            in_thread(Box::new(|daemon| changes.into_iter().for_each(|(kind, id)| daemon.notice(kind, id))));
         }
         self.runtime.spawn(Arc::clone(self).make_rounds());
     }
 
+    /// Those that outlast a restart, beside the sandboxes' own.
+    pub(crate) fn unfinished_errands(&self) -> Vec<String> {
+        let removals = self.removals.filter(|_| true).into_iter().map(|removal| removal.id.clone());
+        removals.chain(self.unsent.filter(|_| true).iter().map(|note| note.id.clone())).collect()
+    }
+
+    fn run_errands(&self) {
+        let Some(remote) = &self.remote else { return };
+        loop {
+            let turn = remote.errands.next();
+            if let Err(error) = self.run_errand(remote, &turn) {
+                tracing::warn!(entry = turn.id, %error, "will try again");
+                turn.try_again();
+            }
+        }
+    }
+
+    fn run_errand(&self, remote: &Remote, turn: &Turn<'_>) -> Result<()> {
+        if turn.id.contains('/') {
+            return self.back_up(remote, &turn.id);
+        }
+        // A store that is down must not keep one from running whose files are here.
+        self.reconcile(remote, turn).and(self.revive(turn))
+    }
+
     async fn make_rounds(self: Arc<Self>) {
+        // From the start, so that a cluster which is pointed at this prefix by mistake collects nothing.
+        let claim = |daemon: &Self| {
+            let remote = daemon.remote.as_ref().and_then(|remote| Some((remote, remote.ledger_id()?)));
+            Ok(remote.map_or(Ok(()), |(remote, ledger)| remote.depot.check_bucket(&ledger))?)
+        };
+        let daemon = Arc::clone(&self);
+        tokio::spawn(async move {
+            daemon.blocking(claim).await.inspect_err(|error| tracing::warn!(%error, "cannot check the store"))
+        });
         let mut departures = self.cluster().map(|cluster| cluster.members().departures());
         for round in 1_u32.. {
             let is_first = self
@@ -124,16 +161,24 @@ impl Daemon {
     pub(super) fn tidy_store(&self, collect: bool) -> Result<usize> {
         let Some(remote) = &self.remote else { return Ok(0) };
         crate::error::Doing::doing(remote.depot.shelf.prune(), "clear the folder of layers")?;
-        Ok(if collect { remote.depot.collect()? } else { 0 })
+        match remote.ledger_id().filter(|_| collect && (remote.cluster.is_none() || remote.is_intact())) {
+            Some(ledger) => self.bury_orphans().and_then(|()| Ok(remote.depot.collect(&ledger)?)),
+            None => Ok(0),
+        }
     }
 
     /// The view of an entry has changed.
-    fn notice(&self, kind: &str, id: &str) {
-        if kind == ownership::KIND {
-            self.notice_owner(id);
-        } else if let Err(error) = self.mirror(kind, id) {
-            tracing::error!(kind, %error, "cannot take in a shared record");
-        }
+    fn notice(&self, kind: String, id: String) {
+        let Some(daemon) = self.myself.upgrade().filter(|_| kind != ownership::KIND) else {
+            return self.notice_owner(&id);
+        };
+        // A secret's change waits for each sandbox that uses it, and no other change may wait for that.
+        let is_slow = kind == StoredSecret::KIND;
+        let mirror = move || {
+            let mirrored = daemon.mirror(&kind, &id, false);
+            mirrored.unwrap_or_else(|error| tracing::error!(kind, %error, "cannot take in a shared record"));
+        };
+        if is_slow { drop(self.runtime.spawn_blocking(mirror)) } else { mirror() }
     }
 
     /// Returns once this node acts on the change.
@@ -142,7 +187,7 @@ impl Daemon {
         remote.depot.ledger.catch_up(&mark).await;
         self.blocking(move |daemon| match &*mark.kind {
             ownership::KIND => daemon.settle(&mark.id),
-            kind => daemon.mirror(kind, &mark.id),
+            kind => daemon.mirror(kind, &mark.id, mark.removed),
         })
         .await
     }

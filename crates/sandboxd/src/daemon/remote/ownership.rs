@@ -1,63 +1,25 @@
-//! Who owns a sandbox, and keeping its entry in step with its owner.
+//! Who owns a sandbox, and how it changes hands when its node dies.
 //!
 //! A sandbox gets an entry when it is first stored. Until then it belongs to the node that its id names. Every
 //! write of an entry is a compare-and-swap on one that names the writer, which is the whole fence.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use cluster::{Entry, Mark, Membership, Node, Owner, Wish};
-use serde::{Deserialize, Serialize};
-use serde_json::json;
 
 use super::errands::Turn;
 use super::{Remote, until_unopposed};
 use crate::daemon::record::Live;
 use crate::daemon::refusal::{Kind, Result};
 use crate::daemon::store::{Record, Survive};
-use crate::daemon::{Daemon, SandboxRecord, State};
-use crate::error::Doing;
+use crate::daemon::{Daemon, SandboxRecord};
 use crate::lock;
 
 pub(super) const KIND: &str = SandboxRecord::KIND;
-/// How long a suspend waits for the store. E2B's SDKs wait 60 s for its answer.
-const DELIVERY_PATIENCE: Duration = Duration::from_secs(20);
 
-/// A sandbox that was killed, and may still have an entry.
-#[derive(Clone, Serialize, Deserialize)]
-pub(in crate::daemon) struct Removal {
-    pub id: String,
-}
-
-impl Record for Removal {
-    const KIND: &'static str = "removal";
-
-    fn id(&self) -> &str {
-        &self.id
-    }
-}
-
-/// How far a sandbox's snapshots have got.
-#[derive(Clone, Default)]
-pub(crate) struct Delivery {
-    /// Counts them.
-    taken: u64,
-    /// Which of them the store has.
-    sent: Option<u64>,
-    /// Why the last try failed.
-    pub obstacle: Option<String>,
-}
-
-impl Delivery {
-    pub(in crate::daemon) fn begin(&mut self) {
-        (self.taken, self.obstacle) = (self.taken + 1, None);
-    }
-
-    pub(crate) fn is_done(&self) -> bool {
-        self.sent == Some(self.taken)
-    }
-}
+const SETTLING_LOOKS: u32 = 400;
+const SETTLING_PAUSE: std::time::Duration = std::time::Duration::from_millis(25);
 
 pub(crate) enum Whereabouts {
     /// Or nowhere.
@@ -69,7 +31,7 @@ pub(crate) enum Whereabouts {
 }
 
 impl Remote {
-    fn owns(&self, entry: &Entry) -> bool {
+    pub(super) fn owns(&self, entry: &Entry) -> bool {
         entry.owner.as_ref().is_some_and(|owner| owner.node == self.node)
     }
 
@@ -78,11 +40,23 @@ impl Remote {
             && record.epoch.is_none_or(|epoch| entry.owner.as_ref().is_some_and(|it| it.epoch == epoch))
     }
 
+    fn is_orphan(&self, entry: &Entry) -> bool {
+        self.cluster
+            .as_ref()
+            .zip(entry.owner.as_ref())
+            .is_some_and(|(it, owner)| it.members().get(&owner.node).is_none())
+    }
+
+    /// One with no files is left alone, as its owner may come back with the only copy.
+    fn is_inheritable(&self, entry: &Entry) -> bool {
+        self.is_orphan(entry) && !entry.cpu.is_empty()
+    }
+
     /// The one node that should take over from an owner that has gone.
     fn heir(&self, entry: &Entry) -> Option<Arc<Node>> {
         let members = self.cluster.as_ref()?.members();
         let wish = Wish { cpu: Some(entry.cpu.clone()), key: Some(entry.id.clone()), ..Wish::default() };
-        members.get(&entry.owner.as_ref()?.node).is_none().then(|| members.rank(&wish).into_iter().next())?
+        self.is_inheritable(entry).then(|| members.rank(&wish).into_iter().next())?
     }
 }
 
@@ -108,6 +82,9 @@ impl Daemon {
                 .filter(other)
                 .map_or(Whereabouts::Here, |it| Whereabouts::There(it, None));
         };
+        if remote.is_orphan(&entry) && !remote.is_inheritable(&entry) {
+            return Whereabouts::Here;
+        }
         let is_fit = entry.cpu == remote.cpu && !cluster.draining.load(Ordering::SeqCst);
         let owner = entry.owner.as_ref().and_then(|owner| cluster.members().get(&owner.node));
         let keeper = owner.or_else(|| remote.heir(&entry).filter(|_| !is_fit));
@@ -116,52 +93,30 @@ impl Daemon {
             .map_or(Whereabouts::Unsettled, |it| Whereabouts::There(it, Some(Mark::of(&entry, false))))
     }
 
-    /// Has its entry looked at soon, if it has or needs one.
-    pub(in crate::daemon) fn touch(&self, id: &str) {
-        if let Some(remote) = &self.remote
-            && self.sandboxes.get(id).is_some_and(|record| record.stored.is_some() || record.epoch.is_some())
-        {
-            remote.errands.add(id);
-        }
-    }
-
-    /// Waits a while for the store to have its last snapshot, and returns whether it does. `None` without a store.
-    pub(crate) async fn await_delivery(&self, id: &str) -> Option<bool> {
-        let mut delivery = self.remote.as_ref().and(self.live(id).ok())?.delivery.subscribe();
-        let ended = delivery.wait_for(|it| it.is_done() || it.obstacle.is_some());
-        Some(
-            tokio::time::timeout(DELIVERY_PATIENCE, ended)
-                .await
-                .is_ok_and(|it| it.is_ok_and(|it| it.is_done())),
-        )
-    }
-
-    pub(super) fn run_errands(&self) {
-        let Some(remote) = &self.remote else { return };
-        loop {
-            let turn = remote.errands.next();
-            if let Err(error) = self.reconcile(remote, &turn).and_then(|()| self.revive(&turn)) {
-                tracing::warn!(sandbox = turn.id, %error, "will try again");
-                turn.try_again();
-            }
-        }
-    }
-
     /// Brings this node and the sandbox's entry into agreement, now.
-    pub(crate) fn settle(&self, id: &str) -> Result<()> {
+    pub(super) fn settle(&self, id: &str) -> Result<()> {
         self.remote.as_ref().map_or(Ok(()), |remote| self.reconcile(remote, &remote.errands.turn(id)))
     }
 
     pub(super) fn reconcile(&self, remote: &Remote, Turn { id, .. }: &Turn<'_>) -> Result<()> {
         let outcome = until_unopposed(|| {
             let entry = remote.depot.ledger.get(KIND, id)?;
-            if self.removals.get(id).is_some() {
-                self.remove_entry(remote, &entry)?;
-                return self.removals.remove(id, Survive::DaemonCrash);
+            if let Some(removal) = self.removals.get(id) {
+                return self
+                    .remove_entry(remote, &entry, removal.tenant.is_some())
+                    .and_then(|()| self.removals.remove(id, Survive::DaemonCrash));
             }
             if let Some(record) = self.sandboxes.get(id) {
+                if remote.cluster.is_none() {
+                    // Nothing that a backup says can end a sandbox here.
+                    let taken =
+                        || "another host has taken this backup over, so it is no longer kept up".into();
+                    return Kind::Outage
+                        .unless(!entry.exists() || remote.owns(&entry), taken)
+                        .and_then(|()| self.deliver(remote, entry));
+                }
                 // Its entry may be gone because its next owner has killed it.
-                let was_removed = record.epoch.is_some() && remote.cluster.is_some() && remote.is_intact();
+                let was_removed = record.epoch.is_some() && remote.is_intact();
                 if if entry.exists() { remote.holds(&entry, &record) } else { !was_removed } {
                     return self.deliver(remote, entry);
                 }
@@ -175,59 +130,13 @@ impl Daemon {
         outcome
     }
 
-    fn remove_entry(&self, remote: &Remote, entry: &Entry) -> Result<()> {
-        if remote.owns(entry) {
-            self.tell(remote, &remote.depot.ledger.remove(entry)?, &[]);
-        }
-        Ok(())
-    }
-
-    /// Makes the entry say what we hold of the sandbox.
-    fn deliver(&self, remote: &Remote, mut entry: Entry) -> Result<()> {
-        let Ok(live) = self.live(&entry.id) else { return Ok(()) };
-        let (record, sources, taken) = {
-            let _alone = lock(&live.operation);
-            let Some(record) = self.sandboxes.get(&entry.id) else { return Ok(()) };
-            // One that has not run here yet has its files in the store alone.
-            let dir = record.stored.map(|number| self.stored_dir(&record.id, number));
-            let sources =
-                dir.map_or(Some(Ok(Vec::new())), |dir| dir.exists().then(|| parcel::open_folder(&dir)));
-            (record, sources.transpose().doing("read the snapshot")?, live.delivery.borrow().taken)
-        };
-        let body = json!(SandboxRecord { epoch: None, ..SandboxRecord::clone(&record) });
-        let is_changed = std::mem::replace(&mut entry.body, body) != entry.body;
-        if !entry.exists() {
-            if record.stored.is_none() {
-                return Ok(());
-            }
-            pass(&mut entry, &remote.node);
-            remote.depot.ledger.put(&mut entry)?;
-        }
-        let epoch = entry.owner.as_ref().map(|owner| owner.epoch);
-        if record.epoch != epoch {
-            let _alone = lock(&live.operation);
-            if live.is_retired() {
-                return self.remove_entry(remote, &entry);
-            }
-            self.sandboxes.update(&record.id, Survive::HostCrash, |record| record.epoch = epoch)?;
-        }
-        let parcels =
-            sources.map(|it| remote.depot.shelf.label(it)).transpose().doing("read the snapshot")?;
-        match parcels.filter(|parcels| !parcels.iter().map(|it| &it.label).eq(&entry.files)) {
-            Some(parcels) => {
-                drop(remote.depot.publish(&mut entry, &parcels, |entry| entry.cpu = remote.cpu.clone())?)
-            }
-            None if is_changed => drop(remote.depot.ledger.put(&mut entry)?),
-            None => {}
-        }
-        live.delivery.send_modify(|delivery| (delivery.sent, delivery.obstacle) = (Some(taken), None));
-        Ok(())
-    }
-
     /// Takes in a sandbox that was handed to us, or whose owner has died.
     fn claim(&self, remote: &Remote, mut entry: Entry) -> Result<()> {
         if let Some(owner) = entry.owner.as_ref().filter(|_| !remote.owns(&entry)) {
-            let Some(cluster) = remote.cluster.as_ref().filter(|it| !it.draining.load(Ordering::SeqCst))
+            let Some(cluster) = remote
+                .cluster
+                .as_ref()
+                .filter(|it| !it.draining.load(Ordering::SeqCst) && !entry.cpu.is_empty())
             else {
                 return Ok(());
             };
@@ -247,6 +156,9 @@ impl Daemon {
             return Ok(());
         };
         let mut entry = remote.depot.ledger.get(KIND, id)?;
+        if entry.files.is_empty() {
+            return Ok(());
+        }
         pass(&mut entry, &remote.node);
         remote.depot.ledger.put(&mut entry)?;
         self.record_of(&entry).map(drop)
@@ -266,7 +178,7 @@ impl Daemon {
 
     fn take_in(&self, remote: &Remote, entry: &Entry) -> Result<()> {
         let (record, live) = (self.record_of(entry)?, Live::default());
-        live.delivery.send_modify(|delivery| delivery.sent = Some(delivery.taken));
+        live.delivery.send_modify(super::Delivery::skip);
         self.audit.open(&record.id);
         self.supervise(&record.id, Arc::new(live));
         tracing::info!(sandbox = record.id, "taken in from another node");
@@ -297,7 +209,7 @@ impl Daemon {
         else {
             return Ok(());
         };
-        Kind::Capacity.unless(cluster.membership.is_current(), || {
+        Kind::Outage.unless(cluster.membership.is_current(), || {
             "this node cannot renew its lease at the Kubernetes API server, so the sandbox may be another's".into()
         })?;
         let is_ours =
@@ -306,26 +218,6 @@ impl Daemon {
                 false => Ok(!entry.exists() && !remote.is_intact()),
             })?;
         Kind::Conflict.unless(is_ours, || "the sandbox has moved to another node; try again".into())
-    }
-
-    /// Notes, ahead of a kill, that its entry must go too.
-    pub(in crate::daemon) fn note_removal(&self, record: &SandboxRecord) -> Result<()> {
-        if let Some(remote) =
-            self.remote.as_ref().filter(|_| record.epoch.is_some() || record.stored.is_some())
-        {
-            self.removals.put(Removal { id: record.id.clone() }, Survive::HostCrash)?;
-            remote.errands.add(&record.id);
-        }
-        Ok(())
-    }
-
-    /// So that this node's death cannot bring back what a caller was told is gone. An errand does it otherwise.
-    pub(in crate::daemon) fn hurry_removal(&self, id: &str) {
-        let is_reachable = self.cluster().is_none_or(|cluster| cluster.membership.is_current());
-        if let Some(remote) = self.remote.as_ref().filter(|_| is_reachable && self.removals.get(id).is_some())
-        {
-            let _ = until_unopposed(|| self.remove_entry(remote, &remote.depot.ledger.get(KIND, id)?));
-        }
     }
 
     pub(super) fn notice_owner(&self, id: &str) {
@@ -350,29 +242,35 @@ impl Daemon {
         }
     }
 
-    pub(super) fn look_for_orphans(&self) {
-        let entries = self
-            .remote
-            .iter()
-            .filter(|it| it.cluster.is_some())
-            .flat_map(|it| it.depot.ledger.all_seen(KIND));
-        entries.for_each(|entry| self.notice_owner(&entry.id));
+    fn entries_seen(&self) -> impl Iterator<Item = (&Remote, Arc<Entry>)> {
+        let in_cluster = self.remote.iter().filter(|remote| remote.cluster.is_some());
+        in_cluster.flat_map(|remote| {
+            remote.depot.ledger.all_seen(KIND).into_iter().map(move |entry| (remote, entry))
+        })
     }
 
-    /// Resumes one that was running when it came here, or passes it on if this node cannot.
-    fn revive(&self, turn: &Turn<'_>) -> Result<()> {
-        let is_due =
-            |record: &Arc<SandboxRecord>| record.resume_as.is_some() && record.state == State::Suspended;
-        let (Some(record), Ok(live)) = (self.sandboxes.get(&turn.id).filter(is_due), self.live(&turn.id))
-        else {
-            return Ok(());
+    pub(super) fn look_for_orphans(&self) {
+        self.entries_seen().for_each(|(_, entry)| self.notice_owner(&entry.id));
+    }
+
+    /// Removes the entries that have no files, and whose owner has not come back for them.
+    pub(super) fn bury_orphans(&self) -> Result<()> {
+        let is_dead = |(remote, entry): &(&Remote, Arc<Entry>)| {
+            remote.is_orphan(entry) && entry.cpu.is_empty() && entry.is_abandoned()
         };
-        if self.stopping.load(Ordering::SeqCst) || live.moving.try_read().is_err() {
-            return Ok(());
+        self.entries_seen()
+            .filter(is_dead)
+            .try_for_each(|(remote, entry)| Ok(remote.depot.ledger.remove(&entry).map(drop)?))
+    }
+
+    /// Waits a while for an errand to take the sandbox in. However many callers wait, there is one errand.
+    pub(crate) async fn await_settling(&self, id: &str) {
+        self.remote.iter().for_each(|remote| remote.errands.add_unless_known(id));
+        for _ in 0..SETTLING_LOOKS {
+            if !matches!(self.whereabouts(id), Whereabouts::Unsettled) {
+                return;
+            }
+            tokio::time::sleep(SETTLING_PAUSE).await;
         }
-        self.bring_back(&record).or_else(|error| match error.kind {
-            Kind::Capacity => self.hand_over(turn).or(Err(error)),
-            _ => Err(error),
-        })
     }
 }

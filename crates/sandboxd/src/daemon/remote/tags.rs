@@ -74,7 +74,7 @@ impl Daemon {
     }
 
     /// Makes these tags mean `build`, or nothing, on every node. A tag for which that fails is as it was.
-    pub(in crate::daemon) fn share_tags(
+    pub(in crate::daemon) fn retag(
         &self,
         tenant: &str,
         name: &str,
@@ -82,9 +82,11 @@ impl Daemon {
         build: Option<&str>,
     ) -> Result<()> {
         if self.remote.is_none() {
+            self.cache_of(tenant)?.retag(name, tags, build)?;
+            self.close_removed_templates();
             return Ok(());
         }
-        let shared = tags.iter().try_for_each(|tag| {
+        tags.iter().try_for_each(|tag| {
             let Some(build) = build else { return self.discard::<SharedTag>(&id_of(tenant, name, tag)) };
             let tagged = Tagged {
                 name: name.into(),
@@ -94,9 +96,6 @@ impl Daemon {
             };
             let record = self.describe_tag(tenant, tagged)?;
             self.keep(&record.id, |_| Ok(record.clone())).map(drop)
-        });
-        shared.or_else(|error| {
-            tags.iter().try_for_each(|tag| self.align_tag(tenant, name, tag)).and(Err(error))
         })
     }
 

@@ -29,15 +29,15 @@ pub(crate) fn new_id() -> String {
 }
 
 impl Cache {
-    /// `options` are those of the steps' sandbox, and give the template its sizes. The names move to the
-    /// build only once its servers have started.
-    pub(crate) fn build(
+    /// `options` are those of the steps' sandbox, and give the template its sizes. `name` is called to give
+    /// it its names only once its servers have started.
+    pub(crate) fn build<E: From<Error>>(
         &self,
         recipe: &Recipe,
         options: &Options,
         id: &str,
-        (name, tags): &(String, Vec<String>),
-    ) -> Result<(), Error> {
+        name: impl FnOnce() -> Result<(), E>,
+    ) -> Result<(), E> {
         let no_pruning = self.lock_file("work")?;
         no_pruning.lock_shared().on("lock", &self.shelf)?;
         let last = self.run_steps(recipe, options)?;
@@ -47,12 +47,13 @@ impl Cache {
         if !recipe.start.is_empty() || !recipe.ready.is_empty() {
             (spec.start, spec.ready) = (recipe.start.clone(), recipe.ready.clone());
         }
-        Draft::new(self.build_dir(id), last.contents()?)?.publish(Vec::new(), spec.encode())?;
+        let draft = Draft::new(self.build_dir(id), last.contents()?);
+        draft.and_then(|draft| draft.publish(Vec::new(), spec.encode())).map_err(Error::from)?;
         let finish = || {
             if recipe.with_snapshot {
                 Sandbox::create(&self.open_build(id)?, &options)?;
             }
-            self.retag(name, tags, Some(id))
+            name()
         };
         finish().inspect_err(|_| self.discard(id))
     }
@@ -100,7 +101,7 @@ impl Cache {
 
 impl Template {
     fn with_spec(&self, spec: Spec) -> Result<Self, Error> {
-        let root = self.0.layers.clone().map_or_else(|| Root::Image(self.disk().into()), Root::Layers);
+        let root = self.0.layers.clone().map_or_else(|| Root::Image(self.image().into()), Root::Layers);
         Self::new(&self.0.cache, self.id().into(), root, spec)
     }
 }

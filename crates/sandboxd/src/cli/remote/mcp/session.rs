@@ -132,6 +132,7 @@ impl Session {
                 Some(Ok(Event::Stdout(bytes))) => stdout.add(&bytes),
                 Some(Ok(Event::Stderr(bytes))) => stderr.add(&bytes),
                 Some(Ok(Event::Exit(status))) => break Some(status),
+                Some(Ok(_)) => {}
                 Some(Err(error)) if !matches!(error, guest_kernel::Error::Connection(_)) => {
                     return Err(error.into());
                 }
