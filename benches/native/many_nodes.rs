@@ -25,7 +25,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 const NODES: usize = 100;
 /// Those that clients talk to. Each has a connection to every other node, whose both ends are in this process.
-const ENTRIES: usize = 50;
+const ENTRIES: usize = 20;
 const PER_SECOND: u32 = 1000;
 /// In seconds.
 const WARM_UP: u32 = 30;
@@ -174,6 +174,10 @@ async fn run(suite: &Suite) {
         // Times are from when a create was due, so a generator that falls behind hides nothing.
         let due = start + Duration::from_secs(number.into()) / PER_SECOND;
         sleep_until(due).await;
+        // The rate rises over the first ten seconds, while the nodes make their connections.
+        if number % 11 > number / PER_SECOND {
+            continue;
+        }
         let life =
             tokio::spawn(live(client.clone(), [index, index * 37 + 1].map(|it| nodes[it % ENTRIES].api)));
         if number < WARM_UP * PER_SECOND {

@@ -37,5 +37,6 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
     links = re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text())
     for name, anchor in links:
         target = page.parent / name if name else page
-        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+        headings = re.findall(r"^#+ (.*)", target.read_text() if anchor else "", re.MULTILINE)
+        assert target.exists(), name
         assert anchor in ["", *(re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings)], name

@@ -1,11 +1,13 @@
 """One host, with a store and no Kubernetes."""
 
 import secrets
+import signal
 
 import pytest
 
 from harness.nodes import LONG, Node
 from harness.server import free_ports, new_key
+from harness.waiting import eventually
 
 COUNTER = "mkfifo /in /out; (n=0; while :; do cat /in; n=$((n + 1)); echo $n >/out; done) >/dev/null 2>&1 &"
 COUNT = ": >/in; cat /out"
@@ -33,7 +35,15 @@ def test_a_new_host_goes_on_from_the_backup_of_one_that_is_gone(store, tmp_path,
     snapshot = old.cli("snapshot", sandbox).stdout.strip()
     assert old.cli("exec", sandbox, "--", "sh", "-c", COUNT).stdout == "2\n"
     old.cli("suspend", removed)
-    old.cli("rm", removed)
+    revoked = old.api("POST", "/keys", json={}).json()
+    eventually(lambda: old.metric("unstored_changes") == 0, "the backup to have the key")
+    store.server.process.send_signal(signal.SIGSTOP)
+    try:
+        old.cli("rm", removed)
+        old.cli("key", "rm", revoked["keyID"])
+        assert old.metric("unstored_changes") == 2
+    finally:
+        store.server.process.send_signal(signal.SIGCONT)
     old.process.terminate()
     assert old.process.wait() == 0
 
@@ -41,6 +51,7 @@ def test_a_new_host_goes_on_from_the_backup_of_one_that_is_gone(store, tmp_path,
     assert stranger.process.wait() == 125
     assert "another shared key" in stranger.log.read_text()
     new.await_health()
+    assert new.api("GET", "/secrets", {"X-API-Key": revoked["key"]}).status_code == 401
     assert [it["name"] for it in new.api("GET", "/secrets", tenant).json()] == ["token"]
     assert [it["sandboxID"] for it in new.api("GET", "/v2/sandboxes").json()] == [sandbox]
     assert new.cli("exec", sandbox, "--", "sh", "-c", COUNT).stdout == "3\n"

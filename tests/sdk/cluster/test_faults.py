@@ -137,6 +137,7 @@ def test_with_a_service_down_sandboxes_go_on_and_a_suspend_says_that_it_is_not_s
             assert "Kubernetes" in owner.info(suspended)["storeError"]
             assert owner.api("POST", f"/nodes/{owner.name}/drain").status_code == 503
             eventually(lambda: "cannot renew its lease" in other.post(stored, "connect").text, "the leases to run out")
+            assert [other.api("DELETE", f"/sandboxes/{stored.sandbox_id}").status_code for _ in range(2)] == [503] * 2
         else:
             assert other.post(stored, "connect").status_code == 201
         assert next_count(running, pids[0]) == 2

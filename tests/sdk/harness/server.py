@@ -1,11 +1,12 @@
 """The server's process, and plain HTTP to it."""
 
+import itertools
 import os
 import secrets
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -17,15 +18,21 @@ from harness.waiting import eventually
 
 LOG = ENVIRONMENTS / "server.log"
 MEMORY_MIB = 128
+# Below those that Linux hands out, as some are first listened on minutes later.
+PORTS = iter(range(20000 + os.getpid() % 100 * 100, 32000))
 
 
 def log_tail(log=LOG):
     return "\n".join(log.read_text(errors="replace").splitlines()[-30:]) if log.exists() else ""
 
 
+def is_free(port):
+    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+
+
 def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    return list(itertools.islice(filter(is_free, PORTS), count))
 
 
 def new_key():
