@@ -10,7 +10,7 @@ trap 'rm -rf "$work"' EXIT
 cd "$work"
 mkdir -p root/var/lib/dpkg
 # That root has no libc of its own: the programs use this host's.
-PATH=$PATH:/usr/sbin:/sbin dpkg --root=root --log=/dev/null --force-depends,not-root,script-chrootless \
+PATH=$PATH:/usr/sbin:/sbin dpkg --root="$work/root" --log=/dev/null --force-depends,not-root,script-chrootless \
     --install sandboxd_*.deb >dpkg.log 2>&1 || { cat dpkg.log && false; }
 tar -xf sandboxd-*.tar.gz
 check the_tarball_has_the_files_of_the_package '' diff -r root/usr sandboxd-*/usr
