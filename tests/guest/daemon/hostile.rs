@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::{BufReader, Read};
 use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
 
 use super::server::Server;
 use crate::fixtures::*;
@@ -28,6 +29,8 @@ const FLOODS: [(&str, &str); 7] = [
     ("frames", "python frames"),
     ("names and connections", "python names"),
 ];
+/// The guest's kernel may end these, or itself.
+const RUINOUS: [&str; 3] = ["a fork bomb", "filling RAM", "killed"];
 const AGENTS: [&str; 3] = ["silent", "lying", "killed"];
 
 struct Arena {
@@ -70,11 +73,7 @@ impl Arena {
     fn subdue(&mut self, attack: &str, id: &str) {
         self.check_others(attack);
         let (status, answer) = self.server.call(&format!("POST /sandboxes/{id}/pause"), "");
-        eventually(|| {
-            status == 204
-                || ["filling RAM", "a fork bomb", "killed"].contains(&attack)
-                    && self.server.status(id) == "lost"
-        });
+        eventually(|| status == 204 || RUINOUS.contains(&attack) && self.server.status(id) == "lost");
         assert_eq!(self.server.call(&format!("DELETE /sandboxes/{id}"), "").0, 204, "{attack}: {answer}");
         self.check_others(attack);
         eventually(|| self.server.workers().len() == 1);
@@ -104,7 +103,12 @@ fn no_flood_harms_a_neighbour_or_the_daemon_or_keeps_its_sandbox_from_being_stop
                 .unwrap_or(0)
         };
         let enough: u64 = ticks().unwrap_or(0) + scaled(400, 1500);
-        eventually(|| ticks().is_none_or(|ticks| ticks > enough) || arena.server.status(&id) == "lost");
+        let burnt_out = Instant::now() + Duration::from_secs(scaled(15, 45));
+        eventually(|| {
+            ticks().is_none_or(|ticks| ticks > enough)
+                || arena.server.status(&id) == "lost"
+                || RUINOUS.contains(&attack) && Instant::now() > burnt_out
+        });
         assert!(scratch() <= DISK_MIB * 5 / 4 + 33, "{attack} took {} MiB of the host's disk", scratch());
         arena.subdue(attack, &id);
     }
@@ -131,7 +135,7 @@ fn an_agent_that_is_silent_lying_or_killed_harms_only_its_own_sandbox() {
             }
             _ => {
                 let is_silent = |mut asked: BufReader<std::net::TcpStream>| {
-                    asked.get_ref().set_read_timeout(Some(std::time::Duration::from_secs(5))).unwrap();
+                    asked.get_ref().set_read_timeout(Some(Duration::from_secs(5))).unwrap();
                     asked.read(&mut [0]).is_err()
                 };
                 eventually(|| is_silent(ask()));
