@@ -23,9 +23,10 @@ use crate::wire::{FIRST_CONNECTION, Identity, Launch, Message, STDERR, STDIN, ST
 
 /// Where `init.sh` mounts the scratch disk. Only in /dev can it hide none of the shared files.
 const SCRATCH: &str = "/dev/scratch";
-const BOOT_LIMIT: Duration = Duration::from_secs(600);
-/// With several CPUs, QEMU now and then aborts while the kernel maps its devices. Nothing has run by then.
-const BOOTS: u32 = 3;
+/// With several CPUs, QEMU now and then aborts while the kernel maps its devices, or a CPU loses its timer
+/// and the boot stalls. Nothing has run by then, so we boot again. The last try suits the slowest machine.
+const BOOT_LIMITS: [Duration; 3] =
+    [Duration::from_secs(60), Duration::from_secs(120), Duration::from_secs(600)];
 /// How long the output of a command that our signal killed may wait for its reader.
 const OUTPUT_GRACE: Duration = Duration::from_secs(2);
 
@@ -53,20 +54,33 @@ pub(crate) fn run(host: &Host, program: OsString, args: Vec<OsString>) -> Result
         }
     };
 
-    let mut boots = 1..=BOOTS;
+    let mut boot = 0;
     let (qemu, link) = 'booted: loop {
         let (qemu, port) = Qemu::start(host.machine, &kernel, &host.cache()?)?;
         let link = Link::new(port);
         listen(&link, host.outward_ports.clone(), sender.clone());
-        let deadline = Instant::now() + BOOT_LIMIT;
+        let deadline = Instant::now() + BOOT_LIMITS[boot];
+        boot += 1;
+        let is_last = boot == BOOT_LIMITS.len();
         loop {
             match events.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
                 Ok(Event::Message(Message::Ready)) => break 'booted (qemu, link),
                 Ok(Event::Signal(signal)) if signal != SIGWINCH => return Ok(killed_by(signal)),
-                Ok(Event::LinkBroke) if boots.next() < Some(BOOTS) => break,
+                Ok(Event::LinkBroke) if !is_last => break,
                 Ok(Event::LinkBroke) => return Err(qemu.into_error("stopped while booting")),
                 Ok(_) => {}
-                Err(_) => return Err(qemu.into_error("did not boot in ten minutes")),
+                Err(_) if is_last => return Err(qemu.into_error("did not boot in ten minutes")),
+                Err(_) => {
+                    drop(qemu);
+                    // The next boot must not take this link's end for its own.
+                    for event in events.iter().take_while(|event| !matches!(event, Event::LinkBroke)) {
+                        match event {
+                            Event::Signal(signal) if signal != SIGWINCH => return Ok(killed_by(signal)),
+                            _ => {}
+                        }
+                    }
+                    break;
+                }
             }
         }
     };
