@@ -14,8 +14,8 @@ pub const VCPUS: RangeInclusive<u32> = 1..=32;
 pub const MEMORY_MIB: RangeInclusive<u32> = 64..=256 * 1024;
 /// What the other devices leave of the interrupt lines.
 pub(crate) const MAX_DISKS: usize = 7;
-/// From IPv4's minimum to what virtio-net can state.
-const MTU: RangeInclusive<u16> = 68..=u16::MAX;
+/// From the least that virtio-net advises to the most that it can state.
+const MTU: RangeInclusive<u16> = 1280..=u16::MAX;
 
 /// The description of a VM to boot. Nothing is opened or checked before [`Vm::boot`](crate::Vm::boot).
 #[derive(Debug)]
@@ -171,7 +171,7 @@ impl Net {
         self
     }
 
-    /// The MTU to tell the guest, from 68 to 65535. It assumes 1500 otherwise.
+    /// The MTU to tell the guest, from 1280 to 65535; larger frames do not reach it. It assumes 1500 otherwise.
     pub fn mtu(mut self, mtu: u16) -> Self {
         self.card.mtu = Some(mtu);
         self

@@ -64,6 +64,6 @@ fn a_bad_size_is_named_with_its_limit() {
     refused(good().memory_mib(u32::MAX), "from 64 to 262144");
     refused(good().cmdline(&"x".repeat(2048)), "limit of 2047");
     refused(good().cmdline("a\0b"), "NUL");
-    refused(good().net(Net::tap("tap0").mtu(1)), "MTU must be from 68");
+    refused(good().net(Net::tap("tap0").mtu(1)), "MTU must be from 1280");
     refused((0..8).fold(good(), |config, _| config.disk(Disk::read_only("x"))), "number of disks");
 }

@@ -96,7 +96,7 @@ impl Block {
                 return Ok(room);
             }
             VIRTIO_BLK_T_GET_ID => return Ok(chain.writable.write(0, &self.serial[..room.min(SERIAL_LEN)])),
-            VIRTIO_BLK_T_OUT | VIRTIO_BLK_T_DISCARD if self.read_only => return Err(Failure::Io),
+            VIRTIO_BLK_T_OUT if self.read_only => return Err(Failure::Io),
             VIRTIO_BLK_T_OUT => {
                 let offset = self.locate(sector, payload as u64)?;
                 self.disk.write_at(offset, &chain.readable.range(HEADER_LEN, payload).collect::<Vec<_>>())?;
@@ -105,7 +105,7 @@ impl Block {
                 }
             }
             VIRTIO_BLK_T_FLUSH => self.disk.flush()?,
-            VIRTIO_BLK_T_DISCARD if payload == DISCARD_LEN => self.discard(chain)?,
+            VIRTIO_BLK_T_DISCARD if payload == DISCARD_LEN && !self.read_only => self.discard(chain)?,
             _ => return Err(Failure::Unsupported),
         }
         Ok(0)
@@ -203,7 +203,8 @@ impl Model for Block {
                 Err(failure) => (failure as u8, 0),
             };
             chain.writable.write(room, &[status]);
-            requests.complete(ram, chain.head, written + 1)?;
+            // The length is of what was written from the start, so a gap leaves the status out.
+            requests.complete(ram, chain.head, written + usize::from(written == room))?;
         }
         Ok(Turn::Unfinished)
     }

@@ -9,7 +9,9 @@ use event_manager::{EventOps, EventSet, Events};
 use rustix::io::Errno;
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{
-    VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_MAC, VIRTIO_NET_F_MRG_RXBUF, VIRTIO_NET_F_MTU,
+    VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_GUEST_TSO4, VIRTIO_NET_F_GUEST_TSO6, VIRTIO_NET_F_MAC,
+    VIRTIO_NET_F_MRG_RXBUF, VIRTIO_NET_F_MTU, VIRTIO_NET_HDR_F_NEEDS_CSUM, VIRTIO_NET_HDR_GSO_NONE,
+    VIRTIO_NET_HDR_GSO_TCPV4, VIRTIO_NET_HDR_GSO_TCPV6,
 };
 
 pub use self::backend::NetBackend;
@@ -20,13 +22,17 @@ use crate::virtqueue::Virtqueue;
 const RECEIVE_QUEUE: usize = 0;
 const TRANSMIT_QUEUE: usize = 1;
 
-/// The virtio header before each frame, and two of its fields.
+/// The virtio header before each frame, and some of its fields.
 const HEADER_LEN: usize = 12;
 const FLAGS_AT: usize = 0;
+const GSO_TYPE_AT: usize = 1;
 const NUM_BUFFERS_AT: usize = 10;
 const CONFIG_MTU_AT: usize = 10;
 
 const ETHERNET_HEADER_LEN: usize = 14;
+/// Stands in place of the type that ends the Ethernet header, and lengthens it.
+const VLAN_TAG: [u8; 2] = [0x81, 0];
+const VLAN_TAG_LEN: usize = 4;
 const MIN_PACKET_LEN: usize = HEADER_LEN + ETHERNET_HEADER_LEN;
 const MAX_PACKET_LEN: usize = MIN_PACKET_LEN + 65535;
 const FRAMES_PER_TURN: usize = 64;
@@ -124,7 +130,9 @@ impl Net {
             self.incoming = vec![0; MAX_PACKET_LEN + 1];
         }
         match self.backend.receive(&mut self.incoming) {
-            Ok(len @ MIN_PACKET_LEN..=MAX_PACKET_LEN) => return Some(len),
+            Ok(len @ MIN_PACKET_LEN..=MAX_PACKET_LEN) => {
+                return is_agreed(&self.incoming[..len], self.features, self.mtu).then_some(len);
+            }
             // Only the hang-up tells the end of a socket from an empty message.
             Ok(..=HEADER_LEN) if self.hung_up => self.readable = false,
             // A peer's departure is reported once, ahead of the frames that it left behind.
@@ -168,6 +176,21 @@ impl Net {
         }
         Ok(true)
     }
+}
+
+/// Whether the driver has agreed to such a packet. A TAP may still hold some that were made for an earlier one.
+fn is_agreed(packet: &[u8], features: u64, mtu: Option<u16>) -> bool {
+    let has = |bit| features & feature(bit) != 0;
+    let tag = if packet[..MIN_PACKET_LEN].ends_with(&VLAN_TAG) { VLAN_TAG_LEN } else { 0 };
+    let size_is_agreed = match packet[GSO_TYPE_AT].into() {
+        VIRTIO_NET_HDR_GSO_NONE => (mtu.filter(|_| has(VIRTIO_NET_F_MTU)))
+            .is_none_or(|mtu| packet.len() <= MIN_PACKET_LEN + tag + usize::from(mtu)),
+        VIRTIO_NET_HDR_GSO_TCPV4 => has(VIRTIO_NET_F_GUEST_TSO4),
+        VIRTIO_NET_HDR_GSO_TCPV6 => has(VIRTIO_NET_F_GUEST_TSO6),
+        _ => false,
+    };
+    let needs_checksum = u32::from(packet[FLAGS_AT]) & VIRTIO_NET_HDR_F_NEEDS_CSUM != 0;
+    size_is_agreed && (!needs_checksum || has(VIRTIO_NET_F_GUEST_CSUM))
 }
 
 impl From<Net> for Device {
@@ -217,5 +240,20 @@ impl Model for Net {
 
     fn stop(&mut self, _: &mut EventOps<'_>) {
         self.incoming_len = None;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unfinished_work_needs_its_feature_and_is_not_bound_by_the_mtu() {
+        let packet = |flags, gso_type| [&[flags, gso_type][..], &[0; 9000]].concat();
+        let checksums = feature(VIRTIO_NET_F_MTU) | feature(VIRTIO_NET_F_GUEST_CSUM);
+        let segments = checksums | feature(VIRTIO_NET_F_GUEST_TSO4);
+        assert!(is_agreed(&packet(1, 0), checksums, None) && !is_agreed(&packet(1, 0), 0, None));
+        assert!(is_agreed(&packet(1, 1), segments, Some(1500)));
+        assert!(!is_agreed(&packet(1, 1), checksums, None) && !is_agreed(&packet(1, 4), segments, None));
     }
 }

@@ -48,7 +48,7 @@ fn a_read_only_disk_says_so_and_refuses_changes() {
     let mut driver = Driver::started(block(&[7; 4096], true).0);
     assert_ne!(driver.offered() & 1 << VIRTIO_BLK_F_RO, 0);
     assert_eq!(driver.call(0, &[&header(VIRTIO_BLK_T_OUT, 0), &[0; 512]], &[1]), [IOERR]);
-    assert_eq!(discard(&mut driver, 0, 8), [IOERR]);
+    assert_eq!(discard(&mut driver, 0, 8), [UNSUPPORTED]);
     assert_eq!(driver.call(0, &[&header(VIRTIO_BLK_T_IN, 0)], &[512, 1])[..512], [7; 512]);
 }
 
@@ -68,6 +68,16 @@ fn bad_requests_and_host_errors_fail_alone() {
     file.set_len(100).unwrap();
     assert_eq!(driver.call(0, &[&header(VIRTIO_BLK_T_IN, 0)], &[512, 1]).pop(), Some(IOERR));
     assert_eq!(driver.call(0, &[&header(VIRTIO_BLK_T_GET_ID, 0)], &[20, 1])[..5], *b"root\0");
+}
+
+#[test]
+fn the_used_length_covers_only_bytes_that_were_written() {
+    let mut driver = Driver::started(block(&[0; 512], false).0);
+    for (kind, sector) in [(VIRTIO_BLK_T_IN, 0), (VIRTIO_BLK_T_IN, 1), (VIRTIO_BLK_T_GET_ID, 0)] {
+        driver.submit(0, &[&header(kind, sector)], &[512, 1]);
+    }
+    driver.settle();
+    assert_eq!(Vec::from_iter(driver.completed(0).iter().map(Vec::len)), [513, 0, 20]);
 }
 
 #[test]

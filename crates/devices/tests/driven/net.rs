@@ -12,7 +12,7 @@ const KINDS: [SocketType; 2] = [SocketType::SEQPACKET, SocketType::DGRAM];
 
 fn connected(kind: SocketType) -> (Driver, OwnedFd) {
     let (ours, peer) = socket_pair(kind);
-    (Driver::started(Net::new(NetBackend::frames(ours).unwrap(), MAC, Some(65000))), peer)
+    (Driver::started(Net::new(NetBackend::frames(ours).unwrap(), MAC, Some(u16::MAX))), peer)
 }
 
 fn waiting_frames(peer: &OwnedFd) -> Vec<Vec<u8>> {
@@ -35,7 +35,7 @@ fn packet(buffers: u8, frame: &[u8]) -> Vec<u8> {
 fn frames_cross_the_socket_without_a_virtio_header() {
     for kind in KINDS {
         let (mut driver, peer) = connected(kind);
-        assert_eq!((driver.config(0), u16::from_le_bytes(driver.config(10))), (MAC, 65000));
+        assert_eq!((driver.config(0), u16::from_le_bytes(driver.config(10))), (MAC, u16::MAX));
         driver.call(TX, &[&[0; 12], &pattern(60)], &[]);
         assert_eq!(waiting_frames(&peer), [pattern(60)]);
         inject(&peer, &pattern(100));
@@ -61,6 +61,17 @@ fn frames_that_can_never_be_delivered_do_not_hold_up_the_rest() {
     driver.start_with(driver.offered() & !(1 << VIRTIO_NET_F_MRG_RXBUF));
     [0, 5, 2000, 65_550, 60].into_iter().for_each(|len| inject(&peer, &pattern(len)));
     assert_eq!(driver.call(RX, &[], &[72]), packet(1, &pattern(60)));
+}
+
+#[test]
+fn a_frame_over_the_agreed_mtu_is_dropped_and_a_vlan_tag_does_not_count() {
+    let (ours, peer) = socket_pair(SocketType::SEQPACKET);
+    let mut driver = Driver::started(Net::new(NetBackend::frames(ours).unwrap(), MAC, Some(1500)));
+    let tagged = [&[0; 12][..], &[0x81], &[0; 1505]].concat();
+    [&pattern(1515), &pattern(1514), &tagged].into_iter().for_each(|frame| inject(&peer, frame));
+    (0..3).for_each(|_| driver.submit(RX, &[], &[2048]));
+    driver.settle();
+    assert_eq!(driver.completed(RX), [packet(1, &pattern(1514)), packet(1, &tagged)]);
 }
 
 #[test]
