@@ -38,6 +38,12 @@ enum Event {
     LinkBroke,
 }
 
+enum Boot {
+    Ready(Qemu),
+    Signalled(i32),
+    Failed(Error),
+}
+
 pub(crate) fn run(host: &Host, program: OsString, args: Vec<OsString>) -> Result<u8> {
     let (sender, events) = mpsc::channel();
     let _signals = SignalWatch::start(sender.clone()).during("watch for signals")?;
@@ -54,34 +60,16 @@ pub(crate) fn run(host: &Host, program: OsString, args: Vec<OsString>) -> Result
         }
     };
 
-    let mut boot = 0;
-    let (qemu, link) = 'booted: loop {
+    let mut limits = BOOT_LIMITS.into_iter();
+    let (qemu, link) = loop {
         let (qemu, port) = Qemu::start(host.machine, &kernel, &host.cache()?)?;
         let link = Link::new(port);
         listen(&link, host.outward_ports.clone(), sender.clone());
-        let deadline = Instant::now() + BOOT_LIMITS[boot];
-        boot += 1;
-        let is_last = boot == BOOT_LIMITS.len();
-        loop {
-            match events.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
-                Ok(Event::Message(Message::Ready)) => break 'booted (qemu, link),
-                Ok(Event::Signal(signal)) if signal != SIGWINCH => return Ok(killed_by(signal)),
-                Ok(Event::LinkBroke) if !is_last => break,
-                Ok(Event::LinkBroke) => return Err(qemu.into_error("stopped while booting")),
-                Ok(_) => {}
-                Err(_) if is_last => return Err(qemu.into_error("did not boot in ten minutes")),
-                Err(_) => {
-                    drop(qemu);
-                    // The next boot must not take this link's end for its own.
-                    for event in events.iter().take_while(|event| !matches!(event, Event::LinkBroke)) {
-                        match event {
-                            Event::Signal(signal) if signal != SIGWINCH => return Ok(killed_by(signal)),
-                            _ => {}
-                        }
-                    }
-                    break;
-                }
-            }
+        match await_boot(qemu, &events, limits.next().unwrap_or_default()) {
+            Boot::Ready(qemu) => break (qemu, link),
+            Boot::Signalled(signal) => return Ok(killed_by(signal)),
+            Boot::Failed(error) if limits.len() == 0 => return Err(error),
+            Boot::Failed(_) => {}
         }
     };
 
@@ -97,6 +85,29 @@ pub(crate) fn run(host: &Host, program: OsString, args: Vec<OsString>) -> Result
     link.add_source(STDIN, stdin()).during("relay the command's input")?;
     forwards.serve(&link, FIRST_CONNECTION);
     supervise(host, qemu, &link, &events, outputs.len())
+}
+
+/// A failed boot is followed to the end of its link, which the next one would take for its own.
+fn await_boot(mut qemu: Qemu, events: &Receiver<Event>, limit: Duration) -> Boot {
+    let (deadline, mut stalled) = (Instant::now() + limit, false);
+    loop {
+        let left = if stalled { Duration::MAX } else { deadline.saturating_duration_since(Instant::now()) };
+        match events.recv_timeout(left) {
+            Ok(Event::Message(Message::Ready)) if !stalled => return Boot::Ready(qemu),
+            Ok(Event::Signal(signal)) if signal != SIGWINCH => return Boot::Signalled(signal),
+            Ok(Event::LinkBroke) if stalled => {
+                return Boot::Failed(
+                    qemu.into_error(&format!("did not boot in {} seconds", limit.as_secs())),
+                );
+            }
+            Ok(Event::LinkBroke) => return Boot::Failed(qemu.into_error("stopped while booting")),
+            Ok(_) => {}
+            Err(_) => {
+                stalled = true;
+                qemu.stop();
+            }
+        }
+    }
 }
 
 /// The emulated host may connect to the `allowed` ports of our loopback, and to no other.

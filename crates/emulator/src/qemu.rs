@@ -62,6 +62,12 @@ impl Qemu {
         Ok((Self { child, console: Some(thread::spawn(|| tail(console))) }, port))
     }
 
+    pub(crate) fn stop(&mut self) {
+        // Both fail only if it is gone already.
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+
     /// Stops the host, and explains that it did `what` with its last words.
     pub(crate) fn into_error(mut self, what: &str) -> Error {
         let console = self.console.take();
@@ -73,9 +79,7 @@ impl Qemu {
 
 impl Drop for Qemu {
     fn drop(&mut self) {
-        // Both fail only if it is gone already.
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        self.stop();
     }
 }
 

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::process::{Child, Command, Output, Stdio};
 use std::thread;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
@@ -173,7 +173,7 @@ fn a_forwarded_port_reaches_an_inner_server_and_qemu_dies_with_us() {
         assert!(echo == noise(2_000_000));
     }
 
-    let qemu = pidfd_open(qemu_of(&child), PidfdFlags::empty()).unwrap();
+    let qemu = pidfd_open(qemu_of(&child).unwrap(), PidfdFlags::empty()).unwrap();
     child.kill().unwrap();
     child.wait().unwrap();
     let limit = Timespec { tv_sec: 60, tv_nsec: 0 };
@@ -210,7 +210,7 @@ fn the_counted_host_has_one_cpu_and_its_death_is_our_failure() {
     let mut child = shell(&["--counted"], script).spawn().unwrap();
     let _stdin = child.stdin.take();
     expect_line(&mut BufReader::new(child.stdout.as_mut().unwrap()), "counted 1");
-    kill_process(qemu_of(&child), Signal::TERM).unwrap();
+    kill_process(qemu_of(&child).unwrap(), Signal::TERM).unwrap();
     let output = child.wait_with_output().unwrap();
     assert_eq!(output.status.code(), Some(125));
     assert!(stderr(&output).contains("terminating on signal 15"), "{}", stderr(&output));
@@ -225,11 +225,32 @@ fn bad_options_are_our_own_failure() {
     }
 }
 
-/// The only child of a running `emulated-host`.
-fn qemu_of(parent: &Child) -> Pid {
+#[test]
+fn a_boot_that_stalls_or_dies_is_tried_again() {
+    let mut child = shell(&[], "echo up").spawn().unwrap();
+    let mut last = None;
+    for fate in [Signal::STOP, Signal::KILL] {
+        let qemu = loop {
+            thread::sleep(Duration::from_millis(50));
+            match qemu_of(&child) {
+                Some(qemu) if Some(qemu) != last => break qemu,
+                _ => assert!(child.try_wait().unwrap().is_none(), "it gave up"),
+            }
+        };
+        kill_process(qemu, fate).unwrap();
+        last = Some(qemu);
+    }
+    let output = child.wait_with_output().unwrap();
+    assert_eq!(output.stdout, b"up\n", "{}", stderr(&output));
+}
+
+/// The QEMU that runs the host of this `emulated-host`, once there is one.
+fn qemu_of(parent: &Child) -> Option<Pid> {
     let parentage = format!("\nPPid:\t{}\n", parent.id());
     let child = fs::read_dir("/proc").unwrap().flatten().find(|process| {
-        fs::read_to_string(process.path().join("status")).is_ok_and(|status| status.contains(&parentage))
+        let has =
+            |file, part| fs::read_to_string(process.path().join(file)).is_ok_and(|it| it.contains(part));
+        has("status", parentage.as_str()) && has("cmdline", "-initrd")
     });
-    Pid::from_raw(child.unwrap().file_name().to_str().unwrap().parse().unwrap()).unwrap()
+    Pid::from_raw(child?.file_name().to_str().unwrap().parse().unwrap())
 }
