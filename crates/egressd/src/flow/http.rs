@@ -77,6 +77,8 @@ pub async fn serve(
     } else {
         let mut server = http1::Builder::new();
         server.auto_date_header(false).preserve_header_case(true).max_headers(MAX_HEADERS);
+        // `nc` closes its half after the request. In TLS that means the client has left.
+        server.half_close(!tls);
         server.max_buf_size(MAX_HEAD as usize).serve_connection(stream, service).with_upgrades().await
     };
     if let Some(error) = served.err().filter(hyper::Error::is_parse) {

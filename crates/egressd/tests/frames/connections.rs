@@ -112,7 +112,9 @@ fn an_update_or_a_drop_ends_a_waiting_connection() {
     let mut stream = rig.tcp("a.test");
     drop(rig.link);
     assert_eq!(failure(stream.read(&mut [0])), Some(ErrorKind::ConnectionReset));
-    assert_eq!(rig.guest.0.recv(&mut [0; 99]).unwrap_or(0), 0);
+    // A segment of ours that crossed the reset gets another.
+    let end = std::iter::repeat_with(|| rig.guest.0.recv(&mut [0; 99])).find(|it| !matches!(it, Ok(1..)));
+    assert!(matches!(failure(end.unwrap()), None | Some(ErrorKind::ConnectionReset)));
 }
 
 #[test]

@@ -37,6 +37,22 @@ fn each_request_of_a_connection_is_judged() {
 }
 
 #[test]
+fn a_plain_request_is_answered_after_the_guest_has_closed_its_half() {
+    let (rig, (closed, wait)) = (Rig::new(&[]), std::sync::mpsc::channel());
+    let mut stream = rig.raw_server("", move |mut server| {
+        read_until(&mut server, "\r\n\r\n").unwrap();
+        wait.recv().unwrap();
+        server.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\nlate").unwrap();
+    });
+    stream.write_all(b"GET / HTTP/1.1\r\nHost: a.test\r\n\r\n").unwrap();
+    stream.shutdown();
+    // Frames are taken in order, so the gateway has the FIN once it has answered this.
+    rig.guest.lookup("a.test").unwrap();
+    closed.send(()).unwrap();
+    has(read_until(&mut stream, "late").unwrap(), "200 OK");
+}
+
+#[test]
 fn tls_needs_the_dialled_name_and_a_verified_server() {
     let rig = Rig::new(&["*.test:PORT"]);
     for (name, reason) in [("b.test", "name is b.test"), ("127.0.0.1", "name is missing")] {
