@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use k8s_openapi::NamespaceResourceScope;
@@ -16,6 +16,7 @@ use crate::error::explain;
 use crate::{Error, Result};
 
 const LABEL: &str = "sandboxd/cluster";
+const BETWEEN_WARNINGS: Duration = Duration::from_secs(60);
 const PATIENCE: Duration = Duration::from_secs(15);
 const PAGE: u32 = 500;
 const MAX_NAME: usize = 63;
@@ -53,7 +54,11 @@ pub(crate) enum Change<K> {
 async fn patiently<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T> {
     let why = match tokio::time::timeout(PATIENCE, call).await {
         Ok(Ok(answer)) => return Ok(answer),
-        Ok(Err(kube::Error::Api(status))) if matches!(status.code, 404 | 409) => return Err(Error::Conflict),
+        Ok(Err(kube::Error::Api(status)))
+            if matches!(status.code, 404 | 409) && !status.message.starts_with("namespaces ") =>
+        {
+            return Err(Error::Conflict);
+        }
         Ok(Err(kube::Error::Api(status))) => status.message,
         Ok(Err(error)) => explain(&error),
         Err(_) => "it does not answer".into(),
@@ -154,7 +159,7 @@ impl Kubernetes {
         let mut events = watcher::watcher(self.api::<K>(), options).boxed();
         let (listed, mut first_list) = tokio::sync::watch::channel(());
         tokio::spawn(async move {
-            let mut seen = BTreeSet::new();
+            let (mut seen, mut warned) = (BTreeSet::new(), None::<Instant>);
             while let Some(event) = events.next().await {
                 match event {
                     Ok(Event::Init) => seen.clear(),
@@ -168,7 +173,16 @@ impl Kubernetes {
                     }
                     Ok(Event::Apply(object)) => follow(Change::Put(Self::short_name(&object), object)),
                     Ok(Event::Delete(object)) => follow(Change::Removed(Self::short_name(&object), object)),
-                    Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+                    Err(error) => {
+                        if warned.is_none_or(|last| last.elapsed() > BETWEEN_WARNINGS) {
+                            tracing::warn!(
+                                error = explain(&error),
+                                "cannot watch Kubernetes, so our view is stale"
+                            );
+                            warned = Some(Instant::now());
+                        }
+                        tokio::time::sleep(Duration::from_secs(1)).await;
+                    }
                 }
             }
         });

@@ -116,8 +116,12 @@ impl Membership {
         // One that has lost only the API server still serves its sandboxes through us.
         let ping = self.mesh.send(&node.id, Request::new(Body::empty()));
         (!matches!(tokio::time::timeout(duration / 2, ping).await, Ok(Ok(_)))).then_some(())?;
-        self.api.remove::<Lease>(&node.id, Some(version)).await.ok()?;
-        tracing::warn!(node = node.said.name, "a node has died");
+        match self.api.remove::<Lease>(&node.id, Some(version)).await {
+            Ok(()) => tracing::warn!(node = node.said.name, "a node has died"),
+            // It has spoken, or another node was quicker.
+            Err(Error::Conflict) => {}
+            Err(error) => tracing::warn!(node = node.said.name, %error, "cannot remove a dead node's lease"),
+        }
         Some(())
     }
 

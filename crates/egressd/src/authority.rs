@@ -17,7 +17,6 @@ use time::{Duration, OffsetDateTime};
 
 use crate::{Error, hex, random};
 
-const FILE: &str = "authority.pem";
 const FIRST_LINE: &str = "egressd authority 1\n";
 const KEY_START: &str = "-----BEGIN PRIVATE KEY-----";
 
@@ -29,6 +28,9 @@ pub struct Authority {
 }
 
 impl Authority {
+    #[doc(hidden)]
+    pub const FILE: &str = "authority.pem";
+
     /// A new authority that lives only in memory.
     pub fn generate() -> Result<Self, Error> {
         let key = KeyPair::generate().map_err(failed)?;
@@ -38,7 +40,7 @@ impl Authority {
 
     /// Reads `authority.pem` in `dir`, having made it if it is absent. Processes that race get the same.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self, Error> {
-        let (dir, path) = (dir.as_ref(), dir.as_ref().join(FILE));
+        let (dir, path) = (dir.as_ref(), dir.as_ref().join(Authority::FILE));
         let unusable = |source| Error::File { path: path.clone(), source };
         if !path.try_exists().map_err(unusable)? {
             let new = Self::generate()?;
@@ -108,11 +110,11 @@ fn own_params(key: &KeyPair) -> CertificateParams {
 
 fn publish(dir: &Path, text: &str) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
-    let draft = dir.join(format!(".{FILE}.{}", hex(&random::<8>().map_err(io::Error::other)?)));
+    let draft = dir.join(format!(".{}.{}", Authority::FILE, hex(&random::<8>().map_err(io::Error::other)?)));
     let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
     // Unlike a rename, a link never replaces the winner's file.
     let written = file.write_all(text.as_bytes()).and_then(|()| file.sync_all());
-    let linked = written.and_then(|()| fs::hard_link(&draft, dir.join(FILE)));
+    let linked = written.and_then(|()| fs::hard_link(&draft, dir.join(Authority::FILE)));
     fs::remove_file(&draft)?;
     match linked {
         Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),

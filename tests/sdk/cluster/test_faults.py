@@ -77,6 +77,17 @@ def test_a_drain_loses_nothing_and_nor_does_a_stop(cluster):
     assert len(first.api("GET", "/nodes").json()) == 1
 
 
+def test_what_could_never_be_stored_is_refused_at_once(cluster):
+    node, _ = cluster.nodes(2)
+    sandbox = node.create(metadata={"large": "x" * 200_000})
+    rules = {"example.com": [{"transform": {"headers": {f"X-{it}": "x" * 4000 for it in range(20)}}}]}
+    for reply in [
+        node.api("PUT", f"/sandboxes/{sandbox.sandbox_id}/network", json={"rules": rules}),
+        node.api("POST", "/secrets", json={"name": "large", "value": "x", "metadata": {"large": "x" * 300_000}}),
+    ]:
+        assert (reply.status_code, "240 KiB" in reply.text) == (400, True), reply.text
+
+
 def test_a_frozen_node_that_wakes_is_fenced(cluster):
     frozen, other = cluster.nodes(2)
     busy, ended = (cluster.create_on(frozen) for _ in range(2))

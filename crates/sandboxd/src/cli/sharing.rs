@@ -45,7 +45,8 @@ impl SharingFlags {
         let Some(url) = &self.store else {
             let marker = dir.join(NODE_FILE);
             let advice = format!(
-                "this data folder has a store; give --store, or remove {} to go on without",
+                "this data folder has a store; give --store, or remove {} to go on without it, and without what has \
+                 not been fetched from it",
                 marker.display()
             );
             return if marker.exists() { Err(advice.into()) } else { Ok((None, None)) };
@@ -65,6 +66,7 @@ impl SharingFlags {
         let lease = Duration::from_secs(self.lease);
         let settings = self.cluster.clone().zip(address).map(|(cluster, address)| ClusterSettings {
             cluster,
+            store: url.clone(),
             node_name,
             address,
             lease,

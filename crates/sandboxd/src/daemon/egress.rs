@@ -101,7 +101,8 @@ impl Daemon {
     ) -> Result<()> {
         self.operate(tenant, id, |record, live| {
             let egress = change(&record.egress);
-            self.check_egress(tenant, &egress).and(self.check_storable(&(&egress, &record.metadata)))?;
+            self.check_egress(tenant, &egress)?;
+            self.check_storable(&super::SandboxRecord { egress: egress.clone(), ..(*record).clone() })?;
             let record = self.sandboxes.update(id, Survive::HostCrash, |record| record.egress = egress)?;
             live.vm().map_or(Ok(()), |vm| Ok(vm.set_access(self.access(tenant, &record.egress)?)?))
         })

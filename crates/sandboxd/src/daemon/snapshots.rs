@@ -102,8 +102,8 @@ impl Daemon {
             sizes,
             created: now(),
         };
-        // Sending it to a store takes too long for others to wait.
-        let _alone = self.remote.is_none().then(|| lock(&self.naming));
+        // A cluster first sends it to the store, which takes too long for others to wait.
+        let _alone = self.cluster().is_none().then(|| lock(&self.naming));
         self.keep(&new.id, |_| within_quota().map(|()| new.clone()))
             .inspect_err(|_| drop(fs::remove_dir_all(&dir)))
     }

@@ -81,6 +81,9 @@ impl Daemon {
                 dir.map_or(Some(Ok(Vec::new())), |dir| dir.exists().then(|| parcel::open_folder(&dir)));
             (record, sources.transpose().doing("read the snapshot")?, live.delivery.borrow().taken)
         };
+        Kind::Internal.unless(sources.is_some() || !entry.files.is_empty(), || {
+            "the sandbox's files are neither on this host nor in this store; remove it".into()
+        })?;
         let body = json!(SandboxRecord { epoch: None, ..SandboxRecord::clone(&record) });
         let is_changed = std::mem::replace(&mut entry.body, body) != entry.body;
         if !entry.exists() {

@@ -37,7 +37,12 @@ impl Daemon {
     pub(crate) fn drain(&self, to_stop: bool) -> Result<()> {
         self.set_draining(true)?;
         let deadline = to_stop.then(|| Instant::now() + STOPPING_DRAIN);
-        let move_away = while_there_is_hope(deadline, |record| self.move_away(record));
+        let draining = &self.in_cluster()?.1.draining;
+        let move_away = while_there_is_hope(deadline, |record| {
+            Kind::Conflict
+                .unless(to_stop || draining.load(Ordering::SeqCst), || "it was opened again".into())?;
+            self.move_away(record)
+        });
         let left = || self.sandboxes.filter(|record| record.state != State::Lost);
         // A create or a fork may have been under way.
         while !left().is_empty() || lock(&self.starting).values().any(|claim| !claim.is_build) {
@@ -55,7 +60,11 @@ impl Daemon {
         let attempt = || {
             self.successor(cluster, record, &remote.cpu)?;
             // Most of it travels while it still runs, and one that cannot travel is never stopped.
-            self.checkpoint(tenant, id).and_then(|()| self.settle(id))?;
+            match self.checkpoint(tenant, id) {
+                // A suspend may use the disk's reserve, and a drain is how a full disk is relieved.
+                Err(error) if error.kind != Kind::Capacity => return Err(error),
+                _ => self.settle(id)?,
+            }
             let live = self.live(id)?;
             let _moving = live.moving.blocking_write();
             self.suspend_for_now(tenant, id).and_then(|()| self.hand_over(&remote.errands.turn(id)))
@@ -80,11 +89,11 @@ impl Daemon {
     /// Makes a suspended sandbox another node's.
     pub(super) fn hand_over(&self, turn: &Turn<'_>) -> Result<()> {
         let (remote, cluster) = self.in_cluster()?;
-        let handed = until_unopposed(|| {
+        until_unopposed(|| {
             self.reconcile(remote, turn)?;
-            let Ok(live) = self.live(&turn.id) else { return Ok(None) };
+            let Ok(live) = self.live(&turn.id) else { return Ok(()) };
             let _alone = lock(&live.operation);
-            let Some(record) = self.sandboxes.get(&turn.id) else { return Ok(None) };
+            let Some(record) = self.sandboxes.get(&turn.id) else { return Ok(()) };
             Kind::Opposed
                 .unless(record.state == State::Suspended, || "the sandbox has just been resumed".into())?;
             let mut entry = remote.depot.ledger.get(KIND, &turn.id)?;
@@ -105,9 +114,8 @@ impl Daemon {
             // Under the lock, so that it stays in our lists until it is in theirs.
             self.tell(remote, &mark, std::slice::from_ref(&node.id));
             tracing::info!(sandbox = record.id, node = node.said.name, "handed over");
-            self.forget_locked(&record, &live).map(Some)
-        });
-        handed.map(drop)
+            self.forget_locked(&record, &live)
+        })
     }
 
     /// Resumes one that was running when it came here, or passes it on if this node has no room.

@@ -72,10 +72,10 @@ impl Errands {
 }
 
 impl Turn<'_> {
-    /// After a pause that grows with each failure.
+    /// After a pause that grows with each failure, even if the failed try has itself asked for another look.
     pub(super) fn try_again(self) {
         let pause = (self.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
-        lock(&self.errands.queue).waiting.entry(self.id.clone()).or_insert((Instant::now() + pause, pause));
+        lock(&self.errands.queue).waiting.insert(self.id.clone(), (Instant::now() + pause, pause));
     }
 }
 
@@ -83,5 +83,20 @@ impl Drop for Turn<'_> {
     fn drop(&mut self) {
         lock(&self.errands.queue).busy.remove(&self.id);
         self.errands.changed.notify_all();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_that_asks_for_another_look_still_pauses() {
+        let errands = Errands::default();
+        errands.add("a");
+        let turn = errands.next();
+        errands.add("a");
+        turn.try_again();
+        assert_eq!(lock(&errands.queue).waiting["a"].1, FIRST_PAUSE);
     }
 }

@@ -25,6 +25,8 @@ const CHARTER: &str = "charter";
 
 pub(crate) struct ClusterSettings {
     pub cluster: String,
+    /// The URL of its store.
+    pub store: String,
     pub node_name: String,
     pub address: SocketAddr,
     pub lease: Duration,
@@ -40,6 +42,16 @@ struct NodeFile {
     loaded: bool,
     /// A charter that it has begun to write, and whose ledger may lack its records.
     founding: Option<String>,
+    /// The name and the store of the cluster that it was last a node of.
+    cluster: Option<String>,
+}
+
+impl NodeFile {
+    /// Whether its records, administrators' keys among them, may go into a ledger that lacks them. When a
+    /// cluster's entries have been lost, its first node founds it again and the others follow.
+    fn may_fill(&self, charter: &str, cluster: Option<&str>) -> bool {
+        self.founding.as_deref() == Some(charter) || cluster.is_some() && self.cluster.as_deref() == cluster
+    }
 }
 
 /// A ledger's first entry.
@@ -75,7 +87,7 @@ impl Joining {
                     break id;
                 }
             };
-            NodeFile { version: VERSION, id, ledger: None, loaded: false, founding: None }
+            NodeFile { version: VERSION, id, ledger: None, loaded: false, founding: None, cluster: None }
         };
         Ok(Self { path, file, unfilled: None, changes: None })
     }
@@ -85,8 +97,8 @@ impl Joining {
     }
 
     /// Founds the ledger, or takes on its authority.
-    fn sign(&mut self, ledger: &Ledger, dir: &Path, in_cluster: bool) -> Result<()> {
-        let path = dir.join(AUTHORITY_DIR).join("authority.pem");
+    fn sign(&mut self, ledger: &Ledger, dir: &Path, cluster: Option<String>) -> Result<()> {
+        let path = dir.join(AUTHORITY_DIR).join(egressd::Authority::FILE);
         egressd::Authority::open(dir.join(AUTHORITY_DIR))?;
         let ours = Charter { id: random::id(), authority: std::fs::read_to_string(&path).on("read", &path)? };
         let charter = until_unopposed(|| {
@@ -99,9 +111,7 @@ impl Joining {
         })?;
         if self.file.ledger.as_ref() != Some(&charter.id) {
             let has_records = dir.join(DATABASE_FILE).exists();
-            // When a cluster's entries have been lost, its first node founds it again and the others follow.
-            let may_fill =
-                self.file.founding.as_ref() == Some(&charter.id) || in_cluster && self.file.ledger.is_some();
+            let may_fill = self.file.may_fill(&charter.id, cluster.as_deref());
             Kind::Invalid.unless(!has_records || may_fill, || {
                 format!(
                     "{} has records of its own, and so has the store or the cluster; start one of them empty",
@@ -111,6 +121,7 @@ impl Joining {
             self.file.loaded = has_records;
             *(if has_records { &mut self.unfilled } else { &mut self.file.ledger }) = Some(charter.id);
         }
+        self.file.cluster = cluster;
         self.file.founding.take_if(|_| self.unfilled.is_none());
         if charter.authority != ours.authority {
             write_private(&path, charter.authority.as_bytes())?;
@@ -131,6 +142,9 @@ impl Remote {
         let api =
             settings.as_ref().map(|it| runtime.block_on(Kubernetes::connect(&it.cluster))).transpose()?;
         let mut joining = Joining::read(dir, api.as_ref())?;
+        let home = settings.as_ref().map(|it| {
+            format!("{} in {}", it.cluster.trim(), it.store.trim().trim_end_matches('/')).to_lowercase()
+        });
         let (ledger, cluster) = match api.zip(settings) {
             None => (Ledger::in_bucket(bucket.clone(), key), None),
             Some((api, ClusterSettings { node_name: name, address, lease, .. })) => {
@@ -143,7 +157,7 @@ impl Remote {
                 (ledger, Some(Cluster { mesh, name, draining, address, api, membership }))
             }
         };
-        match joining.sign(&ledger, dir, cluster.is_some()) {
+        match joining.sign(&ledger, dir, home) {
             // One host needs nothing from its backup.
             Err(error) if error.kind == Kind::Outage && cluster.is_none() && joining.file.loaded => {
                 tracing::warn!(%error, "starting without the store");
@@ -206,5 +220,22 @@ impl Daemon {
             joining.write()?;
         }
         self.align_tags()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn records_go_only_into_a_ledger_that_the_folder_founded_or_that_of_its_own_cluster() {
+        let stored = r#"{"version":1,"id":"a","ledger":"old","loaded":true,"founding":null,"cluster":"staging in s3://b"}"#;
+        let mut file: NodeFile = serde_json::from_str(stored).unwrap();
+        assert!(file.may_fill("new", Some("staging in s3://b")));
+        assert!(!file.may_fill("new", Some("production in s3://b")) && !file.may_fill("new", None));
+        file.cluster = None;
+        assert!(!file.may_fill("new", Some("staging in s3://b")) && !file.may_fill("new", None));
+        file.founding = Some("new".into());
+        assert!(file.may_fill("new", None));
     }
 }

@@ -161,10 +161,10 @@ impl Daemon {
         }
         pass(&mut entry, &remote.node);
         remote.depot.ledger.put(&mut entry)?;
-        self.record_of(&entry).map(drop)
+        self.record_of(&entry, Survive::HostCrash).map(drop)
     }
 
-    fn record_of(&self, entry: &Entry) -> Result<Arc<SandboxRecord>> {
+    fn record_of(&self, entry: &Entry, survive: Survive) -> Result<Arc<SandboxRecord>> {
         let mut record: SandboxRecord = super::shared::parse(&entry.body)?;
         record.epoch = entry.owner.as_ref().map(|owner| owner.epoch);
         record.stored = (!entry.files.is_empty()).then_some(0);
@@ -173,11 +173,11 @@ impl Daemon {
         }
         record.skip_downtime();
         let _ = std::fs::remove_dir_all(self.sandbox_dir(&record.id));
-        self.sandboxes.put(record, Survive::DaemonCrash)
+        self.sandboxes.put(record, survive)
     }
 
     fn take_in(&self, remote: &Remote, entry: &Entry) -> Result<()> {
-        let (record, live) = (self.record_of(entry)?, Live::default());
+        let (record, live) = (self.record_of(entry, Survive::DaemonCrash)?, Live::default());
         live.delivery.send_modify(super::Delivery::skip);
         self.audit.open(&record.id);
         self.supervise(&record.id, Arc::new(live));

@@ -127,9 +127,9 @@ impl Daemon {
         id: &str,
         make: impl Fn(Option<T>) -> Result<T>,
     ) -> Result<Arc<T>> {
+        let make = |old| make(old).and_then(|new| self.check_storable(&new).map(|()| new));
         let Some(remote) = self.ledger_first() else {
             let new = make(T::table(self).get(id).as_deref().cloned())?;
-            self.check_storable(&new)?;
             let record = self.with_backup(T::KIND, id, || T::table(self).put(new, Survive::HostCrash))?;
             return record.take_effect(self, true).map(|()| record);
         };

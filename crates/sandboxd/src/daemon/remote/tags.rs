@@ -1,5 +1,6 @@
 //! Templates in the store. Each tag is a shared record, and a node fetches its build when it first needs that.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -137,9 +138,14 @@ impl Daemon {
         self.shared_tags.filter(|_| true).iter().try_for_each(|it| it.take_effect(self, true))
     }
 
-    /// Enters the tags of a host that had no store in the table.
+    /// Makes the table say what the folders do, as a host that has no store changes only those.
     pub(super) fn record_tags(&self) -> Result<()> {
-        for (tenant, tagged) in self.own_tags()? {
+        let own = self.own_tags()?;
+        let ids = BTreeSet::from_iter(own.iter().map(|(tenant, it)| id_of(tenant, &it.name, &it.tag)));
+        for removed in self.shared_tags.filter(|tag| !ids.contains(&tag.id)) {
+            self.shared_tags.remove(&removed.id, Survive::HostCrash)?;
+        }
+        for (tenant, tagged) in own {
             if self.cache_of(&tenant)?.build_dir(&tagged.build).exists() {
                 self.shared_tags.put(self.describe_tag(&tenant, tagged)?, Survive::HostCrash)?;
             }
