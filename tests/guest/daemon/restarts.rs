@@ -1,6 +1,7 @@
 //! What survives the end of the daemon, or of a worker.
 
 use std::fs;
+use std::path::Path;
 
 use rustix::process::Signal;
 
@@ -82,4 +83,18 @@ fn after_kill_9_what_was_stored_is_whole_the_rest_is_lost_and_nothing_is_left_ov
         [0; 3]
     );
     eventually(|| server.workers().is_empty());
+}
+
+#[test]
+fn a_template_with_too_many_sizes_loses_those_that_are_not_in_use() {
+    let dir = tempfile::tempdir().unwrap();
+    let server = Server::start(dir.path(), &[]);
+    let inside = |dir: &Path| Vec::from_iter(fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()));
+    let sizes = inside(&dir.path().join("data/templates")).remove(0);
+    let (running, used) = (server.counting(&[]), inside(&sizes).remove(0));
+    // As an earlier run would have left them.
+    (0..31).for_each(|more| fs::create_dir(format!("{}{more}", used.display())).unwrap());
+    server.cli(&["create", "--memory", "96"]);
+    assert!(inside(&sizes).len() == 2 && used.exists(), "{:?}", inside(&sizes));
+    assert_eq!(server.count(&running), 2);
 }

@@ -23,6 +23,8 @@ const WARM_UP: [&[&str]; 4] = [&["/bin/bash", "-lc", ":"], &["python3", "-c", ""
 const MAX_HOT_PAGES: u16 = 1024;
 /// Each holds files and huge pages. With more, those not in use are closed.
 const MAX_OPEN_SIZES: usize = 16;
+/// Tenants choose sizes, and no quota counts these. With more, a daemon removes those that are closed.
+const MAX_STORED_SIZES: usize = 32;
 const WARM_UP_PATIENCE: Duration = Duration::from_secs(120);
 
 impl Template {
@@ -91,6 +93,13 @@ impl Template {
         let dir = self.0.cache.snapshots_dir().join(&self.0.id);
         if self.0.cache.own_snapshots.is_some() {
             remove_all_but(&dir, |other| other.contains(&name[..16]));
+            if fs::read_dir(&dir).is_ok_and(|sizes| sizes.count() >= MAX_STORED_SIZES) {
+                let open =
+                    Vec::from_iter(lock(&self.0.snapshots).keys().map(|(cpus, mib)| format!("{cpus}x{mib}")));
+                remove_all_but(&dir, |other| {
+                    other.split(['-', '.']).any(|part| open.iter().any(|it| it == part))
+                });
+            }
         }
         Ok(dir.join(name))
     }
