@@ -42,7 +42,7 @@ mkdir -p usr/share/man/man1
 sandboxd manual-pages usr/share/man/man1
 gzip -9n usr/share/man/man1/*
 put <(echo "For the guest's kernel, see /$shipped/NOTICE." && cat "$root/LICENSE") usr/share/doc/sandboxd/copyright
-cp -r "$root/README.md" "$root/docs" usr/share/doc/sandboxd
+cp -r "$root/README.md" "$root/SECURITY.md" "$root/docs" usr/share/doc/sandboxd
 
 tar --create --gzip --sort=name --owner=0 --group=0 --transform "s|^|sandboxd-$version/|" \
     --file "$out/sandboxd-$version-x86_64.tar.gz" etc usr

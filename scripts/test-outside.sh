@@ -14,7 +14,9 @@ work=$(mktemp -d)
 trap 'jobs -p | xargs -r kill -9; rm -rf "$work"' EXIT
 export SANDBOXD_DATA_DIR=$work/data
 unset SANDBOXD_URL SANDBOXD_API_KEY
-port=$(python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
+# Below those that Linux hands out, as it is let go of during the restart.
+port=$((19000 + $$ % 500))
+while (: <>"/dev/tcp/127.0.0.1/$port") 2>/dev/null; do ((++port)); done
 
 serve_emulated() {
     sandboxd serve --accel emulated --listen "127.0.0.1:$port" --default-memory 128 --log-level warn </dev/null &

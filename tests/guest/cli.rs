@@ -79,6 +79,7 @@ fn each_kind_of_failure_has_its_exit_code() {
             "panicked",
         ),
         (&["--disk", "20", "sh", "-c", "head -c 30M /dev/zero >big"], 1, "No space left"),
+        (&["--json", "true"], 125, "has no JSON output"),
         (&["--disk", "1", "true"], 125, "from 16 to"),
         (&["--cpus", "33", "true"], 125, "from 1 to 32"),
     ] {

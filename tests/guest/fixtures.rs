@@ -1,7 +1,9 @@
 //! What the tests share: the template, a guest on the bare `vmm` API, and ways to run programs.
 
+use std::ffi::CString;
+use std::fs::File;
 use std::io::{BufRead, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{self, Stdio};
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -164,4 +166,22 @@ pub fn passes(mut test: process::Command) {
 /// Runs `body` in a process of its own, which `wrapper` starts.
 pub fn alone(wrapper: &[&str], body: impl FnOnce()) {
     if handed_over().is_some() { body() } else { passes(again(wrapper, "")) }
+}
+
+/// Runs `body` alone, with a folder that is a file system of this size.
+pub fn on_small_disk(mib: u32, body: impl FnOnce(&Path)) {
+    alone(&["unshare", "--map-root-user", "--mount"], || {
+        let (dir, size) = (tempfile::tempdir().unwrap(), CString::new(format!("size={mib}m")).unwrap());
+        rustix::mount::mount("small", dir.path(), "tmpfs", rustix::mount::MountFlags::empty(), &*size)
+            .unwrap();
+        body(dir.path());
+    });
+}
+
+/// Makes `path` a file that leaves this many bytes of its file system free.
+pub fn fill_disk(path: &Path, spare: u64) {
+    let file = File::create(path).unwrap();
+    let disk = rustix::fs::fstatvfs(&file).unwrap();
+    let size = disk.f_bavail * disk.f_frsize - spare;
+    rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, size).unwrap();
 }

@@ -148,24 +148,19 @@ fn unsynced_files_and_what_the_disk_read_survive_five_suspends() {
 
 #[test]
 fn a_full_disk_fails_a_snapshot_and_nothing_is_forgotten() {
-    alone(&["unshare", "--map-root-user", "--mount"], || {
-        let dir = tempfile::tempdir().unwrap();
-        rustix::mount::mount("small", dir.path(), "tmpfs", rustix::mount::MountFlags::empty(), c"size=128m")
-            .unwrap();
-        let (sandbox, at) = (keeper(&small(), false), |name| dir.path().join(name));
+    on_small_disk(128, |dir| {
+        let (sandbox, at) = (keeper(&small(), false), |name| dir.join(name));
         sandbox.snapshot(at("earlier")).unwrap();
         let written = sh(&sandbox, "head -c 2M /dev/urandom >/file; sync; cksum /file");
         assert_eq!(tell(&sandbox, "dirty"), "first dirty");
 
-        let ballast = fs::File::create(at("ballast")).unwrap();
-        let free = rustix::fs::statvfs(dir.path()).unwrap().f_bavail * 4096;
-        rustix::fs::fallocate(&ballast, rustix::fs::FallocateFlags::empty(), 0, free - (1 << 20)).unwrap();
+        fill_disk(&at("ballast"), 1 << 20);
         let error = sandbox.snapshot(at("later")).unwrap_err();
         assert!(format!("{error:?}").contains("No space left"), "{error:?}");
-        assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 2);
+        assert_eq!(fs::read_dir(dir).unwrap().count(), 2);
         assert_eq!(tell(&sandbox, "running"), "first dirty running");
 
-        ballast.set_len(0).unwrap();
+        fs::remove_file(at("ballast")).unwrap();
         let later = Sandbox::restore(&sandbox.snapshot(at("later")).unwrap(), &small()).unwrap();
         assert_eq!(sh(&later, "echo 3 >/proc/sys/vm/drop_caches; cksum /file"), written);
         assert_eq!(tell(&later, "on"), "first dirty running on");

@@ -60,6 +60,24 @@ fn a_paused_vm_stays_paused_through_a_snapshot() {
 }
 
 #[test]
+fn a_restored_vm_is_jailed_unless_told_otherwise() {
+    alone(&[], || {
+        let dir = tempfile::tempdir().unwrap();
+        let snapshot = boot(config()).snapshot(dir.path().join("s")).unwrap();
+        for (restore, expected) in [(restore().jail(false), 0), (restore(), 2)] {
+            let vm = Vm::restore(&snapshot, restore).unwrap();
+            assert_eq!(run(&vm, shell("echo on")), "on");
+            let threads = fs::read_dir("/proc/self/task").unwrap().flatten();
+            let statuses = threads.flat_map(|thread| fs::read_to_string(thread.path().join("status")));
+            // KVM's own workers inherit the filter of the thread that first runs a vCPU.
+            let jailed =
+                statuses.filter(|status| status.contains("Seccomp:\t2") && !status.contains("Name:\tkvm-"));
+            assert_eq!(jailed.count(), expected);
+        }
+    });
+}
+
+#[test]
 fn a_writable_disk_or_a_used_name_fails_a_snapshot_and_the_vm_runs_on() {
     let dir = tempfile::tempdir().unwrap();
     fs::write(dir.path().join("disk"), [0; 4096]).unwrap();

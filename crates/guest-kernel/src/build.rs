@@ -46,26 +46,50 @@ const PACKAGES: [(&str, &str); 7] = [
 /// Why the kernel could not be built.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-#[expect(missing_docs, reason = "each message says it")]
 pub enum BuildError {
+    /// The host lacks these Debian packages.
     #[error("building the guest kernel needs more packages: sudo apt-get install {}", .0.join(" "))]
     MissingPackages(Vec<&'static str>),
+    /// The source could not be fetched, for this reason.
     #[error(
         "cannot get the source of Linux 6.12; run `sudo apt-get update`, or set {TARBALL_VARIABLE} to a \
          tarball of it and {CHECKSUM_VARIABLE} to its checksum"
     )]
     NoSource(#[source] Box<BuildError>),
+    /// The tarball that was given is not the one that was meant.
     #[error("{} has the SHA-256 {actual}, but {CHECKSUM_VARIABLE} is {expected:?}", tarball.display())]
     #[non_exhaustive]
-    Checksum { tarball: PathBuf, expected: String, actual: String },
+    Checksum {
+        /// The file.
+        tarball: PathBuf,
+        /// The SHA-256 that was given.
+        expected: String,
+        /// The one that it has.
+        actual: String,
+    },
+    /// The source lacks these options.
     #[error("this kernel source does not take {0}; use a recent release of Linux 6.12")]
     Config(String),
+    /// A program of the build failed.
     #[error("{program} failed with {last_line:?}; all its output is in {}", log.display())]
     #[non_exhaustive]
-    Step { program: String, last_line: String, log: PathBuf },
+    Step {
+        /// Its name.
+        program: String,
+        /// What it said last.
+        last_line: String,
+        /// The file with all that it said.
+        log: PathBuf,
+    },
+    /// The host refused a read or a write.
     #[error("cannot use {}", path.display())]
     #[non_exhaustive]
-    File { path: PathBuf, source: io::Error },
+    File {
+        /// The file or folder.
+        path: PathBuf,
+        /// The host's answer.
+        source: io::Error,
+    },
 }
 
 pub(crate) fn file_error(path: &Path) -> impl FnOnce(io::Error) -> BuildError {

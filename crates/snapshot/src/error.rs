@@ -6,25 +6,44 @@ use std::path::{Path, PathBuf};
 /// Why a snapshot cannot be read or written.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-#[expect(missing_docs, reason = "each message says it")]
 pub enum Error {
+    /// This file ends too soon.
     #[error("the snapshot's file {} is truncated", .0.display())]
     Truncated(PathBuf),
+    /// A file is not as it was written.
     #[error("the snapshot's file {} is corrupt: {fault}", path.display())]
     #[non_exhaustive]
-    Corrupt { path: PathBuf, fault: &'static str },
+    Corrupt {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        fault: String,
+    },
+    /// A later release wrote it.
     #[error("the snapshot's file {} has the newer format {version}; upgrade to read it", path.display())]
     #[non_exhaustive]
-    Newer { path: PathBuf, version: u32 },
+    Newer {
+        /// The file.
+        path: PathBuf,
+        /// Its format.
+        version: u32,
+    },
+    /// Something has this name already.
     #[error("{} already exists, and a snapshot is never overwritten", .0.display())]
     Exists(PathBuf),
+    /// The host refused a read or a write.
     #[error("cannot use {} for a snapshot", path.display())]
     #[non_exhaustive]
-    Io { path: PathBuf, source: io::Error },
+    Io {
+        /// The file or folder.
+        path: PathBuf,
+        /// The host's answer.
+        source: io::Error,
+    },
 }
 
-pub(crate) fn corrupt(path: &Path, fault: &'static str) -> Error {
-    Error::Corrupt { path: path.to_owned(), fault }
+pub(crate) fn corrupt(path: &Path, fault: &str) -> Error {
+    Error::Corrupt { path: path.to_owned(), fault: fault.into() }
 }
 
 /// Names the file behind an error from the host.

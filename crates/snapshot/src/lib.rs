@@ -32,7 +32,7 @@ pub use contents::{Contents, Disk, Image};
 pub use draft::{Draft, Sink, Space};
 pub use error::Error;
 pub use layer::{Extent, Layer};
-pub use snapshot::Snapshot;
+pub use snapshot::{Snapshot, image_name};
 pub use stack::{Piece, Stack};
 
 /// Layers hold whole blocks of this size, which is also a page's.

@@ -53,7 +53,8 @@ fn layer_name(space: Space, level: usize) -> String {
     }
 }
 
-fn image_name(index: u8) -> String {
+/// The file in a snapshot's folder that lies under this disk's layers.
+pub fn image_name(index: u8) -> String {
     format!("disk{index}-image")
 }
 

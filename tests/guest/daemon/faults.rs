@@ -1,7 +1,7 @@
 //! Kills, a full disk and a lack of descriptors, in the midst of each change of state.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
@@ -187,21 +187,13 @@ fn a_daemon_that_runs_out_of_descriptors_refuses_and_loses_nothing() {
 
 #[test]
 fn a_daemon_whose_disk_is_full_refuses_and_loses_nothing() {
-    alone(&["unshare", "--map-root-user", "--mount"], || {
-        let dir = tempfile::tempdir().unwrap();
-        rustix::mount::mount("small", dir.path(), "tmpfs", rustix::mount::MountFlags::empty(), c"size=256m")
-            .unwrap();
-        let (server, filler) =
-            (Server::start(dir.path(), &["--reserve-disk", "0"]), dir.path().join("filler"));
+    on_small_disk(256, |dir| {
+        let (server, filler) = (Server::start(dir, &["--reserve-disk", "0"]), dir.join("filler"));
         endures(&server, scaled(&[0][..], &[0, 16, 256, 2048]), &["No space", "disk is full"], |free_kib| {
-            let file = File::create(&filler).unwrap();
-            let disk = rustix::fs::statvfs(dir.path()).unwrap();
-            if let Some(free_kib) = free_kib {
-                let size = disk.f_bavail * disk.f_frsize - (free_kib << 10);
-                rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, size).unwrap();
+            match free_kib {
+                Some(free_kib) => fill_disk(&filler, free_kib << 10),
+                None => fs::write(&filler, "").unwrap(),
             }
         });
-        drop(server);
-        fs::remove_file(filler).unwrap();
     });
 }

@@ -39,7 +39,7 @@ pub(super) struct Http {
 
 impl Rule {
     /// Whether the gateway reads every request that this rule lets through.
-    pub fn is_inspected(&self) -> bool {
+    pub(crate) fn is_inspected(&self) -> bool {
         matches!(self.0, Kind::Http(_))
     }
 

@@ -11,6 +11,7 @@ mod lifecycle;
 mod listener;
 mod network;
 mod nodes;
+mod openapi;
 mod proxy;
 mod routes;
 mod sandboxes;

@@ -9,11 +9,10 @@ use axum::http::{HeaderMap, Method};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, MethodRouter, on};
-use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::exchange::{Json, Paging, Problem, credentials, header};
+use super::exchange::{Json, Paging, credentials, header};
 use super::{
     Api, accounts, builds, host, lifecycle, network, nodes, sandboxes, secrets, snapshots, templates, usage,
 };
@@ -28,7 +27,7 @@ const ABSENT: [(&str, &str); 4] = [
 ];
 
 #[derive(Clone, Copy, PartialEq)]
-enum Callers {
+pub(super) enum Callers {
     Anyone,
     Tenants,
     Administrators,
@@ -36,15 +35,15 @@ enum Callers {
 
 type Describe = fn(&mut SchemaGenerator) -> Schema;
 
-struct Route {
-    method: Method,
-    path: &'static str,
-    summary: &'static str,
+pub(super) struct Route {
+    pub method: Method,
+    pub path: &'static str,
+    pub summary: &'static str,
     handler: MethodRouter<Arc<Api>>,
-    callers: Callers,
-    queries: Vec<Describe>,
-    body: Option<Describe>,
-    answer: (u16, Option<Describe>),
+    pub callers: Callers,
+    pub queries: Vec<Describe>,
+    pub body: Option<Describe>,
+    pub answer: (u16, Option<Describe>),
 }
 
 fn route<T: 'static>(line: &'static str, summary: &'static str, handler: impl Handler<T, Arc<Api>>) -> Route {
@@ -138,7 +137,7 @@ fn all() -> Vec<Route> {
             .gives::<Vec<Value>>(200),
         route(
             "GET /sandboxes/{id}/agent",
-            "Upgrade to the guest's agent; for sandboxd's own CLI",
+            "Internal: upgrade to the guest's agent, for sandboxd's own CLI. What follows may change in any release",
             super::proxy::tunnel,
         )
         .status(101),
@@ -205,7 +204,7 @@ fn all() -> Vec<Route> {
             .gives::<host::Collected>(200),
         route("GET /metrics", "Prometheus metrics", host::metrics).only(Administrators).status(200),
         route("GET /health", "Whether the daemon serves", host::health).only(Anyone).status(200),
-        route("GET /openapi.json", "This document", || async { Json(openapi()) })
+        route("GET /openapi.json", "This document", || async { Json(super::openapi::document(all())) })
             .only(Anyone)
             .gives::<Value>(200),
     ]
@@ -247,45 +246,4 @@ async fn absent(request: Request) -> Response {
         None => unsupported(&format!("{method} {path}; /openapi.json lists the routes")),
     }
     .into_response()
-}
-
-fn openapi() -> Value {
-    let (mut generator, mut paths) = (SchemaSettings::openapi3().into_generator(), json!({}));
-    let content = |schema: Schema| json!({ "application/json": { "schema": schema } });
-    for Route { method, path, summary, callers, queries, body, answer: (status, answer), .. } in all() {
-        let names = path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
-        let in_path =
-            |name| json!({ "name": name, "in": "path", "required": true, "schema": { "type": "string" } });
-        let mut parameters = Vec::from_iter(names.map(in_path));
-        for query in queries.into_iter().map(|describe| describe(&mut generator)) {
-            let fields = query.get("properties").and_then(Value::as_object).into_iter().flatten();
-            let kind = |schema: &Value| schema["type"].get(0).unwrap_or(&schema["type"]).clone();
-            parameters.extend(fields.map(
-                |(name, schema)| json!({ "name": name, "in": "query", "schema": { "type": kind(schema) } }),
-            ));
-        }
-        let mut success = json!({ "description": "Done" });
-        answer.into_iter().for_each(|describe| success["content"] = content(describe(&mut generator)));
-        let failure =
-            json!({ "description": "Refused", "content": content(generator.subschema_for::<Problem>()) });
-        let mut operation = json!({
-            "summary": summary,
-            "parameters": parameters,
-            "responses": { status.to_string(): success, "default": failure },
-            "security": Vec::from_iter((callers != Callers::Anyone).then(|| json!({ "key": [] }))),
-        });
-        body.into_iter().for_each(|describe| {
-            operation["requestBody"] = json!({ "content": content(describe(&mut generator)) })
-        });
-        paths[path][method.as_str().to_ascii_lowercase()] = operation;
-    }
-    json!({
-        "openapi": "3.0.3",
-        "info": { "title": "sandboxd", "version": env!("CARGO_PKG_VERSION") },
-        "paths": paths,
-        "components": {
-            "schemas": generator.take_definitions(true),
-            "securitySchemes": { "key": { "type": "apiKey", "in": "header", "name": "X-API-Key" } },
-        },
-    })
 }

@@ -110,6 +110,9 @@ fn with_config(cli: Cli) -> Result<Cli, Failure> {
 }
 
 fn perform(Cli { action, json }: Cli) -> Result<u8, Failure> {
+    if json && !matches!(action, Action::Remote(_) | Action::Template(_)) {
+        return Err("this command has no JSON output; leave out --json".into());
+    }
     match action {
         Action::Serve(arguments) => serve::serve(*arguments),
         Action::Remote(action) => remote::perform(action, json),

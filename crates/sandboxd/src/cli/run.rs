@@ -77,7 +77,8 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8, Failure> {
     let progress = Progress::new();
     // Built out here, since the emulated host has no network.
     let template = match &arguments.image {
-        Some(image) => progress.cache().pull(image, arguments.pull && !crate::is_emulated())?,
+        Some(image) if arguments.pull && !crate::is_emulated() => progress.cache().pull(image, true)?,
+        Some(image) => progress.cache().image(image)?,
         None => progress.cache().template(&arguments.template)?,
     };
     let command = command.args(arguments.argv(template.spec())?);

@@ -55,7 +55,7 @@ impl Template {
     fn new(cache: &Cache, id: String, root: Root, spec: Spec) -> Result<Self, Error> {
         let (image, layers) = match root {
             Root::Image(path) => (path, None),
-            Root::Layers(layers) => (layers.dir().join("disk0-image"), Some(layers)),
+            Root::Layers(layers) => (layers.dir().join(snapshot::image_name(0)), Some(layers)),
         };
         let (kernel, cache, snapshots) = (cache.kernel()?, cache.clone(), Mutex::default());
         Ok(Self(Arc::new(Files { cache, id, kernel, image, layers, spec, snapshots })))

@@ -202,8 +202,10 @@ impl Cache {
         let mut removed = unnamed.map(|id| self.discard(&id)).count();
         removed += remove_all_but(&self.shelf.join("steps"), |_| false);
         // A build on another file system, or on the emulated host, points to its image by its path.
-        let pointed_to: Vec<_> =
-            builds.iter().filter_map(|id| self.build_dir(id).join("disk0-image").read_link().ok()).collect();
+        let pointed_to: Vec<_> = builds
+            .iter()
+            .filter_map(|id| self.build_dir(id).join(snapshot::image_name(0)).read_link().ok())
+            .collect();
         for id in names_in(&self.shelf.join("images")).iter().filter(|name| !name.contains('.')) {
             let dir = self.shelf.join("images").join(id);
             if !pointed_to.iter().any(|image| image.starts_with(&dir)) {

@@ -74,7 +74,8 @@ pub(in crate::cli) enum KeyAction {
         /// Let it manage keys and the host
         #[arg(long)]
         admin: bool,
-        /// Replace the tenant's quotas: sandboxes, cpus, memoryMB, snapshots or secrets
+        /// Replace the tenant's quotas: sandboxes, cpus, memory (in MiB), snapshots or secrets. Those not named
+        /// go back to their defaults
         #[arg(long, value_name = "NAME=N", value_parser = quota)]
         quota: Vec<(String, u64)>,
     },
@@ -87,7 +88,7 @@ pub(in crate::cli) enum KeyAction {
 fn quota(text: &str) -> Result<(String, u64), &'static str> {
     let (name, number) = text.split_once('=').ok_or("write NAME=N, as in sandboxes=10")?;
     let name = name.trim().to_ascii_lowercase();
-    let name = if name.starts_with("memory") { "memoryMB".into() } else { name };
+    let name = if ["memory", "memorymb"].contains(&name.as_str()) { "memoryMB".into() } else { name };
     Ok((name, number.trim().parse().map_err(|_| "a quota is a whole number")?))
 }
 
@@ -125,4 +126,13 @@ pub(super) fn print_variables(client: &Client, out: &Printer) -> io::Result<()> 
     let exports =
         variables.clone().map(|(name, value)| format!("export {name}='{}'", value.replace('\'', r"'\''")));
     out.either(&variables.collect(), exports.collect::<Vec<_>>().join("\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_quota_in_another_unit_is_not_taken_for_mib() {
+        assert_eq!(super::quota(" Memory = 4"), Ok(("memoryMB".into(), 4)));
+        assert_eq!(super::quota("memory_gb=4"), Ok(("memory_gb".into(), 4)), "the daemon refuses it by name");
+    }
 }
