@@ -7,6 +7,7 @@ use std::os::unix::net::UnixDatagram;
 use std::process::{Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
+use sandboxd::Sandbox;
 use vmm::{Net, Vm};
 
 use crate::fixtures::*;
@@ -113,4 +114,20 @@ fn a_command_takes_a_new_size_and_a_signal_and_a_vm_can_go_unjailed() {
     };
     assert!(status.code() == 7 && said.contains("51 80"), "{status:?} {said}");
     assert_eq!(run(&boot(config().jail(false)), shell("echo free")), "free");
+}
+
+#[test]
+fn the_manuals_snapshot_example_runs() {
+    let example = || {
+        let (dir, options) = (tempfile::tempdir().unwrap(), small());
+        std::env::set_current_dir(&dir).unwrap();
+        let sandbox = sandbox(&options);
+        sh(&sandbox, "echo kept >/dev/shm/note");
+        let snapshot = sandbox.snapshot("before-upgrade")?;
+        let children = sandbox.fork(10)?;
+        let rolled_back = Sandbox::restore(&snapshot, &options)?;
+        assert_eq!([&children[9], &rolled_back].map(|it| sh(it, "cat /dev/shm/note")), ["kept"; 2]);
+        Ok::<_, sandboxd::Error>(())
+    };
+    alone(&[], || example().unwrap());
 }

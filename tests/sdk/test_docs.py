@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness import TESTS
+from harness.caches import add_small_base, copy_kernels
 
 ROOT = TESTS.parents[1]
 PAGES = [ROOT / "README.md", ROOT / "SECURITY.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -18,9 +20,24 @@ def blocks(page, kind):
     return re.findall(rf"^```{kind}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh tested")], ids=lambda page: page.name)
-def test_the_examples_of_a_page_succeed(server, page, tmp_path):
+def pages_with(kind):
+    return pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, kind)], ids=lambda page: page.name)
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    """So that no example replaces a template of ours."""
+    cache = tmp_path_factory.mktemp("cache")
+    copy_kernels(cache)
+    add_small_base(cache)
+    return cache
+
+
+@pytest.mark.timeout(1200, func_only=True)
+@pages_with("sh tested")
+def test_the_examples_of_a_page_succeed(server, cache, page, tmp_path):
     variables = {**os.environ, "SANDBOXD_URL": server.url, "SANDBOXD_API_KEY": server.key}
+    variables["SANDBOXD_CACHE_DIR"] = str(cache)
     variables["PATH"] = f"{Path(sys.executable).parent}:{variables['PATH']}"
     (tmp_path / "policy.toml").write_text("".join(blocks(page, "toml")))
     before = server.api("GET", "/v2/sandboxes").json()
@@ -30,6 +47,24 @@ def test_the_examples_of_a_page_succeed(server, page, tmp_path):
         for expected in re.findall(r"# prints (.*)", script):
             assert expected in done.stdout
     assert {it["sandboxID"] for it in server.api("GET", "/v2/sandboxes").json()} <= {it["sandboxID"] for it in before}
+
+
+def test_the_examples_that_need_the_outside_world_use_real_commands_and_options():
+    scripts = "".join(script for page in PAGES for script in blocks(page, "sh")).replace("\\\n", " ")
+    # Brackets mark a synopsis.
+    lines = re.findall(r"^(?:\w+=\S+ )?(sandboxd [^[\n]*)$", scripts, re.MULTILINE)
+    assert len(lines) > 10
+    for line in lines:
+        words = shlex.split(line.split(" -- ")[0], comments=True)
+        done = subprocess.run([*words, "--help"], capture_output=True, text=True)
+        assert (done.returncode, "Usage:" in done.stdout) == (0, True), f"{line}\n{done.stderr}"
+
+
+@pages_with("rust")
+def test_rust_examples_are_lines_of_programs_that_tests_run(page):
+    programs = (ROOT / "examples/embed/src/main.rs").read_text() + (TESTS.parent / "guest/embedding.rs").read_text()
+    for line in "".join(blocks(page, "rust")).splitlines():
+        assert line.split("//")[0].strip() in programs
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
