@@ -20,6 +20,11 @@ pub fn normal_name(text: &str) -> Option<String> {
     (name.len() <= 253 && name.split('.').all(label) && !numeric).then(|| name.to_ascii_lowercase())
 }
 
+/// `None` if it has none, though its path may hold a URL that does.
+pub(super) fn split_scheme(url: &str) -> Option<(&str, &str)> {
+    url.split_once("://").filter(|(scheme, _)| !scheme.contains('/'))
+}
+
 /// Splits `host[:port]`, and takes the brackets off an IPv6 address.
 pub fn split_port(text: &str) -> Option<(&str, Option<u16>)> {
     let (host, port) = match text.strip_prefix('[') {

@@ -152,7 +152,7 @@ impl Policy {
     /// Nothing is resolved, so the address behind a name may still be refused.
     pub fn explain(&self, url: &str, method: &str) -> Result<Decision, Error> {
         let invalid = || Error::invalid("URL", url, "write https://HOST[:PORT][/PATH] or tcp://HOST:PORT");
-        let (scheme, rest) = url.trim().split_once("://").unwrap_or(("https", url.trim()));
+        let (scheme, rest) = host::split_scheme(url.trim()).unwrap_or(("https", url.trim()));
         let rest = rest.split(['?', '#']).next().unwrap_or_default();
         let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
         let (host, port) = authority.rsplit('@').next().and_then(split_port).ok_or_else(invalid)?;

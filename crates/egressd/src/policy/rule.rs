@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use super::host::split_scheme;
 use super::{Cidr, HostPattern, Path, Query, Use, split_port};
 use crate::Error;
 
@@ -136,7 +137,7 @@ fn parse(text: &str) -> Result<Kind, &'static str> {
             "only methods may come before the host, as in `GET,HEAD example.com`; give one host a rule",
         );
     }
-    let (scheme, target) = target.split_once("://").unwrap_or(("", target));
+    let (scheme, target) = split_scheme(target).unwrap_or(("", target));
     let (authority, path) = target.split_at(target.find('/').unwrap_or(target.len()));
     let (host, port) = split_port(authority).ok_or(HOST)?;
     if host.parse::<Cidr>().is_ok() {
