@@ -21,8 +21,14 @@ LONG = 600
 
 
 def family(pid):
-    lists = Path(f"/proc/{pid}/task").glob("*/children")
-    return [pid, *(it for listed in lists for child in listed.read_text().split() for it in family(int(child)))]
+    """A process or a thread may end while we look."""
+    threads, children, ended = [], [], contextlib.suppress(FileNotFoundError, ProcessLookupError)
+    with ended:
+        threads = list(Path(f"/proc/{pid}/task").iterdir())
+    for thread in threads:
+        with ended:
+            children += (thread / "children").read_text().split()
+    return [pid, *(it for child in children for it in family(int(child)))]
 
 
 class Node(Endpoint):
