@@ -25,8 +25,7 @@ use crate::wire::{FIRST_CONNECTION, Identity, Launch, Message, STDERR, STDIN, ST
 const SCRATCH: &str = "/dev/scratch";
 /// With several CPUs, QEMU now and then aborts while the kernel maps its devices, or a CPU loses its timer
 /// and the boot stalls. Nothing has run by then, so we boot again. The last try suits the slowest machine.
-const BOOT_LIMITS: [Duration; 3] =
-    [Duration::from_secs(60), Duration::from_secs(120), Duration::from_secs(600)];
+const BOOT_LIMIT_SECS: [u64; 5] = [60, 60, 120, 120, 600];
 /// How long the output of a command that our signal killed may wait for its reader.
 const OUTPUT_GRACE: Duration = Duration::from_secs(2);
 
@@ -60,7 +59,7 @@ pub(crate) fn run(host: &Host, program: OsString, args: Vec<OsString>) -> Result
         }
     };
 
-    let mut limits = BOOT_LIMITS.into_iter();
+    let mut limits = BOOT_LIMIT_SECS.into_iter().map(Duration::from_secs);
     let (qemu, link) = loop {
         let (qemu, port) = Qemu::start(host.machine, &kernel, &host.cache()?)?;
         let link = Link::new(port);
