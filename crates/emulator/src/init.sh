@@ -34,6 +34,11 @@ mount -t ext4 -o noatime,nobarrier,noinit_itable,no_prefetch_block_bitmaps vda s
 /busybox chmod 666 kvm net/tun
 /busybox ip link set lo up
 
+# A CPU that lost its timer while booting would hang the command later. Stalling here has the boot tried again.
+for cpu in $(/busybox seq 0 $(($(/busybox nproc) - 1))); do
+    /busybox taskset $((1 << cpu)) /busybox usleep 1000
+done
+
 # When any CPU restores its FPU, QEMU rewrites a word of the first CPU's state without a lock. That word
 # also says whether a guest is running there, so no guest may.
 if [ "$(/busybox nproc)" -eq 3 ]; then
