@@ -23,10 +23,10 @@ for program in sandboxd egressd emulated-host; do
 done
 # The folder's name is how sandboxd knows the kernel for its own.
 shipped=usr/lib/sandboxd/kernel/$(basename "$kernel")
-for file in "$kernel"/{vmlinux,config,source.sha256} "$root/crates/guest-kernel/src/build.rs"; do
+for file in "$kernel"/{vmlinux,config,source.sha256} "$root/guest-kernel/src/build.rs"; do
     put "$file" "$shipped/$(basename "$file")"
 done
-for file in "$root"/crates/guest-kernel/tuning/*; do
+for file in "$root"/guest-kernel/tuning/*; do
     put "$file" "$shipped/tuning/$(basename "$file")"
 done
 release=$(sed -n 's|^# Linux/[^ ]* \([^ ]*\) Kernel Configuration$|\1|p' "$kernel/config")

@@ -40,7 +40,7 @@ provide services "${SERVICES[*]}" from_conda_forge "${SERVICES[@]}"
 provide javascript "$(cat "$tests"/javascript/package{,-lock}.json)" install_javascript
 
 cd "$root"
-interpreter=crates/sandboxd/src/template/builtin/interpreter
+interpreter=sandboxd/src/template/builtin/interpreter
 "$environments/python/bin/ruff" check --quiet --no-cache
 "$environments/python/bin/ruff" format --quiet --no-cache --check "$interpreter" examples scripts tests
 "$environments/python/bin/mypy" --cache-dir "$environments/mypy" --no-error-summary "$interpreter" {examples,scripts}/*.py

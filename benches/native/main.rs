@@ -3,7 +3,7 @@
 mod egress;
 mod egress_servers;
 #[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../../crates/egressd/tests/frames/client.rs"]
+#[path = "../../egressd/tests/frames/client.rs"]
 mod frame_client;
 mod many_nodes;
 mod vmm_setup;

@@ -1,4 +1,4 @@
-"""`run --image` and `template`, by a user who is not root. crates/oci-disk's tests have more hostile images."""
+"""`run --image` and `template`, by a user who is not root. sandboxd/oci-disk's tests have more hostile images."""
 
 import os
 import socket

@@ -2,7 +2,7 @@
 
 mod attacks;
 mod guest;
-#[path = "../../../crates/egressd/tests/frames/mock.rs"]
+#[path = "../../../egressd/tests/frames/mock.rs"]
 pub mod mock;
 pub mod sandboxes;
 mod tools;

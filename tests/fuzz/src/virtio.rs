@@ -1,7 +1,7 @@
 //! A driver that does anything to one device's registers and rings, while the host uses its other end.
 
 #[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../../crates/devices/tests/driven/driver.rs"]
+#[path = "../../../devices/tests/driven/driver.rs"]
 mod driver;
 
 use std::os::fd::OwnedFd;

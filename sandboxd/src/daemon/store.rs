@@ -183,7 +183,7 @@ mod tests {
     fn a_database_of_format_1_opens_whole_and_a_newer_one_is_refused() {
         let dir = tempfile::tempdir().unwrap();
         for file in
-            fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/database-v1")).unwrap()
+            fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/database-v1")).unwrap()
         {
             file.and_then(|file| fs::copy(file.path(), dir.path().join(file.file_name()))).unwrap();
         }

@@ -1,7 +1,7 @@
 //! Image layers of any entries. Digests and tar's checksums are made right, so that the parsers are reached.
 
 #[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../../crates/oci-disk/tests/images/made.rs"]
+#[path = "../../../sandboxd/oci-disk/tests/images/made.rs"]
 mod made;
 
 use arbitrary::Arbitrary;

@@ -8,7 +8,7 @@ use std::{env, fs};
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 fn main() -> Result<(), Box<dyn Error>> {
-    for path in ["agent", "protocol", "../../Cargo.toml"] {
+    for path in ["agent", "protocol", "../Cargo.toml"] {
         println!("cargo::rerun-if-changed={path}");
     }
     let out = PathBuf::from(env::var("OUT_DIR")?);

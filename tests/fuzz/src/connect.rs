@@ -1,6 +1,6 @@
 //! The envelopes of a Connect stream, cut anywhere.
 
-#[path = "../../crates/sandboxd/src/api/guest/envelopes.rs"]
+#[path = "../../../sandboxd/src/api/guest/envelopes.rs"]
 mod envelopes;
 
 use self::envelopes::{Envelopes, wrap};
