@@ -20,6 +20,8 @@ mod error;
 mod files;
 mod random;
 mod sandbox;
+#[allow(dead_code)]
+mod schema;
 mod template;
 mod text;
 mod worker;

@@ -1,0 +1,170 @@
+//! A sandbox's network: its egress rules, its ports, and the gateway's decisions.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use egressd::{AuditKind, Policy};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::UnknownFields;
+
+/// The network of a new sandbox.
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Network {
+    /// False makes the sandbox's ports need the header `E2B-Traffic-Access-Token`.
+    pub allow_public_traffic: Option<bool>,
+    /// The Host header that the sandbox's servers see. `${PORT}` stands for the port.
+    pub mask_request_host: Option<String>,
+    /// Only true is supported: ports are always reached on the guest's loopback.
+    pub expose_localhost_ports: Option<bool>,
+    #[serde(flatten)]
+    pub egress: EgressRules,
+}
+
+/// A request to replace a sandbox's egress rules. A field that is left out is cleared, except `policy` and
+/// `secrets`, which E2B's SDKs never send.
+#[derive(Deserialize, JsonSchema)]
+pub(crate) struct NetworkUpdate {
+    /// False denies all that `allowOut` does not list.
+    pub allow_internet_access: Option<bool>,
+    #[serde(flatten)]
+    pub egress: EgressRules,
+}
+
+/// What a sandbox may reach.
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct EgressRules {
+    /// Domains, addresses and CIDR ranges to allow. These win over `denyOut`.
+    pub allow_out: Option<Vec<String>>,
+    /// Addresses and CIDR ranges to deny.
+    pub deny_out: Option<Vec<String>>,
+    /// Headers to set on HTTPS requests, by host.
+    pub rules: Option<BTreeMap<String, Vec<HostRule>>>,
+    /// The gateway's policy, instead of the operator's default.
+    #[schemars(with = "Option<PolicyRules>")]
+    pub policy: Option<Policy>,
+    /// Each secret becomes an environment variable that holds a placeholder.
+    pub secrets: Option<Vec<SecretGrant>>,
+    #[serde(flatten)]
+    pub unknown: UnknownFields,
+}
+
+/// What the gateway does to requests for one host.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct HostRule {
+    pub transform: Option<Transform>,
+}
+
+/// Changes to a request.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Transform {
+    /// Headers to set. A value may hold `${e2b.secrets.NAME}`.
+    pub headers: Option<BTreeMap<String, String>>,
+}
+
+/// A secret that the gateway puts in place of its placeholder.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct SecretGrant {
+    /// The name of the environment variable.
+    pub name: String,
+    /// The hosts that may receive the value.
+    pub hosts: Vec<String>,
+    /// By default, the value of the stored secret of this name.
+    pub value: Option<String>,
+}
+
+/// A policy of the gateway, with each rule as text.
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub(crate) struct PolicyRules {
+    /// What may be reached.
+    pub allow: Vec<String>,
+    /// What may not be reached, even if `allow` covers it.
+    pub deny: Vec<String>,
+    /// What may be reached, even if `deny` covers it.
+    pub always: Vec<String>,
+}
+
+/// The network of an existing sandbox. No secret's value is shown.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct NetworkInfo {
+    /// Domains, addresses and CIDR ranges that are allowed. These win over `denyOut`.
+    pub allow_out: Vec<String>,
+    /// Addresses and CIDR ranges that are denied.
+    pub deny_out: Vec<String>,
+    /// Headers set on HTTPS requests, by host.
+    pub rules: BTreeMap<String, Vec<HostRuleInfo>>,
+    /// Null if the operator's default applies.
+    pub policy: Option<PolicyRules>,
+    /// The secrets whose placeholders the sandbox has.
+    pub secrets: Vec<SecretGrantInfo>,
+    /// False if the sandbox's ports need the header `E2B-Traffic-Access-Token`.
+    pub allow_public_traffic: bool,
+    /// The Host header that the sandbox's servers see.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mask_request_host: Option<String>,
+}
+
+/// What the gateway does to requests for one host.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub(crate) struct HostRuleInfo {
+    pub transform: TransformInfo,
+}
+
+/// Changes to a request.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub(crate) struct TransformInfo {
+    /// The headers as they were given, so a stored secret appears only by name.
+    pub headers: BTreeMap<String, String>,
+}
+
+/// A secret whose placeholder a sandbox has.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub(crate) struct SecretGrantInfo {
+    /// The name of the environment variable.
+    pub name: String,
+    /// The hosts that may receive the value.
+    pub hosts: Vec<String>,
+}
+
+/// One decision of the gateway. It holds no header, query string or body.
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct AuditEntry {
+    /// In RFC 3339, with milliseconds.
+    pub time: String,
+    /// The sandbox's id.
+    pub sandbox: String,
+    /// `dns`, `connection`, `request` or `packet`.
+    #[schemars(with = "String")]
+    pub kind: AuditKind,
+    pub allowed: bool,
+    /// The name or bare address that the guest asked for.
+    pub host: String,
+    /// Absent for a DNS lookup.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
+    /// The address behind the host, once it is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<IpAddr>,
+    /// An HTTP request's method.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub method: Option<String>,
+    /// An HTTP request's normalised path.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<String>,
+    /// The rule that decided or is missing, or what else went wrong.
+    pub reason: String,
+    /// The names of the secrets that were put into the request.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<String>,
+    /// How many earlier entries the rate limit dropped.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub omitted: Option<u64>,
+}
