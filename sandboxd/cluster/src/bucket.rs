@@ -1,4 +1,4 @@
-//! The S3-compatible store. Layers are under `layers/HASH`.
+//! The S3-compatible object store. Each layer is the object `layers/HASH`.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::sync::Arc;
@@ -11,18 +11,20 @@ use object_store::aws::AmazonS3Builder;
 use object_store::buffered::BufWriter;
 use object_store::path::Path;
 use object_store::{ClientOptions, ObjectStore, ObjectStoreExt, PutMode, RetryConfig};
-use parcel::{Label, Parcel};
+use parcel::{FileDigest, HashedFile};
 use tokio::io::AsyncWriteExt;
 use tokio::runtime::Handle;
 
 use crate::error::explain;
 use crate::{Error, Result};
 
-const LAYERS: &str = "layers";
-const LEDGER: &str = "ledger";
-/// S3 takes 10,000 parts, so a layer may pack to 156 GiB.
-const PART: usize = 16 << 20;
-const SILENCE: Duration = Duration::from_secs(120);
+const LAYERS_FOLDER: &str = "layers";
+/// The object that holds the id of the ledger to which the layers belong.
+const LEDGER_ID_OBJECT: &str = "ledger";
+/// S3 allows 10,000 parts in an upload, so a packed layer may have 156 GiB.
+const PART_BYTES: usize = 16 << 20;
+const DOWNLOAD_BUFFER_BYTES: usize = 256 << 10;
+const READ_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A prefix in a bucket.
 #[derive(Clone)]
@@ -43,6 +45,7 @@ impl From<object_store::Error> for Error {
     }
 }
 
+/// Turns "not found" into `None`.
 pub(crate) fn if_present<T>(answer: object_store::Result<T>) -> Result<Option<T>> {
     match answer {
         Err(object_store::Error::NotFound { .. }) => Ok(None),
@@ -53,27 +56,33 @@ pub(crate) fn if_present<T>(answer: object_store::Result<T>) -> Result<Option<T>
 impl Bucket {
     /// `url` is `s3://BUCKET[/PREFIX]`. The region and the credentials come from the usual `AWS_` variables.
     pub fn connect(url: &str, endpoint: Option<&str>) -> Result<Self> {
-        let unfit = || Error::Invalid(format!("the store {url:?} must be written s3://BUCKET[/PREFIX]"));
-        let (_, rest) =
-            url.trim().split_once("://").filter(|(it, _)| it.eq_ignore_ascii_case("s3")).ok_or_else(unfit)?;
-        let (name, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-        let prefix = Path::parse(prefix).ok().filter(|_| !name.is_empty()).ok_or_else(unfit)?;
-        crate::cryptography();
-        // Our callers try again themselves, and have someone waiting.
+        let malformed = || Error::Invalid(format!("the store {url:?} must be written s3://BUCKET[/PREFIX]"));
+        let (scheme, location) = url.trim().split_once("://").ok_or_else(malformed)?;
+        let (name, prefix) = location.split_once('/').unwrap_or((location, ""));
+        if !scheme.eq_ignore_ascii_case("s3") || name.is_empty() {
+            return Err(malformed());
+        }
+        let prefix = Path::parse(prefix).map_err(|_| malformed())?;
+
+        crate::install_crypto_provider();
+        // Few retries: our callers retry too, and a client is waiting for them.
         let retry =
             RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(30), ..RetryConfig::default() };
-        let options =
-            ClientOptions::new().with_timeout_disabled().with_read_timeout(SILENCE).with_allow_http(true);
-        let builder =
+        let options = ClientOptions::new()
+            .with_timeout_disabled()
+            .with_read_timeout(READ_TIMEOUT)
+            .with_allow_http(true);
+        let mut builder =
             AmazonS3Builder::from_env().with_bucket_name(name).with_retry(retry).with_client_options(options);
-        let builder =
-            endpoint.into_iter().fold(builder, |it, url| it.with_endpoint(url.trim().trim_end_matches('/')));
+        if let Some(endpoint) = endpoint {
+            builder = builder.with_endpoint(endpoint.trim().trim_end_matches('/'));
+        }
         let store =
             builder.build().map_err(|error| Error::Invalid(format!("cannot use the store: {error}")))?;
-        Ok(Self::on(Arc::new(store), prefix))
+        Ok(Self::new(Arc::new(store), prefix))
     }
 
-    pub(crate) fn on(store: Arc<dyn ObjectStore>, prefix: Path) -> Self {
+    pub(crate) fn new(store: Arc<dyn ObjectStore>, prefix: Path) -> Self {
         Self { store, prefix, runtime: Handle::current() }
     }
 
@@ -81,69 +90,68 @@ impl Bucket {
         self.prefix.clone().join(folder).join(name)
     }
 
-    pub(crate) async fn names(&self, folder: &str) -> Result<Vec<String>> {
-        let listed = self.store.list(Some(&self.prefix.clone().join(folder)));
-        Ok(listed.map_ok(|it| it.location.filename().unwrap_or_default().to_owned()).try_collect().await?)
+    /// The names of the objects in `folder`.
+    pub(crate) async fn list(&self, folder: &str) -> Result<Vec<String>> {
+        let objects = self.store.list(Some(&self.prefix.clone().join(folder)));
+        let names = objects.map_ok(|object| object.location.filename().unwrap_or_default().to_owned());
+        Ok(names.try_collect().await?)
     }
 
-    pub(crate) fn layers(&self) -> Result<Vec<String>> {
-        self.runtime.block_on(self.names(LAYERS))
+    /// The hashes of all layers.
+    pub(crate) fn list_layers(&self) -> Result<Vec<String>> {
+        self.runtime.block_on(self.list(LAYERS_FOLDER))
     }
 
-    /// Notes which ledger names this prefix's layers, unless one is noted already. Returns whether that is this one.
-    pub(crate) fn belongs_to(&self, ledger: &str) -> Result<bool> {
-        let path = self.prefix.clone().join(LEDGER);
+    /// Claims the layers for the ledger `ledger_id`. Returns false if another ledger has claimed them already.
+    pub(crate) fn claim(&self, ledger_id: &str) -> Result<bool> {
+        let path = self.prefix.clone().join(LEDGER_ID_OBJECT);
         self.runtime.block_on(async {
-            if let Some(found) = if_present(self.store.get(&path).await)? {
-                return Ok(found.bytes().await? == ledger);
+            if let Some(object) = if_present(self.store.get(&path).await)? {
+                return Ok(object.bytes().await? == ledger_id);
             }
-            Ok(self
-                .store
-                .put_opts(&path, ledger.to_owned().into(), PutMode::Create.into())
-                .await
-                .map(|_| true)?)
+            self.store.put_opts(&path, ledger_id.to_owned().into(), PutMode::Create.into()).await?;
+            Ok(true)
         })
     }
 
-    pub(crate) fn has(&self, label: &Label) -> Result<bool> {
-        Ok(if_present(self.runtime.block_on(self.store.head(&self.path(LAYERS, &label.hash))))?.is_some())
+    pub(crate) fn has_layer(&self, digest: &FileDigest) -> Result<bool> {
+        let path = self.path(LAYERS_FOLDER, &digest.hash);
+        let found = if_present(self.runtime.block_on(self.store.head(&path)))?;
+        Ok(found.is_some())
     }
 
-    /// Returns whether it had to be sent.
-    pub(crate) fn send(&self, parcel: &Parcel) -> Result<bool> {
-        if self.has(&parcel.label)? {
-            return Ok(false);
-        }
-        let path = self.path(LAYERS, &parcel.label.hash);
-        let writer = BufWriter::with_capacity(Arc::clone(&self.store), path, PART).with_max_concurrency(2);
-        let mut upload = Upload { writer, runtime: &self.runtime };
-        let sent = match parcel.pack(&mut upload) {
-            Ok(()) => self.runtime.block_on(upload.writer.shutdown()),
-            Err(error) => {
-                let _ = self.runtime.block_on(upload.writer.abort());
-                Err(error)
-            }
-        };
-        let blame =
+    pub(crate) fn upload_layer(&self, file: &HashedFile) -> Result<()> {
+        let failed =
             |error| Error::Unavailable(format!("cannot send a layer to the store: {}", explain(&error)));
-        sent.map(|()| true).map_err(blame)
+        let path = self.path(LAYERS_FOLDER, &file.digest().hash);
+        let writer =
+            BufWriter::with_capacity(Arc::clone(&self.store), path, PART_BYTES).with_max_concurrency(2);
+        let mut upload = Upload { writer, runtime: &self.runtime };
+        if let Err(error) = file.pack(&mut upload) {
+            let _ = self.runtime.block_on(upload.writer.abort());
+            return Err(failed(error));
+        }
+        self.runtime.block_on(upload.writer.shutdown()).map_err(failed)
     }
 
-    pub(crate) fn receive(&self, label: &Label) -> io::Result<impl BufRead + use<'_>> {
-        let found = self.runtime.block_on(self.store.get(&self.path(LAYERS, &label.hash)))?;
-        Ok(BufReader::with_capacity(
-            256 << 10,
-            Download { rest: found.into_stream(), chunk: Bytes::new(), runtime: &self.runtime },
-        ))
+    /// Returns a reader of the layer's packed form.
+    pub(crate) fn download_layer(&self, digest: &FileDigest) -> io::Result<impl BufRead + use<'_>> {
+        let object = self.runtime.block_on(self.store.get(&self.path(LAYERS_FOLDER, &digest.hash)))?;
+        let download = Download { chunk: Bytes::new(), rest: object.into_stream(), runtime: &self.runtime };
+        Ok(BufReader::with_capacity(DOWNLOAD_BUFFER_BYTES, download))
     }
 
     pub(crate) async fn remove_layers(&self, hashes: &[String]) -> Result<()> {
-        let paths = Vec::from_iter(hashes.iter().map(|hash| Ok(self.path(LAYERS, hash))));
-        let removals = self.store.delete_stream(stream::iter(paths).boxed());
-        removals.map(if_present).try_for_each(async |_| Ok(())).await
+        let paths: Vec<_> = hashes.iter().map(|hash| Ok(self.path(LAYERS_FOLDER, hash))).collect();
+        let mut removals = self.store.delete_stream(stream::iter(paths).boxed());
+        while let Some(removal) = removals.next().await {
+            if_present(removal)?;
+        }
+        Ok(())
     }
 }
 
+/// A blocking writer of one object.
 struct Upload<'a> {
     writer: BufWriter,
     runtime: &'a Handle,
@@ -159,6 +167,7 @@ impl Write for Upload<'_> {
     }
 }
 
+/// A blocking reader of one object.
 struct Download<'a> {
     chunk: Bytes,
     rest: BoxStream<'static, object_store::Result<Bytes>>,

@@ -1,4 +1,4 @@
-//! A whole folder in one stream: a magic line, a line of JSON, and each file's packed form.
+//! A whole folder in one stream: a magic line, a header of one JSON line, and each file's packed form.
 
 use std::io::{self, BufRead, Read, Write};
 use std::path::Path;
@@ -6,64 +6,85 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Label, Parcel, Source, damaged, packing, publish_folder};
+use crate::folder::{SourceFile, create_atomically};
+use crate::packing::{self, FileDigest, HashedFile, damaged};
 
 const MAGIC: &str = "sandboxd bundle ";
 const VERSION: &str = "1\n";
-const MAX_HEAD: u64 = 1 << 20;
+const MAX_LINE_BYTES: u64 = 1 << 20;
 const MAX_FILES: usize = 256;
 
 #[derive(Serialize, Deserialize)]
-struct Head<N> {
-    note: N,
-    files: Vec<Label>,
+struct Header<M> {
+    #[serde(rename = "note")]
+    metadata: M,
+    files: Vec<FileDigest>,
 }
 
-/// Writes the files, and a note that is the caller's own.
-pub fn write_bundle(out: &mut dyn Write, note: impl Serialize, sources: Vec<Source>) -> io::Result<()> {
-    let label =
-        |Source { name, file, .. }| Ok(Parcel { label: Label { name, hash: packing::hash(&file)? }, file });
-    let parcels = sources.into_iter().map(label).collect::<io::Result<Vec<_>>>()?;
-    let head = Head { note, files: parcels.iter().map(|parcel| parcel.label.clone()).collect() };
-    writeln!(out, "{MAGIC}{VERSION}{}", serde_json::to_string(&head)?)?;
-    parcels.iter().try_for_each(|parcel| parcel.pack(out))
+/// Writes a bundle of `sources`. The reader gets `metadata` back from [`Bundle::metadata`].
+pub fn write_bundle(
+    out: &mut dyn Write,
+    metadata: impl Serialize,
+    sources: Vec<SourceFile>,
+) -> io::Result<()> {
+    let mut files = Vec::new();
+    for SourceFile { name, file, .. } in sources {
+        let digest = FileDigest { name, hash: packing::hash(&file)? };
+        files.push(HashedFile { label: digest, file });
+    }
+    let header = Header { metadata, files: files.iter().map(|file| file.digest().clone()).collect() };
+    writeln!(out, "{MAGIC}{VERSION}{}", serde_json::to_string(&header)?)?;
+    for file in &files {
+        file.pack(out)?;
+    }
+    Ok(())
 }
 
-/// A bundle whose head has been read. It is not trusted.
-pub struct Bundle<R, N> {
-    head: Head<N>,
-    rest: R,
+/// A bundle whose header has been read. Its content is untrusted input.
+pub struct Bundle<R, M> {
+    header: Header<M>,
+    reader: R,
 }
 
-impl<R: BufRead, N: DeserializeOwned> Bundle<R, N> {
-    /// Reads its head.
-    pub fn open(mut from: R) -> io::Result<Self> {
-        let mut line = || {
-            let mut line = Vec::new();
-            from.by_ref().take(MAX_HEAD).read_until(b'\n', &mut line).map(|_| line)
+impl<R: BufRead, M: DeserializeOwned> Bundle<R, M> {
+    /// Reads and checks the header.
+    pub fn open(mut reader: R) -> io::Result<Self> {
+        let first_line = read_line(&mut reader)?;
+        let Some(version) = first_line.strip_prefix(MAGIC.as_bytes()) else {
+            return Err(io::Error::other("it is not a file that sandboxd has exported"));
         };
-        match line()?.strip_prefix(MAGIC.as_bytes()) {
-            Some(version) if version == VERSION.as_bytes() => {}
-            Some(_) => return Err(io::Error::other("it has a newer format; upgrade to read it")),
-            None => return Err(io::Error::other("it is not a file that sandboxd has exported")),
+        if version != VERSION.as_bytes() {
+            return Err(io::Error::other("the file has a newer format; upgrade to read it"));
         }
-        let head: Head<N> = serde_json::from_slice(&line()?).map_err(|_| damaged("its head is malformed"))?;
-        if head.files.len() > MAX_FILES {
-            return Err(damaged("it names too many files"));
+        let header: Header<M> = serde_json::from_slice(&read_line(&mut reader)?)
+            .map_err(|_| damaged("the header is malformed"))?;
+        if header.files.len() > MAX_FILES {
+            return Err(damaged("the header names too many files"));
         }
-        head.files.iter().try_for_each(Label::check).map(|()| Self { head, rest: from })
+        for digest in &header.files {
+            digest.check()?;
+        }
+        Ok(Self { header, reader })
     }
 
-    /// What its writer kept with it.
-    pub fn note(&self) -> &N {
-        &self.head.note
+    /// The metadata that was passed to [`write_bundle`].
+    pub fn metadata(&self) -> &M {
+        &self.header.metadata
     }
 
-    /// Makes the new folder `dir`, whole and verified, or nothing.
+    /// Creates the folder `dir` with every file verified. After a failure `dir` does not exist.
     pub fn unpack(mut self, dir: &Path) -> io::Result<()> {
-        publish_folder(dir.parent().unwrap_or(dir), dir, |draft| {
-            let unpack = |label| packing::unpack(&mut self.rest, label, &draft.join(&label.name));
-            self.head.files.iter().try_for_each(unpack)
+        create_atomically(dir.parent().unwrap_or(dir), dir, |draft| {
+            for digest in &self.header.files {
+                packing::unpack(&mut self.reader, digest, &draft.join(&digest.name))?;
+            }
+            Ok(())
         })
     }
+}
+
+fn read_line(reader: &mut impl BufRead) -> io::Result<Vec<u8>> {
+    let mut line = Vec::new();
+    reader.take(MAX_LINE_BYTES).read_until(b'\n', &mut line)?;
+    Ok(line)
 }

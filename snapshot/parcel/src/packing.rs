@@ -1,4 +1,5 @@
-//! One file as a zstd frame: a magic line, its length, and each piece that is not zeros behind its offset.
+//! A file's packed form. It is one zstd frame that holds a magic line, the file's length, and then the offset and
+//! the bytes of each chunk that is not all zeros.
 
 use std::fs::File;
 use std::io::{self, BufRead, Read, Write};
@@ -6,83 +7,165 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
 use rustix::fs::SeekFrom;
-
-use crate::{Label, Parcel, damaged};
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 
 const MAGIC: &[u8; 12] = b"sbxparcel 1\n";
-const PIECE: usize = 64 << 10;
-const MAX_LENGTH: u64 = 1 << 40;
-const END: u64 = u64::MAX;
-/// Higher levels save a tenth, and take twice as long.
-const LEVEL: i32 = 1;
+const CHUNK_BYTES: usize = 64 << 10;
+const MAX_FILE_BYTES: u64 = 1 << 40;
+/// Follows the last chunk, in place of an offset.
+const END_MARKER: u64 = u64::MAX;
+/// Higher levels save a tenth of the size, and take twice as long.
+const ZSTD_LEVEL: i32 = 1;
 
-fn piece_length(offset: u64, length: u64) -> usize {
-    usize::try_from(length - offset).map_or(PIECE, |left| left.min(PIECE))
+/// The name and the hash of one file of a folder.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileDigest {
+    /// The file's name in its folder.
+    pub name: String,
+    /// BLAKE3 of the file's packed form before compression, in hex.
+    pub hash: String,
 }
 
-/// Returns the hash of what it wrote, which does not depend on where the file has holes.
-fn serialize(file: &File, out: &mut dyn Write) -> io::Result<String> {
-    let (length, mut hasher) = (file.metadata()?.len(), blake3::Hasher::new());
-    let mut emit = |bytes: &[u8]| out.write_all(bytes).map(|()| _ = hasher.update(bytes));
-    emit(&[&MAGIC[..], &length.to_le_bytes()].concat())?;
-    let (mut buffer, zeros, mut offset) = (vec![0; PIECE], vec![0; PIECE], 0);
-    while offset < length {
-        offset = match rustix::fs::seek(file, SeekFrom::Data(offset)) {
-            Err(rustix::io::Errno::NXIO) => break,
-            found => found.map_or(offset, |data| data - data % PIECE as u64),
+impl FileDigest {
+    /// Checks that the name and the hash are both safe to use as a component of a path.
+    pub(crate) fn check(&self) -> io::Result<()> {
+        let is_safe = |text: &str| {
+            (1..=64).contains(&text.len()) && text.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
         };
-        let piece = &mut buffer[..piece_length(offset, length)];
-        file.read_exact_at(piece, offset)?;
-        if *piece != zeros[..piece.len()] {
-            emit(&offset.to_le_bytes()).and_then(|()| emit(piece))?;
+        if !is_safe(&self.name) || !is_safe(&self.hash) {
+            let shortened = format!("{:.80}", self.name);
+            return Err(damaged(&format!("{shortened:?} cannot name a file")));
         }
-        offset += PIECE as u64;
+        Ok(())
     }
-    emit(&END.to_le_bytes())?;
-    Ok(hasher.finalize().to_string())
+}
+
+/// An open file whose hash is known.
+#[derive(Debug)]
+pub struct HashedFile {
+    /// The file's name and hash, which [`digest`](Self::digest) also returns.
+    pub label: FileDigest,
+    pub(crate) file: File,
+}
+
+impl HashedFile {
+    /// The file's name and hash.
+    pub fn digest(&self) -> &FileDigest {
+        &self.label
+    }
+
+    /// Writes the file's packed form. After an error, throw away what was written.
+    pub fn pack(&self, out: &mut dyn Write) -> io::Result<()> {
+        let mut encoder = zstd::Encoder::new(out, ZSTD_LEVEL)?;
+        if serialize(&self.file, &mut encoder)? != self.digest().hash {
+            return Err(damaged(&format!("the file {} has changed", self.digest().name)));
+        }
+        encoder.finish()?;
+        Ok(())
+    }
+}
+
+pub(crate) fn damaged(why: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, format!("it is damaged: {why}"))
 }
 
 pub(crate) fn hash(file: &File) -> io::Result<String> {
     serialize(file, &mut io::sink())
 }
 
-impl Parcel {
-    /// Writes its packed form. After an error, throw away what was written.
-    pub fn pack(&self, out: &mut dyn Write) -> io::Result<()> {
-        let mut encoder = zstd::Encoder::new(out, LEVEL)?;
-        if serialize(&self.file, &mut encoder)? != self.label.hash {
-            return Err(damaged(&format!("the file {} has changed", self.label.name)));
-        }
-        encoder.finish().map(drop)
-    }
+fn chunk_length(offset: u64, file_length: u64) -> usize {
+    usize::try_from(file_length - offset).map_or(CHUNK_BYTES, |left| left.min(CHUNK_BYTES))
 }
 
-/// Makes the file at `path`, synced and read-only, and reads no further than its frame.
-pub(crate) fn unpack(from: &mut dyn BufRead, label: &Label, path: &Path) -> io::Result<()> {
-    let (mut decoder, mut hasher) = (zstd::Decoder::with_buffer(from)?.single_frame(), blake3::Hasher::new());
-    let mut take = |bytes: &mut [u8]| match decoder.read_exact(bytes) {
-        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(damaged("it ends too soon")),
-        read => read.map(|()| _ = hasher.update(bytes)),
+/// Writes the packed form without compression, and returns its hash. Neither depends on where the file has holes.
+fn serialize(file: &File, out: &mut dyn Write) -> io::Result<String> {
+    let length = file.metadata()?.len();
+    let mut hasher = blake3::Hasher::new();
+    let mut write = |bytes: &[u8]| {
+        hasher.update(bytes);
+        out.write_all(bytes)
     };
-    let (mut magic, mut word, mut buffer) = ([0; MAGIC.len()], [0; 8], vec![0; PIECE]);
-    take(&mut magic).and_then(|()| take(&mut word))?;
-    let (length, mut least) = (u64::from_le_bytes(word), 0);
-    if magic != *MAGIC || length > MAX_LENGTH {
-        return Err(damaged("it is not in this version's format, or is over the limit of 1 TiB"));
-    }
-    let file = File::options().write(true).create_new(true).mode(0o444).open(path)?;
-    while let Some(offset) =
-        take(&mut word).map(|()| Some(u64::from_le_bytes(word)).filter(|&it| it != END))?
-    {
-        if !(least..length).contains(&offset) {
-            return Err(damaged("its pieces are out of order"));
+    write(MAGIC)?;
+    write(&length.to_le_bytes())?;
+
+    let mut buffer = vec![0; CHUNK_BYTES];
+    let zeros = vec![0; CHUNK_BYTES];
+    let mut offset = 0;
+    while offset < length {
+        match rustix::fs::seek(file, SeekFrom::Data(offset)) {
+            Ok(data) => offset = data - data % CHUNK_BYTES as u64,
+            // The rest of the file is a hole.
+            Err(Errno::NXIO) => break,
+            // The file system cannot find holes, so every chunk is read.
+            Err(_) => {}
         }
-        let piece = &mut buffer[..piece_length(offset, length)];
-        take(piece).and_then(|()| file.write_all_at(piece, offset))?;
-        least = offset + PIECE as u64;
+        let chunk = &mut buffer[..chunk_length(offset, length)];
+        file.read_exact_at(chunk, offset)?;
+        if *chunk != zeros[..chunk.len()] {
+            write(&offset.to_le_bytes())?;
+            write(chunk)?;
+        }
+        offset += CHUNK_BYTES as u64;
     }
-    if decoder.read(&mut word)? > 0 || hasher.finalize().to_string() != label.hash {
-        return Err(damaged(&format!("the checksum of {} is wrong", label.name)));
+    write(&END_MARKER.to_le_bytes())?;
+    Ok(hasher.finalize().to_string())
+}
+
+/// Creates the file at `path`, synced and read-only, from a packed form. Reads no further than the frame's end.
+pub(crate) fn unpack(from: &mut dyn BufRead, digest: &FileDigest, path: &Path) -> io::Result<()> {
+    let decoder = zstd::Decoder::with_buffer(from)?.single_frame();
+    let mut reader = HashingReader { inner: decoder, hasher: blake3::Hasher::new() };
+    let mut magic = [0; MAGIC.len()];
+    reader.fill(&mut magic)?;
+    let length = reader.read_u64()?;
+    if magic != *MAGIC || length > MAX_FILE_BYTES {
+        return Err(damaged("a file is not in this version's format, or is over the limit of 1 TiB"));
     }
-    file.set_len(length).and_then(|()| file.sync_all())
+
+    let file = File::options().write(true).create_new(true).mode(0o444).open(path)?;
+    let mut buffer = vec![0; CHUNK_BYTES];
+    let mut min_offset = 0;
+    loop {
+        let offset = reader.read_u64()?;
+        if offset == END_MARKER {
+            break;
+        }
+        if !(min_offset..length).contains(&offset) {
+            return Err(damaged("a file's chunks are out of order"));
+        }
+        let chunk = &mut buffer[..chunk_length(offset, length)];
+        reader.fill(chunk)?;
+        file.write_all_at(chunk, offset)?;
+        min_offset = offset + CHUNK_BYTES as u64;
+    }
+
+    let has_trailing_bytes = reader.inner.read(&mut [0; 8])? > 0;
+    if has_trailing_bytes || reader.hasher.finalize().to_string() != digest.hash {
+        return Err(damaged(&format!("the checksum of {} is wrong", digest.name)));
+    }
+    file.set_len(length)?;
+    file.sync_all()
+}
+
+struct HashingReader<R> {
+    inner: R,
+    hasher: blake3::Hasher,
+}
+
+impl<R: Read> HashingReader<R> {
+    fn fill(&mut self, bytes: &mut [u8]) -> io::Result<()> {
+        self.inner.read_exact(bytes).map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => damaged("it ends too soon"),
+            _ => error,
+        })?;
+        self.hasher.update(bytes);
+        Ok(())
+    }
+
+    fn read_u64(&mut self) -> io::Result<u64> {
+        let mut bytes = [0; 8];
+        self.fill(&mut bytes)?;
+        Ok(u64::from_le_bytes(bytes))
+    }
 }

@@ -1,126 +1,149 @@
-//! Small shared records that change by compare-and-swap, and this node's view of them.
+//! The ledger: small shared records that change by compare-and-swap, and this node's cached view of them.
 
+mod backend;
 mod entry;
-mod medium;
 mod view;
 
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 use tokio::runtime::Handle;
 
+use self::backend::{Backend, RawEntry};
 use self::entry::name_of;
-pub use self::entry::{Entry, Owner};
-use self::medium::Medium;
-pub use self::view::Mark;
+pub use self::entry::{Entry, EntryKey, Owner};
+pub use self::view::Revision;
 use self::view::View;
 use crate::kubernetes::Change;
 use crate::{Bucket, Error, Kubernetes, Result, SharedKey};
 
-const ATTEMPTS: usize = 8;
+const MAX_UPDATE_ATTEMPTS: usize = 8;
 
 /// The shared records.
 pub struct Ledger {
-    medium: Medium,
+    backend: Backend,
     key: SharedKey,
     view: Arc<View>,
     runtime: Handle,
 }
 
 impl Ledger {
-    /// A cluster's. Also returns the kind and id of each entry as the view of it changes.
-    pub async fn in_kubernetes(
+    /// Opens a cluster's ledger. `on_change` gets the key of each entry that changes in the view, beginning with the
+    /// entries that exist. It runs on the watch's task, so it must not block.
+    pub async fn watch(
         api: Kubernetes,
         key: SharedKey,
-    ) -> Result<(Self, mpsc::Receiver<(String, String)>)> {
-        let (view, changes) = View::new();
-        let (watched, opener) = (Arc::clone(&view), key.clone());
-        let follow = move |change: Change<ConfigMap>| match change {
-            Change::Put(name, map) => {
-                let (bytes, version) = medium::contents(map);
-                match Entry::decode(&opener, &name, &bytes, version) {
-                    Ok(entry) => watched.put(entry),
-                    Err(error) => tracing::error!(%error, "a change is ignored"),
-                }
-            }
-            Change::Removed(name, map) => watched.remove(&name, map.resource_version().as_deref()),
-            Change::Only(names) => watched.retain(&names),
+        on_change: impl Fn(EntryKey) + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let view = Arc::new(View::new(on_change));
+        let update_view = {
+            let view = Arc::clone(&view);
+            let key = key.clone();
+            move |change| apply_change(&view, &key, change)
         };
-        api.watch(follow).await?;
-        Ok((Self { medium: Medium::Kubernetes(api), key, view, runtime: Handle::current() }, changes))
+        api.watch(update_view).await?;
+        Ok(Self { backend: Backend::Kubernetes(api), key, view, runtime: Handle::current() })
     }
 
-    /// One host's. Its view has only what it has written or [`load`](Self::load)ed.
+    /// Opens a single host's ledger. Its view has only what the host has written or [`load`](Self::load)ed.
     pub fn in_bucket(bucket: Bucket, key: SharedKey) -> Self {
-        Self { runtime: bucket.runtime.clone(), medium: Medium::Bucket(bucket), key, view: View::new().0 }
+        let runtime = bucket.runtime.clone();
+        Self { backend: Backend::Bucket(bucket), key, view: Arc::new(View::new(|_| {})), runtime }
     }
 
-    fn unwatched_view(&self) -> Option<&View> {
-        matches!(self.medium, Medium::Bucket(_)).then_some(&self.view)
-    }
-
-    /// As it is now. One that does not [exist](Entry::exists) is ready to be filled in and put.
-    pub fn get(&self, kind: &str, id: &str) -> Result<Entry> {
-        let name = name_of(kind, id);
-        let found = self.runtime.block_on(self.medium.get(&name))?;
-        found.map_or(Ok(Entry::new(kind, id)), |(bytes, version)| {
-            Entry::decode(&self.key, &name, &bytes, version)
-        })
-    }
-
-    /// Fails with [`Error::Conflict`] unless the ledger's is as it was when `entry` was read or last put.
-    pub fn put(&self, entry: &mut Entry) -> Result<Mark> {
-        entry.written = crate::now();
-        let stored = (entry.encode(&self.key)?, entry.version.clone());
-        entry.version = Some(self.runtime.block_on(self.medium.put(&entry.name(), stored))?);
-        self.unwatched_view().inspect(|view| view.put(entry.clone()));
-        Ok(Mark::of(entry, false))
-    }
-
-    /// On the same condition as [`put`](Self::put).
-    pub fn remove(&self, entry: &Entry) -> Result<Mark> {
-        if entry.exists() {
-            self.runtime.block_on(self.medium.remove(&entry.name(), entry.version.clone()))?;
+    /// Whether a watch updates the view. If not, each of our own writes does.
+    fn is_watched(&self) -> bool {
+        match self.backend {
+            Backend::Kubernetes(_) => true,
+            Backend::Bucket(_) => false,
         }
-        self.unwatched_view().inspect(|view| view.remove(&entry.name(), None));
-        Ok(Mark::of(entry, true))
     }
 
-    /// Calls `write` with the entry as it is now, and again if it meets a conflict.
+    /// Reads an entry, bypassing the view. An entry that does not [exist](Entry::exists) is returned empty, ready to
+    /// be filled in and put.
+    pub fn get(&self, kind: &str, id: &str) -> Result<Entry> {
+        match self.runtime.block_on(self.backend.get(&name_of(kind, id)))? {
+            Some(raw) => Entry::decode(&self.key, raw),
+            None => Ok(Entry::new(kind, id)),
+        }
+    }
+
+    /// Writes an entry. Fails with [`Error::Conflict`] if the stored entry has changed since `entry` was read or
+    /// last put.
+    pub fn put(&self, entry: &mut Entry) -> Result<Revision> {
+        entry.written = crate::now();
+        let raw = entry.encode(&self.key)?;
+        entry.version = Some(self.runtime.block_on(self.backend.put(raw))?);
+        if !self.is_watched() {
+            self.view.put(entry.clone());
+        }
+        Ok(Revision::of_write(entry))
+    }
+
+    /// Removes an entry, on the same condition as [`put`](Self::put).
+    pub fn remove(&self, entry: &Entry) -> Result<Revision> {
+        if entry.exists() {
+            self.runtime.block_on(self.backend.remove(&entry.name(), entry.version.clone()))?;
+        }
+        if !self.is_watched() {
+            self.view.remove(&entry.name(), None);
+        }
+        Ok(Revision::of_removal(entry))
+    }
+
+    /// Reads an entry and passes it to `write`. Tries again, a few times, if `write` meets a conflict.
     pub fn change<T>(&self, kind: &str, id: &str, mut write: impl FnMut(Entry) -> Result<T>) -> Result<T> {
-        let mut attempts = (0..ATTEMPTS).map(|_| write(self.get(kind, id)?));
-        attempts.find(|outcome| !matches!(outcome, Err(Error::Conflict))).unwrap_or(Err(Error::Conflict))
+        for _ in 0..MAX_UPDATE_ATTEMPTS {
+            match self.get(kind, id).and_then(&mut write) {
+                Err(Error::Conflict) => continue,
+                outcome => return outcome,
+            }
+        }
+        Err(Error::Conflict)
     }
 
-    /// Every entry, as it is now. It fails if any cannot be read.
+    /// Reads every entry, bypassing the view. Fails if any entry is unreadable.
     pub fn list(&self) -> Result<Vec<Entry>> {
-        let decode = |(name, (bytes, version)): (String, medium::Versioned)| {
-            Entry::decode(&self.key, &name, &bytes, version)
-        };
-        self.runtime.block_on(self.medium.list())?.into_iter().map(decode).collect()
+        let stored = self.runtime.block_on(self.backend.list())?;
+        stored.into_iter().map(|raw| Entry::decode(&self.key, raw)).collect()
     }
 
     /// Fills the view of a ledger that has no watch.
     pub fn load(&self) -> Result<()> {
-        let Some(view) = self.unwatched_view() else { return Ok(()) };
-        self.list().map(|all| all.into_iter().for_each(|entry| view.put(entry)))
+        if !self.is_watched() {
+            for entry in self.list()? {
+                self.view.put(entry);
+            }
+        }
+        Ok(())
     }
 
-    /// As the view has it, which may lag. An entry that has an owner is there without its body and files.
-    pub fn seen(&self, kind: &str, id: &str) -> Option<Arc<Entry>> {
+    /// An entry from the view, which may lag. The view omits the body and the files of an entry that has an owner.
+    pub fn cached(&self, kind: &str, id: &str) -> Option<Arc<Entry>> {
         self.view.get(&name_of(kind, id))
     }
 
-    /// Likewise all of one kind.
-    pub fn all_seen(&self, kind: &str) -> Vec<Arc<Entry>> {
+    /// Every entry of one kind, as [`cached`](Self::cached) would return it.
+    pub fn all_cached(&self, kind: &str) -> Vec<Arc<Entry>> {
         self.view.of_kind(kind)
     }
 
-    /// Waits, for a few seconds at most, until the view shows this change.
-    pub async fn catch_up(&self, mark: &Mark) {
-        if self.unwatched_view().is_none() {
-            self.view.reach(mark).await;
+    /// Waits, for a few seconds at most, until the view shows `revision`.
+    pub async fn catch_up(&self, revision: &Revision) {
+        if self.is_watched() {
+            self.view.wait_for(revision).await;
         }
+    }
+}
+
+fn apply_change(view: &View, key: &SharedKey, change: Change<ConfigMap>) {
+    match change {
+        Change::Put { object, .. } => match Entry::decode(key, RawEntry::from(object)) {
+            Ok(entry) => view.put(entry),
+            Err(error) => tracing::error!(%error, "a change is ignored"),
+        },
+        Change::Removed { name, object } => view.remove(&name, object.resource_version().as_deref()),
+        Change::Relisted { names } => view.retain(&names),
     }
 }

@@ -1,57 +1,64 @@
-//! A node's copy of the ledger, which routing reads without asking anyone.
+//! A node's cached copy of the ledger, so that routing a request needs no network call.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use tokio::sync::watch;
 
-use super::entry::{Entry, name_of};
+use super::entry::{Entry, EntryKey, name_of};
 use crate::lock;
 
-const LONGEST_LAG: Duration = Duration::from_secs(5);
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Names a change, for another node to wait until it has seen it.
+/// Identifies one change of one entry, so that another node can wait until its view shows the change.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Mark {
-    /// Of the entry.
+pub struct Revision {
+    /// The entry's kind.
     pub kind: String,
-    /// Likewise.
+    /// The entry's id.
     pub id: String,
+    /// The version that was written, or that was removed.
     version: u64,
-    /// Whether the change was its removal.
+    /// Whether the change removed the entry.
     pub removed: bool,
 }
 
-/// Kubernetes's versions of one resource are rising numbers.
-fn number(version: Option<&str>) -> u64 {
-    version.and_then(|text| text.parse().ok()).unwrap_or(0)
-}
+impl Revision {
+    /// The write that produced `entry`.
+    pub fn of_write(entry: &Entry) -> Self {
+        let version = version_number(entry.version.as_deref());
+        Self { kind: entry.kind.clone(), id: entry.id.clone(), version, removed: false }
+    }
 
-impl Mark {
-    /// Of the write that made `entry`, or of its removal.
-    pub fn of(entry: &Entry, removed: bool) -> Self {
-        Self {
-            kind: entry.kind.clone(),
-            id: entry.id.clone(),
-            version: number(entry.version.as_deref()),
-            removed,
-        }
+    /// The removal of `entry`.
+    pub fn of_removal(entry: &Entry) -> Self {
+        Self { removed: true, ..Self::of_write(entry) }
     }
 }
 
+/// Kubernetes's versions of one type of resource are increasing numbers.
+fn version_number(version: Option<&str>) -> u64 {
+    version.and_then(|text| text.parse().ok()).unwrap_or(0)
+}
+
 pub(super) struct View {
-    /// By their names.
+    /// Keyed by [`name_of`].
     entries: Mutex<HashMap<String, Arc<Entry>>>,
-    latest: watch::Sender<u64>,
-    changes: mpsc::Sender<(String, String)>,
+    /// The highest version seen, of any entry.
+    latest_version: watch::Sender<u64>,
+    on_change: Box<dyn Fn(EntryKey) + Send + Sync>,
 }
 
 impl View {
-    pub(super) fn new() -> (Arc<Self>, mpsc::Receiver<(String, String)>) {
-        let (changes, receiver) = mpsc::channel();
-        (Arc::new(Self { entries: Mutex::default(), latest: watch::Sender::new(0), changes }), receiver)
+    pub(super) fn new(on_change: impl Fn(EntryKey) + Send + Sync + 'static) -> Self {
+        Self {
+            entries: Mutex::default(),
+            latest_version: watch::Sender::new(0),
+            on_change: Box::new(on_change),
+        }
     }
 
     pub(super) fn get(&self, name: &str) -> Option<Arc<Entry>> {
@@ -63,42 +70,58 @@ impl View {
     }
 
     pub(super) fn put(&self, mut entry: Entry) {
+        // Owned entries are many, and routing needs only their owners.
         if entry.owner.is_some() {
-            (entry.body, entry.files, entry.pending) = Default::default();
+            entry.body = Value::Null;
+            entry.files = Vec::new();
+            entry.pending = Vec::new();
         }
         let entry = Arc::new(entry);
         let old = lock(&self.entries).insert(entry.name(), Arc::clone(&entry));
         if old.is_none_or(|old| old.version != entry.version) {
-            self.tell(&entry, entry.version.as_deref());
+            self.notify(&entry, entry.version.as_deref());
         }
     }
 
     pub(super) fn remove(&self, name: &str, version: Option<&str>) {
-        let old = lock(&self.entries).remove(name);
-        old.inspect(|old| self.tell(old, version));
+        let removed = lock(&self.entries).remove(name);
+        if let Some(entry) = removed {
+            self.notify(&entry, version);
+        }
     }
 
     pub(super) fn retain(&self, names: &BTreeSet<String>) {
-        let gone = Vec::from_iter(lock(&self.entries).extract_if(|name, _| !names.contains(name)));
-        gone.iter().for_each(|(_, old)| self.tell(old, None));
+        let removed: Vec<_> = lock(&self.entries).extract_if(|name, _| !names.contains(name)).collect();
+        for (_, entry) in removed {
+            self.notify(&entry, None);
+        }
     }
 
-    fn tell(&self, entry: &Entry, version: Option<&str>) {
-        self.latest.send_modify(|latest| *latest = number(version).max(*latest));
-        let _ = self.changes.send((entry.kind.clone(), entry.id.clone()));
+    fn notify(&self, entry: &Entry, version: Option<&str>) {
+        self.latest_version.send_modify(|latest| *latest = version_number(version).max(*latest));
+        (self.on_change)(EntryKey { kind: entry.kind.clone(), id: entry.id.clone() });
     }
 
-    pub(super) async fn reach(&self, mark: &Mark) {
-        let (name, mut latest) = (name_of(&mark.kind, &mark.id), self.latest.subscribe());
-        let shows = |&latest: &u64| match self.get(&name).map(|entry| number(entry.version.as_deref())) {
-            Some(version) => version >= mark.version + u64::from(mark.removed),
-            None => latest >= mark.version,
+    fn version_of(&self, name: &str) -> Option<u64> {
+        let entry = self.get(name)?;
+        Some(version_number(entry.version.as_deref()))
+    }
+
+    pub(super) async fn wait_for(&self, revision: &Revision) {
+        let name = name_of(&revision.kind, &revision.id);
+        let mut latest_version = self.latest_version.subscribe();
+        let is_visible = |&latest: &u64| match self.version_of(&name) {
+            // The entry was created again after the removal.
+            Some(version) if revision.removed => version > revision.version,
+            Some(version) => version >= revision.version,
+            None => latest >= revision.version,
         };
-        let is_late = tokio::time::timeout(LONGEST_LAG, latest.wait_for(shows)).await.is_err();
-        // A revocation must hold even on a node that has lost the API server.
-        if is_late
-            && mark.removed
-            && self.get(&name).is_some_and(|it| number(it.version.as_deref()) <= mark.version)
+        let timed_out =
+            tokio::time::timeout(CATCH_UP_TIMEOUT, latest_version.wait_for(is_visible)).await.is_err();
+        // A revocation must take effect even on a node that has lost the API server.
+        if timed_out
+            && revision.removed
+            && self.version_of(&name).is_some_and(|version| version <= revision.version)
         {
             self.remove(&name, None);
         }
