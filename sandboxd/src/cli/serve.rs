@@ -2,19 +2,22 @@
 
 use std::fs::{DirBuilder, File};
 use std::io::IsTerminal;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
+use std::num::NonZeroU64;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use egressd::flags::OperatorFlags;
 use egressd::{Authority, Gateway};
-use rustix::process::{Resource, Rlimit};
+use emulator::Host;
+use rustix::process::{Resource, Rlimit, Signal};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio_rustls::TlsAcceptor;
 
 use super::accel::{self, Accel};
 use super::flags::Strength;
-use super::sharing::SharingFlags;
+use super::sharing::{Sharing, SharingFlags};
 use super::{Failure, Progress};
 use crate::daemon::{self, AuditTrails, Daemon};
 use crate::error::Doing;
@@ -22,13 +25,13 @@ use crate::template::builtin::{BASE, Builtin};
 use crate::{Options, api};
 
 pub(super) const DEFAULT_ADDRESS: &str = "127.0.0.1:7070";
-/// Where the daemon leaves its address for the local CLI.
+/// The file in the data directory that gives the local CLI the daemon's address.
 pub(super) const URL_FILE: &str = "url";
 const EMULATED_MEMORY_MIB: u32 = 8192;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum DefaultEgress {
-    /// Nothing
+    /// No host at all
     None,
     /// The whole public internet, as on E2B
     Public,
@@ -37,19 +40,19 @@ enum DefaultEgress {
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
 pub(super) struct Arguments {
-    /// Where to serve HTTP
+    /// The address to serve HTTP on
     #[arg(long, default_value = DEFAULT_ADDRESS, value_name = "ADDR")]
     listen: SocketAddr,
     /// Where sandboxes, snapshots and keys are kept [default: ~/.local/share/sandboxd]
     #[arg(long, env = "SANDBOXD_DATA_DIR", value_name = "DIR")]
     data_dir: Option<PathBuf>,
-    /// A TOML file of these same options; those given here win
+    /// A TOML file of serve's options; the command line overrides the file
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Serve HTTPS, with this PEM certificate chain
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
-    /// The certificate's PEM key
+    /// The PEM private key of the --tls-cert certificate
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
     /// Where VMs run
@@ -61,37 +64,37 @@ pub(super) struct Arguments {
     /// What a sandbox with no policy may reach
     #[arg(long, default_value = "none", ignore_case = true)]
     default_egress: DefaultEgress,
-    /// What template builds may reach besides, such as example.com or public
+    /// Let template builds also reach RULE, such as example.com or public
     #[arg(long, value_name = "RULE")]
     build_allow: Vec<egressd::Rule>,
-    /// Have this template ready before serving, as base is
+    /// Prepare this template before serving; base is always prepared
     #[arg(long, value_name = "T")]
     prepare: Vec<String>,
-    /// For `sandboxd mcp`
+    /// Exit when the parent process does; `sandboxd mcp` starts its own daemon this way
     #[arg(long, hide = true)]
     end_with_parent: bool,
-    /// The vCPUs of a sandbox that asks for none
+    /// Virtual CPUs of a sandbox that asks for none
     #[arg(long, default_value_t = 1, value_name = "N")]
     default_cpus: u32,
-    /// Likewise its memory
+    /// Memory of a sandbox that asks for none, in MiB
     #[arg(long, default_value_t = 512, value_name = "MIB")]
     default_memory: u32,
-    /// Likewise its disk
+    /// Disk space of a sandbox that asks for none, in MiB
     #[arg(long, default_value_t = 10_240, value_name = "MIB")]
     default_disk: u32,
-    /// The most that each sandbox may read and write in a second; 0 for no limit
+    /// Rate limit on each sandbox's disk reads and writes, in MiB a second; 0 means no limit
     #[arg(long, default_value_t = 1024, value_name = "MIB")]
     disk_rate: u32,
-    /// The most memory that all running sandboxes together may be given [default: no limit]
+    /// Limit on the memory of all running sandboxes together, in MiB [default: no limit]
     #[arg(long, value_name = "MIB")]
     max_memory: Option<u64>,
-    /// Refuse new sandboxes when less of the host's memory than this is free
+    /// Refuse new sandboxes when the host has less free memory than this, in MiB
     #[arg(long, default_value_t = 512, value_name = "MIB")]
     reserve_memory: u64,
-    /// Likewise of the data folder's disk
+    /// Refuse new sandboxes when the data directory's disk has less free space than this, in MiB
     #[arg(long, default_value_t = 1024, value_name = "MIB")]
     reserve_disk: u64,
-    /// error, warn, info or debug, which adds every request
+    /// How much to log: error, warn, info, or debug, which logs every request
     #[arg(long, default_value = "info", value_name = "LEVEL")]
     log_level: tracing::Level,
     #[command(flatten)]
@@ -104,127 +107,212 @@ impl Arguments {
     pub(super) fn config(&self) -> Option<&Path> {
         self.config.as_deref()
     }
+
+    fn templates_to_prepare(&self) -> Vec<&str> {
+        let mut names = vec![BASE.name];
+        names.extend(self.prepare.iter().map(String::as_str));
+        names
+    }
+
+    fn tls_acceptor(&self) -> Result<Option<TlsAcceptor>, Failure> {
+        match (&self.tls_cert, &self.tls_key) {
+            (Some(certificate), Some(key)) => Ok(Some(api::tls_acceptor(certificate, key)?)),
+            _ => Ok(None),
+        }
+    }
+
+    /// Guests may not reach `own_addresses`, where the daemon listens.
+    fn gateway(
+        &self,
+        dir: &Path,
+        own_addresses: &[SocketAddr],
+        audit: Arc<AuditTrails>,
+    ) -> Result<Gateway, Failure> {
+        let mut settings =
+            self.operator.settings(move |record| audit.add(record), |warning| tracing::error!(warning))?;
+        for address in own_addresses {
+            settings = settings.own_address(*address);
+        }
+        let authority = Authority::open(dir.join(daemon::AUTHORITY_DIR))?;
+        Ok(Gateway::new(authority, settings)?)
+    }
+
+    /// The options that every sandbox starts from.
+    fn sandbox_options(&self, gateway: Gateway) -> Result<Options, Failure> {
+        let isolation = self.isolation.isolation()?;
+        for protection in isolation.missing_protections()? {
+            tracing::warn!(%protection, "the jail works without a protection that this host lacks; see `sandboxd doctor`");
+        }
+        let mut options = Options::new()
+            .cpus(self.default_cpus)
+            .memory_mib(self.default_memory)
+            .disk_mib(self.default_disk)
+            .gateway(gateway)
+            .isolation(isolation);
+        options.disk_rate = NonZeroU64::new(u64::from(self.disk_rate) << 20);
+        Ok(options)
+    }
+
+    fn daemon_settings(&self) -> daemon::Settings {
+        daemon::Settings {
+            public_by_default: self.default_egress == DefaultEgress::Public,
+            default_sizes: [self.default_cpus, self.default_memory, self.default_disk],
+            build_rules: self.build_allow.clone(),
+            max_memory_mib: self.max_memory,
+            reserve_memory_mib: self.reserve_memory,
+            reserve_disk_mib: self.reserve_disk,
+            api_key: std::env::var("SANDBOXD_API_KEY").ok().filter(|key| !key.is_empty()),
+        }
+    }
 }
 
 /// `$SANDBOXD_DATA_DIR`, else `$XDG_DATA_HOME/sandboxd`, else `~/.local/share/sandboxd`.
 pub(super) fn default_data_dir() -> PathBuf {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let home = || std::env::home_dir().unwrap_or_default().join(".local/share");
-    variable("SANDBOXD_DATA_DIR")
-        .unwrap_or_else(|| variable("XDG_DATA_HOME").unwrap_or_else(home).join("sandboxd"))
+    if let Some(dir) = variable("SANDBOXD_DATA_DIR") {
+        return dir;
+    }
+    match variable("XDG_DATA_HOME") {
+        Some(data_home) => data_home.join("sandboxd"),
+        None => std::env::home_dir().unwrap_or_default().join(".local/share/sandboxd"),
+    }
 }
 
-/// The lock lasts as long as the file is open.
-fn claim(dir: &Path) -> Result<File, Failure> {
+pub(super) fn serve(arguments: Arguments) -> Result<u8, Failure> {
+    if arguments.end_with_parent && !crate::is_emulated() {
+        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    }
+    let dir = std::path::absolute(arguments.data_dir.clone().unwrap_or_else(default_data_dir))?;
+    // A host that cannot run a sandbox should fail now, and the first caller should not wait for a build.
+    let emulated_host = accel::emulated_host(arguments.accel)?;
+    let _lock = lock_data_dir(&dir)?;
+    for builtin in arguments.templates_to_prepare().into_iter().filter_map(Builtin::called) {
+        Progress::new().cache().template(builtin.name)?;
+    }
+    match emulated_host {
+        Some(host) => serve_on_emulated_host(&arguments, host),
+        None => serve_here(&arguments, &dir),
+    }
+}
+
+/// The lock lasts as long as the returned file is open.
+fn lock_data_dir(dir: &Path) -> Result<File, Failure> {
     DirBuilder::new().recursive(true).mode(0o700).create(dir).on("create", dir)?;
     let lock = File::create(dir.join("lock")).on("write in", dir)?;
     lock.try_lock().map_err(|_| format!("another sandboxd is serving from {}", dir.display()))?;
     Ok(lock)
 }
 
-pub(super) fn serve(arguments: Arguments) -> Result<u8, Failure> {
-    if arguments.end_with_parent && !crate::is_emulated() {
-        rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+fn serve_on_emulated_host(arguments: &Arguments, host: Host) -> Result<u8, Failure> {
+    let port = arguments.listen.port();
+    if arguments.listen != SocketAddr::from(([127, 0, 0, 1], port)) || port == 0 {
+        return Err("on the emulated host, --listen must be 127.0.0.1 and a port of your choice".into());
     }
-    let dir = std::path::absolute(arguments.data_dir.clone().unwrap_or_else(default_data_dir))?;
-    let (host, _lock) = (accel::emulated_host(arguments.accel)?, claim(&dir)?);
-    // A host that cannot run a sandbox should fail now, and the first caller should not wait for a boot.
-    let wanted = Vec::from_iter([BASE.name].into_iter().chain(arguments.prepare.iter().map(String::as_str)));
-    for builtin in wanted.iter().filter_map(|name| Builtin::called(name)) {
-        Progress::new().cache().template(builtin.name)?;
+    if arguments.sharing.has_store() {
+        return Err("the emulated host has no network to reach a store by".into());
     }
-    if let Some(host) = host {
-        let port = arguments.listen.port();
-        if arguments.listen != SocketAddr::from(([127, 0, 0, 1], port)) || port == 0 {
-            return Err("on the emulated host, --listen must be 127.0.0.1 and a port of your choice".into());
-        }
-        if arguments.sharing.has_store() {
-            return Err("the emulated host has no network to reach a store by".into());
-        }
-        return accel::run_again(&host.memory_mib(EMULATED_MEMORY_MIB).forward(port, port));
-    }
-    let logs = tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_max_level(arguments.log_level)
-        .with_target(false);
-    if std::io::stderr().is_terminal() {
-        logs.init()
-    } else {
-        logs.json().flatten_event(true).init()
-    }
-    // Each sandbox takes a few descriptors.
-    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
-    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+    accel::run_again(&host.memory_mib(EMULATED_MEMORY_MIB).forward(port, port))
+}
 
-    let tls = arguments.tls_cert.as_ref().zip(arguments.tls_key.as_ref());
-    let tls = tls.map(|(certificate, key)| api::tls_acceptor(certificate, key)).transpose()?;
-    let listener =
-        std::net::TcpListener::bind(arguments.listen).doing(&format!("listen on {}", arguments.listen))?;
-    let (address, audit) = (listener.local_addr()?, Arc::new(AuditTrails::default()));
+/// Serves until SIGTERM or SIGINT, and then suspends every sandbox.
+fn serve_here(arguments: &Arguments, dir: &Path) -> Result<u8, Failure> {
+    start_logging(arguments.log_level);
+    raise_descriptor_limit()?;
+    let tls = arguments.tls_acceptor()?;
+    let listener = TcpListener::bind(arguments.listen).doing(&format!("listen on {}", arguments.listen))?;
+    let address = listener.local_addr()?;
     let runtime = tokio::runtime::Runtime::new()?;
     let _context = runtime.enter();
-    let (remote, node_listener) = arguments.sharing.connect(&dir)?;
-    let trails = Arc::clone(&audit);
-    let gateway =
-        arguments.operator.settings(move |record| trails.add(record), |warning| tracing::error!(warning))?;
-    let own_addresses = node_listener.iter().flat_map(|it| it.local_addr()).chain([address]);
-    let gateway = own_addresses.fold(gateway, egressd::Settings::own_address);
-    let gateway = Gateway::new(Authority::open(dir.join(daemon::AUTHORITY_DIR))?, gateway)?;
-    let isolation = arguments.isolation.isolation()?;
-    for protection in isolation.missing_protections()? {
-        tracing::warn!(%protection, "the jail works without a protection that this host lacks; see `sandboxd doctor`");
-    }
-    let default_sizes = [arguments.default_cpus, arguments.default_memory, arguments.default_disk];
-    let options =
-        Options::new().cpus(default_sizes[0]).memory_mib(default_sizes[1]).disk_mib(default_sizes[2]);
-    let mut options = options.gateway(gateway).isolation(isolation);
-    options.disk_rate = std::num::NonZeroU64::new(u64::from(arguments.disk_rate) << 20);
-    let settings = daemon::Settings {
-        public_by_default: arguments.default_egress == DefaultEgress::Public,
-        default_sizes,
-        build_rules: arguments.build_allow.clone(),
-        max_memory_mib: arguments.max_memory,
-        reserve_memory_mib: arguments.reserve_memory,
-        reserve_disk_mib: arguments.reserve_disk,
-        api_key: std::env::var("SANDBOXD_API_KEY").ok().filter(|key| !key.is_empty()),
-    };
 
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let daemon = Daemon::start(dir.clone(), settings, &wanted, options, audit, remote)?;
-    let local = if address.ip().is_unspecified() {
-        format!("localhost:{}", address.port())
-    } else {
-        address.to_string()
-    };
-    let url = format!("{}://{local}", if tls.is_some() { "https" } else { "http" });
-    crate::files::write_private(&dir.join(URL_FILE), format!("{url}\n").as_bytes())?;
-    if tls.is_none() && !address.ip().is_loopback() {
-        tracing::warn!("keys and secrets will cross the network in the clear; give --tls-cert and --tls-key");
+    let Sharing { remote, node_listener } = arguments.sharing.connect(dir)?;
+    let mut own_addresses = vec![address];
+    if let Some(listener) = &node_listener {
+        own_addresses.push(listener.local_addr()?);
     }
-    tracing::info!(url, data = %dir.display(), "serving");
+    let audit = Arc::new(AuditTrails::default());
+    let gateway = arguments.gateway(dir, &own_addresses, Arc::clone(&audit))?;
+    let options = arguments.sandbox_options(gateway)?;
+
+    // Caught before any sandbox resumes, so that a signal during the start still ends in a clean stop.
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let templates = arguments.templates_to_prepare();
+    let daemon =
+        Daemon::start(dir.to_owned(), arguments.daemon_settings(), &templates, options, audit, remote)?;
+    announce(dir, address, tls.is_some())?;
+
     let dispatcher = api::Dispatcher::new(Arc::clone(&daemon), tls.is_some());
-    let mut serving = Vec::new();
-    let mut listen = |listener: std::net::TcpListener, tls, dispatcher| {
-        let listener =
-            listener.set_nonblocking(true).and_then(|()| tokio::net::TcpListener::from_std(listener));
-        listener.map(|listener| serving.push(runtime.spawn(api::listen(listener, tls, dispatcher))))
-    };
-    if let Some((cluster, listener)) = daemon.cluster().zip(node_listener) {
-        listen(listener, Some(cluster.mesh.acceptor.clone()), dispatcher.for_nodes())?;
-        // The next renewal says as much.
-        daemon.open().unwrap_or_else(|error| tracing::warn!(%error, "cannot announce this node"));
+    let mut servers = Vec::new();
+    if let Some(cluster) = daemon.cluster()
+        && let Some(listener) = node_listener
+    {
+        let node_tls = Some(cluster.mesh.acceptor.clone());
+        servers.push(runtime.spawn(api::listen(into_async(listener)?, node_tls, dispatcher.for_nodes())));
+        // Not fatal, since the next renewal of the lease announces the node too.
+        if let Err(error) = daemon.open() {
+            tracing::warn!(%error, "cannot announce this node");
+        }
     }
-    listen(listener, tls, dispatcher)?;
+    servers.push(runtime.spawn(api::listen(into_async(listener)?, tls, dispatcher)));
     runtime.block_on(async {
-        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
     });
+
     if daemon.cluster().is_some() {
         tracing::info!("moving every sandbox to another node");
-        daemon.drain(true).unwrap_or_else(|error| tracing::warn!(%error, "the drain is not complete"));
+        if let Err(error) = daemon.drain(true) {
+            tracing::warn!(%error, "the drain is not complete");
+        }
     }
-    serving.iter().for_each(|listening| listening.abort());
+    for server in &servers {
+        server.abort();
+    }
     tracing::info!("suspending every sandbox, to resume them at the next start");
     let failures = daemon.stop();
     runtime.shutdown_background();
-    if failures == 0 { Ok(0) } else { Err(format!("{failures} sandboxes could not be suspended").into()) }
+    if failures > 0 {
+        return Err(format!("{failures} sandboxes could not be suspended").into());
+    }
+    Ok(0)
+}
+
+/// Logs are text on a terminal, and lines of JSON anywhere else.
+fn start_logging(level: tracing::Level) {
+    let logs =
+        tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level).with_target(false);
+    if std::io::stderr().is_terminal() {
+        logs.init();
+    } else {
+        logs.json().flatten_event(true).init();
+    }
+}
+
+/// Each sandbox takes a few descriptors.
+fn raise_descriptor_limit() -> rustix::io::Result<()> {
+    let hard_limit = rustix::process::getrlimit(Resource::Nofile).maximum;
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: hard_limit, maximum: hard_limit })
+}
+
+/// Tells the local CLI and the log where the daemon serves.
+fn announce(dir: &Path, address: SocketAddr, has_tls: bool) -> Result<(), Failure> {
+    let scheme = if has_tls { "https" } else { "http" };
+    let url = if address.ip().is_unspecified() {
+        format!("{scheme}://localhost:{}", address.port())
+    } else {
+        format!("{scheme}://{address}")
+    };
+    crate::files::write_private(&dir.join(URL_FILE), format!("{url}\n").as_bytes())?;
+    if !has_tls && !address.ip().is_loopback() {
+        tracing::warn!("keys and secrets will cross the network in the clear; give --tls-cert and --tls-key");
+    }
+    tracing::info!(url, data = %dir.display(), "serving");
+    Ok(())
+}
+
+fn into_async(listener: TcpListener) -> std::io::Result<tokio::net::TcpListener> {
+    listener.set_nonblocking(true)?;
+    tokio::net::TcpListener::from_std(listener)
 }

@@ -1,4 +1,4 @@
-//! The options of `serve` for a store and a cluster.
+//! The options of `serve` for an object store and a cluster.
 
 use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
@@ -18,21 +18,29 @@ pub(super) struct SharingFlags {
     /// Keep templates, snapshots and suspended sandboxes in s3://BUCKET[/PREFIX] too; needs SANDBOXD_SHARED_KEY
     #[arg(long, value_name = "URL")]
     store: Option<String>,
-    /// The store's server, if it is not Amazon's
+    /// The object store's server, if it is not Amazon S3
     #[arg(long, value_name = "URL", requires = "store")]
     store_endpoint: Option<String>,
-    /// Be a node of the cluster of this name, in the Kubernetes namespace that kubectl or the pod has
+    /// Join the cluster of this name, in the Kubernetes namespace of the pod or of kubectl
     #[arg(long, value_name = "NAME", requires_all = ["store", "node_listen"])]
     cluster: Option<String>,
-    /// Where other nodes reach this one; they must be able to connect to this very address
+    /// The address to listen on for other nodes, which connect to exactly this address
     #[arg(long, value_name = "ADDR", requires = "cluster")]
     node_listen: Option<SocketAddr>,
-    /// What people call this node [default: the host's name]
+    /// This node's name in lists and commands [default: the host's name]
     #[arg(long, value_name = "NAME", requires = "cluster")]
     node_name: Option<String>,
-    /// How long this node may be silent before its sandboxes go to others
+    /// Seconds that this node may be silent before other nodes take over its sandboxes
     #[arg(long, default_value_t = 20, value_name = "S", value_parser = clap::value_parser!(u64).range(4..=3600))]
     lease: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Sharing {
+    /// `None` without `--store`.
+    pub remote: Option<Remote>,
+    /// Where other nodes connect; `None` without `--cluster`.
+    pub node_listener: Option<TcpListener>,
 }
 
 impl SharingFlags {
@@ -40,38 +48,55 @@ impl SharingFlags {
         self.store.is_some()
     }
 
-    /// Also returns the listener for other nodes.
-    pub(super) fn connect(&self, dir: &Path) -> Result<(Option<Remote>, Option<TcpListener>), Failure> {
+    pub(super) fn connect(&self, dir: &Path) -> Result<Sharing, Failure> {
         let Some(url) = &self.store else {
-            let marker = dir.join(NODE_FILE);
-            let advice = format!(
-                "this data folder has a store; give --store, or remove {} to go on without it, and without what has \
-                 not been fetched from it",
-                marker.display()
-            );
-            return if marker.exists() { Err(advice.into()) } else { Ok((None, None)) };
+            check_never_had_store(dir)?;
+            return Ok(Sharing::default());
         };
-        let key = SharedKey::new(&std::env::var(KEY_VARIABLE).unwrap_or_default());
-        let key = key.map_err(|error| {
+        let key = SharedKey::new(&std::env::var(KEY_VARIABLE).unwrap_or_default()).map_err(|error| {
             format!("--store needs {KEY_VARIABLE}, as from `openssl rand -hex 32`: {error}")
         })?;
-        if self.node_listen.is_some_and(|address| address.ip().is_unspecified()) {
-            return Err("--node-listen must be an address that other nodes can connect to".into());
-        }
-        let bind = |address| TcpListener::bind(address).doing(&format!("listen on {address}"));
-        let listener = self.node_listen.map(bind).transpose()?;
-        let host = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let node_name = self.node_name.clone().unwrap_or_else(host).trim().to_owned();
-        let address = listener.as_ref().map(TcpListener::local_addr).transpose()?;
-        let lease = Duration::from_secs(self.lease);
-        let settings = self.cluster.clone().zip(address).map(|(cluster, address)| ClusterSettings {
-            cluster,
-            store: url.clone(),
-            node_name,
-            address,
-            lease,
-        });
+        let node_listener = self.node_listen.map(listen_for_nodes).transpose()?;
+        let settings = match (&self.cluster, &node_listener) {
+            (Some(cluster), Some(listener)) => Some(ClusterSettings {
+                cluster: cluster.clone(),
+                store: url.clone(),
+                node_name: self.node_name(),
+                address: listener.local_addr()?,
+                lease: Duration::from_secs(self.lease),
+            }),
+            _ => None,
+        };
         let bucket = Bucket::connect(url, self.store_endpoint.as_deref())?;
-        Ok((Some(Remote::connect(dir, bucket, key, settings)?), listener))
+        let remote = Remote::connect(dir, bucket, key, settings)?;
+        Ok(Sharing { remote: Some(remote), node_listener })
     }
+
+    fn node_name(&self) -> String {
+        match &self.node_name {
+            Some(name) => name.trim().to_owned(),
+            None => rustix::system::uname().nodename().to_string_lossy().trim().to_owned(),
+        }
+    }
+}
+
+/// A data directory that had a store may refer to files that only the store holds.
+fn check_never_had_store(dir: &Path) -> Result<(), Failure> {
+    let marker = dir.join(NODE_FILE);
+    if marker.exists() {
+        let advice = format!(
+            "this data folder has a store; give --store, or remove {} to go on without it, and without what has \
+             not been fetched from it",
+            marker.display()
+        );
+        return Err(advice.into());
+    }
+    Ok(())
+}
+
+fn listen_for_nodes(address: SocketAddr) -> Result<TcpListener, Failure> {
+    if address.ip().is_unspecified() {
+        return Err("--node-listen must be an address that other nodes can connect to".into());
+    }
+    Ok(TcpListener::bind(address).doing(&format!("listen on {address}"))?)
 }

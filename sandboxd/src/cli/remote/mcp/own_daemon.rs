@@ -1,5 +1,6 @@
-//! A daemon for one MCP server alone, where none is running.
+//! A private daemon, which an MCP server starts when no daemon is running.
 
+use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -22,19 +23,25 @@ impl OwnDaemon {
     /// Call it on the main thread: the daemon ends with the thread that started it.
     pub(super) fn start(template: &str) -> Result<Self, Failure> {
         let dir = tempfile::tempdir_in(crate::Options::new().scratch_dir)?;
-        let (address, key) = (std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?, random::token());
-        let mut serve = Command::new(std::env::current_exe()?);
-        serve.args(["serve", "--end-with-parent", "--log-level=warn", "--listen", &address.to_string()]);
-        serve.args(["--prepare", template, "--data-dir"]).arg(dir.path()).env("SANDBOXD_API_KEY", &key);
-        serve.env("SANDBOXD_ACCEL", std::env::var_os("SANDBOXD_ACCEL").unwrap_or("auto".into()));
-        Ok(Self {
-            process: serve.process_group(0).stdin(Stdio::null()).stdout(Stdio::null()).spawn()?,
-            key,
-            dir,
-        })
+        let free_address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
+        let key = random::token();
+        let accel = std::env::var_os("SANDBOXD_ACCEL").unwrap_or("auto".into());
+        let process = Command::new(std::env::current_exe()?)
+            .args(["serve", "--end-with-parent", "--log-level=warn"])
+            .args(["--listen", &free_address.to_string()])
+            .args(["--prepare", template])
+            .arg("--data-dir")
+            .arg(dir.path())
+            .env("SANDBOXD_API_KEY", &key)
+            .env("SANDBOXD_ACCEL", accel)
+            .process_group(0)
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .spawn()?;
+        Ok(Self { process, key, dir })
     }
 
-    /// Waits until it serves, which at the first use includes building its template.
+    /// Waits until the daemon serves. On first use, that includes building the template.
     pub(super) fn client(&mut self) -> Result<Client, Failure> {
         while self.process.try_wait()?.is_none() {
             if let Ok(url) = std::fs::read_to_string(self.dir.path().join(URL_FILE)) {
@@ -50,13 +57,14 @@ impl OwnDaemon {
     }
 }
 
-/// Its sandboxes are not worth suspending.
+/// SIGTERM would make the daemon suspend sandboxes that nobody will use again.
 pub(super) fn kill(daemon: Pid) {
     let _ = rustix::process::kill_process(daemon, Signal::KILL);
 }
 
 impl Drop for OwnDaemon {
     fn drop(&mut self) {
-        let _ = (self.process.kill(), self.process.wait());
+        let _ = self.process.kill();
+        let _ = self.process.wait();
     }
 }
