@@ -1,4 +1,4 @@
-//! An image's files on this machine: in a folder, or in a tar archive that is read in place.
+//! An image's files on this machine: in a directory, or in a tar archive that is read in place.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -6,83 +6,109 @@ use std::io::{self, BufReader, Read, Seek, SeekFrom, Take};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use crate::entries::{Budget, decompress, entry_path, is_compressed};
+use crate::entries::{Limited, decompress, entry_path, is_compressed};
 use crate::{About, Result, refuse};
 
 const MAX_MEMBERS: usize = 100_000;
 
+/// Where a file's bytes lie in the archive.
+#[derive(Clone, Copy)]
+pub(crate) struct Member {
+    offset: u64,
+    size: u64,
+}
+
 pub(crate) enum Files {
-    Folder(PathBuf),
-    /// With each member's offset and size.
-    Archive(File, BTreeMap<Vec<u8>, (u64, u64)>),
+    Directory(PathBuf),
+    Archive { file: File, members: BTreeMap<Vec<u8>, Member> },
 }
 
 impl Files {
     pub(crate) fn open(path: &Path) -> Result<Self> {
         if path.is_dir() {
-            return Ok(Self::Folder(path.to_owned()));
+            return Ok(Self::Directory(path.to_owned()));
         }
-        let (mut file, mut start) = (open_regular(path)?, [0; 4]);
-        file.read_exact_at(&mut start, 0).about("it is not an archive")?;
-        if is_compressed(&start) {
-            let mut plain = tempfile::tempfile_in(std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into()))?;
-            io::copy(&mut decompress(BufReader::new(&file), file.metadata()?.len())?, &mut plain)?;
-            file = plain.rewind().map(|()| plain)?;
+        let mut file = open_regular(path)?;
+        let mut magic = [0; 4];
+        file.read_exact_at(&mut magic, 0).about("it is not an archive")?;
+        if is_compressed(&magic) {
+            file = decompress_to_temporary_file(&file)?;
         }
-        let members = list(&file).about("cannot read the archive")?;
-        Ok(Self::Archive(file, members))
+        let members = list_members(&file).about("cannot read the archive")?;
+        Ok(Self::Archive { file, members })
     }
 
     pub(crate) fn has(&self, name: &str) -> bool {
         self.read(name).is_ok()
     }
 
-    /// Its limit is the file's size. Read one at a time.
+    /// The reader's limit is the file's size. An archive's readers share one offset, so use one at a time.
     pub(crate) fn read(&self, name: &str) -> Result<Take<File>> {
-        let name_in_full = entry_path(name.as_bytes())?.join(&b'/');
-        let (mut file, offset, size) = match self {
-            Self::Folder(dir) => {
-                let file = open_regular(&dir.join(&*String::from_utf8_lossy(&name_in_full))).about(name)?;
+        let path = normalize(name.as_bytes())?;
+        match self {
+            Self::Directory(dir) => {
+                let file = open_regular(&dir.join(&*String::from_utf8_lossy(&path))).about(name)?;
                 let size = file.metadata()?.len();
-                (file, 0, size)
+                Ok(file.take(size))
             }
-            Self::Archive(file, members) => match members.get(&name_in_full) {
-                Some(&(offset, size)) => (file.try_clone()?, offset, size),
-                None => return refuse(format!("the archive lacks {name:?}")),
-            },
-        };
-        file.seek(SeekFrom::Start(offset))?;
-        Ok(file.take(size))
+            Self::Archive { file, members } => {
+                let Some(member) = members.get(&path) else {
+                    return refuse(format!("the archive lacks {name:?}"));
+                };
+                let mut file = file.try_clone()?;
+                file.seek(SeekFrom::Start(member.offset))?;
+                Ok(file.take(member.size))
+            }
+        }
     }
+}
+
+fn normalize(path: &[u8]) -> Result<Vec<u8>> {
+    Ok(entry_path(path)?.join(&b'/'))
 }
 
 fn open_regular(path: &Path) -> Result<File> {
     // Opening a FIFO would otherwise wait for a writer.
-    let no_waiting = rustix::fs::OFlags::NONBLOCK.bits().cast_signed();
-    let file = File::options().read(true).custom_flags(no_waiting).open(path)?;
-    if file.metadata()?.is_file() { Ok(file) } else { refuse("it is not a plain file") }
+    let nonblocking = rustix::fs::OFlags::NONBLOCK.bits().cast_signed();
+    let file = File::options().read(true).custom_flags(nonblocking).open(path)?;
+    if !file.metadata()?.is_file() {
+        return refuse("it is not a plain file");
+    }
+    Ok(file)
 }
 
-fn list(file: &File) -> Result<BTreeMap<Vec<u8>, (u64, u64)>> {
-    let (reader, budget) = Budget::over(file);
-    let (mut archive, mut members, mut links) = (tar::Archive::new(reader), BTreeMap::new(), Vec::new());
+fn decompress_to_temporary_file(compressed: &File) -> Result<File> {
+    let mut plain = tempfile::tempfile_in(std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into()))?;
+    let mut reader = decompress(BufReader::new(compressed), compressed.metadata()?.len())?;
+    io::copy(&mut reader, &mut plain)?;
+    plain.rewind()?;
+    Ok(plain)
+}
+
+fn list_members(file: &File) -> Result<BTreeMap<Vec<u8>, Member>> {
+    let (reader, allowance) = Limited::for_headers(file);
+    let mut archive = tar::Archive::new(reader);
+    let mut members = BTreeMap::new();
+    let mut links = Vec::new();
     for (count, entry) in archive.entries_with_seek()?.enumerate() {
         let entry = entry?;
-        budget.allow_headers();
+        allowance.reset_for_headers();
         if count == MAX_MEMBERS {
             return refuse(format!("it has more than {MAX_MEMBERS} members"));
         }
-        let name = entry_path(&entry.path_bytes())?.join(&b'/');
-        // Docker stores a repeated layer as a link from a folder beside the first.
-        match entry.link_name_bytes() {
-            Some(target) => {
-                links.push((name, entry_path(target.strip_prefix(b"../").unwrap_or(&target))?.join(&b'/')))
-            }
-            None => drop(members.insert(name, (entry.raw_file_position(), entry.size()))),
+        let name = normalize(&entry.path_bytes())?;
+        if let Some(target) = entry.link_name_bytes() {
+            // Docker stores a repeated layer as a symlink from a directory beside the first copy's.
+            let target = normalize(target.strip_prefix(b"../").unwrap_or(&target))?;
+            links.push((name, target));
+        } else {
+            members.insert(name, Member { offset: entry.raw_file_position(), size: entry.size() });
         }
     }
     for (name, target) in links {
-        members.extend(members.get(&target).map(|&place| (name, place)));
+        if let Some(&member) = members.get(&target) {
+            members.insert(name, member);
+        }
     }
     Ok(members)
 }

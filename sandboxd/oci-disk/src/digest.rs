@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use crate::{Error, Result, refuse};
 
-/// Checked, so it is safe in a path or a URL.
+/// `ALGORITHM:HEX`. Its form is checked, so it is safe in a path or a URL.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct Digest(String);
@@ -17,11 +17,13 @@ impl TryFrom<String> for Digest {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self> {
-        let is_hex = |hex: &str| hex.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
-        match text.split_once(':').map(|(kind, hex)| (kind, hex.len(), is_hex(hex))) {
-            Some(("sha256", 64, true) | ("sha512", 128, true)) => Ok(Self(text)),
-            _ => refuse(format!("{} is not a SHA-256 or SHA-512 digest", crate::quoted(text))),
+        let (algorithm, hex) = text.split_once(':').unwrap_or_default();
+        let is_known = matches!((algorithm, hex.len()), ("sha256", 64) | ("sha512", 128));
+        let is_hex = hex.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+        if !is_known || !is_hex {
+            return refuse(format!("{} is not a SHA-256 or SHA-512 digest", crate::quoted(text)));
         }
+        Ok(Self(text))
     }
 }
 
@@ -33,6 +35,10 @@ impl fmt::Display for Digest {
 
 pub(crate) fn sha256(bytes: &[u8]) -> [u8; 32] {
     ring::digest::digest(&SHA256, bytes).as_ref().try_into().unwrap_or_default()
+}
+
+pub(crate) fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 impl Digest {
@@ -56,18 +62,23 @@ pub(crate) struct Checked<R> {
 
 impl<R: Read> Read for Checked<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.inner.read(buffer).inspect(|&length| self.context.update(&buffer[..length]))
+        let length = self.inner.read(buffer)?;
+        self.context.update(&buffer[..length]);
+        Ok(length)
     }
 }
 
 impl<R: Read> Checked<R> {
-    /// Reads the rest, and compares.
+    /// Reads the rest, and compares the hash with the expected digest.
     pub(crate) fn finish(mut self) -> Result<()> {
         io::copy(&mut self, &mut io::sink())?;
-        let found: String = self.context.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-        if self.expected.0.ends_with(&found) {
-            return Ok(());
+        let found = hex(self.context.finish().as_ref());
+        if !self.expected.0.ends_with(&found) {
+            return refuse(format!(
+                "wrong digest: it should be {}, but its bytes give {found}",
+                self.expected
+            ));
         }
-        refuse(format!("wrong digest: it should be {}, but its bytes give {found}", self.expected))
+        Ok(())
     }
 }

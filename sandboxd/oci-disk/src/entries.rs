@@ -1,4 +1,4 @@
-//! Reads a stranger's tar archive, which may be compressed, within limits.
+//! Reads an untrusted tar archive, which may be compressed, within limits.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -17,43 +17,57 @@ const MAX_RATIO: u64 = 100;
 /// The tar crate holds long names and attributes in memory.
 const MAX_HEADERS: u64 = 1 << 20;
 pub(crate) const MAX_PATH: usize = 4096;
-const MAX_NAME: usize = 255;
+pub(crate) const MAX_NAME: usize = 255;
 const BLOCK: usize = 512;
 
-/// Fails once its allowance is read.
-pub(crate) struct Budget<R> {
+/// A reader that fails once it has read more than its allowance.
+pub(crate) struct Limited<R> {
     inner: R,
-    left: Allowance,
+    allowance: Allowance,
+    /// The error's message.
     why: &'static str,
 }
 
+/// The bytes that a [`Limited`] may still read. It is shared, so that it can change while the reader is lent out.
 #[derive(Clone)]
 pub(crate) struct Allowance(Rc<Cell<u64>>);
 
 impl Allowance {
-    pub(crate) fn allow_headers(&self) {
+    fn of(bytes: u64) -> Self {
+        Self(Rc::new(Cell::new(bytes)))
+    }
+
+    pub(crate) fn reset_for_headers(&self) {
         self.0.set(MAX_HEADERS);
     }
-}
 
-impl<R> Budget<R> {
-    /// For a tar archive's headers.
-    pub(crate) fn over(inner: R) -> (Self, Allowance) {
-        let left = Allowance(Rc::new(Cell::new(MAX_HEADERS)));
-        (Self { inner, left: left.clone(), why: "an entry's headers are over the limit of 1 MiB" }, left)
+    fn lift(&self) {
+        self.0.set(u64::MAX);
     }
 }
 
-impl<R: Read> Read for Budget<R> {
+impl<R> Limited<R> {
+    /// Allows the headers of one tar entry.
+    pub(crate) fn for_headers(inner: R) -> (Self, Allowance) {
+        let allowance = Allowance::of(MAX_HEADERS);
+        let why = "an entry's headers are over the limit of 1 MiB";
+        let reader = Self { inner, allowance: allowance.clone(), why };
+        (reader, allowance)
+    }
+}
+
+impl<R: Read> Read for Limited<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.inner.read(buffer)?;
-        let left = self.left.0.get().checked_sub(length as u64).ok_or_else(|| io::Error::other(self.why))?;
-        self.left.0.set(left);
+        let Some(left) = self.allowance.0.get().checked_sub(length as u64) else {
+            return Err(io::Error::other(self.why));
+        };
+        self.allowance.0.set(left);
         Ok(length)
     }
 }
 
-impl<R: Seek> Seek for Budget<R> {
+impl<R: Seek> Seek for Limited<R> {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         self.inner.seek(to)
     }
@@ -78,21 +92,26 @@ pub fn decompress<'a>(mut reader: impl BufRead + 'a, size: u64) -> io::Result<im
     } else {
         Box::new(reader)
     };
-    let left = Allowance(Rc::new(Cell::new(size.saturating_mul(MAX_RATIO).saturating_add(FREE_GROWTH))));
+    let allowance = Allowance::of(size.saturating_mul(MAX_RATIO).saturating_add(FREE_GROWTH));
     let why = "it looks like a decompression bomb: it grows past 1 GiB plus 100 times its size";
-    Ok(Budget { inner, left, why })
+    Ok(Limited { inner, allowance, why })
 }
 
 /// An entry's PAX records.
 pub type Records = BTreeMap<Vec<u8>, Vec<u8>>;
 
-/// Keeps a copy of what is read while there is somewhere to put it.
-struct Recorded<'a, R>(R, &'a RefCell<Option<Vec<u8>>>);
+/// A reader that appends what it reads to `copy`, unless that is `None`.
+struct Recorder<'a, R> {
+    inner: R,
+    copy: &'a RefCell<Option<Vec<u8>>>,
+}
 
-impl<R: Read> Read for Recorded<'_, R> {
+impl<R: Read> Read for Recorder<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.0.read(buffer)?;
-        self.1.borrow_mut().iter_mut().for_each(|copy| copy.extend(&buffer[..length]));
+        let length = self.inner.read(buffer)?;
+        if let Some(copy) = &mut *self.copy.borrow_mut() {
+            copy.extend(&buffer[..length]);
+        }
         Ok(length)
     }
 }
@@ -102,59 +121,84 @@ pub fn each_entry<E: From<io::Error>>(
     reader: &mut dyn Read,
     mut visit: impl FnMut(&mut Entry<'_, &mut dyn Read>, &Records) -> std::result::Result<(), E>,
 ) -> std::result::Result<(), E> {
-    let ((reader, allowance), headers) = (Budget::over(reader), RefCell::new(Some(Vec::new())));
-    for entry in tar::Archive::new(&mut Recorded(reader, &headers) as &mut dyn Read).entries()? {
+    let (reader, allowance) = Limited::for_headers(reader);
+    let headers = RefCell::new(Some(Vec::new()));
+    let mut recorder = Recorder { inner: reader, copy: &headers };
+    for entry in tar::Archive::new(&mut recorder as &mut dyn Read).entries()? {
         let mut entry = entry?;
         if entry.size() > crate::ext4::MAX_CONTENT {
             return Err(io::Error::other("a file is over the limit of 32 GiB").into());
         }
-        let records = pax_records(&headers.take().unwrap_or_default());
-        let records = records.ok_or_else(|| io::Error::other("an entry's PAX records are malformed"))?;
-        allowance.0.set(u64::MAX);
+        // An entry's data is neither recorded nor counted as headers.
+        let recorded = headers.take().unwrap_or_default();
+        allowance.lift();
+        let Some(records) = pax_records(&recorded) else {
+            return Err(io::Error::other("an entry's PAX records are malformed").into());
+        };
         if entry.header().entry_type() != EntryType::XGlobalHeader {
             visit(&mut entry, &records)?;
         }
         io::copy(&mut entry, &mut io::sink())?;
-        allowance.allow_headers();
+        allowance.reset_for_headers();
         headers.replace(Some(Vec::new()));
     }
     Ok(())
 }
 
-/// The tar crate splits records at newlines, which a binary attribute may hold. `headers` start with the
-/// padding of the entry before.
+/// Finds the PAX records among an entry's raw headers; `None` if they are malformed.
+///
+/// The tar crate's own parser splits records at newlines, which a binary attribute may hold.
 fn pax_records(headers: &[u8]) -> Option<Records> {
-    let (mut rest, mut records) = (&headers[headers.len() % BLOCK..], Records::new());
+    // The recording starts with the padding of the entry before.
+    let mut rest = &headers[headers.len() % BLOCK..];
+    let mut records = Records::new();
     loop {
         let header = Header::from_byte_slice(rest.split_off(..BLOCK)?);
         let kind = header.entry_type();
-        if rest.is_empty()
-            || !matches!(kind, EntryType::XHeader | EntryType::GNULongName | EntryType::GNULongLink)
-        {
+        let is_extension =
+            matches!(kind, EntryType::XHeader | EntryType::GNULongName | EntryType::GNULongLink);
+        if rest.is_empty() || !is_extension {
             return Some(records);
         }
         let size = usize::try_from(header.entry_size().ok()?).ok()?;
-        let mut data = &rest.split_off(..size.checked_next_multiple_of(BLOCK)?)?[..size];
-        while kind == EntryType::XHeader && !data.is_empty() {
-            let digits = data.iter().position(|&byte| byte == b' ')?;
-            let length: usize = str::from_utf8(&data[..digits]).ok()?.parse().ok()?;
-            let record = data.split_off(..length)?.get(digits + 1..)?.strip_suffix(b"\n")?;
-            let mut parts = record.splitn(2, |&byte| byte == b'=');
-            records.insert(parts.next()?.into(), parts.next()?.into());
+        let padded = rest.split_off(..size.checked_next_multiple_of(BLOCK)?)?;
+        if kind == EntryType::XHeader {
+            records.extend(parse_records(&padded[..size])?);
         }
     }
 }
 
-/// The names in an archive's path, from the archive's root. A path that leaves that is refused.
+/// Each record is `LENGTH KEY=VALUE\n`, and its length counts all of that.
+fn parse_records(mut data: &[u8]) -> Option<Records> {
+    let mut records = Records::new();
+    while !data.is_empty() {
+        let space = data.iter().position(|&byte| byte == b' ')?;
+        let length: usize = str::from_utf8(&data[..space]).ok()?.parse().ok()?;
+        let record = data.split_off(..length)?;
+        let pair = record.get(space + 1..)?.strip_suffix(b"\n")?;
+        let equals = pair.iter().position(|&byte| byte == b'=')?;
+        records.insert(pair[..equals].into(), pair[equals + 1..].into());
+    }
+    Some(records)
+}
+
+/// Splits an archive's path into names, from the archive's root. A path that leaves the root is refused.
 pub fn entry_path(path: &[u8]) -> Result<Vec<&[u8]>> {
     let fail = |why| refuse(format!("the path {} {why}", crate::quoted(path)));
     let mut names = Vec::new();
     for name in path.split(|&byte| byte == b'/') {
+        if path.len() > MAX_PATH || name.len() > MAX_NAME {
+            return fail("is too long");
+        }
+        if name.contains(&0) {
+            return fail("holds a NUL");
+        }
         match name {
-            _ if path.len() > MAX_PATH || name.len() > MAX_NAME => return fail("is too long"),
-            _ if name.contains(&0) => return fail("holds a NUL"),
-            b".." if names.pop().is_none() => return fail("escapes the image's root"),
-            b"" | b"." | b".." => {}
+            b"" | b"." => {}
+            b".." if names.is_empty() => return fail("escapes the image's root"),
+            b".." => {
+                names.pop();
+            }
             name => names.push(name),
         }
     }

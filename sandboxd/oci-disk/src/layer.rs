@@ -7,7 +7,7 @@ use tar::{Entry, EntryType};
 
 use crate::entries::{MAX_PATH, Records, each_entry, entry_path};
 use crate::ext4::Disk;
-use crate::tree::{Attributes, Body, Node, Tree};
+use crate::tree::{Attributes, Body, Device, Node, Timestamp, Tree};
 use crate::{About, Error, Result, refuse};
 
 const WHITEOUT: &[u8] = b".wh.";
@@ -15,9 +15,13 @@ const OPAQUE: &[u8] = b".wh..wh..opq";
 
 pub(crate) fn apply(reader: &mut dyn Read, tree: &mut Tree, disk: &mut Disk<'_>) -> Result<()> {
     tree.begin_layer();
-    // Some tools end a layer with its last file's last byte, and Docker takes that.
-    each_entry(&mut reader.chain(io::repeat(0).take(1024)), |entry, records| {
-        let path = records.get(&b"path"[..]).cloned().unwrap_or_else(|| entry.path_bytes().into());
+    // Some tools end a layer with its last file's last byte, and Docker accepts that.
+    let mut padded = reader.chain(io::repeat(0).take(1024));
+    each_entry(&mut padded, |entry, records| {
+        let path = match records.get(&b"path"[..]) {
+            Some(path) => path.clone(),
+            None => entry.path_bytes().into(),
+        };
         let names = entry_path(&path)?;
         apply_entry(entry, records, &names, tree, disk).about(crate::quoted(&path))
     })
@@ -38,20 +42,19 @@ fn apply_entry(
         }
         _ => {}
     }
-    let (attributes, kind) = (attributes(entry.header(), records, disk)?, entry.header().entry_type());
-    let target = records.get(&b"linkpath"[..]).cloned();
-    let target = target.unwrap_or_else(|| entry.link_name_bytes().unwrap_or_default().into());
-    let device = || {
-        let (major, minor) = (entry.header().device_major()?, entry.header().device_minor()?);
-        io::Result::Ok((major.unwrap_or(0), minor.unwrap_or(0)))
+    let attributes = attributes(entry.header(), records, disk)?;
+    let target = match records.get(&b"linkpath"[..]) {
+        Some(target) => target.clone(),
+        None => entry.link_name_bytes().unwrap_or_default().into(),
     };
-    let body = match kind {
+    let body = match entry.header().entry_type() {
         EntryType::Link => {
             let target = entry_path(&target)?;
-            if !target.last().is_some_and(|name| name.starts_with(WHITEOUT)) {
+            let is_to_whiteout = target.last().is_some_and(|name| name.starts_with(WHITEOUT));
+            if !is_to_whiteout {
                 return tree.link(names, &target);
             }
-            // Those tools may also store an empty file as a link to a whiteout.
+            // Some tools store an empty file as a hard link to a whiteout.
             Body::File(disk.store(io::empty())?)
         }
         EntryType::Directory => Body::Dir(BTreeMap::new()),
@@ -61,8 +64,8 @@ fn apply_entry(
             Body::Symlink(target)
         }
         EntryType::Symlink => return refuse("its target is empty or too long"),
-        EntryType::Char => Body::Char(device()?),
-        EntryType::Block => Body::Block(device()?),
+        EntryType::Char => Body::Char(device(entry.header())?),
+        EntryType::Block => Body::Block(device(entry.header())?),
         EntryType::Fifo => Body::Fifo,
         other => return refuse(format!("its type, {other:?}, is not known")),
     };
@@ -73,25 +76,47 @@ fn attributes(header: &tar::Header, records: &Records, disk: &mut Disk<'_>) -> R
     if records.keys().any(|key| key.starts_with(b"GNU.sparse.")) {
         return refuse("sparse files in the PAX form are not supported");
     }
-    let text = |key: &str| str::from_utf8(records.get(key.as_bytes())?).ok();
-    // Some writers leave a number blank for 0.
-    let id = |key, short: io::Result<u64>| {
-        let id = text(key).and_then(|text| text.parse().ok()).unwrap_or(short.unwrap_or(0));
-        u32::try_from(id).map_err(|_| Error("its owner is too large".into()))
-    };
-    let seconds = header.mtime().unwrap_or(0).try_into().unwrap_or(0);
-    let xattrs =
-        records.iter().filter_map(|(key, value)| Some((key.strip_prefix(b"SCHILY.xattr.")?, &value[..])));
+    let mut xattrs = Vec::new();
+    for (key, value) in records {
+        if let Some(name) = key.strip_prefix(b"SCHILY.xattr.") {
+            xattrs.push((name, value.as_slice()));
+        }
+    }
     Ok(Attributes {
         mode: (header.mode()? & 0o7777) as u16,
-        uid: id("uid", header.uid())?,
-        gid: id("gid", header.gid())?,
-        time: text("mtime").and_then(parse_time).unwrap_or((seconds, 0)),
-        xattrs: disk.store_xattrs(xattrs.collect())?,
+        uid: owner_id(text_record(records, "uid"), header.uid())?,
+        gid: owner_id(text_record(records, "gid"), header.gid())?,
+        time: modification_time(header, records),
+        xattr_block: disk.store_xattrs(&xattrs)?,
     })
 }
 
-fn parse_time(text: &str) -> Option<(i64, u32)> {
+fn text_record<'a>(records: &'a Records, key: &str) -> Option<&'a str> {
+    str::from_utf8(records.get(key.as_bytes())?).ok()
+}
+
+/// A PAX record wins over the header's field, which some writers leave blank for 0.
+fn owner_id(record: Option<&str>, in_header: io::Result<u64>) -> Result<u32> {
+    let in_record = record.and_then(|text| text.parse().ok());
+    let id = in_record.unwrap_or(in_header.unwrap_or(0));
+    u32::try_from(id).map_err(|_| Error("its owner is too large".into()))
+}
+
+fn modification_time(header: &tar::Header, records: &Records) -> Timestamp {
+    if let Some(time) = text_record(records, "mtime").and_then(parse_time) {
+        return time;
+    }
+    let seconds = header.mtime().unwrap_or(0);
+    Timestamp { seconds: seconds.try_into().unwrap_or(0), nanoseconds: 0 }
+}
+
+/// `text` is `SECONDS[.FRACTION]`.
+fn parse_time(text: &str) -> Option<Timestamp> {
     let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));
-    Some((seconds.parse().ok()?, format!("{fraction:0<9.9}").parse().ok()?))
+    let nine_digits = format!("{fraction:0<9.9}");
+    Some(Timestamp { seconds: seconds.parse().ok()?, nanoseconds: nine_digits.parse().ok()? })
+}
+
+fn device(header: &tar::Header) -> io::Result<Device> {
+    Ok(Device { major: header.device_major()?.unwrap_or(0), minor: header.device_minor()?.unwrap_or(0) })
 }

@@ -12,7 +12,6 @@
 //! ```
 
 mod archive;
-mod credentials;
 mod digest;
 mod entries;
 mod ext4;
@@ -21,13 +20,13 @@ mod layer;
 mod manifest;
 mod registry;
 mod source;
+mod store;
 mod tree;
 
-pub use credentials::Credentials;
 pub use entries::{decompress, each_entry, entry_path};
 pub use image::Image;
 pub use manifest::Config;
-pub use registry::Access;
+pub use registry::{Access, Credentials};
 pub use source::Source;
 
 /// Why an image cannot be used, with all its causes.
@@ -43,7 +42,7 @@ impl From<std::io::Error> for Error {
     }
 }
 
-/// Says what a failure was about.
+/// Puts what a failure was about in front of its message.
 trait About<T> {
     fn about(self, what: impl std::fmt::Display) -> Result<T>;
 }
@@ -54,9 +53,11 @@ impl<T, E: std::fmt::Display> About<T> for std::result::Result<T, E> {
     }
 }
 
-/// The start of a stranger's text, in quotes.
+/// The start of untrusted text, escaped and in quotes.
 fn quoted(text: impl AsRef<[u8]>) -> String {
-    format!("{:?}", String::from_utf8_lossy(&text.as_ref()[..text.as_ref().len().min(300)]))
+    let text = text.as_ref();
+    let start = &text[..text.len().min(300)];
+    format!("{:?}", String::from_utf8_lossy(start))
 }
 
 fn refuse<T>(why: impl Into<String>) -> Result<T> {

@@ -10,18 +10,20 @@ use crate::digest::Digest;
 use crate::{About, Result, refuse};
 
 const MAX_DOCUMENT: u64 = 16 << 20;
+const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 pub(crate) fn read_document(reader: impl Read) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    if reader.take(MAX_DOCUMENT + 1).read_to_end(&mut bytes)? as u64 > MAX_DOCUMENT {
+    reader.take(MAX_DOCUMENT + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_DOCUMENT {
         return refuse("a document is over the limit of 16 MiB");
     }
     Ok(bytes)
 }
 
 pub(crate) fn parse<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> Result<T> {
-    serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes))
-        .about(format!("cannot read {what}"))
+    let json = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(bytes);
+    serde_json::from_slice(json).about(format!("cannot read {what}"))
 }
 
 /// An index has `manifests`, and a manifest has the rest.
@@ -50,61 +52,76 @@ pub(crate) struct Platform {
 
 impl Platform {
     pub(crate) fn check(&self) -> Result<()> {
-        if matches!((&*self.os, &*self.architecture), ("linux" | "", "amd64" | "")) {
-            return Ok(());
+        if !self.runs_here() {
+            let platform = crate::quoted(format!("{}/{}", self.os, self.architecture));
+            return refuse(format!("it is for {platform}, and only linux/amd64 runs here"));
         }
-        refuse(format!(
-            "it is for {}, and only linux/amd64 runs here",
-            crate::quoted(format!("{}/{}", self.os, self.architecture))
-        ))
+        Ok(())
+    }
+
+    fn runs_here(&self) -> bool {
+        matches!(self.os.as_str(), "linux" | "") && matches!(self.architecture.as_str(), "amd64" | "")
     }
 }
 
-/// Whether a stored name, which may be a whole reference, is what was typed.
-pub(crate) fn is_tagged(name: &str, tag: &str) -> bool {
-    [tag.to_owned(), format!("{tag}:latest")]
-        .iter()
-        .any(|tag| name.strip_suffix(tag).is_some_and(|rest| rest.is_empty() || rest.ends_with([':', '/'])))
+/// Whether a stored name, which may be a whole reference, ends with the tag or the name that was typed.
+fn ends_with_tag(name: &str, tag: &str) -> bool {
+    let ends_with = |suffix: &str| match name.strip_suffix(suffix) {
+        Some(before) => before.is_empty() || before.ends_with([':', '/']),
+        None => false,
+    };
+    ends_with(tag) || ends_with(&format!("{tag}:latest"))
 }
 
-/// The one of `all` that has the tag; without a tag, the only one or `latest`.
+/// Whether a stored name is all of what was typed, but for Docker's defaults.
+fn equals_tag(name: &str, tag: &str) -> bool {
+    let name = name.strip_prefix("docker.io/library/").unwrap_or(name);
+    name == tag || name.strip_suffix(":latest") == Some(tag)
+}
+
+/// The images that have the tag, which are at least one. Without a tag, the only image or `latest`.
 pub(crate) fn choose_tagged<T>(
-    mut all: Vec<T>,
+    mut images: Vec<T>,
     tag: Option<&str>,
     names: impl Fn(&T) -> Vec<String>,
 ) -> Result<Vec<T>> {
-    let mut known: Vec<_> = all.iter().flat_map(&names).collect();
+    let wanted = tag.unwrap_or("latest");
+    let mut known: Vec<_> = images.iter().flat_map(&names).collect();
     known.dedup();
-    if tag.is_some() || all.len() > 1 && known.len() > 1 {
-        all.retain(|item| names(item).iter().any(|name| is_tagged(name, tag.unwrap_or("latest"))));
+    let is_ambiguous = images.len() > 1 && known.len() > 1;
+    if tag.is_some() || is_ambiguous {
+        images.retain(|image| names(image).iter().any(|name| ends_with_tag(name, wanted)));
     }
-    let is_exact = |name: &String| {
-        let name = name.strip_prefix("docker.io/library/").unwrap_or(name);
-        [Some(name), name.strip_suffix(":latest")].contains(&tag.or(Some("latest")))
-    };
-    if all.iter().any(|item| names(item).iter().any(is_exact)) {
-        all.retain(|item| names(item).iter().any(is_exact));
+    let is_exact = |image: &T| names(image).iter().any(|name| equals_tag(name, wanted));
+    if images.iter().any(is_exact) {
+        images.retain(is_exact);
     }
-    if all.is_empty() {
+    if images.is_empty() {
         known.truncate(20);
-        return refuse(format!("it has no tag {:?}, but has {known:?}", tag.unwrap_or("latest")));
+        return refuse(format!("it has no tag {wanted:?}, but has {known:?}"));
     }
-    Ok(all)
+    Ok(images)
 }
 
 impl Descriptor {
     pub(crate) fn names(&self) -> Vec<String> {
+        let Some(annotations) = &self.annotations else { return Vec::new() };
         let keys = ["org.opencontainers.image.ref.name", "io.containerd.image.name"];
-        keys.iter().filter_map(|key| self.annotations.as_ref()?.get(*key).cloned()).collect()
+        keys.into_iter().filter_map(|key| annotations.get(key).cloned()).collect()
     }
 }
 
-/// The plainest build for our platform, as a guest may move to an older CPU.
-pub(crate) fn choose_platform(manifests: Vec<Descriptor>) -> Result<Descriptor> {
-    let fitting = manifests.into_iter().filter(|entry| entry.platform.iter().all(|it| it.check().is_ok()));
-    let plainest = fitting
-        .min_by_key(|entry| entry.platform.as_ref().map_or((true, None), |it| (false, it.variant.clone())));
-    plainest.map_or_else(|| refuse("it has no build for linux/amd64"), Ok)
+/// The build for linux/amd64 with the lowest variant, as a guest may move to an older CPU.
+pub(crate) fn choose_platform(manifests: &[Descriptor]) -> Result<&Descriptor> {
+    let lowest = manifests
+        .iter()
+        .filter(|entry| entry.platform.as_ref().is_some_and(Platform::runs_here))
+        .min_by_key(|entry| entry.platform.as_ref().map(|platform| &platform.variant));
+    // An entry with no platform may be an artifact, so it is the last resort.
+    match lowest.or_else(|| manifests.iter().find(|entry| entry.platform.is_none())) {
+        Some(entry) => Ok(entry),
+        None => refuse("it has no build for linux/amd64"),
+    }
 }
 
 /// One image in `docker save`'s manifest.json.
@@ -116,8 +133,9 @@ pub(crate) struct Saved {
     pub layers: Option<Vec<String>>,
 }
 
+/// The blob that a manifest's `config` points to.
 #[derive(Deserialize)]
-pub(crate) struct Description {
+pub(crate) struct ConfigFile {
     #[serde(flatten)]
     pub platform: Platform,
     pub config: Option<Config>,
@@ -126,7 +144,7 @@ pub(crate) struct Description {
 
 #[derive(Deserialize)]
 pub(crate) struct RootFs {
-    /// Of each layer once it is decompressed.
+    /// The digest of each layer once it is decompressed.
     pub diff_ids: Option<Vec<Digest>>,
 }
 

@@ -1,4 +1,4 @@
-//! Where an image is, as people write that.
+//! Parses an image's name or path, as people type it.
 
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -7,6 +7,9 @@ use oci_spec::distribution::Reference;
 
 use crate::{About, Error};
 
+const LOCAL_TRANSPORTS: [&str; 3] = ["oci", "oci-archive", "docker-archive"];
+const ARCHIVE_SUFFIXES: [&str; 4] = [".tar", ".tar.gz", ".tgz", ".tar.zst"];
+
 /// Where an image is: `[HOST/]NAME[:TAG][@DIGEST]`, `oci:DIR[:TAG]`, or `[docker-archive:]FILE[:TAG]`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Source(pub(crate) Place);
@@ -14,16 +17,19 @@ pub struct Source(pub(crate) Place);
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Place {
     Registry(Reference),
-    /// A layout's folder or an archive, and a tag.
-    Local(PathBuf, Option<String>),
+    /// An OCI layout's directory, or an archive.
+    Local {
+        path: PathBuf,
+        tag: Option<String>,
+    },
 }
 
 impl Source {
-    /// Its full name, if it is in a registry and not in this machine's files.
+    /// The image's full name in its registry; `None` for an image in this machine's files.
     pub fn remote_name(&self) -> Option<String> {
         match &self.0 {
             Place::Registry(reference) => Some(reference.whole()),
-            Place::Local(..) => None,
+            Place::Local { .. } => None,
         }
     }
 }
@@ -33,35 +39,51 @@ impl FromStr for Source {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let text = text.trim();
-        let local = match text.split_once(':') {
-            Some((kind, rest))
-                if ["oci", "oci-archive", "docker-archive"].contains(&&*kind.to_ascii_lowercase()) =>
-            {
-                Some(rest)
-            }
-            _ => Some(text).filter(|text| {
-                text.starts_with(['.', '/'])
-                    || !text.contains(':')
-                        && [".tar", ".tar.gz", ".tgz", ".tar.zst"].iter().any(|end| text.ends_with(end))
-            }),
-        };
-        if let Some(path) = local {
-            // A path may have colons of its own.
-            let mut splits = path.match_indices(':').map(|(at, _)| (&path[..at], &path[at + 1..]));
-            let tagged = splits.find(|(file, _)| !Path::new(path).exists() && Path::new(file).exists());
-            let (path, tag) = tagged.map_or((path, None), |(path, tag)| (path, Some(tag.to_owned())));
-            return Ok(Self(Place::Local(path.into(), tag)));
+        if let Some(path) = local_path(text) {
+            return Ok(Self(local_place(path)));
         }
         let name = text.strip_prefix("docker://").unwrap_or(text);
-        // Only a tag may have capitals.
-        let last = name.split('@').next().unwrap_or_default().rfind('/').unwrap_or(0);
-        let (repository, rest) =
-            name.split_at(name[last..].find([':', '@']).map_or(name.len(), |at| last + at));
-        let reference = (repository.to_ascii_lowercase() + rest).parse();
-        reference
-            .map(|reference| Self(Place::Registry(reference)))
-            .about(format!("{text:?} is no image's name"))
+        let reference = lowercase_repository(name).parse().about(format!("{text:?} is no image's name"))?;
+        Ok(Self(Place::Registry(reference)))
     }
+}
+
+/// The `PATH[:TAG]` in `text`, if `text` names this machine's files.
+fn local_path(text: &str) -> Option<&str> {
+    if let Some((transport, path)) = text.split_once(':')
+        && LOCAL_TRANSPORTS.iter().any(|known| known.eq_ignore_ascii_case(transport))
+    {
+        return Some(path);
+    }
+    let is_archive = !text.contains(':') && ARCHIVE_SUFFIXES.iter().any(|suffix| text.ends_with(suffix));
+    let is_path = text.starts_with(['.', '/']);
+    (is_path || is_archive).then_some(text)
+}
+
+/// A path may have colons of its own, so the tag starts at the first colon that follows an existing path.
+fn local_place(text: &str) -> Place {
+    if !Path::new(text).exists() {
+        for (colon, _) in text.match_indices(':') {
+            let path = Path::new(&text[..colon]);
+            if path.exists() {
+                return Place::Local { path: path.into(), tag: Some(text[colon + 1..].into()) };
+            }
+        }
+    }
+    Place::Local { path: text.into(), tag: None }
+}
+
+/// Only a tag may have capitals.
+fn lowercase_repository(name: &str) -> String {
+    let without_digest = name.split('@').next().unwrap_or_default();
+    // A colon before the last slash starts a port.
+    let last_slash = without_digest.rfind('/').unwrap_or(0);
+    let end = match name[last_slash..].find([':', '@']) {
+        Some(offset) => last_slash + offset,
+        None => name.len(),
+    };
+    let (repository, tag_and_digest) = name.split_at(end);
+    repository.to_ascii_lowercase() + tag_and_digest
 }
 
 #[cfg(test)]
@@ -76,8 +98,12 @@ mod tests {
             "example.com:5000/team/app:V1"
         );
         assert_eq!(remote("example.com/app").unwrap(), "example.com/app:latest");
-        assert_eq!("OCI:/:v1:2".parse::<Source>().unwrap().0, Place::Local("/".into(), Some("v1:2".into())));
-        assert_eq!((remote("app.tar"), remote("./app")), (None, None));
+        assert_eq!(
+            "OCI:/:v1:2".parse::<Source>().unwrap().0,
+            Place::Local { path: "/".into(), tag: Some("v1:2".into()) }
+        );
+        assert_eq!(remote("app.tar"), None);
+        assert_eq!(remote("./app"), None);
         assert!("a b".parse::<Source>().unwrap_err().to_string().contains("no image's name"));
     }
 }

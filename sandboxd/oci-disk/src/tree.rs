@@ -2,15 +2,16 @@
 
 use std::collections::BTreeMap;
 
+use crate::entries::MAX_NAME;
 use crate::ext4::Content;
 use crate::{Result, refuse};
 
 pub(crate) const ROOT: usize = 0;
 const MAX_ENTRIES: usize = 2_000_000;
 const MAX_SYMLINK_BYTES: usize = 256 << 20;
-/// Names looked up for a whole image, which links could otherwise multiply.
+/// Names looked up for a whole image, which symlinks could otherwise multiply.
 const MAX_STEPS: usize = 200_000_000;
-/// As in Linux.
+/// Symlinks followed for one path, as in Linux.
 const MAX_HOPS: usize = 40;
 
 #[derive(Clone, Copy)]
@@ -18,10 +19,22 @@ pub(crate) struct Attributes {
     pub mode: u16,
     pub uid: u32,
     pub gid: u32,
-    /// Seconds since 1970, and nanoseconds.
-    pub time: (i64, u32),
-    /// The block that holds them.
-    pub xattrs: Option<u32>,
+    pub time: Timestamp,
+    /// The block that holds the extended attributes.
+    pub xattr_block: Option<u32>,
+}
+
+/// Since 1970.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Timestamp {
+    pub seconds: i64,
+    pub nanoseconds: u32,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Device {
+    pub major: u32,
+    pub minor: u32,
 }
 
 pub(crate) struct Node {
@@ -29,20 +42,25 @@ pub(crate) struct Node {
     pub body: Body,
 }
 
+impl Node {
+    pub(crate) fn is_dir(&self) -> bool {
+        matches!(self.body, Body::Dir(_))
+    }
+}
+
 pub(crate) enum Body {
     Dir(BTreeMap<Vec<u8>, Child>),
     File(Content),
     Symlink(Vec<u8>),
-    /// With its major and minor numbers.
-    Char((u32, u32)),
-    Block((u32, u32)),
+    Char(Device),
+    Block(Device),
     Fifo,
 }
 
 #[derive(Clone, Copy)]
 pub(crate) struct Child {
     pub node: usize,
-    /// The last layer that had it, or something under it. A whiteout spares its own layer.
+    /// The last layer that had this entry, or something under it. A whiteout spares its own layer.
     layer: usize,
 }
 
@@ -55,8 +73,17 @@ pub(crate) struct Tree {
     symlink_bytes: usize,
 }
 
+/// What a walk does when a directory on its path does not exist.
+#[derive(Clone, Copy, PartialEq)]
+enum IfMissing {
+    Create,
+    Stop,
+}
+
+/// A directory that a layer uses, but does not list.
 fn implied_dir() -> Node {
-    let attributes = Attributes { mode: 0o755, uid: 0, gid: 0, time: (0, 0), xattrs: None };
+    let attributes =
+        Attributes { mode: 0o755, uid: 0, gid: 0, time: Timestamp::default(), xattr_block: None };
     Node { attributes, body: Body::Dir(BTreeMap::new()) }
 }
 
@@ -69,55 +96,66 @@ impl Tree {
         self.layer += 1;
     }
 
-    /// A folder keeps what it holds when another replaces it.
+    /// A directory keeps its entries when another directory replaces it.
     pub(crate) fn add(&mut self, path: &[&[u8]], node: Node) -> Result<()> {
-        let is_dir = |node: &Node| matches!(node.body, Body::Dir(_));
         let Some((name, parent)) = path.split_last() else {
+            if !node.is_dir() {
+                return refuse("the root must be a directory");
+            }
             self.nodes[ROOT].attributes = node.attributes;
-            return if is_dir(&node) { Ok(()) } else { refuse("the root must be a folder") };
+            return Ok(());
         };
         if let Body::Symlink(target) = &node.body {
             self.symlink_bytes += target.len();
         }
         let parent = self.make_dir(parent)?;
         let index = match self.child(parent, name) {
-            Some(old) if is_dir(&self.nodes[old]) && is_dir(&node) => {
+            Some(old) if self.nodes[old].is_dir() && node.is_dir() => {
                 self.nodes[old].attributes = node.attributes;
                 old
             }
             _ => self.push(node),
         };
-        self.name(parent, name, index)
+        self.set_entry(parent, name, index)
     }
 
+    /// Makes `path` a hard link to `target`.
     pub(crate) fn link(&mut self, path: &[&[u8]], target: &[&[u8]]) -> Result<()> {
-        let found = match target.split_last() {
-            Some((name, dir)) => self.walk(dir, false)?.and_then(|dir| self.child(dir, name)),
-            None => None,
-        };
-        match (found.filter(|&node| !matches!(self.nodes[node].body, Body::Dir(_))), path.split_last()) {
-            (Some(node), Some((name, parent))) => {
-                self.make_dir(parent).and_then(|dir| self.name(dir, name, node))
-            }
-            _ => refuse("it is a hard link to no file of the image"),
-        }
+        const NO_TARGET: &str = "it is a hard link to no file of the image";
+        let Some(node) = self.find_file(target)? else { return refuse(NO_TARGET) };
+        let Some((name, parent)) = path.split_last() else { return refuse(NO_TARGET) };
+        let parent = self.make_dir(parent)?;
+        self.set_entry(parent, name, node)
     }
 
+    /// The node at `path`, unless it is a directory. A symlink at the path's end is not followed.
+    fn find_file(&mut self, path: &[&[u8]]) -> Result<Option<usize>> {
+        let Some((name, parent)) = path.split_last() else { return Ok(None) };
+        let Some(parent) = self.walk(parent, IfMissing::Stop)? else { return Ok(None) };
+        Ok(self.child(parent, name).filter(|&node| !self.nodes[node].is_dir()))
+    }
+
+    /// Removes what lower layers put at `name` in `dir`.
     pub(crate) fn white_out(&mut self, dir: &[&[u8]], name: &[u8]) -> Result<()> {
         if matches!(name, b"" | b"." | b"..") {
             return refuse("it is a whiteout of no name");
         }
-        let (layer, Some(dir)) = (self.layer, self.walk(dir, false)?) else { return Ok(()) };
+        let Some(dir) = self.walk(dir, IfMissing::Stop)? else { return Ok(()) };
         let Body::Dir(children) = &mut self.nodes[dir].body else { return Ok(()) };
         match children.get(name).copied() {
-            Some(child) if child.layer == layer => self.hide_lower(child.node),
-            _ => drop(children.remove(name)),
+            Some(child) if child.layer == self.layer => self.hide_lower(child.node),
+            _ => {
+                children.remove(name);
+            }
         }
         Ok(())
     }
 
+    /// Removes all that lower layers put in `dir`.
     pub(crate) fn make_opaque(&mut self, dir: &[&[u8]]) -> Result<()> {
-        self.make_dir(dir).map(|dir| self.hide_lower(dir))
+        let dir = self.make_dir(dir)?;
+        self.hide_lower(dir);
+        Ok(())
     }
 
     fn hide_lower(&mut self, top: usize) {
@@ -141,12 +179,14 @@ impl Tree {
         children.get(name).map(|child| child.node)
     }
 
-    fn name(&mut self, dir: usize, name: &[u8], node: usize) -> Result<()> {
+    fn set_entry(&mut self, dir: usize, name: &[u8], node: usize) -> Result<()> {
         let Body::Dir(children) = &mut self.nodes[dir].body else {
-            return refuse("a part of its path is no folder");
+            return refuse("a part of its path is not a directory");
         };
         let old = children.insert(name.to_owned(), Child { node, layer: self.layer });
-        self.entries += usize::from(old.is_none_or(|old| old.node != node));
+        if old.is_none_or(|old| old.node != node) {
+            self.entries += 1;
+        }
         self.check_size()
     }
 
@@ -163,28 +203,31 @@ impl Tree {
     }
 
     fn make_dir(&mut self, path: &[&[u8]]) -> Result<usize> {
-        self.walk(path, true).map(|found| found.unwrap_or(ROOT))
+        let dir = self.walk(path, IfMissing::Create)?;
+        Ok(dir.unwrap_or(ROOT))
     }
 
-    /// Follows links as the guest would, so none leads out of the image.
-    fn walk(&mut self, path: &[&[u8]], make: bool) -> Result<Option<usize>> {
+    /// Finds the node at `path`. It follows symlinks as the guest would, so none leads out of the image.
+    fn walk(&mut self, path: &[&[u8]], if_missing: IfMissing) -> Result<Option<usize>> {
         self.check_size()?;
         let mut waiting: Vec<_> = path.iter().rev().map(|name| name.to_vec()).collect();
-        let (mut above, mut here, mut hops) = (Vec::new(), ROOT, 0);
+        let mut ancestors = Vec::new();
+        let mut here = ROOT;
+        let mut hops = 0;
         while let Some(name) = waiting.pop() {
             self.steps += 1;
             match &name[..] {
                 b"" | b"." => continue,
                 b".." => {
-                    here = above.pop().unwrap_or(ROOT);
+                    here = ancestors.pop().unwrap_or(ROOT);
                     continue;
                 }
-                name if name.len() > 255 => return refuse("a link on its path has too long a name"),
+                name if name.len() > MAX_NAME => return refuse("a link on its path has too long a name"),
                 _ => {}
             }
             let next = match self.child(here, &name) {
                 Some(next) => next,
-                None if make => self.push(implied_dir()),
+                None if if_missing == IfMissing::Create => self.push(implied_dir()),
                 None => return Ok(None),
             };
             if let Body::Symlink(target) = &self.nodes[next].body {
@@ -193,15 +236,18 @@ impl Tree {
                     return refuse("its path has a loop of links");
                 }
                 if target.starts_with(b"/") {
-                    (above, here) = (Vec::new(), ROOT);
+                    ancestors.clear();
+                    here = ROOT;
                 }
                 waiting.extend(target.rsplit(|&byte| byte == b'/').map(Vec::from));
                 continue;
             }
-            if make {
-                self.name(here, &name, next)?;
+            if if_missing == IfMissing::Create {
+                // This also marks an existing directory as part of the current layer.
+                self.set_entry(here, &name, next)?;
             }
-            above.push(std::mem::replace(&mut here, next));
+            ancestors.push(here);
+            here = next;
         }
         Ok(Some(here))
     }

@@ -1,33 +1,57 @@
-//! Inodes, their extents, and folders' entries.
+//! Numbers the tree's nodes, and writes their inodes.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
+use super::directory::Listing;
 use super::tables::{INODE_TABLES, INODES_PER_GROUP};
-use super::{BLOCK, Content, Disk, Record, narrow, offset};
-use crate::tree::{Body, Node, ROOT, Tree};
+use super::{BLOCK, Content, Disk, Record, extents, narrow, offset};
+use crate::tree::{Body, Device, Node, ROOT, Timestamp, Tree};
 use crate::{Result, refuse};
 
 pub(super) const SIZE: usize = 256;
 pub(super) const EXTRA_SIZE: u16 = 32;
 const ROOT_INODE: u32 = 2;
-/// Those before it are reserved.
+/// The first inode that is not reserved.
 pub(super) const FIRST: u32 = 11;
 const MAX_LINKS: u32 = 65000;
 const USES_EXTENTS: u32 = 0x8_0000;
-const LONGEST_EXTENT: u16 = 32768;
-/// Where an inode holds its extents, a short link's target, or a device's numbers.
-const INLINE: Range<usize> = 40..100;
+/// Where an inode holds its extents, a short symlink's target, or a device's numbers.
+pub(super) const INLINE: Range<usize> = 40..100;
 
-/// What the inodes take.
+/// The offsets of an inode's fields.
+mod field {
+    pub const MODE: usize = 0;
+    pub const UID_LOW: usize = 2;
+    pub const SIZE_LOW: usize = 4;
+    pub const ATIME: usize = 8;
+    pub const CTIME: usize = 12;
+    pub const MTIME: usize = 16;
+    pub const GID_LOW: usize = 24;
+    pub const LINKS: usize = 26;
+    pub const SECTORS: usize = 28;
+    pub const FLAGS: usize = 32;
+    pub const XATTR_BLOCK: usize = 104;
+    pub const SIZE_HIGH: usize = 108;
+    pub const UID_HIGH: usize = 120;
+    pub const GID_HIGH: usize = 122;
+    pub const EXTRA_SIZE: usize = 128;
+    pub const CTIME_EXTRA: usize = 132;
+    pub const MTIME_EXTRA: usize = 136;
+    pub const ATIME_EXTRA: usize = 140;
+}
+
+/// What the files take up of the disk.
 #[derive(Default)]
-pub(super) struct Inodes {
-    pub count: u32,
+pub(super) struct Usage {
+    /// How many inodes are used or reserved.
+    pub inodes: u32,
     pub blocks: Vec<Range<u32>>,
     pub dirs_by_group: BTreeMap<u32, u16>,
 }
 
+/// A node's inode number, its parent's, and its count of hard links.
 #[derive(Clone, Copy, Default)]
 struct Place {
     number: u32,
@@ -35,26 +59,42 @@ struct Place {
     links: u32,
 }
 
-/// The type's bits in an inode's mode, and its code in a folder's entry.
-fn kind(body: &Body) -> (u16, u8) {
+struct Numbering {
+    /// The nodes that can be reached from the root, in the order of their inode numbers.
+    order: Vec<usize>,
+    /// Indexed like the tree's nodes.
+    places: Vec<Place>,
+}
+
+struct FileType {
+    mode_bits: u16,
+    /// Its code in a directory's entry.
+    code: u8,
+}
+
+const DIRECTORY: FileType = FileType { mode_bits: 0o040_000, code: 2 };
+
+fn file_type(body: &Body) -> FileType {
     match body {
-        Body::File(_) => (0o100_000, 1),
-        Body::Dir(_) => (0o040_000, 2),
-        Body::Char(_) => (0o020_000, 3),
-        Body::Block(_) => (0o060_000, 4),
-        Body::Fifo => (0o010_000, 5),
-        Body::Symlink(_) => (0o120_000, 7),
+        Body::File(_) => FileType { mode_bits: 0o100_000, code: 1 },
+        Body::Dir(_) => DIRECTORY,
+        Body::Char(_) => FileType { mode_bits: 0o020_000, code: 3 },
+        Body::Block(_) => FileType { mode_bits: 0o060_000, code: 4 },
+        Body::Fifo => FileType { mode_bits: 0o010_000, code: 5 },
+        Body::Symlink(_) => FileType { mode_bits: 0o120_000, code: 7 },
     }
 }
 
-/// Returns the nodes that can be reached, in the order of their numbers, and each node's place.
-fn number(tree: &Tree) -> (Vec<usize>, Vec<Place>) {
-    let (mut order, mut places, mut visited) = (vec![ROOT], vec![Place::default(); tree.nodes.len()], 0);
+/// Numbers the nodes breadth first.
+fn number(tree: &Tree) -> Numbering {
+    let mut order = vec![ROOT];
+    let mut places = vec![Place::default(); tree.nodes.len()];
     places[ROOT] = Place { number: ROOT_INODE, parent: ROOT_INODE, links: 1 };
+    let mut visited = 0;
     while let Some(&node) = order.get(visited) {
         visited += 1;
         let Body::Dir(children) = &tree.nodes[node].body else { continue };
-        // For its "." and for the ".." of each folder in it.
+        // A directory's "." is a link to it, and so is the ".." of each directory in it.
         places[node].links += 1;
         for child in children.values().map(|child| child.node) {
             if places[child].links == 0 {
@@ -63,60 +103,49 @@ fn number(tree: &Tree) -> (Vec<usize>, Vec<Place>) {
                 order.push(child);
             }
             places[child].links += 1;
-            places[node].links += u32::from(matches!(tree.nodes[child].body, Body::Dir(_)));
+            if tree.nodes[child].is_dir() {
+                places[node].links += 1;
+            }
         }
     }
-    (order, places)
+    Numbering { order, places }
 }
 
-pub(super) fn write_all(disk: &mut Disk<'_>, tree: &Tree) -> Result<Inodes> {
-    let ((order, places), mut inodes) = (number(tree), Inodes::default());
+pub(super) fn write_all(disk: &mut Disk<'_>, tree: &Tree) -> Result<Usage> {
+    let Numbering { order, places } = number(tree);
+    let mut usage = Usage::default();
     for index in order {
-        let (node, place) = (&tree.nodes[index], places[index]);
+        let node = &tree.nodes[index];
+        let place = places[index];
         let content = match &node.body {
             Body::File(content) => Some(content.clone()),
             Body::Symlink(target) if target.len() >= INLINE.len() => Some(disk.store(&target[..])?),
             Body::Dir(children) => {
-                *inodes.dirs_by_group.entry((place.number - 1) / INODES_PER_GROUP).or_default() += 1;
-                let own = [(&b"."[..], place.number, 2), (b"..", place.parent, 2)];
-                let children = children.iter().map(|(name, child)| {
-                    (&name[..], places[child.node].number, kind(&tree.nodes[child.node].body).1)
-                });
-                Some(disk.store(&listing(own.into_iter().chain(children))[..])?)
+                let group = (place.number - 1) / INODES_PER_GROUP;
+                *usage.dirs_by_group.entry(group).or_default() += 1;
+                let mut listing = Listing::default();
+                listing.add(b".", place.number, DIRECTORY.code);
+                listing.add(b"..", place.parent, DIRECTORY.code);
+                for (name, child) in children {
+                    listing.add(
+                        name,
+                        places[child.node].number,
+                        file_type(&tree.nodes[child.node].body).code,
+                    );
+                }
+                Some(disk.store(&listing.finish()[..])?)
             }
             _ => None,
         };
-        let inode = encode(disk, node, place.links, content, &mut inodes.blocks)?;
-        disk.file.write_all_at(&inode, offset(INODE_TABLES) + u64::from(place.number - 1) * SIZE as u64)?;
-        inodes.count = place.number.max(FIRST - 1);
+        let inode = encode(disk, node, place.links, content, &mut usage.blocks)?;
+        let position = offset(INODE_TABLES) + u64::from(place.number - 1) * SIZE as u64;
+        disk.file.write_all_at(&inode, position)?;
+        usage.inodes = place.number.max(FIRST - 1);
     }
-    Ok(inodes)
+    Ok(usage)
 }
 
-/// No entry crosses a block's end, and each block's last entry reaches it.
-fn listing<'a>(entries: impl Iterator<Item = (&'a [u8], u32, u8)>) -> Vec<u8> {
-    let (mut bytes, mut last) = (Vec::new(), 0);
-    let close_block = |bytes: &mut Vec<u8>, last: usize| {
-        bytes.resize(bytes.len().next_multiple_of(BLOCK), 0);
-        let length: u16 = narrow(bytes.len() - last);
-        bytes[last + 4..last + 6].copy_from_slice(&length.to_le_bytes());
-    };
-    for (name, inode, code) in entries {
-        let length = (8 + name.len()).next_multiple_of(4);
-        if bytes.len() % BLOCK + length > BLOCK {
-            close_block(&mut bytes, last);
-        }
-        last = bytes.len();
-        bytes.extend(
-            Record::<8>::new().u32(0, inode).u16(4, narrow(length)).put(6, &[narrow(name.len()), code]).0,
-        );
-        bytes.extend(name);
-        bytes.resize(last + length, 0);
-    }
-    close_block(&mut bytes, last);
-    bytes
-}
-
+/// Also adds the inode's blocks to `used`.
 fn encode(
     disk: &mut Disk<'_>,
     Node { attributes, body }: &Node,
@@ -125,56 +154,52 @@ fn encode(
     used: &mut Vec<Range<u32>>,
 ) -> Result<[u8; SIZE]> {
     if links > MAX_LINKS {
-        return refuse(format!("a file has more than {MAX_LINKS} links, or a folder that many folders"));
+        return refuse(format!(
+            "a file has more than {MAX_LINKS} links, or a directory that many directories"
+        ));
     }
-    let (mut inode, first_used) = (Record::new(), used.len());
-    match (body, content) {
-        (_, Some(Content { blocks, size })) => {
-            let root = extents(disk, blocks, used)?;
-            inode.u32(32, USES_EXTENTS).put(INLINE.start, &root).split((4, 108), &size.to_le_bytes());
-        }
-        (Body::Symlink(target), None) => _ = inode.put(INLINE.start, target).u32(4, narrow(target.len())),
-        (&Body::Char((major, minor)) | &Body::Block((major, minor)), None) => {
-            inode.u32(INLINE.start + 4, minor & 0xff | (major & 0xfff) << 8 | (minor & 0xf_ff00) << 12);
-        }
-        _ => {}
+    let mut inode = Record::new();
+    let first_used = used.len();
+    if let Some(Content { blocks, size }) = content {
+        let root = extents::write(disk, blocks, used)?;
+        inode.u32(field::FLAGS, USES_EXTENTS);
+        inode.put(INLINE.start, &root);
+        inode.halves(field::SIZE_LOW, field::SIZE_HIGH, &size.to_le_bytes());
+    } else if let Body::Symlink(target) = body {
+        inode.put(INLINE.start, target);
+        inode.u32(field::SIZE_LOW, narrow(target.len()));
+    } else if let Body::Char(device) | Body::Block(device) = body {
+        inode.u32(INLINE.start + 4, encode_device(*device));
     }
-    used.extend(attributes.xattrs.map(|block| block..block + 1));
+    if let Some(block) = attributes.xattr_block {
+        used.push(block..block + 1);
+        inode.u32(field::XATTR_BLOCK, block);
+    }
+    put_times(&mut inode, attributes.time);
     let blocks: usize = used[first_used..].iter().map(ExactSizeIterator::len).sum();
-    let (seconds, nanoseconds) = attributes.time;
-    // Two bits beside the nanoseconds carry times past 2038.
-    let epoch = u32::try_from(seconds.saturating_add(1 << 31) >> 32).unwrap_or(0).min(3);
-    for (low, extra) in [(8, 140), (12, 132), (16, 136)] {
-        inode.put(low, &seconds.to_le_bytes()[..4]).u32(extra, nanoseconds << 2 | epoch);
-    }
+    let permissions = if matches!(body, Body::Symlink(_)) { 0o777 } else { attributes.mode };
     inode
-        .u16(0, kind(body).0 | if matches!(body, Body::Symlink(_)) { 0o777 } else { attributes.mode })
-        .split((2, 120), &attributes.uid.to_le_bytes())
-        .split((24, 122), &attributes.gid.to_le_bytes())
-        .u16(26, narrow(links as usize))
-        .u32(28, narrow(blocks * (BLOCK / 512)))
-        .u32(104, attributes.xattrs.unwrap_or(0))
-        .u16(128, EXTRA_SIZE);
+        .u16(field::MODE, file_type(body).mode_bits | permissions)
+        .halves(field::UID_LOW, field::UID_HIGH, &attributes.uid.to_le_bytes())
+        .halves(field::GID_LOW, field::GID_HIGH, &attributes.gid.to_le_bytes())
+        .u16(field::LINKS, narrow(links as usize))
+        .u32(field::SECTORS, narrow(blocks * (BLOCK / 512)))
+        .u16(field::EXTRA_SIZE, EXTRA_SIZE);
     Ok(inode.0)
 }
 
-/// Returns the root of the tree. Four extents fit there, and one more block holds those of the largest file.
-fn extents(disk: &mut Disk<'_>, blocks: Range<u32>, used: &mut Vec<Range<u32>>) -> Result<Vec<u8>> {
-    let node = |entries: &[[u8; 12]], room: usize, depth| {
-        let mut header = Record::<12>::new();
-        header.u16(0, 0xf30a).u16(2, narrow(entries.len())).u16(4, narrow(room / 12 - 1)).u16(6, depth);
-        [&header.0, entries.as_flattened()].concat()
-    };
-    let leaves = blocks.clone().step_by(LONGEST_EXTENT.into()).map(|start| {
-        let length = u16::try_from(blocks.end - start).unwrap_or(u16::MAX).min(LONGEST_EXTENT);
-        Record::new().u32(0, start - blocks.start).u16(4, length).u32(8, start).0
-    });
-    let leaves: Vec<_> = leaves.collect();
-    used.push(blocks);
-    if leaves.len() <= 4 {
-        return Ok(node(&leaves, INLINE.len(), 0));
-    }
-    let leaf = disk.store(&node(&leaves, BLOCK, 0)[..])?.blocks;
-    used.push(leaf.clone());
-    Ok(node(&[Record::new().u32(4, leaf.start).0], INLINE.len(), 1))
+/// Linux's 32-bit form, in which the major number lies between the two parts of the minor.
+fn encode_device(Device { major, minor }: Device) -> u32 {
+    (minor & 0xff) | ((major & 0xfff) << 8) | ((minor & 0xf_ff00) << 12)
+}
+
+/// A layer has only the time of modification, which serves for all three.
+fn put_times(inode: &mut Record<SIZE>, Timestamp { seconds, nanoseconds }: Timestamp) {
+    let low = &seconds.to_le_bytes()[..4];
+    // Two bits beside the nanoseconds carry times past 2038.
+    let epoch = u32::try_from(seconds.saturating_add(1 << 31) >> 32).unwrap_or(0).min(3);
+    let extra = (nanoseconds << 2) | epoch;
+    inode.put(field::ATIME, low).u32(field::ATIME_EXTRA, extra);
+    inode.put(field::CTIME, low).u32(field::CTIME_EXTRA, extra);
+    inode.put(field::MTIME, low).u32(field::MTIME_EXTRA, extra);
 }

@@ -1,9 +1,11 @@
 //! Writes an ext4 file system in one pass, by the kernel's documentation of its layout.
 //!
-//! mke2fs takes files only from a folder, which an image must never be unpacked into. Here all tables lie at
+//! mke2fs takes files only from a directory, which an image must never be unpacked into. Here all tables lie at
 //! the disk's start, and files follow in the order that they come. As in `base`, there is no journal and no
 //! checksum.
 
+mod directory;
+mod extents;
 mod inode;
 mod tables;
 mod xattrs;
@@ -20,11 +22,11 @@ use crate::tree::Tree;
 use crate::{Result, refuse};
 
 const BLOCK: usize = 4096;
-/// Of all layers together. The other half of the disk is for the guest.
+/// The most that all layers together may unpack to. The other half of the disk is for the guest.
 pub(crate) const MAX_CONTENT: u64 = 32 << 30;
 const CHUNK: usize = 256 << 10;
 
-/// Bytes in blocks that follow one another.
+/// A file's bytes, in contiguous blocks.
 #[derive(Clone)]
 pub(crate) struct Content {
     blocks: Range<u32>,
@@ -33,6 +35,7 @@ pub(crate) struct Content {
 
 pub(crate) struct Disk<'a> {
     file: &'a File,
+    /// The first block that is still free.
     next: u32,
     buffer: Vec<u8>,
 }
@@ -41,7 +44,7 @@ fn offset(block: u32) -> u64 {
     u64::from(block) * BLOCK as u64
 }
 
-/// For numbers that the limits keep small.
+/// Converts a number that the limits keep small enough for `T`.
 fn narrow<T: TryFrom<usize> + Default>(number: usize) -> T {
     number.try_into().unwrap_or_default()
 }
@@ -67,21 +70,23 @@ impl<const N: usize> Record<N> {
         self.put(at, &value.to_le_bytes())
     }
 
-    /// For a number whose high half was added to the format later, elsewhere.
-    fn split(&mut self, (low, high): (usize, usize), bytes: &[u8]) -> &mut Self {
-        let (first, second) = bytes.split_at(bytes.len() / 2);
-        self.put(low, first).put(high, second)
+    /// Puts a number whose halves lie apart, as its high half was added to the format later.
+    fn halves(&mut self, low_at: usize, high_at: usize, bytes: &[u8]) -> &mut Self {
+        let (low, high) = bytes.split_at(bytes.len() / 2);
+        self.put(low_at, low).put(high_at, high)
     }
 }
 
 impl<'a> Disk<'a> {
     pub(crate) fn new(file: &'a File) -> io::Result<Self> {
-        file.set_len(offset(BLOCKS)).map(|()| Self { file, next: FIRST_DATA_BLOCK, buffer: Vec::new() })
+        file.set_len(offset(BLOCKS))?;
+        Ok(Self { file, next: FIRST_DATA_BLOCK, buffer: Vec::new() })
     }
 
     /// Long runs of zeros stay holes in the host's file.
     pub(crate) fn store(&mut self, mut reader: impl Read) -> Result<Content> {
-        let (first, mut size) = (self.next, 0);
+        let first = self.next;
+        let mut size = 0;
         loop {
             self.buffer.clear();
             let length = reader.by_ref().take(CHUNK as u64).read_to_end(&mut self.buffer)?;
@@ -102,26 +107,33 @@ impl<'a> Disk<'a> {
         }
     }
 
-    pub(crate) fn store_xattrs(&mut self, all: Vec<(&[u8], &[u8])>) -> Result<Option<u32>> {
-        xattrs::encode(all)?.map(|block| Ok(self.store(&block[..])?.blocks.start)).transpose()
+    /// Stores extended attributes, each a name and a value. Returns their block, if ext4 keeps any of them.
+    pub(crate) fn store_xattrs(&mut self, xattrs: &[(&[u8], &[u8])]) -> Result<Option<u32>> {
+        let Some(block) = xattrs::encode(xattrs)? else { return Ok(None) };
+        let content = self.store(&block[..])?;
+        Ok(Some(content.blocks.start))
     }
 
-    /// Writes the folders and the tables. `id` becomes the file system's identity.
+    /// Writes the directories and the tables. `id` becomes the file system's identity.
     pub(crate) fn finish(mut self, tree: &Tree, id: [u8; 32]) -> Result<()> {
-        let mut inodes = inode::write_all(&mut self, tree)?;
-        inodes.blocks.push(0..FIRST_DATA_BLOCK);
-        inodes.blocks.retain(|blocks| !blocks.is_empty());
-        inodes.blocks.sort_by_key(|blocks| blocks.start);
-        // What later layers replaced. Not every host can give that space back.
-        for pair in inodes.blocks.windows(2).filter(|pair| pair[0].end < pair[1].start) {
-            let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            let _ = rustix::fs::fallocate(
-                self.file,
-                flags,
-                offset(pair[0].end),
-                offset(pair[1].start - pair[0].end),
-            );
+        let mut usage = inode::write_all(&mut self, tree)?;
+        usage.blocks.push(0..FIRST_DATA_BLOCK);
+        usage.blocks.retain(|blocks| !blocks.is_empty());
+        usage.blocks.sort_by_key(|blocks| blocks.start);
+        // The gaps hold files that later layers replaced.
+        for pair in usage.blocks.windows(2) {
+            self.discard(pair[0].end..pair[1].start);
         }
-        Ok(tables::write(self.file, &inodes, id)?)
+        Ok(tables::write(self.file, &usage, id)?)
+    }
+
+    /// Gives the blocks' space back to the host, if its file system can punch holes.
+    fn discard(&self, blocks: Range<u32>) {
+        if blocks.is_empty() {
+            return;
+        }
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let _ =
+            rustix::fs::fallocate(self.file, flags, offset(blocks.start), offset(blocks.end - blocks.start));
     }
 }

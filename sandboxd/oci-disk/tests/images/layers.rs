@@ -9,7 +9,7 @@ use tar::EntryType::{Directory, Fifo, Link, Regular, Symlink};
 use crate::made::*;
 
 /// A layer with one file of zeros, and the digest of its archive unless that is to be refused anyway.
-fn zeros(size: u64, with_digest: bool) -> (Vec<u8>, String) {
+fn zeros(size: u64, with_digest: bool) -> Layer {
     let mut header = tar::Header::new_gnu();
     header.set_path("zeros").unwrap();
     header.set_mode(0o644);
@@ -20,11 +20,11 @@ fn zeros(size: u64, with_digest: bool) -> (Vec<u8>, String) {
     if with_digest {
         archive().read_to_end(&mut plain).unwrap();
     }
-    (zstd::encode_all(archive(), 1).unwrap(), digest(&plain))
+    Layer { stored: zstd::encode_all(archive(), 1).unwrap(), diff_id: digest(&plain) }
 }
 
 #[test]
-fn e2fsck_finds_no_fault_with_large_files_large_folders_and_attributes() {
+fn e2fsck_finds_no_fault_with_large_files_large_directories_and_attributes() {
     let names: Vec<_> =
         (0..5000).map(|number| format!("many/{number:0width$}", width = number % 250)).collect();
     let mut entries: Vec<_> = names.iter().map(|name| (Regular, name.as_str(), "text")).collect();
@@ -45,10 +45,10 @@ fn e2fsck_finds_no_fault_with_large_files_large_folders_and_attributes() {
     header.set_size(0);
     attributed.append_data(&mut header, "marked", &[][..]).unwrap();
     let layers = [tar(&entries), attributed.into_inner().unwrap(), tar(&[(Regular, "many/.wh.0", "")])];
-    let mut layers = Vec::from_iter(layers.map(|tar| (gzip(&tar), digest(&tar))));
+    let mut layers = Vec::from_iter(layers.map(|archive| Layer::gzipped(&archive)));
     layers.push(zeros(520 << 20, true));
 
-    let disk = Made::of(layers).disk().unwrap();
+    let disk = Made::from_layers(layers).disk().unwrap();
     disk.check();
     assert_eq!(disk.names("many").len(), 4999);
     assert_eq!(disk.ask("cat many/1"), "text");
@@ -86,14 +86,15 @@ fn a_link_leads_no_entry_out_of_the_image() {
 
 #[test]
 fn a_hostile_layer_is_refused_with_its_cause() {
-    let (long, huge) = ("n".repeat(256), "n/".repeat(1 << 20));
+    let long = "n".repeat(256);
+    let huge = "n/".repeat(1 << 20);
     let cases: [(&[_], _); 9] = [
         (&[(Regular, "a/../../etc/x", "")], "escapes the image's root"),
         (&[(Link, "a", "../etc/passwd")], "escapes the image's root"),
         (&[(Link, "a", "/etc/passwd")], "hard link to no file"),
         (&[(Directory, "d", ""), (Link, "d/a", "d")], "hard link to no file"),
         (&[(Symlink, "a", "a"), (Regular, "a/x", "")], "loop of links"),
-        (&[(Regular, "a", ""), (Regular, "a/x", "")], "no folder"),
+        (&[(Regular, "a", ""), (Regular, "a/x", "")], "not a directory"),
         (&[(Regular, "a/.wh...", "")], "whiteout of no name"),
         (&[(Regular, &long, "")], "too long"),
         (&[(Regular, &huge, "")], "over the limit of 1 MiB"),
@@ -102,7 +103,7 @@ fn a_hostile_layer_is_refused_with_its_cause() {
         let error = Made::plain(&[tar(entries)]).disk().unwrap_err();
         assert!(error.contains(cause) && error.contains("layer 1 of 1"), "{cause}: {error}");
     }
-    assert!(Made::of(vec![zeros(2 << 30, false)]).disk().unwrap_err().contains("decompression bomb"));
+    assert!(Made::from_layers(vec![zeros(2 << 30, false)]).disk().unwrap_err().contains("decompression bomb"));
 }
 
 #[test]
@@ -120,7 +121,8 @@ fn a_part_that_is_not_what_its_digest_says_is_refused() {
         made.blobs.get_mut(name).unwrap()[4] ^= 1;
         assert!(made.disk().unwrap_err().contains(&format!("wrong digest: it should be {name}")));
     }
-    assert!(Made::of(vec![(gzip(&layers[0]), digest(b""))]).disk().unwrap_err().contains("wrong digest"));
+    let mislabelled = Layer { stored: gzip(&layers[0]), diff_id: digest(b"") };
+    assert!(Made::from_layers(vec![mislabelled]).disk().unwrap_err().contains("wrong digest"));
     let mut made = Made::plain(&layers);
     made.index["manifests"][1]["digest"] = "sha256:../../../etc/passwd".into();
     assert!(made.disk().unwrap_err().contains("is not a SHA-256"));
@@ -132,8 +134,8 @@ fn a_part_that_is_not_what_its_digest_says_is_refused() {
 fn a_saved_archive_is_read_by_its_tags_with_linked_layers_and_compressed() {
     let layer = String::from_utf8(tar(&[(Regular, "a", "text")])).unwrap();
     let made = Made::plain(&[layer.clone().into(), layer.clone().into()]);
-    let (config, text) =
-        (format!("{}.json", &made.config[7..]), str::from_utf8(&made.blobs[&made.config]).unwrap());
+    let config = format!("{}.json", made.config.trim_start_matches("sha256:"));
+    let text = str::from_utf8(&made.blobs[&made.config]).unwrap();
     let saved = |tag, layer| json!({ "Config": config, "RepoTags": [tag], "Layers": ["1/layer.tar", layer] });
     let manifest = json!([
         saved("example.com/app:v1", "2/layer.tar"),

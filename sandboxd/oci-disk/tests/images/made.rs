@@ -1,4 +1,4 @@
-//! Makes images, and reads the disks that come of them.
+//! Makes images, and reads the disks that come of them. tests/fuzz includes this file too.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -12,21 +12,21 @@ use tempfile::TempDir;
 
 pub fn digest(bytes: &[u8]) -> String {
     let sum = ring::digest::digest(&ring::digest::SHA256, bytes);
-    sum.as_ref().iter().fold("sha256:".into(), |text, byte| format!("{text}{byte:02x}"))
+    let hex: String = sum.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+    format!("sha256:{hex}")
 }
 
 /// Each entry is a type, a path, and a file's text or a link's target. Nothing is checked.
 pub fn tar(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
     let mut builder = Builder::new(Vec::new());
     for &(kind, path, text) in entries {
-        let (mut header, is_link) = (Header::new_ustar(), kind.is_symlink() || kind.is_hard_link());
-        builder
-            .append_pax_extensions(
-                [("path", path), ("linkpath", text)].map(|(k, v)| (k, v.as_bytes()))
-                    [..1 + usize::from(is_link)]
-                    .to_vec(),
-            )
-            .unwrap();
+        let is_link = kind.is_symlink() || kind.is_hard_link();
+        let mut records = vec![("path", path.as_bytes())];
+        if is_link {
+            records.push(("linkpath", text.as_bytes()));
+        }
+        builder.append_pax_extensions(records).unwrap();
+        let mut header = Header::new_ustar();
         let data = if is_link { "" } else { text };
         header.set_entry_type(kind);
         header.set_mode(0o755);
@@ -39,7 +39,20 @@ pub fn tar(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
 
 pub fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-    encoder.write_all(bytes).and_then(|()| encoder.finish()).unwrap()
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+pub struct Layer {
+    pub stored: Vec<u8>,
+    /// The digest of its archive, once decompressed.
+    pub diff_id: String,
+}
+
+impl Layer {
+    pub fn gzipped(archive: &[u8]) -> Self {
+        Self { stored: gzip(archive), diff_id: digest(archive) }
+    }
 }
 
 /// An image's blobs by their digests, and an index of it for two platforms.
@@ -51,17 +64,21 @@ pub struct Made {
 }
 
 impl Made {
-    /// Each layer is its bytes as stored, and the digest of its archive.
+    /// Each pair is a [`Layer`]'s `stored` and `diff_id`.
     pub fn of(layers: Vec<(Vec<u8>, String)>) -> Self {
+        Self::from_layers(layers.into_iter().map(|(stored, diff_id)| Layer { stored, diff_id }).collect())
+    }
+
+    pub fn from_layers(layers: Vec<Layer>) -> Self {
         let mut blobs = BTreeMap::new();
         let mut add = |bytes: Vec<u8>| {
             let descriptor = json!({ "digest": digest(&bytes), "size": bytes.len() });
             blobs.insert(digest(&bytes), bytes);
             descriptor
         };
-        let (stored, contents): (Vec<_>, Vec<_>) =
-            layers.into_iter().map(|(bytes, id)| (add(bytes), id)).unzip();
-        let config = json!({ "os": "linux", "architecture": "amd64", "config": { "Cmd": ["go"], "Env": null }, "rootfs": { "diff_ids": contents } });
+        let diff_ids: Vec<_> = layers.iter().map(|layer| layer.diff_id.clone()).collect();
+        let stored: Vec<_> = layers.into_iter().map(|layer| add(layer.stored)).collect();
+        let config = json!({ "os": "linux", "architecture": "amd64", "config": { "Cmd": ["go"], "Env": null }, "rootfs": { "diff_ids": diff_ids } });
         let config = add(config.to_string().into());
         let mut ours = add(json!({ "config": config, "layers": stored }).to_string().into());
         ours["platform"] = json!({ "os": "linux", "architecture": "amd64" });
@@ -76,10 +93,10 @@ impl Made {
     }
 
     pub fn plain(layers: &[Vec<u8>]) -> Self {
-        Self::of(layers.iter().map(|tar| (gzip(tar), digest(tar))).collect())
+        Self::from_layers(layers.iter().map(|archive| Layer::gzipped(archive)).collect())
     }
 
-    /// Writes it as an OCI layout, and makes a disk of that.
+    /// Writes the image as an OCI layout, and makes a disk of that.
     pub fn disk(&self) -> Result<Disk, String> {
         let dir = tempfile::tempdir().unwrap();
         std::fs::create_dir_all(dir.path().join("blobs/sha256")).unwrap();
@@ -92,7 +109,10 @@ impl Made {
 }
 
 #[derive(Debug)]
-pub struct Disk(PathBuf, #[expect(dead_code, reason = "it holds the file")] TempDir);
+pub struct Disk {
+    path: PathBuf,
+    _dir: TempDir,
+}
 
 fn tool(name: &str) -> Command {
     Command::new(Path::new("/sbin").join(name))
@@ -105,18 +125,18 @@ impl Disk {
         let path = dir.path().join("disk");
         let made = source.parse().and_then(|source| Image::open(&source, access)?.write_disk(&path, &|_| {}));
         assert_eq!(dir.path().read_dir().unwrap().count(), usize::from(made.is_ok()));
-        made.map(|()| Self(path, dir)).map_err(|error| error.to_string())
+        made.map(|()| Self { path, _dir: dir }).map_err(|error| error.to_string())
     }
 
     /// The image must have a lost+found.
     pub fn check(&self) {
-        let output = tool("e2fsck").arg("-fn").arg(&self.0).output().unwrap();
+        let output = tool("e2fsck").arg("-fn").arg(&self.path).output().unwrap();
         let said = String::from_utf8_lossy(&output.stdout);
         assert!(output.status.success() && !said.contains("? no"), "{said}");
     }
 
     pub fn ask(&self, request: &str) -> String {
-        let output = tool("debugfs").args(["-R", request]).arg(&self.0).output().unwrap();
+        let output = tool("debugfs").args(["-R", request]).arg(&self.path).output().unwrap();
         String::from_utf8_lossy(&output.stdout).into_owned()
     }
 

@@ -1,7 +1,7 @@
 //! Pulls from a registry on loopback that wants a token, redirects its blobs, and breaks off.
 
-use std::io::{self, BufRead, BufReader, Write};
-use std::net::{SocketAddr, TcpListener};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 
 use oci_disk::{Access, Credentials};
@@ -9,71 +9,124 @@ use tar::EntryType::Regular;
 
 use crate::made::*;
 
-type Heads = Arc<Mutex<Vec<String>>>;
-
-/// `answer` gets a request's head, and returns a status with headers, a body, and how much of that to send.
-fn listen(
-    mut answer: impl FnMut(SocketAddr, &str) -> (String, Vec<u8>, usize) + Send + 'static,
-) -> (SocketAddr, Heads) {
-    let (listener, heads) = (TcpListener::bind("127.0.0.1:0").unwrap(), Heads::default());
-    let (address, seen) = (listener.local_addr().unwrap(), Arc::clone(&heads));
-    std::thread::spawn(move || {
-        for mut stream in listener.incoming().flatten() {
-            let mut reader = BufReader::new(&stream);
-            if !reader.fill_buf().is_ok_and(|start| start.starts_with(b"GET")) {
-                let _ = stream.write_all(b"HTTP/1.1 400 \r\n\r\n");
-                continue;
-            }
-            let head = Vec::from_iter(reader.lines().map(Result::unwrap).take_while(|line| !line.is_empty()))
-                .join("\n");
-            let (status, body, sent) = answer(address, &head);
-            seen.lock().unwrap().push(head);
-            let head =
-                format!("HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {}\r\n\r\n", body.len());
-            let _ = stream.write_all(&[head.as_bytes(), &body[..sent.min(body.len())]].concat());
-        }
-    });
-    (address, heads)
+struct Answer {
+    /// The status code, and any headers on the lines after it.
+    head: String,
+    body: Vec<u8>,
+    /// The connection closes after this much of the body.
+    cut_after: usize,
 }
 
-/// Returns the image's name, and the storage that its layer is redirected to, which sends `per_request` bytes.
-fn registry(per_request: usize) -> (String, SocketAddr, Heads) {
+impl Answer {
+    fn status(head: impl Into<String>) -> Self {
+        Self { head: head.into(), body: Vec::new(), cut_after: usize::MAX }
+    }
+
+    fn ok(body: impl Into<Vec<u8>>) -> Self {
+        Self { body: body.into(), ..Self::status("200 ") }
+    }
+
+    fn redirect(location: &str) -> Self {
+        Self::status(format!("307 \r\nLocation: {location}"))
+    }
+
+    fn challenge(token_service: SocketAddr) -> Self {
+        Self::status(format!(
+            "401 \r\nWWW-Authenticate: Bearer realm=\"http://{token_service}/token\",service=\"s\""
+        ))
+    }
+}
+
+struct Server {
+    address: SocketAddr,
+    requests: Arc<Mutex<Vec<String>>>,
+}
+
+impl Server {
+    /// `answer` gets the server's own address, and the request as text.
+    fn start(mut answer: impl FnMut(SocketAddr, &str) -> Answer + Send + 'static) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        let server = Self { address, requests: Arc::default() };
+        let requests = Arc::clone(&server.requests);
+        std::thread::spawn(move || {
+            for mut stream in listener.incoming().flatten() {
+                let Some(request) = read_request(&stream) else {
+                    let _ = stream.write_all(b"HTTP/1.1 400 \r\n\r\n");
+                    continue;
+                };
+                let Answer { head, mut body, cut_after } = answer(address, &request);
+                requests.lock().unwrap().push(request);
+                let head =
+                    format!("HTTP/1.1 {head}\r\nConnection: close\r\nContent-Length: {}\r\n\r\n", body.len());
+                body.truncate(cut_after);
+                let _ = stream.write_all(&[head.as_bytes(), &body].concat());
+            }
+        });
+        server
+    }
+
+    fn log(&self) -> String {
+        self.requests.lock().unwrap().join("\n")
+    }
+}
+
+/// `None` for what is not plain HTTP, such as a TLS handshake.
+fn read_request(stream: &TcpStream) -> Option<String> {
+    let mut reader = BufReader::new(stream);
+    if !reader.fill_buf().is_ok_and(|start| start.starts_with(b"GET") || start.starts_with(b"POST")) {
+        return None;
+    }
+    let mut request = String::new();
+    while !request.ends_with("\r\n\r\n") {
+        assert!(reader.read_line(&mut request).unwrap() > 0);
+    }
+    let length = request.lines().find_map(|line| line.strip_prefix("content-length: ")).unwrap_or("0");
+    reader.take(length.parse().unwrap()).read_to_string(&mut request).unwrap();
+    Some(request)
+}
+
+struct Registry {
+    image: String,
+    server: Server,
+    /// The server that the image's layer is redirected to.
+    storage: Server,
+}
+
+/// The storage sends at most `per_request` bytes for each request.
+fn registry(per_request: usize) -> Registry {
     let layer = tar(&[(Regular, "a", "text")]);
     let made = Made::of(vec![(layer.clone(), digest(&layer))]);
-    let (storage, heads) = listen(move |_, head| {
-        let from = head
-            .split_once("range: bytes=")
-            .map_or(0, |(_, rest)| rest.split('-').next().unwrap().parse().unwrap());
-        (if from > 0 { "206 " } else { "200 " }.into(), layer[from..].into(), per_request)
+    let storage = Server::start(move |_, request| {
+        let range = request.lines().find_map(|line| line.strip_prefix("range: bytes=")).unwrap_or("0-");
+        let offset: usize = range.trim_end_matches('-').parse().unwrap();
+        let head = if offset > 0 { "206 " } else { "200 " };
+        Answer { head: head.into(), body: layer[offset..].into(), cut_after: per_request }
     });
+    let layer_url = format!("http://{}/blob", storage.address);
     let mut is_first = true;
-    let (address, _) = listen(move |own, head| {
-        let path = head.split(' ').nth(1).unwrap();
-        let (status, body) = match path.rsplit('/').next().unwrap() {
-            _ if std::mem::take(&mut is_first) => ("503 ".into(), Vec::new()),
-            query
-                if query.starts_with("token?")
-                    && head.contains("Basic dTpw")
-                    && query.contains("team%2Fapp%3Apull") =>
-            {
-                ("200 ".into(), br#"{"access_token": "t0k"}"#.into())
-            }
-            _ if !head.contains("Bearer t0k") => (
-                format!("401 \r\nWWW-Authenticate: Bearer realm=\"http://{own}/token\",service=\"s\""),
-                Vec::new(),
-            ),
-            "v1" => ("200 ".into(), made.index.to_string().into()),
-            name if name == made.layers[0] => {
-                (format!("307 \r\nLocation: http://{storage}/blob"), Vec::new())
-            }
-            name => made
-                .blobs
-                .get(name)
-                .map_or(("404 ".into(), Vec::new()), |bytes| ("200 ".into(), bytes.clone())),
-        };
-        (status, body, usize::MAX)
+    let server = Server::start(move |own, request| {
+        if is_first {
+            is_first = false;
+            return Answer::status("503 ");
+        }
+        let path = request.split(' ').nth(1).unwrap();
+        let has_password = path.starts_with("/token?") && request.contains("Basic dTpw");
+        let has_refresh_token =
+            request.starts_with("POST /token ") && request.contains("&refresh_token=r%26t&");
+        if (has_password || has_refresh_token) && request.contains("team%2Fapp%3Apull") {
+            return Answer::ok(r#"{"access_token": "t0k"}"#);
+        }
+        if !request.contains("Bearer t0k") {
+            return Answer::challenge(own);
+        }
+        match path.rsplit('/').next().unwrap() {
+            "v1" => Answer::ok(made.index.to_string()),
+            name if name == made.layers[0] => Answer::redirect(&layer_url),
+            name => made.blobs.get(name).cloned().map_or(Answer::status("404 "), Answer::ok),
+        }
     });
-    (format!("{address}/team/app:v1"), storage, heads)
+    Registry { image: format!("{}/team/app:v1", server.address), server, storage }
 }
 
 fn logged_in(password: &str) -> Access {
@@ -82,15 +135,34 @@ fn logged_in(password: &str) -> Access {
 
 #[test]
 fn a_pull_gets_a_token_retries_resumes_and_keeps_the_token_from_other_hosts() {
-    let (image, _, heads) = registry(1500);
+    let Registry { image, storage, .. } = registry(1500);
     assert_eq!(Disk::of(&image, logged_in("p")).unwrap().ask("cat a"), "text");
-    let heads = heads.lock().unwrap().join("\n");
-    assert!(heads.contains("range: bytes=1500-") && !heads.contains("t0k"), "{heads}");
+    let log = storage.log();
+    assert!(log.contains("range: bytes=1500-") && !log.contains("t0k"), "{log}");
+}
+
+#[test]
+fn a_refresh_token_is_posted_as_a_form() {
+    let Registry { image, .. } = registry(usize::MAX);
+    let credentials = Credentials { username: "<token>".into(), password: "r&t".into() };
+    let access = Access::default().credentials(Some(credentials));
+    assert_eq!(Disk::of(&image, access).unwrap().ask("cat a"), "text");
+}
+
+#[test]
+fn a_pull_works_from_a_task_and_from_a_blocking_thread_of_a_runtime() {
+    let Registry { image, .. } = registry(usize::MAX);
+    let pull = move || assert_eq!(Disk::of(&image, logged_in("p")).unwrap().ask("cat a"), "text");
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    runtime.block_on(async {
+        pull();
+        tokio::task::spawn_blocking(pull).await.unwrap();
+    });
 }
 
 #[test]
 fn a_pull_that_cannot_succeed_says_why() {
-    let (image, ..) = registry(10);
+    let Registry { image, .. } = registry(10);
     assert!(
         Disk::of(&image, logged_in("wrong"))
             .unwrap_err()
@@ -103,23 +175,52 @@ fn a_pull_that_cannot_succeed_says_why() {
 
 #[test]
 fn a_redirect_is_vetted_like_the_registry() {
-    let (image, storage, heads) = registry(usize::MAX);
-    let vet = move |_: &str, port| match SocketAddr::from(([127, 0, 0, 1], port)) {
-        address if address == storage => Err(io::Error::new(io::ErrorKind::PermissionDenied, "not that one")),
-        address => Ok(vec![address]),
+    let Registry { image, storage, .. } = registry(usize::MAX);
+    let forbidden = storage.address;
+    let vet = move |_: &str, port| {
+        let address = SocketAddr::from(([127, 0, 0, 1], port));
+        if address == forbidden {
+            return Err(io::Error::new(io::ErrorKind::PermissionDenied, "not that one"));
+        }
+        Ok(vec![address])
     };
     assert!(Disk::of(&image, logged_in("p").vetted(vet)).unwrap_err().contains("not that one"));
-    assert!(heads.lock().unwrap().is_empty());
+    assert!(storage.log().is_empty());
+}
+
+#[test]
+fn an_ip_address_is_not_dialled_unless_the_vet_gives_that_very_address() {
+    let Registry { image, server, .. } = registry(usize::MAX);
+    let vet = |_: &str, port| Ok(vec![SocketAddr::from(([127, 0, 0, 2], port))]);
+    let error = Disk::of(&image, logged_in("p").vetted(vet)).unwrap_err();
+    assert!(error.contains("no address that may be reached"), "{error}");
+    assert!(server.log().is_empty());
+}
+
+#[test]
+fn a_name_is_dialled_at_the_vetted_address_and_must_speak_trusted_tls_unless_it_is_loopback() {
+    let Registry { server, .. } = registry(usize::MAX);
+    let image = format!("registry.invalid:{}/team/app:v1", server.address.port());
+    let vet = |_: &str, port| Ok(vec![SocketAddr::from(([127, 0, 0, 1], port))]);
+    let error = Disk::of(&image, logged_in("p").vetted(vet)).unwrap_err();
+    // That is what TLS makes of the server's plain answer, and it is not tried again.
+    assert!(error.contains("corrupt message") && !error.contains("tried"), "{error}");
+    assert!(server.log().is_empty());
+}
+
+#[test]
+fn a_loop_of_redirects_ends() {
+    let server = Server::start(|_, _| Answer::redirect("/again"));
+    let error = Disk::of(&format!("{}/app:v1", server.address), Access::default()).unwrap_err();
+    assert!(error.contains("too many redirects"), "{error}");
 }
 
 #[test]
 fn a_host_that_a_registry_redirects_to_cannot_ask_for_the_password() {
-    let challenge = |own, _: &str| {
-        (format!("401 \r\nWWW-Authenticate: Bearer realm=\"http://{own}/token\""), Vec::new(), 0)
-    };
-    let (stranger, heads) = listen(challenge);
-    let (registry, _) = listen(move |_, _| (format!("307 \r\nLocation: http://{stranger}/"), Vec::new(), 0));
-    assert!(Disk::of(&format!("{registry}/app:v1"), logged_in("p")).unwrap_err().contains("401"));
-    let heads = heads.lock().unwrap().join("\n");
-    assert!(heads.contains("GET / ") && !heads.contains("Basic"), "{heads}");
+    let stranger = Server::start(|own, _| Answer::challenge(own));
+    let location = format!("http://{}/", stranger.address);
+    let registry = Server::start(move |_, _| Answer::redirect(&location));
+    assert!(Disk::of(&format!("{}/app:v1", registry.address), logged_in("p")).unwrap_err().contains("401"));
+    let log = stranger.log();
+    assert!(log.contains("GET / ") && !log.contains("Basic"), "{log}");
 }
