@@ -4,14 +4,14 @@ use emulator::{Host, Kvm};
 
 use super::{Failure, Progress, say};
 
-/// What the emulated host needs beside the guest's memory.
+/// The memory that the emulated host needs in addition to its guest's.
 const HOST_MEMORY_MIB: u32 = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub(super) enum Accel {
-    /// KVM if it works here, else the emulated host
+    /// This host's KVM if it works, else the emulated host
     Auto,
-    /// This host's KVM, or an error
+    /// This host's KVM; fail if it does not work
     Kvm,
     /// A slow emulated KVM host, which works anywhere
     Emulated,
@@ -20,7 +20,7 @@ pub(super) enum Accel {
 pub(super) const NO_PERMISSION: &str =
     "this user may not open /dev/kvm; run `sudo usermod -aG kvm $USER` and log in again";
 
-/// Why KVM cannot be used, unless it can.
+/// Why KVM cannot be used; `None` if it can.
 pub(super) fn obstacle(kvm: Kvm) -> Option<String> {
     match kvm {
         Kvm::Usable => None,
@@ -37,27 +37,30 @@ enum Choice {
 }
 
 fn choose(accel: Accel, kvm: Kvm) -> Result<Choice, String> {
-    match (accel, kvm) {
-        (Accel::Emulated, _) => Ok(Choice::Emulate { because: None }),
-        (_, Kvm::NoPermission) => Err(NO_PERMISSION.into()),
-        (accel, kvm) => match obstacle(kvm) {
-            None => Ok(Choice::Here),
-            Some(why) if accel == Accel::Auto => Ok(Choice::Emulate { because: Some(why) }),
-            Some(why) => Err(format!("KVM is unusable here: {why}; `--accel emulated` works without it")),
-        },
+    if accel == Accel::Emulated {
+        return Ok(Choice::Emulate { because: None });
+    }
+    // This is easy to fix, so it is no reason to emulate.
+    if kvm == Kvm::NoPermission {
+        return Err(NO_PERMISSION.into());
+    }
+    match obstacle(kvm) {
+        None => Ok(Choice::Here),
+        Some(why) if accel == Accel::Auto => Ok(Choice::Emulate { because: Some(why) }),
+        Some(why) => Err(format!("KVM is unusable here: {why}; `--accel emulated` works without it")),
     }
 }
 
-/// With room for one such guest.
+/// Gives `host` enough memory for one guest with these options.
 pub(super) fn for_guest(host: Host, options: &crate::Options) -> Host {
     host.memory_mib(options.memory_mib + HOST_MEMORY_MIB)
 }
 
-/// The emulated host, ready to run this program again, or `None` to go on here.
+/// The emulated host, ready to run this program again; `None` if this host's KVM is to be used.
 pub(super) fn emulated_host(accel: Accel) -> Result<Option<Host>, Failure> {
-    let Choice::Emulate { because } =
-        choose(if crate::is_emulated() { Accel::Kvm } else { accel }, emulator::probe_kvm())?
-    else {
+    // An emulated host never starts another inside itself.
+    let accel = if crate::is_emulated() { Accel::Kvm } else { accel };
+    let Choice::Emulate { because } = choose(accel, emulator::probe_kvm())? else {
         return Ok(None);
     };
     if let Some(why) = because {
@@ -69,7 +72,7 @@ pub(super) fn emulated_host(accel: Accel) -> Result<Option<Host>, Failure> {
     Ok(Some(host))
 }
 
-/// Runs this same command line on `host`.
+/// Runs this process's command line on `host`, and returns the exit code.
 pub(super) fn run_again(host: &Host) -> Result<u8, Failure> {
     Ok(host.run(std::env::current_exe()?, std::env::args_os().skip(1))?)
 }

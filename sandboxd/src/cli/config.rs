@@ -5,21 +5,30 @@ use toml::Value;
 const VERSION: i64 = 1;
 
 pub(super) fn as_options(text: &str) -> Result<Vec<String>, String> {
+    let table: toml::Table = toml::from_str(text).map_err(|error| error.to_string())?;
     let mut options = Vec::new();
-    for (key, value) in toml::from_str::<toml::Table>(text).map_err(|error| error.to_string())? {
+    for (key, value) in table {
         let name = key.trim().to_ascii_lowercase().replace('_', "-");
-        match (name.as_str(), &value) {
-            ("version", Value::Integer(VERSION)) => continue,
-            ("version", _) => return Err(format!("only version {VERSION} is known; upgrade to read it")),
-            ("config", _) => return Err("one config file cannot name another".into()),
-            _ => {}
+        if name == "version" {
+            if value != Value::Integer(VERSION) {
+                return Err(format!("only version {VERSION} is known; upgrade to read it"));
+            }
+            continue;
         }
-        for item in value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice) {
-            options.push(match item {
-                Value::String(text) => format!("--{name}={}", text.trim()),
-                Value::Integer(number) => format!("--{name}={number}"),
+        if name == "config" {
+            return Err("one config file cannot name another".into());
+        }
+        // A list repeats its option.
+        let items = match value {
+            Value::Array(items) => items,
+            single => vec![single],
+        };
+        for item in items {
+            match item {
+                Value::String(text) => options.push(format!("--{name}={}", text.trim())),
+                Value::Integer(number) => options.push(format!("--{name}={number}")),
                 _ => return Err(format!("{key} must be a string, a whole number or a list of those")),
-            });
+            }
         }
     }
     Ok(options)

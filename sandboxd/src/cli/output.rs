@@ -3,47 +3,72 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use serde_json::{Value, json};
+use serde::Serialize;
 
 use crate::text;
 
+/// Unlike `println!`, this does not panic if stdout is closed.
 pub(super) fn line(text: impl Display) -> io::Result<()> {
     writeln!(io::stdout(), "{text}")
 }
 
-fn plain(value: &Value) -> String {
-    match value {
-        Value::String(text) => text::last_lines(text, 1),
-        Value::Array(items) => items.iter().map(plain).collect::<Vec<_>>().join(","),
-        other => other.to_string(),
-    }
+/// Prints one line of JSON, with each object's keys in sorted order.
+pub(super) fn json_line(answer: &impl Serialize) -> io::Result<()> {
+    line(serde_json::to_value(answer)?)
+}
+
+/// Text from the daemon as one line, with control characters escaped.
+pub(super) fn printable(text: &str) -> String {
+    text::last_lines(text, 1)
 }
 
 pub(super) struct Printer {
+    /// Whether `--json` was given.
     pub json: bool,
 }
 
 impl Printer {
-    pub(super) fn either(&self, answer: &Value, for_people: impl Display) -> io::Result<()> {
-        if self.json { line(answer) } else { line(for_people) }
+    /// Prints `answer` with `--json`, and `for_people` without.
+    pub(super) fn either(&self, answer: &impl Serialize, for_people: impl Display) -> io::Result<()> {
+        if self.json { json_line(answer) } else { line(for_people) }
     }
 
-    pub(super) fn field(&self, answer: &Value, name: &str) -> io::Result<()> {
-        self.either(answer, plain(&answer[name]))
+    /// Prints `items` as a JSON array with `--json`, and as a table without. `row` gives an item's cells.
+    pub(super) fn table<T: Serialize, const COLUMNS: usize>(
+        &self,
+        items: &[T],
+        headings: [&str; COLUMNS],
+        row: impl Fn(&T) -> [String; COLUMNS],
+    ) -> io::Result<()> {
+        let mut rows = vec![headings.map(String::from)];
+        for item in items {
+            rows.push(row(item).map(|cell| printable(&cell)));
+        }
+        self.either(&items, align(&rows))
     }
+}
 
-    /// Each column is a heading and a field.
-    pub(super) fn table(&self, items: &[Value], columns: &[(&str, &str)]) -> io::Result<()> {
-        let mut rows = vec![Vec::from_iter(columns.iter().map(|(heading, _)| (*heading).to_owned()))];
-        rows.extend(items.iter().map(|item| columns.iter().map(|(_, field)| plain(&item[field])).collect()));
-        let widths = Vec::from_iter(
-            (0..columns.len()).map(|index| rows.iter().map(|row| row[index].len()).max().unwrap_or(0)),
-        );
-        let pad = |row: &Vec<String>| {
-            let cells: Vec<_> =
-                row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}")).collect();
-            cells.join("  ").trim_end().to_owned()
-        };
-        self.either(&json!(items), rows.iter().map(pad).collect::<Vec<_>>().join("\n"))
+/// Pads each column to its widest cell.
+fn align<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> String {
+    let mut widths = [0; COLUMNS];
+    for row in rows {
+        for (width, cell) in widths.iter_mut().zip(row) {
+            *width = cell.len().max(*width);
+        }
+    }
+    let mut lines = Vec::new();
+    for row in rows {
+        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        lines.push(cells.join("  ").trim_end().to_owned());
+    }
+    lines.join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn columns_line_up_and_no_line_ends_in_spaces() {
+        let rows = [["ID", "NAME"], ["long-id", "a"], ["b", ""]].map(|row| row.map(String::from));
+        assert_eq!(super::align(&rows), "ID       NAME\nlong-id  a\nb");
     }
 }

@@ -1,19 +1,18 @@
 //! `sandboxd policy`: explains a policy's decisions.
 
-use std::io::Write;
 use std::path::PathBuf;
 
-use super::Failure;
+use super::{Failure, output};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Action {
-    /// Say whether a policy allows a URL, and why; exits with 1 if it does not
+    /// Say whether a policy allows a URL, and why; exit with 1 for a denial
     Check {
-        /// The policy, in TOML
+        /// The policy's TOML file
         file: PathBuf,
-        /// Such as https://example.com/path or tcp://example.com:22
+        /// The URL to check, such as https://example.com/path or tcp://example.com:22
         url: String,
-        /// The request's method
+        /// The HTTP method to check
         #[arg(long, short = 'X', default_value = "GET")]
         method: String,
     },
@@ -21,6 +20,6 @@ pub(super) enum Action {
 
 pub(super) fn perform(Action::Check { file, url, method }: Action) -> Result<u8, Failure> {
     let decision = egressd::flags::read_policy(&file)?.explain(&url, &method)?;
-    writeln!(std::io::stdout(), "{decision}")?;
-    Ok((!decision.is_allowed()).into())
+    output::line(&decision)?;
+    Ok(if decision.is_allowed() { 0 } else { 1 })
 }

@@ -22,7 +22,7 @@ impl Progress {
         Self(Arc::default())
     }
 
-    /// For work that is usually quick: it shows on a terminal alone.
+    /// For work that is usually quick, so nothing is shown unless stderr is a terminal.
     pub(super) fn spinning(doing: &str) -> Self {
         let progress = Self::new();
         if std::io::stderr().is_terminal() {
@@ -31,17 +31,20 @@ impl Progress {
         progress
     }
 
+    /// The default cache, which reports its builds and pulls here.
     pub(super) fn cache(&self) -> Cache {
         Cache::default().on_progress(self.reporter())
     }
 
+    /// A callback that shows each step. A step that repeats the last is not shown again.
     pub(super) fn reporter(&self) -> impl Fn(&str) + Send + Sync + use<> {
         let shown = Arc::clone(&self.0);
         move |line| {
             let mut shown = lock(&shown);
-            if std::mem::replace(&mut shown.line, line.to_owned()) == line {
+            if shown.line == line {
                 return;
             }
+            shown.line = line.to_owned();
             if std::io::stderr().is_terminal() {
                 shown.spinner.get_or_insert_with(spinner).set_message(line.to_owned());
             } else {
@@ -52,9 +55,9 @@ impl Progress {
 }
 
 fn spinner() -> ProgressBar {
-    let style = ProgressStyle::with_template("{spinner} {msg} ({elapsed})");
-    let spinner =
-        ProgressBar::new_spinner().with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()));
+    let style = ProgressStyle::with_template("{spinner} {msg} ({elapsed})")
+        .unwrap_or_else(|_| ProgressStyle::default_spinner());
+    let spinner = ProgressBar::new_spinner().with_style(style);
     spinner.enable_steady_tick(Duration::from_millis(200));
     spinner
 }

@@ -17,7 +17,10 @@ use super::{Failure, say};
 use crate::error::Doing;
 use crate::{Command, Error, Event, Process, Sandbox, Status, WindowSize};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+/// How long the guest's agent has to confirm a signal or a new window size.
+const AGENT_TIMEOUT: Duration = Duration::from_secs(30);
+
+// The exit codes of `timeout` and of shells.
 const TIMED_OUT: u8 = 124;
 const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
@@ -27,12 +30,13 @@ pub(super) fn window_size() -> WindowSize {
     WindowSize { rows: size.rows, columns: size.columns }
 }
 
-/// A sandbox, in this process or a daemon's.
+/// A sandbox, in this process or in a daemon.
 pub(super) trait Guest: Send + Sync {
+    /// Opens a connection to the guest's agent.
     fn agent(&self) -> Result<UnixStream, Error>;
-    /// Puts the sandbox's end in place of an error that it caused.
+    /// If the sandbox's end caused `error`, returns why the sandbox ended instead.
     fn explain(&self, error: Error) -> Error;
-    /// Nobody waits for this command any more.
+    /// Gets rid of a command that nobody waits for any more.
     fn abandon(&self, pid: u32);
 }
 
@@ -45,89 +49,121 @@ impl Guest for Sandbox {
         self.explain(error)
     }
 
-    /// The whole sandbox is about to end.
-    fn abandon(&self, _: u32) {}
+    /// Nothing to do, since the whole sandbox is about to end.
+    fn abandon(&self, _pid: u32) {}
 }
 
-fn patient_agent(guest: &dyn Guest) -> Result<UnixStream, Error> {
+fn agent_with_timeout(guest: &dyn Guest) -> Result<UnixStream, Error> {
     let agent = guest.agent()?;
-    agent.set_read_timeout(Some(PATIENCE)).doing("set a time-out").map(|()| agent)
+    agent.set_read_timeout(Some(AGENT_TIMEOUT)).doing("set a timeout")?;
+    Ok(agent)
 }
 
 pub(super) fn signal(guest: &dyn Guest, pid: u32, signal: i32) -> Result<(), Error> {
-    Ok(guest_kernel::signal(&patient_agent(guest)?, pid, signal)?)
+    Ok(guest_kernel::signal(&agent_with_timeout(guest)?, pid, signal)?)
 }
 
-/// Runs the command to its end, and returns the exit code. Its threads end with the process.
-pub(super) fn attend(
+/// Runs the command to its end, and returns the exit code.
+///
+/// The threads that this starts may block on stdin for ever, so they are left to end with the process.
+pub(super) fn run_to_end(
     guest: Arc<dyn Guest>,
     command: Command,
     tty: bool,
-    limit: Option<Duration>,
+    timeout: Option<Duration>,
 ) -> Result<u8, Failure> {
     let raw_mode = if tty { RawMode::enter()? } else { None };
-    let ((ended, end), (started, start)) = (mpsc::channel(), mpsc::channel());
-    let relayed = Arc::clone(&guest);
-    thread::spawn(move || ended.clone().send(relay(&relayed, command, &started, ended)));
-    let outcome = end.recv_timeout(limit.unwrap_or(Duration::MAX));
+    let (pid_sender, pid_receiver) = mpsc::channel();
+    let (outcome_sender, outcome_receiver) = mpsc::channel();
+    let relayed_guest = Arc::clone(&guest);
+    thread::spawn(move || {
+        let outcome = relay(&relayed_guest, command, &pid_sender, outcome_sender.clone());
+        let _ = outcome_sender.send(outcome);
+    });
+    let received = outcome_receiver.recv_timeout(timeout.unwrap_or(Duration::MAX));
     drop(raw_mode);
-    if let (Err(_), Ok(pid)) = (&outcome, start.try_recv()) {
-        guest.abandon(pid);
-    }
-    let (code, complaint) = match outcome {
-        Ok(Ok(Status::OutOfMemory)) => {
-            (Status::OutOfMemory.code(), "the sandbox ran out of memory; give it more with --memory".into())
+    let Ok(outcome) = received else {
+        if let Ok(pid) = pid_receiver.try_recv() {
+            guest.abandon(pid);
         }
-        Ok(Ok(status)) => return Ok(status.code()),
-        Ok(Err(Error::Agent(guest_kernel::Error::NotFound(why)))) => (NOT_FOUND, why),
-        Ok(Err(Error::Agent(guest_kernel::Error::NotExecutable(why)))) => (NOT_EXECUTABLE, why),
-        Ok(Err(error)) => return Err(error.into()),
-        Err(_) => (TIMED_OUT, format!("the command timed out after {:?}", limit.unwrap_or_default())),
+        say(&format!("the command timed out after {:?}", timeout.unwrap_or_default()));
+        return Ok(TIMED_OUT);
     };
-    say(&complaint);
-    Ok(code)
+    exit_code(outcome)
 }
 
-type Ended = mpsc::Sender<Result<Status, Error>>;
+/// Also prints the reason for an exit code that the command did not choose.
+fn exit_code(outcome: Result<Status, Error>) -> Result<u8, Failure> {
+    match outcome {
+        Ok(status) => {
+            if matches!(status, Status::OutOfMemory) {
+                say("the sandbox ran out of memory; give it more with --memory");
+            }
+            Ok(status.code())
+        }
+        Err(Error::Agent(guest_kernel::Error::NotFound(why))) => {
+            say(&why);
+            Ok(NOT_FOUND)
+        }
+        Err(Error::Agent(guest_kernel::Error::NotExecutable(why))) => {
+            say(&why);
+            Ok(NOT_EXECUTABLE)
+        }
+        Err(error) => Err(error.into()),
+    }
+}
 
+/// The first outcome that is sent ends the session.
+type OutcomeSender = mpsc::Sender<Result<Status, Error>>;
+
+/// Starts the command, and passes its signals, input and output until it exits.
 fn relay(
     guest: &Arc<dyn Guest>,
     command: Command,
-    started: &mpsc::Sender<u32>,
-    ended: Ended,
+    pid_sender: &mpsc::Sender<u32>,
+    outcome_sender: OutcomeSender,
 ) -> Result<Status, Error> {
-    // Caught before the command starts, so that none that is meant for it gets lost.
+    // Signals are caught before the command starts, so that none is lost.
     let signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH])
         .doing("catch signals")?;
     let mut process = command.spawn(guest.agent()?).map_err(|error| guest.explain(error.into()))?;
-    let (pid, input, target) = (process.pid(), process.input()?, Arc::clone(guest));
-    let _ = started.send(pid);
-    thread::spawn(move || pass_signals(signals, &*target, pid, &ended));
+    let pid = process.pid();
+    let input = process.input()?;
+    let _ = pid_sender.send(pid);
+    let signalled_guest = Arc::clone(guest);
+    thread::spawn(move || pass_signals(signals, &*signalled_guest, pid, &outcome_sender));
     thread::spawn(move || pass_input(input));
     pass_output(&**guest, &mut process)
 }
 
-fn pass_signals(mut signals: Signals, guest: &dyn Guest, pid: u32, ended: &Ended) {
+fn pass_signals(mut signals: Signals, guest: &dyn Guest, pid: u32, outcome_sender: &OutcomeSender) {
     for number in signals.forever() {
         if number == SIGWINCH {
-            // The command may have no terminal.
-            let _ = patient_agent(guest).map(|agent| guest_kernel::resize(&agent, pid, window_size()));
-        } else if let Err(Error::Agent(guest_kernel::Error::Connection(_)) | Error::Vm(_)) =
-            signal(guest, pid, number)
-        {
-            // A guest that hangs or is paused must not make us deaf.
-            let _ = ended.send(Ok(Status::Signalled(number.to_le_bytes()[0])));
+            if let Ok(agent) = agent_with_timeout(guest) {
+                // This fails for a command that has no terminal.
+                let _ = guest_kernel::resize(&agent, pid, window_size());
+            }
+            continue;
+        }
+        let sent = signal(guest, pid, number);
+        // Ctrl-C must still end the session when the guest hangs or is paused.
+        if matches!(sent, Err(Error::Agent(guest_kernel::Error::Connection(_)) | Error::Vm(_))) {
+            let _ = outcome_sender.send(Ok(killed_by(number)));
         }
     }
+}
+
+fn killed_by(signal: i32) -> Status {
+    Status::Signalled(u8::try_from(signal).unwrap_or_default())
 }
 
 fn pass_input(mut input: impl Write) -> io::Result<()> {
     let mut stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut buffer = vec![0; 64 << 10];
     loop {
-        wait_for(stdin.as_fd(), PollFlags::IN)?;
+        wait_until_readable(stdin.as_fd())?;
         if terminal::would_stop_reader(stdin.as_fd()) {
-            // What is typed is for the job in the foreground.
+            // This process is in the background, and what is typed belongs to the foreground job.
             thread::sleep(Duration::from_millis(200));
             continue;
         }
@@ -143,15 +179,15 @@ fn pass_input(mut input: impl Write) -> io::Result<()> {
 fn pass_output(guest: &dyn Guest, process: &mut Process) -> Result<Status, Error> {
     loop {
         let written = match process.next_event().map_err(|error| guest.explain(error.into()))? {
-            Event::Stdout(bytes) => emulator::terminal::write_all(io::stdout().as_fd(), &bytes),
-            Event::Stderr(bytes) => emulator::terminal::write_all(io::stderr().as_fd(), &bytes),
+            Event::Stdout(bytes) => terminal::write_all(io::stdout().as_fd(), &bytes),
+            Event::Stderr(bytes) => terminal::write_all(io::stderr().as_fd(), &bytes),
             Event::Exit(status) => return Ok(status),
             _ => Ok(()),
         };
         match written {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
                 guest.abandon(process.pid());
-                return Ok(Status::Signalled(SIGPIPE.to_le_bytes()[0]));
+                return Ok(killed_by(SIGPIPE));
             }
             Err(source) => return Err(Error::Host { action: "write the command's output".into(), source }),
             Ok(()) => {}
@@ -159,7 +195,8 @@ fn pass_output(guest: &dyn Guest, process: &mut Process) -> Result<Status, Error
     }
 }
 
-fn wait_for(stream: BorrowedFd<'_>, ready: PollFlags) -> io::Result<()> {
-    rustix::io::retry_on_intr(|| rustix::event::poll(&mut [PollFd::from_borrowed_fd(stream, ready)], None))?;
+fn wait_until_readable(stream: BorrowedFd<'_>) -> io::Result<()> {
+    let mut watched = [PollFd::from_borrowed_fd(stream, PollFlags::IN)];
+    rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, None))?;
     Ok(())
 }

@@ -1,24 +1,26 @@
 //! `sandboxd template`: the templates of this machine's cache.
 
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::io::{self, BufReader, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use egressd::flags::{AccessFlags, OperatorFlags};
-use serde_json::json;
+use serde::Serialize;
 
 use super::accel::{self, Accel};
 use super::flags::{SizeFlags, Strength, denial_reporter};
 use super::output::Printer;
 use super::{Failure, Progress, say};
 use crate::error::Doing;
+use crate::schema::timestamp;
 use crate::template::build::{Origin, Recipe, dockerfile, new_id};
 use crate::template::builtin::{self, Builtin};
 use crate::template::shelf::Name;
 use crate::{Cache, text};
 
-/// Steps may fill the disk: they are the template.
+/// The steps may fill the disk, since what they write is the template.
 const BUILD_DISK_MIB: u32 = 60 << 10;
 
 #[derive(clap::Subcommand)]
@@ -27,45 +29,161 @@ pub(super) enum Action {
     Build(Box<Build>),
     /// List templates
     Ls,
-    /// Remove templates, or single tags; sandboxes made from them go on
+    /// Remove templates or single tags; sandboxes made from them keep running
     Rm {
+        /// The templates or tags to remove
         #[arg(required = true, value_name = "NAME[:TAG]")]
         names: Vec<String>,
     },
-    /// Write a template to one file, for a host that cannot build it
+    /// Write a template to one file, for a host that cannot build the template
     Export {
+        /// The template to export
         #[arg(value_name = "NAME[:TAG]")]
         name: String,
-        /// Or - for stdout
+        /// The file to write, or - for stdout
         file: PathBuf,
     },
-    /// Take in an exported template, and print its name; one of that name is replaced
+    /// Import an exported template, and print its name; a template of that name is replaced
     Import {
-        /// Or - for stdin
+        /// The file to read, or - for stdin
         file: PathBuf,
-        /// What to call it instead
+        /// The template's new name [default: the name it was exported under]
         #[arg(long, value_name = "NAME[:TAG]")]
         name: Option<String>,
     },
-    /// Remove cached steps, and the images that no template needs
+    /// Remove cached build steps, and the images that no template needs
     Prune,
+}
+
+/// One row of `template ls`.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Listed {
+    name: String,
+    tag: String,
+    #[serde(rename = "buildID")]
+    build: String,
+    /// Empty for a built-in template.
+    created_at: String,
+}
+
+#[derive(Serialize)]
+struct Imported<'a> {
+    name: &'a str,
+}
+
+#[derive(Serialize)]
+struct Pruned {
+    /// How many cached steps and images.
+    removed: usize,
+}
+
+pub(super) fn perform(action: Action, out: &Printer) -> Result<u8, Failure> {
+    match action {
+        Action::Build(build) => return build.perform(out),
+        Action::Ls => list(out)?,
+        Action::Rm { names } => remove(&names)?,
+        Action::Export { name, file } => export(&name, &file)?,
+        Action::Import { file, name } => import(&file, name.as_deref(), out)?,
+        Action::Prune => prune(out)?,
+    }
+    Ok(0)
+}
+
+fn list(out: &Printer) -> io::Result<()> {
+    let mut templates = Vec::new();
+    for builtin in builtin::ALL {
+        templates.push(Listed {
+            name: builtin.name.into(),
+            tag: "default".into(),
+            build: "built in".into(),
+            created_at: String::new(),
+        });
+    }
+    for tagged in Cache::default().all_tags() {
+        templates.push(Listed {
+            name: tagged.name,
+            tag: tagged.tag,
+            build: tagged.build,
+            created_at: timestamp(tagged.created),
+        });
+    }
+    out.table(&templates, ["NAME", "TAG", "BUILD", "CREATED"], |template| {
+        [template.name.clone(), template.tag.clone(), template.build.clone(), template.created_at.clone()]
+    })
+}
+
+/// A name that does not exist is an error, but only after the other names have been removed.
+fn remove(names: &[String]) -> Result<(), Failure> {
+    let cache = Cache::default();
+    let mut missing = Vec::new();
+    for name in names {
+        let existed = cache.remove_template(name)?;
+        if !existed {
+            missing.push(name);
+        }
+    }
+    if let Some(name) = missing.first() {
+        return Err(
+            format!("there is no template {name:?} to remove; `sandboxd template ls` lists them").into()
+        );
+    }
+    Ok(())
+}
+
+/// A failure leaves an existing `file` as it was.
+fn export(name: &str, file: &Path) -> Result<(), Failure> {
+    let cache = Progress::new().cache();
+    if file == Path::new("-") {
+        cache.export(name, &mut io::stdout())?;
+        io::stdout().flush().doing("write")?;
+        return Ok(());
+    }
+    let path = std::path::absolute(file)?;
+    let dir = path.with_file_name("");
+    // The umask decides who may read the file; a temporary file would be private.
+    let permissions = Permissions::from_mode(0o666);
+    let mut draft = tempfile::Builder::new().permissions(permissions).tempfile_in(dir).on("write", file)?;
+    cache.export(name, &mut draft)?;
+    draft.as_file().sync_all().on("write", file)?;
+    draft.persist(path).map_err(io::Error::from).on("write", file)?;
+    Ok(())
+}
+
+fn import(file: &Path, new_name: Option<&str>, out: &Printer) -> Result<(), Failure> {
+    let cache = Cache::default();
+    let _progress = Progress::spinning("importing");
+    let name = if file == Path::new("-") {
+        cache.import(io::stdin().lock(), new_name)?
+    } else {
+        let reader = BufReader::new(File::open(file).on("read", file)?);
+        cache.import(reader, new_name)?
+    };
+    Ok(out.either(&Imported { name: &name }, &name)?)
+}
+
+fn prune(out: &Printer) -> Result<(), Failure> {
+    let Some(removed) = Cache::default().prune()? else {
+        return Err("a build is running; try again when it has ended".into());
+    };
+    Ok(out.either(&Pruned { removed }, format!("removed {removed} steps and images"))?)
 }
 
 #[derive(clap::Args)]
 pub(super) struct Build {
-    /// What to call it; a template of this name is replaced
+    /// The new template's name; a template of this name is replaced
     #[arg(value_name = "NAME[:TAG]")]
     name: String,
-    /// The folder that COPY reads from
+    /// The directory that COPY reads from
     #[arg(default_value = ".", value_name = "DIR", conflicts_with = "image")]
-    folder: PathBuf,
+    context: PathBuf,
     /// A single-stage Dockerfile [default: DIR/Dockerfile]
     #[arg(short, long, visible_alias = "dockerfile", value_name = "FILE", conflicts_with = "image")]
     file: Option<PathBuf>,
-    /// Take this image as it is: a name in a registry, oci:DIR[:TAG], or a `docker save` archive
+    /// Use this image unchanged: a name in a registry, oci:DIR[:TAG], or a `docker save` archive
     #[arg(long, value_name = "REF")]
     image: Option<String>,
-    /// Set an ARG; a name alone passes on our own value
+    /// Set a Dockerfile's ARG; a name alone copies the value from your environment
     #[arg(long, value_name = "K=V")]
     build_arg: Vec<String>,
     /// A shell command that is already running in each new sandbox
@@ -74,15 +192,15 @@ pub(super) struct Build {
     /// A shell command that succeeds once the template is ready for its snapshot
     #[arg(long, value_name = "CMD")]
     ready: Option<String>,
-    /// Run every step again
+    /// Run every step again, instead of using cached steps
     #[arg(long)]
     no_cache: bool,
-    /// Ask the registry, even for an image that has been pulled before
+    /// Ask the registry for the image, even if it has been pulled before
     #[arg(long)]
     pull: bool,
     #[command(flatten)]
     sizes: SizeFlags,
-    /// What runs the steps
+    /// What runs the build's steps
     #[arg(long, env = "SANDBOXD_ACCEL", default_value = "auto", ignore_case = true)]
     accel: Accel,
     #[command(flatten)]
@@ -91,139 +209,98 @@ pub(super) struct Build {
     operator: OperatorFlags,
 }
 
-pub(super) fn perform(action: Action, out: &Printer) -> Result<u8, Failure> {
-    let cache = Cache::default();
-    match action {
-        Action::Build(build) => return build.perform(out),
-        Action::Ls => {
-            let builtins = builtin::ALL.map(
-                |it| json!({ "name": it.name, "tag": "default", "buildID": "built in", "createdAt": "" }),
-            );
-            let built = cache.all_tags().into_iter().map(|it| {
-                json!({ "name": it.name, "tag": it.tag, "buildID": it.build, "createdAt": crate::api::timestamp(it.created) })
-            });
-            let columns = [("NAME", "name"), ("TAG", "tag"), ("BUILD", "buildID"), ("CREATED", "createdAt")];
-            out.table(&Vec::from_iter(builtins.into_iter().chain(built)), &columns)?;
-        }
-        Action::Rm { names } => {
-            let removed = names.iter().map(|name| Ok((!cache.remove_template(name)?).then_some(name)));
-            if let Some(name) = removed.collect::<Result<Vec<_>, Failure>>()?.into_iter().flatten().next() {
-                return Err(format!(
-                    "there is no template {name:?} to remove; `sandboxd template ls` lists them"
-                )
-                .into());
-            }
-        }
-        Action::Export { name, file } => export(&name, &file)?,
-        Action::Import { file, name } => {
-            let _progress = Progress::spinning("importing");
-            let name = if file == Path::new("-") {
-                cache.import(io::stdin().lock(), name.as_deref())
-            } else {
-                cache.import(BufReader::new(File::open(&file).on("read", &file)?), name.as_deref())
-            }?;
-            out.either(&json!({ "name": name }), &name)?;
-        }
-        Action::Prune => {
-            let removed = cache.prune()?.ok_or("a build is running; try again when it has ended")?;
-            out.either(&json!({ "removed": removed }), format!("removed {removed} steps and images"))?;
-        }
-    }
-    Ok(0)
-}
-
-/// A failure leaves an earlier file of that name as it was.
-fn export(name: &str, file: &Path) -> Result<(), Failure> {
-    let cache = Progress::new().cache();
-    if file == Path::new("-") {
-        return Ok(cache
-            .export(name, &mut io::stdout())
-            .and_then(|()| io::stdout().flush().doing("write"))?);
-    }
-    let path = std::path::absolute(file)?;
-    let readable = std::os::unix::fs::PermissionsExt::from_mode(0o666);
-    let mut draft = tempfile::Builder::new()
-        .permissions(readable)
-        .tempfile_in(path.with_file_name(""))
-        .on("write", file)?;
-    cache.export(name, &mut draft)?;
-    Ok(draft.as_file().sync_all().and_then(|()| Ok(draft.persist(path)?)).map(drop).on("write", file)?)
+/// What `--json` prints.
+#[derive(Serialize)]
+struct Built {
+    name: String,
+    tags: Vec<String>,
+    #[serde(rename = "buildID")]
+    build: String,
 }
 
 impl Build {
-    fn recipe(&self, cache: &Cache) -> Result<Recipe, Failure> {
-        let (origin, steps) = match &self.image {
-            Some(image) => (Origin::Image(image.clone()), Vec::new()),
-            None => {
-                let path = self.file.clone().unwrap_or_else(|| self.folder.join("Dockerfile"));
-                let text = egressd::flags::read_text(&path)?;
-                let (from, steps) =
-                    dockerfile::parse(&text, &self.folder, &self.arguments()).map_err(|error| {
-                        format!("{}: {}", path.display(), text::last_lines(&error.to_string(), 5))
-                    })?;
-                (origin(cache, from, &path)?, steps)
-            }
-        };
-        let in_shell = |script: &Option<String>| {
-            script.iter().flat_map(|it| ["/bin/sh", "-c", it].map(String::from)).collect()
-        };
-        Ok(Recipe {
-            pull: self.pull && !crate::is_emulated(),
-            fresh_from: self.no_cache.then_some(0),
-            start: in_shell(&self.start),
-            ready: in_shell(&self.ready),
-            cpus: self.sizes.cpus,
-            memory_mib: self.sizes.memory,
-            with_snapshot: self.start.is_some() || self.ready.is_some() || !steps.is_empty(),
-            ..Recipe::new(origin, steps)
-        })
-    }
-
-    fn arguments(&self) -> BTreeMap<String, String> {
-        let pairs = self.build_arg.iter().filter_map(|pair| match pair.split_once('=') {
-            Some((name, value)) => Some((name.trim().into(), value.into())),
-            None => Some((pair.trim().into(), std::env::var(pair.trim()).ok()?)),
-        });
-        pairs.collect()
-    }
-
     fn perform(&self, out: &Printer) -> Result<u8, Failure> {
-        let (name, access, progress) =
-            (Name::with_tags(&self.name, &[])?, self.access.access()?, Progress::new());
+        let (name, tags) = Name::with_tags(&self.name, &[])?;
+        let access = self.access.access()?;
+
+        let progress = Progress::new();
         let mut recipe = self.recipe(&progress.cache())?;
-        // Fetched out here, since the emulated host has no network.
+        // The origin is fetched before the emulated host starts, since that host has no network.
         let origin = progress.cache().origin(&recipe)?;
         drop(progress);
-        let options = self.sizes.of(origin.spec())?.disk_mib(BUILD_DISK_MIB);
+        let options = self.sizes.options(origin.spec())?.disk_mib(BUILD_DISK_MIB);
         recipe.origin = Origin::Template(origin);
-        if let Some(host) =
-            recipe.with_snapshot.then(|| accel::emulated_host(self.accel)).transpose()?.flatten()
+        // A build without a snapshot starts no VM, so it needs no KVM.
+        if recipe.with_snapshot
+            && let Some(host) = accel::emulated_host(self.accel)?
         {
             return accel::run_again(&accel::for_guest(host, &options));
         }
-        let (cache, id) = (Cache::default().on_progress(say), new_id());
+
+        let cache = Cache::default().on_progress(say);
         let gateway = cache.gateway(self.operator.settings(denial_reporter(), say)?)?;
-        let options =
-            options.isolation(Strength::fit_for(&access).isolation()?).access(access).gateway(gateway);
-        cache.build(&recipe, &options, &id, || cache.retag(&name.0, &name.1, Some(&id)))?;
-        out.either(
-            &json!({ "name": name.0, "tags": name.1, "buildID": id }),
-            self.name.trim().to_ascii_lowercase(),
-        )?;
+        let isolation = Strength::default_for(&access).isolation()?;
+        let options = options.isolation(isolation).access(access).gateway(gateway);
+        let id = new_id();
+        cache.build(&recipe, &options, &id, || cache.retag(&name, &tags, Some(&id)))?;
+        out.either(&Built { name, tags, build: id }, self.name.trim().to_ascii_lowercase())?;
         Ok(0)
+    }
+
+    fn recipe(&self, cache: &Cache) -> Result<Recipe, Failure> {
+        let mut recipe = match &self.image {
+            Some(image) => Recipe::new(Origin::Image(image.clone()), Vec::new()),
+            None => self.read_dockerfile(cache)?,
+        };
+        recipe.pull = self.pull && !crate::is_emulated();
+        recipe.fresh_from = self.no_cache.then_some(0);
+        recipe.start = shell_argv(self.start.as_deref());
+        recipe.ready = shell_argv(self.ready.as_deref());
+        recipe.cpus = self.sizes.cpus;
+        recipe.memory_mib = self.sizes.memory;
+        recipe.with_snapshot = self.start.is_some() || self.ready.is_some() || !recipe.steps.is_empty();
+        Ok(recipe)
+    }
+
+    fn read_dockerfile(&self, cache: &Cache) -> Result<Recipe, Failure> {
+        let path = self.file.clone().unwrap_or_else(|| self.context.join("Dockerfile"));
+        let text = egressd::flags::read_text(&path)?;
+        let (from, steps) = dockerfile::parse(&text, &self.context, &self.build_arguments())
+            .map_err(|error| format!("{}: {}", path.display(), text::last_lines(&error.to_string(), 5)))?;
+        Ok(Recipe::new(origin(cache, from, &path)?, steps))
+    }
+
+    fn build_arguments(&self) -> BTreeMap<String, String> {
+        let mut arguments = BTreeMap::new();
+        for typed in &self.build_arg {
+            if let Some((name, value)) = typed.split_once('=') {
+                arguments.insert(name.trim().to_owned(), value.to_owned());
+            } else if let Ok(value) = std::env::var(typed.trim()) {
+                arguments.insert(typed.trim().to_owned(), value);
+            }
+        }
+        arguments
     }
 }
 
-/// A template of that name comes before an image, as a local image does for Docker.
+/// The arguments that run `script` in a shell; empty if there is no script.
+fn shell_argv(script: Option<&str>) -> Vec<String> {
+    match script {
+        Some(script) => vec!["/bin/sh".into(), "-c".into(), script.into()],
+        None => Vec::new(),
+    }
+}
+
+/// What FROM names. A template wins over a registry's image of the same name, as a local image does in Docker.
 fn origin(cache: &Cache, from: String, dockerfile: &Path) -> Result<Origin, Failure> {
     if from == "scratch" {
-        return Err(format!(
-            "{}: FROM scratch is not supported; give a built image to --image",
-            dockerfile.display()
-        )
-        .into());
+        let path = dockerfile.display();
+        return Err(format!("{path}: FROM scratch is not supported; give a built image to --image").into());
     }
     let is_template =
         !from.contains('/') && (Builtin::called(&from).is_some() || cache.build_called(&from).is_some());
-    Ok(if is_template { Origin::Template(cache.template(&from)?) } else { Origin::Image(from) })
+    if is_template {
+        return Ok(Origin::Template(cache.template(&from)?));
+    }
+    Ok(Origin::Image(from))
 }

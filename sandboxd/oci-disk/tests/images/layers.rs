@@ -103,7 +103,9 @@ fn a_hostile_layer_is_refused_with_its_cause() {
         let error = Made::plain(&[tar(entries)]).disk().unwrap_err();
         assert!(error.contains(cause) && error.contains("layer 1 of 1"), "{cause}: {error}");
     }
-    assert!(Made::from_layers(vec![zeros(2 << 30, false)]).disk().unwrap_err().contains("decompression bomb"));
+    assert!(
+        Made::from_layers(vec![zeros(2 << 30, false)]).disk().unwrap_err().contains("decompression bomb")
+    );
 }
 
 #[test]

@@ -1,150 +1,138 @@
-//! `create`, `exec`, `fork` and `rm`.
+//! The commands that list, describe, change and remove sandboxes and snapshots.
 
-use std::collections::BTreeMap;
-use std::ffi::OsString;
-use std::os::unix::net::UnixStream;
-use std::sync::Arc;
-
-use egressd::flags::AccessFlags;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::FOREVER;
-use super::client::{Client, escape};
-use crate::cli::flags::CommandFlags;
-use crate::cli::output::{Printer, line};
-use crate::cli::session::{self, Guest};
-use crate::cli::{Failure, OWN_FAILURE, say};
-use crate::{Command, Error, text};
+use super::client::{Client, NoFields, WithJson, escape, sandbox_path};
+use crate::cli::output::{self, Printer, printable};
+use crate::cli::{Failure, OWN_FAILURE, Progress, say};
+use crate::schema::lifecycle::{Connect, Fork, Forked, Pause, Rollback};
+use crate::schema::sandboxes::Sandbox;
+use crate::schema::snapshots::{NewSnapshot, Snapshot};
+use crate::text;
 
-#[derive(clap::Args)]
-pub(in crate::cli) struct Create {
-    /// A template's name, or a snapshot's id or name
-    #[arg(long, default_value = "base", value_name = "T")]
-    template: String,
-    /// Virtual CPUs [default: the template's, or the daemon's]
-    #[arg(long, value_name = "N")]
-    cpus: Option<u32>,
-    /// Memory [default: the template's, or the daemon's]
-    #[arg(long, value_name = "MIB")]
-    memory: Option<u32>,
-    /// How much it may add to the template's disk [default: the daemon's]
-    #[arg(long, value_name = "MIB")]
-    disk: Option<u32>,
-    /// Boot the kernel, in place of restoring the template's snapshot
-    #[arg(long)]
-    cold: bool,
-    /// Take a checkpoint this often, to come back to after a crash
-    #[arg(long, value_name = "S")]
-    checkpoint: Option<u32>,
-    /// Suspend it at its time-out, and resume it on traffic
-    #[arg(long)]
-    auto_pause: bool,
-    #[command(flatten)]
-    defaults: CommandFlags,
-    #[command(flatten)]
-    access: AccessFlags,
+pub(super) fn list(client: &Client, out: &Printer) -> Result<(), Failure> {
+    let sandboxes = client.list::<Sandbox>("/v2/sandboxes?state=running,paused,lost")?;
+    out.table(&sandboxes, ["ID", "STATE", "TEMPLATE", "CPUS", "MIB", "STARTED"], |sandbox| {
+        [
+            sandbox.connection.id.clone(),
+            sandbox.status.to_string(),
+            sandbox.connection.template.clone(),
+            sandbox.connection.cpu_count.to_string(),
+            sandbox.connection.memory_mib.to_string(),
+            sandbox.started_at.clone(),
+        ]
+    })?;
+    Ok(())
 }
 
-impl Create {
-    pub(super) fn body(&self) -> Result<Value, Failure> {
-        let unicode = |text: OsString| text.into_string().map_err(|text| format!("{text:?} is not UTF-8"));
-        let secrets = self.access.secrets()?;
-        let variables =
-            self.defaults.variables(&secrets.iter().map(|(name, _)| *name).collect::<Vec<_>>())?.into_iter();
-        let variables = variables.map(|(name, value)| Ok((unicode(name)?, unicode(value)?)));
-        // A secret that we do not have is one that the daemon keeps.
-        let secrets = secrets
-            .iter()
-            .map(|(name, hosts)| json!({ "name": name, "hosts": hosts, "value": std::env::var(name).ok() }));
-        let seconds =
-            self.defaults.timeout().and_then(|limit| limit.as_millis().div_ceil(1000).try_into().ok());
-        Ok(json!({
-            "templateID": self.template,
-            "cpuCount": self.cpus,
-            "memoryMB": self.memory,
-            "diskSizeMB": self.disk,
-            "cold": self.cold,
-            "checkpointSeconds": self.checkpoint,
-            "autoPause": self.auto_pause,
-            "autoResume": { "enabled": self.auto_pause },
-            "timeout": seconds.unwrap_or(FOREVER),
-            "envVars": variables.collect::<Result<BTreeMap<_, _>, String>>()?,
-            "user": self.defaults.user,
-            "workdir": self.defaults.workdir.clone().map(unicode).transpose()?,
-            "network": { "policy": self.access.policy()?, "secrets": secrets.collect::<Vec<_>>() },
-        }))
+pub(super) fn list_snapshots(client: &Client, out: &Printer) -> Result<(), Failure> {
+    let snapshots = client.list::<Snapshot>("/snapshots")?;
+    out.table(&snapshots, ["ID", "SANDBOX", "CREATED", "NAME"], |snapshot| {
+        [snapshot.id.clone(), snapshot.sandbox.clone(), snapshot.created_at.clone(), snapshot.names.join(",")]
+    })?;
+    Ok(())
+}
+
+/// Prints whatever the daemon answers, so no type is needed.
+pub(super) fn inspect(client: &Client, id: &str) -> Result<(), Failure> {
+    let sandbox: Value = client.get(&sandbox_path(id))?;
+    Ok(output::line(format!("{sandbox:#}"))?)
+}
+
+/// Prints each entry as the daemon sends it.
+pub(super) fn audit(client: &Client, id: &str) -> Result<(), Failure> {
+    let entries: Vec<Value> = client.get(&format!("{}/audit", sandbox_path(id)))?;
+    for entry in entries {
+        output::line(entry)?;
     }
+    Ok(())
 }
 
-struct Remote {
-    client: Client,
-    id: String,
+pub(super) fn pause(client: &Client, id: &str) -> Result<(), Failure> {
+    let _progress = Progress::spinning("pausing");
+    client.act(&format!("{}/pause-in-memory", sandbox_path(id)), &NoFields {})
 }
 
-impl Guest for Remote {
-    fn agent(&self) -> Result<UnixStream, Error> {
-        self.client.agent(&self.id).map_err(|error| Error::Vm(text::explain(&*error)))
+/// Warns if the daemon has an object store that does not hold the sandbox yet.
+pub(super) fn suspend(client: &Client, id: &str) -> Result<(), Failure> {
+    let progress = Progress::spinning("suspending");
+    // E2B's API calls a suspend a pause.
+    client.act(&format!("{}/pause", sandbox_path(id)), &Pause::default())?;
+    drop(progress);
+    if let Ok(sandbox) = client.get::<Sandbox>(&sandbox_path(id))
+        && sandbox.stored == Some(false)
+    {
+        let why = printable(sandbox.store_error.as_deref().unwrap_or("it is still being sent"));
+        say(&format!("it is suspended on its host, but not yet stored: {why}"));
     }
+    Ok(())
+}
 
-    fn explain(&self, error: Error) -> Error {
-        match error {
-            Error::Agent(guest_kernel::Error::Disconnected) => {
-                Error::Vm("the sandbox was suspended, or has ended".into())
-            }
-            other => other,
+pub(super) fn resume(client: &Client, id: &str) -> Result<(), Failure> {
+    let _progress = Progress::spinning("resuming");
+    client.act(&format!("{}/connect", sandbox_path(id)), &Connect::default())
+}
+
+pub(super) fn snapshot(
+    client: &Client,
+    out: &Printer,
+    id: &str,
+    name: Option<String>,
+) -> Result<(), Failure> {
+    let request = NewSnapshot { name, ..NewSnapshot::default() };
+    let progress = Progress::spinning("storing");
+    let snapshot: WithJson<Snapshot> = client.post(&format!("{}/snapshots", sandbox_path(id)), &request)?;
+    drop(progress);
+    Ok(out.either(&snapshot, printable(&snapshot.id))?)
+}
+
+pub(super) fn roll_back(client: &Client, id: &str, snapshot: String) -> Result<(), Failure> {
+    let _progress = Progress::spinning("rolling back");
+    client.act(&format!("{}/rollback", sandbox_path(id)), &Rollback { snapshot })
+}
+
+/// Prints the copies that were made, and then fails if any copy failed.
+pub(super) fn fork(
+    client: &Client,
+    out: &Printer,
+    id: &str,
+    count: u32,
+    timeout: Option<u32>,
+) -> Result<(), Failure> {
+    let timeout = timeout.filter(|&seconds| seconds > 0).unwrap_or(FOREVER);
+    let request = Fork { count: Some(count), timeout: Some(timeout), ..Fork::default() };
+    let progress = Progress::spinning("forking");
+    let copies: WithJson<Vec<Forked>> = client.post(&format!("{}/fork", sandbox_path(id)), &request)?;
+    drop(progress);
+
+    if out.json {
+        output::json_line(&copies)?;
+    }
+    let mut problems = Vec::new();
+    for copy in copies.iter() {
+        match copy {
+            Forked::Sandbox(sandbox) if !out.json => output::line(&sandbox.id)?,
+            Forked::Sandbox(_) => {}
+            Forked::Error(problem) => problems.push(problem),
         }
     }
-
-    fn abandon(&self, pid: u32) {
-        let _ = session::signal(self, pid, signal_hook::consts::SIGKILL);
+    if let Some(problem) = problems.first() {
+        return Err(problem.message.as_str().into());
     }
+    Ok(())
 }
 
-pub(super) fn exec(
-    client: Client,
-    id: String,
-    flags: &CommandFlags,
-    tty: bool,
-    argv: &[OsString],
-) -> Result<u8, Failure> {
-    let info = client.call(&format!("GET /sandboxes/{}", escape(&id)), None)?;
-    if info["state"] != "running" && info["lifecycle"]["autoResume"] != true {
-        return Err(format!(
-            "the sandbox is {}; `sandboxd resume` lets it go on",
-            info["status"].as_str().unwrap_or_default()
-        )
-        .into());
-    }
-    let mut defaults = info["user"].as_str().into_iter().fold(Command::default(), Command::user);
-    defaults = info["workdir"].as_str().into_iter().fold(defaults, Command::current_dir);
-    let secrets = info["network"]["secrets"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .filter_map(|secret| secret["name"].as_str());
-    let command = flags.apply(defaults.args(argv), tty, &secrets.collect::<Vec<_>>())?;
-    session::attend(Arc::new(Remote { client, id }), command, tty, flags.timeout())
-}
-
-/// Those that were made are printed even if others failed.
-pub(super) fn print_forks(out: &Printer, answer: &Value) -> Result<(), Failure> {
-    let children = || answer.as_array().into_iter().flatten();
-    if out.json {
-        line(answer)?;
-    } else {
-        children().filter_map(|child| child["sandbox"]["sandboxID"].as_str()).try_for_each(line)?;
-    }
-    children().find_map(|child| child["error"]["message"].as_str()).map_or(Ok(()), |why| Err(why.into()))
-}
-
-/// Goes on past a failure.
+/// Tries every id, even after a failure. Returns the exit code.
 pub(super) fn remove(client: &Client, ids: &[String]) -> u8 {
-    let delete = |kind, id| client.call(&format!("DELETE /{kind}/{}", escape(id)), None);
-    let failures = ids.iter().filter_map(|id| {
-        delete("sandboxes", id).or_else(|error| delete("templates", id).or(Err(error))).err()
-    });
-    failures.fold(0, |_, error| {
-        say(&text::explain(&*error));
-        OWN_FAILURE
-    })
+    let mut code = 0;
+    for id in ids {
+        let Err(error) = client.delete(&sandbox_path(id)) else { continue };
+        // The API removes a snapshot as it does a template.
+        if client.delete(&format!("/templates/{}", escape(id))).is_err() {
+            say(&text::explain(&*error));
+            code = OWN_FAILURE;
+        }
+    }
+    code
 }

@@ -3,6 +3,7 @@
 mod own_daemon;
 mod results;
 mod session;
+mod tools;
 
 use std::sync::Arc;
 
@@ -14,7 +15,7 @@ use serde::Deserialize;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::session::Session;
-use super::sandboxes::Create;
+use super::create;
 use crate::cli::Failure;
 use crate::text;
 
@@ -22,16 +23,16 @@ use crate::text;
 #[command(mut_arg("template", |template| template.default_value("code-interpreter-v1")))]
 pub(in crate::cli) struct Arguments {
     #[command(flatten)]
-    sandboxes: Create,
+    main_sandbox: create::Arguments,
 }
 
 /// A tool's arguments, and the sandbox that it acts on.
 #[derive(Deserialize, JsonSchema)]
 struct On<T> {
-    /// A sandbox's id, as from fork. Without it, the main sandbox, which starts when first needed.
+    /// A sandbox's id, as fork returns it. The default is the main sandbox, which starts when first needed.
     sandbox: Option<String>,
     #[serde(flatten)]
-    asked: T,
+    arguments: T,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -39,11 +40,11 @@ struct Nothing {}
 
 #[derive(Deserialize, JsonSchema)]
 struct RunCommand {
-    /// Read by bash, in a new shell each time.
+    /// The command for bash to run, in a new shell each time.
     command: String,
-    /// The folder to run in.
+    /// The directory to run in.
     cwd: Option<String>,
-    /// It is killed after this long: 300 by default.
+    /// The command is killed after this many seconds: 300 by default.
     timeout_seconds: Option<u32>,
 }
 
@@ -52,7 +53,7 @@ struct RunCode {
     code: String,
     /// python (the default), javascript or bash.
     language: Option<String>,
-    /// It is interrupted after this long: 300 by default.
+    /// The code is interrupted after this many seconds: 300 by default.
     timeout_seconds: Option<u32>,
 }
 
@@ -66,7 +67,7 @@ struct ReadFile {
 
 #[derive(Deserialize, JsonSchema)]
 struct WriteFile {
-    /// A relative path starts from the user's home. Missing folders are made.
+    /// A relative path starts from the user's home. Missing directories are made.
     path: String,
     content: String,
     /// Whether the content is base64, for a file that is not text.
@@ -75,7 +76,7 @@ struct WriteFile {
 
 #[derive(Deserialize, JsonSchema)]
 struct Fork {
-    /// From 1, the default, to 100.
+    /// How many copies to make, from 1 to 100: 1 by default.
     count: Option<u32>,
 }
 
@@ -89,23 +90,28 @@ struct Tools(Arc<Session>);
 
 #[tool_router]
 impl Tools {
-    /// A failure is the tool's result, so that the model can read it.
-    async fn act<T: Send + 'static>(
+    /// Runs `tool` on a thread that may block. A failure becomes the tool's result, so that the model can read it.
+    async fn call<T: Send + 'static>(
         &self,
-        Parameters(On { sandbox, asked }): Parameters<On<T>>,
-        action: fn(&Session, &str, T) -> Result<CallToolResult, Failure>,
+        Parameters(On { sandbox, arguments }): Parameters<On<T>>,
+        tool: fn(&Session, &str, T) -> tools::Outcome,
     ) -> CallToolResult {
         let session = Arc::clone(&self.0);
-        let outcome =
-            tokio::task::spawn_blocking(move || action(&session, &session.sandbox(sandbox)?, asked)).await;
-        let outcome = outcome.unwrap_or_else(|error| Err(error.into()));
-        outcome
-            .unwrap_or_else(|error| CallToolResult::error(vec![ContentBlock::text(text::explain(&*error))]))
+        let task = tokio::task::spawn_blocking(move || {
+            let id = session.running_sandbox(sandbox.as_deref())?;
+            tool(&session, &id, arguments)
+        });
+        let error: Failure = match task.await {
+            Ok(Ok(result)) => return result,
+            Ok(Err(error)) => error,
+            Err(panic) => panic.into(),
+        };
+        CallToolResult::error(vec![ContentBlock::text(text::explain(&*error))])
     }
 
     #[tool(description = "Run a shell command in a Linux sandbox, and return its exit code and output")]
     async fn run_command(&self, on: Parameters<On<RunCommand>>) -> CallToolResult {
-        self.act(on, Session::run_command).await
+        self.call(on, tools::run_command).await
     }
 
     #[tool(
@@ -113,7 +119,7 @@ impl Tools {
                           charts come back as images. Python has numpy, pandas and matplotlib"
     )]
     async fn run_code(&self, on: Parameters<On<RunCode>>) -> CallToolResult {
-        self.act(on, Session::run_code).await
+        self.call(on, tools::run_code).await
     }
 
     #[tool(
@@ -121,32 +127,34 @@ impl Tools {
         annotations(read_only_hint = true)
     )]
     async fn read_file(&self, on: Parameters<On<ReadFile>>) -> CallToolResult {
-        self.act(on, Session::read_file).await
+        self.call(on, tools::read_file).await
     }
 
     #[tool(description = "Create or replace a file")]
     async fn write_file(&self, on: Parameters<On<WriteFile>>) -> CallToolResult {
-        self.act(on, Session::write_file).await
+        self.call(on, tools::write_file).await
     }
 
     #[tool(description = "Save a sandbox's files, processes and variables, and return an id for rollback")]
     async fn snapshot(&self, on: Parameters<On<Nothing>>) -> CallToolResult {
-        self.act(on, Session::snapshot).await
+        self.call(on, tools::snapshot).await
     }
 
     #[tool(description = "Make running copies of a sandbox to try things in, and return their ids")]
     async fn fork(&self, on: Parameters<On<Fork>>) -> CallToolResult {
-        self.act(on, Session::fork).await
+        self.call(on, tools::fork).await
     }
 
     #[tool(description = "Put a sandbox back to a snapshot. All that happened since is lost")]
     async fn rollback(&self, on: Parameters<On<Rollback>>) -> CallToolResult {
-        self.act(on, Session::roll_back).await
+        self.call(on, tools::roll_back).await
     }
 
-    #[tool(description = "End a sandbox. After the main one, the next call starts a fresh one")]
+    #[tool(
+        description = "End a sandbox. If it is the main sandbox, the next call starts a fresh main sandbox"
+    )]
     async fn kill(&self, on: Parameters<On<Nothing>>) -> CallToolResult {
-        self.act(on, Session::kill).await
+        self.call(on, tools::kill).await
     }
 }
 
@@ -158,21 +166,29 @@ impl Tools {
 impl ServerHandler for Tools {}
 
 pub(in crate::cli) fn serve(arguments: &Arguments) -> Result<u8, Failure> {
-    let session = Arc::new(Session::new(arguments.sandboxes.body()?)?);
+    let session = Arc::new(Session::new(arguments.main_sandbox.request()?)?);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let served = runtime.block_on(async {
-        let (mut terminate, mut interrupt) =
-            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let serving =
-            async { Ok(Tools(Arc::clone(&session)).serve(rmcp::transport::stdio()).await?.waiting().await?) };
-        tokio::select! {
-            ended = serving => ended.map(|_| 0),
-            _ = terminate.recv() => Ok(0),
-            _ = interrupt.recv() => Ok(0),
-        }
-    });
-    // It would wait for stdin.
+    let outcome = runtime.block_on(serve_until_signal(Tools(Arc::clone(&session))));
+    // Dropping the runtime would wait for the thread that reads stdin.
     runtime.shutdown_background();
     session.close();
-    served
+    outcome?;
+    Ok(0)
+}
+
+async fn serve_until_signal(tools: Tools) -> Result<(), Failure> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    tokio::select! {
+        outcome = serve_stdio(tools) => outcome,
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    }
+}
+
+/// Serves until the client closes stdin.
+async fn serve_stdio(tools: Tools) -> Result<(), Failure> {
+    let service = tools.serve(rmcp::transport::stdio()).await?;
+    service.waiting().await?;
+    Ok(())
 }

@@ -1,0 +1,229 @@
+//! A blocking client of the daemon's HTTP API.
+
+mod discovery;
+#[cfg(test)]
+mod tests;
+mod transport;
+
+use std::ops::Deref;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use hyper::Uri;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::header::{CONNECTION, UPGRADE};
+use reqwest::{Method, RequestBuilder, Response, StatusCode};
+use serde::de::{DeserializeOwned, Error as _};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::Value;
+use tokio::runtime::{Builder, Runtime};
+
+use crate::cli::Failure;
+use crate::schema::{NEXT_TOKEN, Problem};
+use crate::text;
+
+const MAX_LINE: usize = 32 << 20;
+
+/// Keeps what a user typed within one part of a URL.
+pub(super) fn escape(text: &str) -> String {
+    utf8_percent_encode(text.trim(), NON_ALPHANUMERIC).to_string()
+}
+
+pub(super) fn sandbox_path(id: &str) -> String {
+    format!("/sandboxes/{}", escape(id))
+}
+
+/// The body of a request that takes no arguments.
+#[derive(Serialize)]
+pub(super) struct NoFields {}
+
+/// A parsed answer that serializes as the daemon sent it, so `--json` also prints a newer daemon's fields.
+pub(super) struct WithJson<T> {
+    parsed: T,
+    json: Value,
+}
+
+impl<T> Deref for WithJson<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.parsed
+    }
+}
+
+impl<'de, T: DeserializeOwned> Deserialize<'de> for WithJson<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let json = Value::deserialize(deserializer)?;
+        let parsed = T::deserialize(&json).map_err(D::Error::custom)?;
+        Ok(Self { parsed, json })
+    }
+}
+
+impl<T> Serialize for WithJson<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.json.serialize(serializer)
+    }
+}
+
+/// How a streamed answer ended.
+#[derive(Debug, PartialEq)]
+pub(super) enum StreamEnd {
+    Complete,
+    TimedOut,
+}
+
+pub(super) struct Client {
+    pub url: Uri,
+    pub key: String,
+    http: reqwest::Client,
+    /// Its one thread carries agent connections while the caller blocks on them. reqwest's blocking client
+    /// cannot upgrade a connection.
+    runtime: Runtime,
+}
+
+impl Client {
+    /// A client of the daemon that the environment names, or else of this machine's daemon.
+    pub(super) fn new() -> Result<Self, Failure> {
+        let url = discovery::url()?;
+        let key = discovery::key(&url)?;
+        Self::at(url, key)
+    }
+
+    pub(super) fn at(url: Uri, key: String) -> Result<Self, Failure> {
+        let http = transport::http_client(&url)?;
+        let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+        Ok(Self { url, key, http, runtime })
+    }
+
+    pub(super) fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
+        let response = self.send(self.request(Method::GET, path)?)?;
+        self.parse(response)
+    }
+
+    pub(super) fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T, Failure> {
+        let response = self.send(self.request(Method::POST, path)?.json(body))?;
+        self.parse(response)
+    }
+
+    /// A POST of which only success or failure matters.
+    pub(super) fn act(&self, path: &str, body: &impl Serialize) -> Result<(), Failure> {
+        self.send(self.request(Method::POST, path)?.json(body))?;
+        Ok(())
+    }
+
+    pub(super) fn delete(&self, path: &str) -> Result<(), Failure> {
+        self.send(self.request(Method::DELETE, path)?)?;
+        Ok(())
+    }
+
+    /// Fetches every page of a list, oldest item first. `path` may have a query.
+    pub(super) fn list<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<WithJson<T>>, Failure> {
+        let separator = if path.contains('?') { '&' } else { '?' };
+        let mut items = Vec::new();
+        let mut next_token = Some(String::new());
+        while let Some(token) = next_token {
+            let page_path = format!("{path}{separator}order=asc&limit=1000&nextToken={}", escape(&token));
+            let response = self.send(self.request(Method::GET, &page_path)?)?;
+            let header = response.headers().get(NEXT_TOKEN);
+            next_token = header.and_then(|value| value.to_str().ok()).map(String::from);
+            let page: Vec<WithJson<T>> = self.parse(response)?;
+            items.extend(page);
+        }
+        Ok(items)
+    }
+
+    /// Sends `request`, and calls `each` with every line of JSON in the answer as the line arrives.
+    pub(super) fn stream<T: DeserializeOwned>(
+        &self,
+        request: RequestBuilder,
+        timeout: Duration,
+        each: impl FnMut(T),
+    ) -> Result<StreamEnd, Failure> {
+        let exchange = async {
+            let response = self.exchange(request).await?;
+            read_lines(response, each).await
+        };
+        // The timer has to be made inside the runtime.
+        match self.runtime.block_on(async { tokio::time::timeout(timeout, exchange).await }) {
+            Ok(Ok(())) => Ok(StreamEnd::Complete),
+            Ok(Err(error)) => Err(error),
+            Err(_elapsed) => Ok(StreamEnd::TimedOut),
+        }
+    }
+
+    /// Opens a connection to a sandbox's agent.
+    ///
+    /// The agent's protocol works on a Unix socket, so a task copies between a socket pair and the daemon.
+    pub(super) fn agent(&self, id: &str) -> Result<UnixStream, Failure> {
+        let request = self.request(Method::GET, &format!("{}/agent", sandbox_path(id)))?;
+        let response = self.send(request.header(CONNECTION, "upgrade").header(UPGRADE, "sandboxd-agent"))?;
+        if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+            return Err("the daemon did not upgrade the connection".into());
+        }
+        let daemon = self.runtime.block_on(response.upgrade()).map_err(transport::broken)?;
+        let (callers_end, tasks_end) = UnixStream::pair()?;
+        tasks_end.set_nonblocking(true)?;
+        let _context = self.runtime.enter();
+        tokio::spawn(cluster::splice(daemon, tokio::net::UnixStream::from_std(tasks_end)?));
+        Ok(callers_end)
+    }
+
+    /// A request with the API key. `path` goes after any path that the daemon's URL has.
+    pub(super) fn request(&self, method: Method, path: &str) -> Result<RequestBuilder, Failure> {
+        // reqwest resolves these segments even when they are escaped, which would lead to another route.
+        if path.split('/').any(|segment| segment == "%2E" || segment == "%2E%2E") {
+            return Err(r#"an id or a name cannot be "." or "..""#.into());
+        }
+        let scheme = if transport::uses_tls(&self.url) { "https" } else { "http" };
+        let authority = self.url.authority().map_or("", |authority| authority.as_str());
+        let prefix = self.url.path().trim_end_matches('/');
+        let url = format!("{scheme}://{authority}{prefix}{path}");
+        Ok(self.http.request(method, url).header("x-api-key", &self.key))
+    }
+
+    fn send(&self, request: RequestBuilder) -> Result<Response, Failure> {
+        self.runtime.block_on(self.exchange(request))
+    }
+
+    /// An answer that is neither a success nor an upgrade becomes an error with the daemon's message.
+    async fn exchange(&self, request: RequestBuilder) -> Result<Response, Failure> {
+        let response = request.send().await.map_err(|error| transport::unsent(&self.url, error))?;
+        let status = response.status();
+        if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
+            return Ok(response);
+        }
+        let body = response.bytes().await.map_err(transport::broken)?;
+        match serde_json::from_slice::<Problem>(&body) {
+            Ok(problem) => Err(text::last_lines(&problem.message, 40).into()),
+            Err(_) => Err(format!("the daemon answered {status}").into()),
+        }
+    }
+
+    fn parse<T: DeserializeOwned>(&self, response: Response) -> Result<T, Failure> {
+        let body = self.runtime.block_on(response.bytes()).map_err(transport::broken)?;
+        serde_json::from_slice(&body).map_err(|error| {
+            let why = text::last_lines(&error.to_string(), 1);
+            format!("cannot understand the answer from {}: {why}", self.url).into()
+        })
+    }
+}
+
+async fn read_lines<T: DeserializeOwned>(
+    mut response: Response,
+    mut each: impl FnMut(T),
+) -> Result<(), Failure> {
+    let mut line = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(transport::broken)? {
+        for piece in chunk.split_inclusive(|&byte| byte == b'\n') {
+            line.extend_from_slice(piece);
+            if line.len() > MAX_LINE {
+                return Err("a result is over the limit of 32 MiB".into());
+            }
+            if line.ends_with(b"\n") {
+                each(serde_json::from_slice(&line)?);
+                line.clear();
+            }
+        }
+    }
+    Ok(())
+}
