@@ -1,282 +1,175 @@
-//! The routes of E2B's template builds.
+//! The routes of template builds. A client requests a build, uploads its files, starts it, and polls its status.
 
 use std::io::Write;
 
 use axum::body::Body;
-use axum::extract::{Path, State as App};
+use axum::extract::{Path, State};
 use axum::http::{HeaderMap, StatusCode};
+use bytes::Bytes;
 use http_body_util::BodyExt;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use tempfile::NamedTempFile;
 
-use super::exchange::{BODY_PATIENCE, Caller, Json, Query, Rest, header, timestamp};
+use super::errors::refuse_unknown;
+use super::extract::{BODY_TIMEOUT, Caller, Json, Query, header};
+use super::{ApiState, recipe};
 use crate::daemon::{BuildStatus, Daemon, Kind, Result, unsupported};
 use crate::error::Doing;
 use crate::lock;
-use crate::template::build::{Files, Origin, Recipe, Step};
+use crate::schema::builds::{
+    BuildFailure, BuildProgress, BuildRequest, BuildStart, BuildState, LogEntry, LogOffset, Login,
+    RequestedBuild, Upload,
+};
+use crate::schema::timestamp;
 use crate::template::shelf::Name;
 
-const MAX_UPLOAD: u64 = 16 << 30;
-const LOG_PAGE: usize = 1000;
-/// What E2B's SDKs start from when they are told nothing.
-const E2B_BASE_IMAGES: [&str; 2] = ["e2bdev/base", "e2bdev/base:latest"];
-const E2B_ACCOUNT: &str = include_str!("e2b-account.sh");
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-#[schemars(rename = "BuildRequest")]
-pub(super) struct Request {
-    /// `NAME` or `NAME:TAG`.
-    #[serde(alias = "alias")]
-    name: String,
-    tags: Option<Vec<String>>,
-    cpu_count: Option<u32>,
-    #[serde(rename = "memoryMB")]
-    memory_mib: Option<u32>,
-    #[serde(flatten)]
-    rest: Rest,
-}
+const MAX_UPLOAD_BYTES: u64 = 16 << 30;
+const LOG_LINES_PER_ANSWER: usize = 1000;
 
 pub(super) async fn request(
-    App(api): super::App,
+    State(api): ApiState,
     caller: Caller,
-    Json(asked): Json<Request>,
-) -> Result<(StatusCode, Json<Value>)> {
-    asked.rest.refuse()?;
-    let name = Name::with_tags(&asked.name, &asked.tags.unwrap_or_default())?;
-    let sizes = (asked.cpu_count, asked.memory_mib);
+    Json(request): Json<BuildRequest>,
+) -> Result<(StatusCode, Json<RequestedBuild>)> {
+    refuse_unknown(&request.unknown)?;
+    let name = Name::with_tags(&request.name, &request.tags.unwrap_or_default())?;
+    let sizes = (request.cpu_count, request.memory_mib);
     let build = api.daemon.blocking(move |daemon| daemon.request_build(&caller.tenant, name, sizes)).await?;
-    let (name, tags) = &build.name;
-    let answer = json!({
-        "templateID": name, "buildID": build.id, "public": false, "names": [name], "aliases": [name], "tags": tags,
-    });
+    let (template, tags) = &build.name;
+    let answer = RequestedBuild {
+        template: template.clone(),
+        build: build.id.clone(),
+        public: false,
+        names: vec![template.clone()],
+        aliases: vec![template.clone()],
+        tags: tags.clone(),
+    };
     Ok((StatusCode::ACCEPTED, Json(answer)))
 }
 
-#[derive(Serialize, JsonSchema)]
-pub(super) struct Upload {
-    present: bool,
-    /// Takes one PUT of a tar archive, with no key.
-    url: String,
-}
-
-pub(super) async fn expect_upload(
-    App(api): super::App,
+pub(super) async fn upload_url(
+    State(api): ApiState,
     caller: Caller,
     Path((template, hash)): Path<(String, String)>,
     headers: HeaderMap,
 ) -> Result<(StatusCode, Json<Upload>)> {
     let (present, token) = api.daemon.expect_upload(&caller.tenant, &template, &hash)?;
-    let scheme = header(&headers, "x-forwarded-proto").unwrap_or(if api.secure { "https" } else { "http" });
-    let url = format!("{scheme}://{}/uploads/{token}", header(&headers, "host").unwrap_or_default());
+    let own_scheme = if api.uses_tls { "https" } else { "http" };
+    let scheme = header(&headers, "x-forwarded-proto").unwrap_or(own_scheme);
+    let host = header(&headers, "host").unwrap_or_default();
+    let url = format!("{scheme}://{host}/uploads/{token}");
     Ok((StatusCode::CREATED, Json(Upload { present, url })))
 }
 
 pub(super) async fn upload(
-    App(api): super::App,
+    State(api): ApiState,
     Path(token): Path<String>,
     mut body: Body,
 ) -> Result<StatusCode> {
     let path = api.daemon.redeem_upload(&token)?;
-    let mut file =
-        tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path)).doing("store the upload")?;
-    let (late, mut size) = (|_| Kind::Invalid.because("the upload did not come in time"), 0);
-    while let Some(frame) = tokio::time::timeout(BODY_PATIENCE, body.frame()).await.map_err(late)? {
-        let frame = frame.map_err(|error| Kind::Invalid.because(format!("the upload broke off: {error}")))?;
-        let bytes = frame.into_data().unwrap_or_default();
-        size += bytes.len() as u64;
-        Kind::Invalid.unless(size <= MAX_UPLOAD, || "an upload may hold at most 16 GiB".into())?;
-        let write = move |daemon: &Daemon| {
-            daemon.check_disk().and(Ok(file.write_all(&bytes).doing("store the upload")?)).map(|()| file)
+    let dir = path.parent().unwrap_or(&path);
+    let mut file = NamedTempFile::new_in(dir).doing("store the upload")?;
+    let mut size = 0;
+    while let Some(chunk) = next_chunk(&mut body).await? {
+        size += chunk.len() as u64;
+        if size > MAX_UPLOAD_BYTES {
+            return Err(Kind::Invalid.because("an upload may hold at most 16 GiB"));
+        }
+        let append = move |daemon: &Daemon| {
+            file.write_all(&chunk).doing("store the upload")?;
+            daemon.check_disk()?;
+            Ok(file)
         };
-        file = api.daemon.blocking(write).await?;
+        file = api.daemon.blocking(append).await?;
     }
-    let keep = move || file.as_file().sync_all().and_then(|()| Ok(file.persist(path)?));
-    api.daemon.blocking(move |_| Ok(keep().doing("store the upload")?)).await.map(|_| StatusCode::OK)
+    api.daemon.blocking(move |_| Ok(persist(file, &path).doing("store the upload")?)).await?;
+    Ok(StatusCode::OK)
 }
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-#[schemars(rename = "BuildStart")]
-pub(super) struct Start {
-    /// A name in a registry.
-    from_image: Option<String>,
-    from_image_registry: Option<Login>,
-    from_template: Option<String>,
-    /// Take no step from the cache.
-    force: Option<bool>,
-    steps: Option<Vec<Instruction>>,
-    start_cmd: Option<String>,
-    ready_cmd: Option<String>,
-    #[serde(flatten)]
-    rest: Rest,
-}
-
-#[derive(Deserialize, JsonSchema)]
-struct Login {
-    /// Only `registry`.
-    r#type: String,
-    username: Option<String>,
-    password: Option<String>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-struct Instruction {
-    /// `RUN`, `COPY`, `ENV`, `WORKDIR` or `USER`.
-    r#type: String,
-    #[serde(default)]
-    args: Vec<String>,
-    files_hash: Option<String>,
-    /// Take neither this step nor a later one from the cache.
-    force: Option<bool>,
-}
-
-fn in_shell(script: &str) -> Vec<String> {
-    ["/bin/bash", "-l", "-c", script].map(String::from).into()
-}
-
-/// The SDKs wait for a port with `ss`, which few images have.
-fn without_ss(ready: &str) -> String {
-    let port =
-        ready.strip_prefix(r#"[ -n "$(ss -Htuln sport = :"#).and_then(|rest| rest.strip_suffix(r#")" ]"#));
-    match port.and_then(|port| port.parse::<u16>().ok()) {
-        Some(port) => format!("cd /proc/net && grep -qsE ':{port:04X} 0+:0000 0[A7]' tcp tcp6 udp udp6"),
-        None => ready.into(),
+async fn next_chunk(body: &mut Body) -> Result<Option<Bytes>> {
+    match tokio::time::timeout(BODY_TIMEOUT, body.frame()).await {
+        Ok(Some(Ok(frame))) => Ok(Some(frame.into_data().unwrap_or_default())),
+        Ok(Some(Err(error))) => Err(Kind::Invalid.because(format!("the upload broke off: {error}"))),
+        Ok(None) => Ok(None),
+        Err(_) => Err(Kind::Invalid.because("the upload did not come in time")),
     }
 }
 
-impl Instruction {
-    fn step(&self, daemon: &Daemon, tenant: &str) -> Result<Step> {
-        let optional = |index: usize| self.args.get(index).filter(|text| !text.is_empty()).cloned();
-        Ok(match (self.r#type.trim().to_ascii_uppercase().as_str(), &self.args[..], &self.files_hash) {
-            ("RUN", [script, ..], _) => Step::Run { argv: in_shell(script), user: optional(1) },
-            ("COPY", [source, destination, ..], Some(hash)) => {
-                let mode = optional(3).map(|mode| u32::from_str_radix(&mode, 8)).transpose();
-                Step::Copy {
-                    files: Files::Upload(daemon.upload_path(tenant, hash)?),
-                    source: source.replace('$', "\\$"),
-                    destination: destination.clone(),
-                    owner: optional(2),
-                    mode: mode.map_err(|_| Kind::Invalid.because("a COPY's mode must be octal"))?,
-                }
-            }
-            ("ENV", pairs, _) if pairs.len().is_multiple_of(2) => Step::Env(
-                pairs.as_chunks().0.iter().map(|[name, value]| (name.clone(), value.clone())).collect(),
-            ),
-            ("WORKDIR", [dir], _) => Step::Workdir(dir.clone()),
-            ("USER", [user, ..], _) => Step::User(user.clone()),
-            (kind @ ("RUN" | "COPY" | "ENV" | "WORKDIR" | "USER"), ..) => {
-                return Err(Kind::Invalid.because(format!("a {kind} step lacks an argument")));
-            }
-            (kind, ..) => return Err(unsupported(&format!("the step {kind:.40}"))),
-        })
-    }
-}
-
-impl Start {
-    fn recipe(&self, daemon: &Daemon, tenant: &str) -> Result<Recipe> {
-        let origin = match (self.from_template.as_deref(), self.from_image.as_deref().map(str::trim)) {
-            (Some(name), None) => Origin::Template(daemon.origin_template(tenant, name)?),
-            (None, Some(image)) if !E2B_BASE_IMAGES.contains(&image) => {
-                // The daemon's own files are not a tenant's to read.
-                let is_remote =
-                    image.parse::<oci_disk::Source>().is_ok_and(|source| source.remote_name().is_some());
-                Kind::Invalid
-                    .unless(is_remote, || format!("{image:?} is not the name of an image in a registry"))?;
-                Origin::Image(image.into())
-            }
-            (None, _) => Origin::Template(daemon.origin_template(tenant, "base")?),
-            (Some(_), Some(_)) => {
-                return Err(Kind::Invalid.because("give fromImage or fromTemplate, not both"));
-            }
-        };
-        let mut steps = vec![Step::Run {
-            argv: ["/bin/sh", "-ec", E2B_ACCOUNT].map(String::from).into(),
-            user: Some("0".into()),
-        }];
-        steps.extend(matches!(origin, Origin::Image(_)).then_some(Step::AsUserAtHome));
-        let theirs = || self.steps.iter().flatten();
-        let forced = theirs().position(|step| step.force == Some(true)).map(|index| index + steps.len());
-        steps.extend(theirs().map(|step| step.step(daemon, tenant)).collect::<Result<Vec<_>>>()?);
-        let command = |script: &Option<String>| script.as_deref().map(in_shell).unwrap_or_default();
-        Ok(Recipe {
-            pull: true,
-            fresh_from: if self.force == Some(true) { Some(0) } else { forced },
-            start: command(&self.start_cmd),
-            ready: command(&self.ready_cmd.as_deref().map(without_ss)),
-            ..Recipe::new(origin, steps)
-        })
-    }
+fn persist(file: NamedTempFile, path: &std::path::Path) -> std::io::Result<()> {
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    Ok(())
 }
 
 pub(super) async fn start(
-    App(api): super::App,
+    State(api): ApiState,
     caller: Caller,
     Path((template, id)): Path<(String, String)>,
-    Json(mut asked): Json<Start>,
+    Json(mut request): Json<BuildStart>,
 ) -> Result<StatusCode> {
     let build = api.daemon.build(&caller.tenant, &template, Some(&id))?;
-    asked.rest.refuse()?;
-    let credentials = match asked.from_image_registry.take() {
-        None => None,
-        Some(Login { r#type, username: Some(username), password: Some(password) })
-            if r#type == "registry" =>
-        {
-            Some(oci_disk::Credentials { username, password })
-        }
-        Some(login) => {
-            return Err(unsupported(&format!(
-                "{:.40} registry logins; give a user and a password",
-                login.r#type
-            )));
-        }
-    };
+    refuse_unknown(&request.unknown)?;
+    let credentials = request.from_image_registry.take().map(registry_credentials).transpose()?;
     let start = move |daemon: &Daemon| {
-        daemon.start_build(&caller.tenant, build, asked.recipe(daemon, &caller.tenant)?, credentials)
+        let recipe = recipe::from_request(daemon, &caller.tenant, &request)?;
+        daemon.start_build(&caller.tenant, build, recipe, credentials)
     };
-    api.daemon.blocking(start).await.map(|()| StatusCode::ACCEPTED)
+    api.daemon.blocking(start).await?;
+    Ok(StatusCode::ACCEPTED)
 }
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct Offset {
-    /// How many lines of the log to leave out.
-    logs_offset: Option<usize>,
+fn registry_credentials(login: Login) -> Result<oci_disk::Credentials> {
+    if login.kind == "registry"
+        && let Some(username) = login.username
+        && let Some(password) = login.password
+    {
+        return Ok(oci_disk::Credentials { username, password });
+    }
+    Err(unsupported(&format!("{:.40} registry logins; give a user and a password", login.kind)))
 }
 
 pub(super) async fn status(
-    App(api): super::App,
+    State(api): ApiState,
     caller: Caller,
     Path((template, id)): Path<(String, String)>,
-    Query(offset): Query<Offset>,
-) -> Result<Json<Value>> {
-    let mut answer =
-        json!({ "templateID": template, "buildID": id, "status": "ready", "logs": [], "logEntries": [] });
+    Query(offset): Query<LogOffset>,
+) -> Result<Json<BuildProgress>> {
+    let mut answer = BuildProgress {
+        template: template.clone(),
+        build: id.clone(),
+        status: BuildState::Ready,
+        logs: Vec::new(),
+        log_entries: Vec::new(),
+        reason: None,
+    };
     let build = match api.daemon.build(&caller.tenant, &template, Some(&id)) {
-        // After a restart, a build that succeeded is known by its template alone.
-        Err(_)
-            if api.daemon.cache_of(&caller.tenant)?.build_called(&format!("{template}:{id}")).is_some() =>
-        {
+        Ok(build) => build,
+        Err(not_found) => {
+            // A restart forgets builds and their logs, but a build that succeeded has left its template.
+            let cache = api.daemon.cache_of(&caller.tenant)?;
+            if cache.build_called(&format!("{template}:{id}")).is_none() {
+                return Err(not_found);
+            }
             return Ok(Json(answer));
         }
-        found => found?,
     };
+
     let progress = lock(&build.progress);
-    let lines = progress.log.iter().skip(offset.logs_offset.unwrap_or(0)).take(LOG_PAGE);
-    answer["logs"] = lines.clone().map(|(_, line)| json!(line)).collect();
-    answer["logEntries"] = lines
-        .map(|(time, line)| json!({ "timestamp": timestamp(*time), "level": "info", "message": line }))
-        .collect();
-    answer["status"] = json!(match &progress.status {
-        BuildStatus::Waiting => "waiting",
-        BuildStatus::Building => "building",
-        BuildStatus::Ready => "ready",
-        BuildStatus::Failed(why) => {
-            answer["reason"] = json!({ "message": why });
-            "error"
-        }
-    });
+    for (time, line) in progress.log.iter().skip(offset.logs_offset.unwrap_or(0)).take(LOG_LINES_PER_ANSWER) {
+        answer.logs.push(line.clone());
+        answer.log_entries.push(LogEntry {
+            timestamp: timestamp(*time),
+            level: "info",
+            message: line.clone(),
+        });
+    }
+    answer.status = match &progress.status {
+        BuildStatus::Waiting => BuildState::Waiting,
+        BuildStatus::Building => BuildState::Building,
+        BuildStatus::Ready => BuildState::Ready,
+        BuildStatus::Failed(_) => BuildState::Error,
+    };
+    if let BuildStatus::Failed(message) = &progress.status {
+        answer.reason = Some(BuildFailure { message: message.clone() });
+    }
     Ok(Json(answer))
 }

@@ -1,131 +1,185 @@
 //! In a cluster, takes each request to the node that can answer it. That node checks the caller's rights.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::request::Parts;
-use axum::http::{HeaderValue, Method, StatusCode};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
-use bytes::Bytes;
 use cluster::{Mark, Node, Wish};
 use futures_util::StreamExt;
 use futures_util::future::try_join_all;
 use futures_util::stream::FuturesUnordered;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
-use super::exchange::{NEXT_TOKEN, Paging, Query, header, parse, parse_timestamp, read_body};
+use super::extract::{header, parse_json, parse_query, parse_timestamp, percent_decode, read_body};
+use super::paging::{Page, sort_key};
 use super::routes::authenticate;
-use super::{Dispatcher, addressee, guest, nodes};
-use crate::daemon::{Cluster, Kind, NEWS_PATH, Result, Whereabouts};
+use super::target::Target;
+use super::{Dispatcher, guest, nodes};
+use crate::daemon::{Cluster, Kind, NEWS_PATH, Refusal, Result, Whereabouts};
+use crate::schema::{NEXT_TOKEN, Paging};
 
-/// How many nodes have passed a request on. One without it is a node's own.
-const HOPS: &str = "sandboxd-hops";
-/// The change by which the sender takes the receiver to be the owner.
-const MARK: &str = "sandboxd-mark";
+/// How many nodes have forwarded a request. A node's request without this header is that node's own.
+const HOPS_HEADER: &str = "sandboxd-hops";
+/// The change of the ledger that made the sender take the receiver for a sandbox's owner.
+const MARK_HEADER: &str = "sandboxd-mark";
 const MAX_HOPS: u8 = 4;
-/// For each node's part of a list.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// How long another node has to answer a list, or a search for a signed URL's sandbox.
+const NODE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_PAGE_BYTES: usize = 256 << 20;
-/// A signed URL needs no key and names no sandbox, so every node is asked. Only this many are at once.
-static SEARCHES: Semaphore = Semaphore::const_new(16);
+/// Limits concurrent searches for a signed URL's sandbox: a search needs no API key, and asks every node.
+static SIGNER_SEARCHES: Semaphore = Semaphore::const_new(16);
 
+/// What a request is about, which decides the node that answers it.
 enum Subject {
-    Sandbox(String),
-    /// A call with a small body, which can be made again. With whether it is a resume.
-    Call(String, bool),
+    /// Traffic for the sandbox with this id. The body is streamed, so it can be sent only once.
+    Traffic(String),
+    Call(SandboxCall),
     Create,
     List,
+    /// A signed URL names no sandbox.
     SignedUrl,
     /// A build's state is in the memory of one node.
     Build,
+    /// Something that one node has. `None` means this node.
     Node(Option<Arc<Node>>),
 }
 
-fn subject(cluster: &Cluster, request: &Request) -> Subject {
-    if let Some((id, _)) = addressee(request) {
-        return Subject::Sandbox(id);
-    }
-    let decode = |part| percent_encoding::percent_decode_str(part).decode_utf8_lossy().into_owned();
-    let parts = Vec::from_iter(
-        request.uri().path().split('/').skip(1).skip_while(|part| ["v2", "v3"].contains(part)),
-    );
-    match (request.method(), &parts[..]) {
-        (&Method::POST, ["sandboxes"]) => Subject::Create,
-        (&Method::GET, ["sandboxes"]) => Subject::List,
-        (&Method::POST, ["sandboxes", id, "connect" | "resume"]) => Subject::Call(decode(id), true),
-        (_, ["sandboxes", id, "agent"]) => Subject::Sandbox(decode(id)),
-        (_, ["sandboxes", id, ..]) => Subject::Call(decode(id), false),
-        (_, ["files"]) => Subject::SignedUrl,
-        (&Method::POST, ["templates"]) | (_, ["templates", _, "files" | "builds", _, ..]) => Subject::Build,
-        (_, ["uploads", token]) => Subject::Node(cluster.members().maker_of(token)),
-        (_, ["nodes", node, ..]) => Subject::Node(nodes::called(cluster, &decode(node))),
-        _ => Subject::Node(None),
+/// A call of the control plane about one sandbox. The body is small, so it can be kept and sent again.
+struct SandboxCall {
+    id: String,
+    is_resume: bool,
+}
+
+impl Subject {
+    fn of(cluster: &Cluster, request: &Request) -> Self {
+        if let Some(target) = Target::of(request) {
+            return Self::Traffic(target.sandbox);
+        }
+        let path = request.uri().path();
+        let segments: Vec<&str> =
+            path.split('/').skip(1).skip_while(|it| ["v2", "v3"].contains(it)).collect();
+        match (request.method(), segments.as_slice()) {
+            (&Method::POST, ["sandboxes"]) => Self::Create,
+            (&Method::GET, ["sandboxes"]) => Self::List,
+            (&Method::POST, ["sandboxes", id, "connect" | "resume"]) => {
+                Self::Call(SandboxCall { id: percent_decode(id), is_resume: true })
+            }
+            (_, ["sandboxes", id, "agent"]) => Self::Traffic(percent_decode(id)),
+            (_, ["sandboxes", id, ..]) => {
+                Self::Call(SandboxCall { id: percent_decode(id), is_resume: false })
+            }
+            (_, ["files"]) => Self::SignedUrl,
+            (&Method::POST, ["templates"]) | (_, ["templates", _, "files" | "builds", _, ..]) => Self::Build,
+            (_, ["uploads", token]) => Self::Node(cluster.members().maker_of(token)),
+            (_, ["nodes", node, ..]) => Self::Node(nodes::find(cluster, &percent_decode(node))),
+            _ => Self::Node(None),
+        }
     }
 }
 
-async fn buffer(request: Request) -> Result<(Parts, Bytes)> {
-    let (head, body) = request.into_parts();
-    Ok((head, read_body(body).await?))
+/// What the node that forwarded a request has added to it. A client's request has the default.
+#[derive(Default)]
+struct Forwarded {
+    hops: u8,
+    mark: Option<Mark>,
 }
 
-/// With another hop to its name.
-fn onward(mut request: Request, hops: u8) -> Request {
-    request.headers_mut().insert(HOPS, u16::from(hops + 1).into());
+impl Forwarded {
+    /// Removes the forwarding headers, and returns what they said if they were there.
+    fn take_from(headers: &mut HeaderMap) -> Option<Self> {
+        let hops = headers.remove(HOPS_HEADER);
+        let mark = headers.remove(MARK_HEADER);
+        let hops: u8 = hops?.to_str().ok()?.parse().ok()?;
+        let mark = mark.and_then(|mark| serde_json::from_slice(mark.as_bytes()).ok());
+        Some(Self { hops: hops.min(MAX_HOPS), mark })
+    }
+}
+
+/// Marks a request that has made `hops` hops as making one more.
+fn add_hop(mut request: Request, hops: u8) -> Request {
+    request.headers_mut().insert(HOPS_HEADER, u16::from(hops + 1).into());
     request
 }
 
+/// Another node that owns a sandbox.
+struct Owner {
+    node: Arc<Node>,
+    /// The change of the ledger that says so.
+    mark: Option<Mark>,
+}
+
+fn sandbox_is_moving() -> Refusal {
+    Kind::Outage.because("the sandbox is moving between nodes; try again")
+}
+
 impl Dispatcher {
-    pub(super) async fn route(&self, cluster: &Cluster, mut request: Request) -> Result<Response> {
-        let [hops, mark] =
-            [HOPS, MARK].map(|name| request.headers_mut().remove(name).filter(|_| self.is_for_nodes));
-        let hops = match hops.and_then(|hops| hops.to_str().ok()?.parse::<u8>().ok()) {
-            None if self.is_for_nodes => return self.answer_node(request).await,
-            hops => hops.unwrap_or(0).min(MAX_HOPS),
+    pub(super) async fn answer_in_cluster(
+        &self,
+        cluster: &Cluster,
+        mut request: Request,
+    ) -> Result<Response> {
+        let forwarded = match Forwarded::take_from(request.headers_mut()) {
+            Some(forwarded) if self.serves_nodes => forwarded,
+            None if self.serves_nodes => return self.answer_node(request).await,
+            // A client's forwarding headers are not trusted.
+            _ => Forwarded::default(),
         };
-        let mark = mark.and_then(|mark| serde_json::from_slice(mark.as_bytes()).ok());
-        let node = match subject(cluster, &request) {
-            Subject::Sandbox(id) => return self.pass_to_owner(cluster, &id, request, (hops, mark)).await,
-            Subject::Call(id, resumes) => {
-                return self.call(cluster, (&id, resumes), request, (hops, mark)).await;
-            }
-            _ if hops > 0 => None,
-            Subject::Create => return self.create(cluster, request).await,
-            Subject::List => return self.list(cluster, request).await,
+        let node = match Subject::of(cluster, &request) {
+            Subject::Traffic(id) => return self.send_to_owner(cluster, &id, request, forwarded).await,
+            Subject::Call(call) => return self.call_sandbox(cluster, call, request, forwarded).await,
+            // The node that forwarded the request has already chosen this node.
+            _ if forwarded.hops > 0 => None,
+            Subject::Create => return self.place_sandbox(cluster, request).await,
+            Subject::List => return self.list_all_nodes(cluster, request).await,
             Subject::SignedUrl => {
-                self.find_signer(cluster, &request.method().clone(), request.uri().clone()).await
+                let method = request.method().clone();
+                let uri = request.uri().clone();
+                self.find_signer(cluster, &method, &uri).await
             }
             Subject::Build => {
-                let key = Some(authenticate(&self.api, request.headers())?.tenant.clone());
-                cluster.members().rank(&Wish { key, ..Wish::default() }).into_iter().next()
+                // All of a tenant's builds go to the same node.
+                let caller = authenticate(&self.api, request.headers())?;
+                let placement = Wish { key: Some(caller.tenant.clone()), ..Wish::default() };
+                cluster.members().rank(&placement).into_iter().next()
             }
             Subject::Node(node) => node,
         };
         match node.filter(|node| node.id != cluster.members().me()) {
-            Some(node) => Ok(cluster.mesh.send(&node.id, onward(request, hops)).await?),
+            Some(node) => Ok(cluster.mesh.send(&node.id, add_hop(request, forwarded.hops)).await?),
             None => Ok(self.answer_here(request).await),
         }
     }
 
-    /// Anything else is a node that wants to know whether we are alive.
+    /// Answers another node's own request.
     async fn answer_node(&self, request: Request) -> Result<Response> {
-        let is_refused = match request.uri().path() {
-            NEWS_PATH => self.api.daemon.hear(parse(&buffer(request).await?.1)?).await.map(|()| false)?,
-            "/files" => guest::signer_of(&self.api, request.method(), request.uri()).is_none(),
-            _ => false,
-        };
-        Ok(if is_refused { StatusCode::NOT_FOUND } else { StatusCode::NO_CONTENT }.into_response())
+        let path = request.uri().path().to_owned();
+        if path == NEWS_PATH {
+            let body = read_body(request.into_body()).await?;
+            let mark = parse_json(&body)?;
+            self.api.daemon.hear(mark).await?;
+        } else if path == "/files" && guest::signer_of(&self.api, request.method(), request.uri()).is_none() {
+            return Ok(StatusCode::NOT_FOUND.into_response());
+        }
+        // Any other path is a check that this node is alive.
+        Ok(StatusCode::NO_CONTENT.into_response())
     }
 
-    /// `None` means this node.
-    async fn owner(&self, id: &str, mark: Option<Mark>) -> Result<Option<(Arc<Node>, Option<Mark>)>> {
+    /// Finds a sandbox's owner, after waiting for any move to end. `None` means this node.
+    async fn find_owner(&self, id: &str, mark: Option<Mark>) -> Result<Option<Owner>> {
         let daemon = &self.api.daemon;
         if let Ok(live) = daemon.live(id) {
-            drop(live.moving.read().await);
-        } else if let Some((remote, mark)) = daemon.remote.as_ref().zip(mark) {
+            // A move holds the write lock.
+            let _not_moving = live.moving.read().await;
+        } else if let Some(remote) = &daemon.remote
+            && let Some(mark) = mark
+        {
             remote.depot.ledger.catch_up(&mark).await;
         }
         if matches!(daemon.whereabouts(id), Whereabouts::Unsettled) {
@@ -133,133 +187,177 @@ impl Dispatcher {
         }
         match daemon.whereabouts(id) {
             Whereabouts::Here => Ok(None),
-            Whereabouts::There(node, mark) => Ok(Some((node, mark))),
+            Whereabouts::There(node, mark) => Ok(Some(Owner { node, mark })),
             Whereabouts::Unsettled => {
                 Err(Kind::Outage.because("the sandbox's node has gone, and no other has taken it yet"))
             }
         }
     }
 
-    async fn pass_to_owner(
+    async fn send_to_owner(
         &self,
         cluster: &Cluster,
         id: &str,
         mut request: Request,
-        (hops, mark): (u8, Option<Mark>),
+        forwarded: Forwarded,
     ) -> Result<Response> {
-        let moving = || "the sandbox is moving between nodes; try again".into();
-        let Some((node, mark)) = self.owner(id, mark).await? else {
+        let Some(owner) = self.find_owner(id, forwarded.mark).await? else {
             let response = self.answer_here(request).await;
-            return Kind::Outage.unless(!self.was_missed(id, &response), moving).map(|()| response);
+            if self.failed_because_moved(id, &response) {
+                return Err(sandbox_is_moving());
+            }
+            return Ok(response);
         };
-        Kind::Outage.unless(hops < MAX_HOPS, moving)?;
-        let mark = mark.and_then(|mark| HeaderValue::try_from(serde_json::to_string(&mark).ok()?).ok());
-        request.headers_mut().extend(mark.map(|mark| (axum::http::HeaderName::from_static(MARK), mark)));
-        Ok(cluster.mesh.send(&node.id, onward(request, hops)).await?)
+        if forwarded.hops >= MAX_HOPS {
+            return Err(sandbox_is_moving());
+        }
+        if let Some(mark) = &owner.mark
+            && let Ok(json) = serde_json::to_string(mark)
+            && let Ok(value) = HeaderValue::try_from(json)
+        {
+            request.headers_mut().insert(MARK_HEADER, value);
+        }
+        Ok(cluster.mesh.send(&owner.node.id, add_hop(request, forwarded.hops)).await?)
     }
 
-    /// Whether the sandbox left this node while the request waited for it.
-    fn was_missed(&self, id: &str, response: &Response) -> bool {
+    /// Whether a request failed here, and its sandbox has meanwhile left this node.
+    fn failed_because_moved(&self, id: &str, response: &Response) -> bool {
         !response.status().is_success() && !matches!(self.api.daemon.whereabouts(id), Whereabouts::Here)
     }
 
-    /// A sandbox that its owner cannot resume goes to a node that can.
-    async fn call(
+    /// Makes a call on the sandbox's owner, and repeats it on the next owner if the sandbox moves meanwhile.
+    async fn call_sandbox(
         &self,
         cluster: &Cluster,
-        (id, resumes): (&str, bool),
+        call: SandboxCall,
         request: Request,
-        (hops, mark): (u8, Option<Mark>),
+        forwarded: Forwarded,
     ) -> Result<Response> {
         authenticate(&self.api, request.headers())?;
-        let (head, body) = buffer(request).await?;
-        let request = || Request::from_parts(head.clone(), body.clone().into());
-        if self.owner(id, mark).await?.is_none() {
-            let (response, own) = (self.answer_here(request()).await, id.to_owned());
-            if resumes
-                && hops <= 1
-                && matches!(response.extensions().get(), Some(Kind::Capacity | Kind::Conflict))
-            {
-                let _ = self.api.daemon.blocking(move |daemon| daemon.pass_on(&own)).await;
+        let (head, body) = request.into_parts();
+        let body = read_body(body).await?;
+        let copy_request = || Request::from_parts(head.clone(), Body::from(body.clone()));
+
+        if self.find_owner(&call.id, forwarded.mark).await?.is_none() {
+            let response = self.answer_here(copy_request()).await;
+            let cannot_run_here =
+                matches!(response.extensions().get(), Some(Kind::Capacity | Kind::Conflict));
+            if call.is_resume && cannot_run_here && forwarded.hops <= 1 {
+                // Another node may be able to resume the sandbox. If none takes it, our own refusal stands.
+                let id = call.id.clone();
+                let _ = self.api.daemon.blocking(move |daemon| daemon.pass_on(&id)).await;
             }
-            if !self.was_missed(id, &response) {
+            if !self.failed_because_moved(&call.id, &response) {
                 return Ok(response);
             }
         }
-        self.pass_to_owner(cluster, id, request(), (hops, None)).await
+        let forwarded = Forwarded { hops: forwarded.hops, mark: None };
+        self.send_to_owner(cluster, &call.id, copy_request(), forwarded).await
     }
 
-    async fn create(&self, cluster: &Cluster, request: Request) -> Result<Response> {
+    async fn place_sandbox(&self, cluster: &Cluster, request: Request) -> Result<Response> {
         let caller = authenticate(&self.api, request.headers())?;
-        let (head, body) = buffer(onward(request, 0)).await?;
-        let asked: Value = parse(&body)?;
-        let memory_mib = asked["memoryMB"].as_u64().and_then(|mib| mib.try_into().ok());
-        let wish = Wish {
-            key: header(&head.headers, "idempotency-key").map(|key| format!("{}/{key}", caller.tenant)),
-            ..self.api.daemon.wish(&caller.tenant, asked["templateID"].as_str().unwrap_or("base"), memory_mib)
-        };
-        Ok(cluster.mesh.place(&wish, (head, body), |request| self.answer_here(request)).await?)
+        let (head, body) = add_hop(request, 0).into_parts();
+        let body = read_body(body).await?;
+
+        // The chosen node checks the request. Here, a field that makes no sense counts as absent.
+        let fields: Value = parse_json(&body)?;
+        let template = fields["templateID"].as_str().unwrap_or("base");
+        let memory_mib = fields["memoryMB"].as_u64().and_then(|mib| mib.try_into().ok());
+
+        let mut placement = self.api.daemon.wish(&caller.tenant, template, memory_mib);
+        // A repeated request must reach the node that had the first.
+        placement.key =
+            header(&head.headers, "idempotency-key").map(|key| format!("{}/{key}", caller.tenant));
+        Ok(cluster.mesh.place(&placement, (head, body), |request| self.answer_here(request)).await?)
     }
 
-    /// A node that does not answer fails the list, lest a caller take its sandboxes to be gone.
-    async fn list(&self, cluster: &Cluster, request: Request) -> Result<Response> {
+    /// Merges the same page from every node. A node that does not answer fails the whole list, or else the
+    /// caller would take that node's sandboxes to be gone.
+    async fn list_all_nodes(&self, cluster: &Cluster, request: Request) -> Result<Response> {
         let (head, _) = request.into_parts();
-        let request = || Request::from_parts(head.clone(), Body::empty());
-        let own = self.answer_here(request()).await;
-        if !own.status().is_success() {
-            return Ok(own);
+        let copy_request = || Request::from_parts(head.clone(), Body::empty());
+        let own_response = self.answer_here(copy_request()).await;
+        if !own_response.status().is_success() {
+            return Ok(own_response);
         }
-        let ask = async |node: Arc<Node>| {
-            let silent =
-                |_| Kind::Unreachable.because(format!("the node {} does not answer", node.said.name));
-            let page = async { read_page(cluster.mesh.send(&node.id, onward(request(), 0)).await?).await };
-            tokio::time::timeout(PATIENCE, page).await.map_err(silent)?
-        };
-        let mut pages = try_join_all(cluster.members().others().into_iter().map(ask)).await?;
-        pages.push(read_page(own).await?);
-        let more = pages.iter().any(|(_, more)| *more);
-        // One that is moving may be in two.
-        let items = BTreeMap::from_iter(pages.into_iter().flat_map(|(items, _)| items).map(|item| {
-            let [id, started] =
-                ["sandboxID", "startedAt"].map(|name| item[name].as_str().unwrap_or_default());
-            (id.to_owned(), Arc::new((parse_timestamp(started).unwrap_or(0), id.to_owned(), item.clone())))
-        }));
-        let Query::<Paging>(paging) = Query::of(&head.uri)?;
-        Ok(paging.page_of_some(
-            items.into_values().collect(),
-            more,
-            |item| (item.0, &item.1),
-            |item| item.2.clone(),
-        ))
+        let others = cluster.members().others();
+        let fetches = others.into_iter().map(|node| fetch_page(cluster, node, copy_request()));
+        let mut node_pages = try_join_all(fetches).await?;
+        node_pages.push(read_page(own_response).await?);
+
+        let a_node_has_more = node_pages.iter().any(|page| page.has_more);
+        // A sandbox that is moving may be in two nodes' pages.
+        let mut by_id = BTreeMap::new();
+        for sandbox in node_pages.into_iter().flat_map(|page| page.sandboxes) {
+            by_id.insert(sandbox.id.clone(), sandbox);
+        }
+        let paging: Paging = parse_query(&head.uri)?;
+        let mut page = Page::select(by_id.into_values().collect(), &paging, ListedSandbox::sort_key);
+        page.has_more |= a_node_has_more;
+        Ok(page.respond(|sandbox| sandbox))
     }
 
-    async fn find_signer(
-        &self,
-        cluster: &Cluster,
-        method: &Method,
-        uri: axum::http::Uri,
-    ) -> Option<Arc<Node>> {
-        if !uri.query()?.contains("signature=") || guest::signer_of(&self.api, method, &uri).is_some() {
+    /// Finds the other node, if any, that has the sandbox whose token signed this URL.
+    async fn find_signer(&self, cluster: &Cluster, method: &Method, uri: &Uri) -> Option<Arc<Node>> {
+        if !uri.query()?.contains("signature=") || guest::signer_of(&self.api, method, uri).is_some() {
             return None;
         }
-        let _place = SEARCHES.acquire().await;
+        let _permit = SIGNER_SEARCHES.acquire().await;
         let ask = async |node: Arc<Node>| {
-            let request = Request::builder().method(method).uri(&uri).body(Body::empty()).ok()?;
-            let answer =
-                tokio::time::timeout(PATIENCE, cluster.mesh.send(&node.id, request)).await.ok()?.ok()?;
-            answer.status().is_success().then_some(node)
+            let request = Request::builder().method(method).uri(uri).body(Body::empty()).ok()?;
+            let outcome = tokio::time::timeout(NODE_TIMEOUT, cluster.mesh.send(&node.id, request)).await;
+            match outcome {
+                Ok(Ok(response)) if response.status().is_success() => Some(node),
+                _ => None,
+            }
         };
         let answers = FuturesUnordered::from_iter(cluster.members().others().into_iter().map(ask));
         answers.filter_map(std::future::ready).next().await
     }
 }
 
-/// Its items, and whether more follow.
-async fn read_page(response: Response) -> Result<(Vec<Value>, bool)> {
+/// One node's page of a list of sandboxes.
+struct NodePage {
+    sandboxes: Vec<ListedSandbox>,
+    has_more: bool,
+}
+
+/// A sandbox in a node's list. The node may run another release, so all but the sort key passes through unread.
+#[derive(Serialize, Deserialize)]
+struct ListedSandbox {
+    #[serde(rename = "sandboxID")]
+    id: String,
+    #[serde(rename = "startedAt")]
+    started_at: String,
+    #[serde(flatten)]
+    other_fields: BTreeMap<String, Value>,
+}
+
+impl ListedSandbox {
+    fn sort_key(&self) -> String {
+        sort_key(parse_timestamp(&self.started_at).unwrap_or(0), &self.id)
+    }
+}
+
+async fn fetch_page(cluster: &Cluster, node: Arc<Node>, request: Request) -> Result<NodePage> {
+    let fetch = async {
+        let response = cluster.mesh.send(&node.id, add_hop(request, 0)).await?;
+        read_page(response).await
+    };
+    match tokio::time::timeout(NODE_TIMEOUT, fetch).await {
+        Ok(page) => page,
+        Err(_) => Err(Kind::Unreachable.because(format!("the node {} does not answer", node.said.name))),
+    }
+}
+
+async fn read_page(response: Response) -> Result<NodePage> {
     let (head, body) = response.into_parts();
-    let unfit =
-        |why: &dyn std::fmt::Display| Kind::Unreachable.because(format!("cannot read a node's list: {why}"));
-    let bytes = axum::body::to_bytes(body, MAX_PAGE_BYTES).await.map_err(|error| unfit(&error))?;
-    let items = serde_json::from_slice(&bytes).map_err(|_| unfit(&head.status))?;
-    Ok((items, head.headers.contains_key(NEXT_TOKEN)))
+    let body = axum::body::to_bytes(body, MAX_PAGE_BYTES).await.map_err(unreadable_list)?;
+    let sandboxes = serde_json::from_slice(&body).map_err(|_| unreadable_list(head.status))?;
+    Ok(NodePage { sandboxes, has_more: head.headers.contains_key(NEXT_TOKEN) })
+}
+
+fn unreadable_list(cause: impl Display) -> Refusal {
+    Kind::Unreachable.because(format!("cannot read a node's list: {cause}"))
 }

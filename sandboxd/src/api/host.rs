@@ -1,95 +1,100 @@
-//! Health, metrics and housekeeping.
+//! The routes for the daemon's health, its Prometheus metrics, and garbage collection.
 
-use std::fmt::Write;
 use std::sync::atomic::Ordering;
 
-use axum::extract::State as App;
+use axum::extract::State;
 use axum::response::IntoResponse;
-use schemars::JsonSchema;
-use serde::Serialize;
-use serde_json::json;
 
-use super::exchange::Json;
-use crate::daemon::{Daemon, Result, State};
+use super::ApiState;
+use super::extract::Json;
+use super::sandboxes::exact_state;
+use crate::daemon::{Daemon, Result};
 use crate::lock;
+use crate::schema::host::{Collected, Health};
+use crate::schema::sandboxes::State as SandboxState;
 
-pub(super) async fn health() -> impl IntoResponse {
-    Json(json!({ "status": "ok", "version": env!("CARGO_PKG_VERSION") }))
+pub(super) async fn health() -> Json<Health> {
+    Json(Health { status: "ok".into(), version: env!("CARGO_PKG_VERSION").into() })
 }
 
-pub(super) async fn metrics(App(api): super::App) -> impl IntoResponse {
-    let (sandboxes, mut text) = (api.daemon.sandboxes.filter(|_| true), String::new());
-    let mut family = |name: &str, kind: &str, help: &str, series: Vec<(String, u64)>| {
-        let _ = writeln!(text, "# HELP sandboxd_{name} {help}\n# TYPE sandboxd_{name} {kind}");
-        series.iter().for_each(|(labels, value)| _ = writeln!(text, "sandboxd_{name}{labels} {value}"));
-    };
-    let plain = |value: u64| vec![(String::new(), value)];
-    let by_state = [State::Running, State::Paused, State::Suspended, State::Lost].map(|state| {
-        (
-            format!("{{state={}}}", json!(state)),
-            sandboxes.iter().filter(|record| record.state == state).count() as u64,
-        )
-    });
-    family("sandboxes", "gauge", "Sandboxes, by state.", by_state.into());
-    let memory =
-        sandboxes.iter().filter(|record| record.in_memory()).map(|record| u64::from(record.memory_mib) << 20);
-    family("guest_memory_bytes", "gauge", "The memory that guests may use.", plain(memory.sum()));
-    family(
-        "snapshots",
-        "gauge",
-        "Tenants' snapshots.",
-        plain(api.daemon.snapshots.filter(|_| true).len() as u64),
-    );
-    family(
-        "creates_total",
-        "counter",
-        "Sandboxes created or forked.",
-        plain(api.daemon.creates.load(Ordering::Relaxed)),
-    );
-    if let Some(remote) = &api.daemon.remote {
-        let unstored = sandboxes
-            .iter()
-            .filter(|record| record.stored.is_some())
-            .filter_map(|record| api.daemon.live(&record.id).ok());
-        let unstored = unstored.filter(|live| !live.delivery.borrow().is_done()).count() as u64;
-        family(
-            "unstored_sandboxes",
-            "gauge",
-            "Sandboxes whose last snapshot the store lacks.",
-            plain(unstored),
-        );
-        let behind = plain(api.daemon.unfinished_errands().len() as u64);
-        family(
-            "unstored_changes",
-            "gauge",
-            "Kills, and changes to other records, that the store lacks.",
-            behind,
-        );
-        family(
-            "layers_sent_total",
-            "counter",
-            "Layers sent to the store.",
-            plain(remote.depot.sent.load(Ordering::Relaxed)),
-        );
-    }
-    let responses = lock(&api.responses)
-        .iter()
-        .map(|(status, &count)| (format!("{{code=\"{status}\"}}"), count))
-        .collect();
-    family("http_responses_total", "counter", "HTTP responses, by status.", responses);
-    ([("content-type", "text/plain; version=0.0.4")], text)
-}
-
-#[derive(Serialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct Collected {
-    lost_sandboxes: usize,
-    stray_folders: usize,
-    /// In the store.
-    stray_layers: usize,
-}
-
-pub(super) async fn collect(App(api): super::App) -> Result<Json<Collected>> {
+pub(super) async fn collect_garbage(State(api): ApiState) -> Result<Json<Collected>> {
     let [lost_sandboxes, stray_folders, stray_layers] = api.daemon.blocking(Daemon::collect_garbage).await?;
     Ok(Json(Collected { lost_sandboxes, stray_folders, stray_layers }))
+}
+
+pub(super) async fn metrics(State(api): ApiState) -> impl IntoResponse {
+    let daemon = &api.daemon;
+    let sandboxes = daemon.sandboxes.filter(|_| true);
+    let mut metrics = Metrics::default();
+
+    metrics.family("sandboxes", "gauge", "Sandboxes, by state.");
+    for state in [SandboxState::Running, SandboxState::Paused, SandboxState::Suspended, SandboxState::Lost] {
+        let count = sandboxes.iter().filter(|record| exact_state(record) == state).count();
+        metrics.sample(&format!("sandboxes{{state=\"{state}\"}}"), count as u64);
+    }
+
+    let in_memory = sandboxes.iter().filter(|record| record.in_memory());
+    let memory_bytes = in_memory.map(|record| u64::from(record.memory_mib) << 20).sum();
+    metrics.gauge("guest_memory_bytes", "The memory that guests may use.", memory_bytes);
+
+    let snapshots = daemon.snapshots.filter(|_| true).len();
+    metrics.gauge("snapshots", "Tenants' snapshots.", snapshots as u64);
+
+    let creates = daemon.creates.load(Ordering::Relaxed);
+    metrics.counter("creates_total", "Sandboxes created or forked.", creates);
+
+    if let Some(remote) = &daemon.remote {
+        let mut unstored = 0;
+        for record in &sandboxes {
+            if record.stored.is_some()
+                && let Ok(live) = daemon.live(&record.id)
+                && !live.delivery.borrow().is_done()
+            {
+                unstored += 1;
+            }
+        }
+        metrics.gauge("unstored_sandboxes", "Sandboxes whose last snapshot the store lacks.", unstored);
+
+        let queued = daemon.unfinished_errands().len() as u64;
+        metrics.gauge(
+            "unstored_changes",
+            "Kills, and changes to other records, that the store lacks.",
+            queued,
+        );
+
+        let layers_sent = remote.depot.sent.load(Ordering::Relaxed);
+        metrics.counter("layers_sent_total", "Layers sent to the store.", layers_sent);
+    }
+
+    metrics.family("http_responses_total", "counter", "HTTP responses, by status.");
+    for (status, count) in lock(&api.response_counts).iter() {
+        metrics.sample(&format!("http_responses_total{{code=\"{status}\"}}"), *count);
+    }
+    ([("content-type", "text/plain; version=0.0.4")], metrics.text)
+}
+
+/// Writes Prometheus's text format. Every name gets the prefix `sandboxd_`.
+#[derive(Default)]
+struct Metrics {
+    text: String,
+}
+
+impl Metrics {
+    fn family(&mut self, name: &str, kind: &str, help: &str) {
+        self.text += &format!("# HELP sandboxd_{name} {help}\n# TYPE sandboxd_{name} {kind}\n");
+    }
+
+    fn sample(&mut self, name_and_labels: &str, value: u64) {
+        self.text += &format!("sandboxd_{name_and_labels} {value}\n");
+    }
+
+    fn gauge(&mut self, name: &str, help: &str, value: u64) {
+        self.family(name, "gauge", help);
+        self.sample(name, value);
+    }
+
+    fn counter(&mut self, name: &str, help: &str, value: u64) {
+        self.family(name, "counter", help);
+        self.sample(name, value);
+    }
 }

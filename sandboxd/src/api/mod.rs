@@ -1,22 +1,26 @@
-//! The HTTP API, which is E2B's with a few routes of our own. One listener serves the control plane, each
-//! sandbox's guest API, and its ports.
+//! The HTTP API, which is E2B's with a few routes of our own. One listener serves three things: the control
+//! plane (`routes`), each sandbox's guest API (`guest`), and each sandbox's ports (`proxy`).
 
-mod accounts;
 mod builds;
-mod exchange;
+mod errors;
+mod extract;
 mod forwarding;
 mod guest;
 mod host;
+mod keys;
 mod lifecycle;
 mod listener;
 mod network;
 mod nodes;
 mod openapi;
+mod paging;
 mod proxy;
+mod recipe;
 mod routes;
 mod sandboxes;
 mod secrets;
 mod snapshots;
+mod target;
 mod templates;
 mod usage;
 
@@ -24,104 +28,81 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use axum::Router;
-use axum::extract::Request;
+use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
 use tower_service::Service;
 
-use self::exchange::header;
-pub(crate) use self::exchange::timestamp;
 pub(crate) use self::listener::{listen, tls_acceptor};
+use self::target::{GUEST_API_PORT, Target};
 use crate::daemon::{Daemon, Kind};
-use crate::{lock, random};
+use crate::lock;
+pub(crate) use crate::schema::{INTERPRETER_PORT, timestamp};
 
-/// Where E2B's SDKs expect the guest API.
-const GUEST_API_PORT: u16 = 49983;
-/// Where they expect the code interpreter.
-pub(crate) const INTERPRETER_PORT: u16 = 49999;
-
-/// What every handler can reach.
+/// The state that all handlers share.
 pub(crate) struct Api {
     daemon: Arc<Daemon>,
-    /// Whether it is served over TLS.
-    secure: bool,
+    uses_tls: bool,
     watchers: guest::Watchers,
-    /// By status.
-    responses: Mutex<BTreeMap<u16, u64>>,
+    /// How many responses have been sent, by HTTP status.
+    response_counts: Mutex<BTreeMap<u16, u64>>,
 }
 
-type App = axum::extract::State<Arc<Api>>;
+type ApiState = State<Arc<Api>>;
 
+/// Takes each request to the control plane, to a sandbox, or to another node of the cluster.
 #[derive(Clone)]
 pub(crate) struct Dispatcher {
     api: Arc<Api>,
-    control: Router,
-    /// Whether its connections are from other nodes.
-    is_for_nodes: bool,
+    control_plane: Router,
+    /// Whether requests come from other nodes of the cluster, and not from clients.
+    serves_nodes: bool,
 }
 
 impl Dispatcher {
-    pub(crate) fn new(daemon: Arc<Daemon>, secure: bool) -> Self {
+    pub(crate) fn new(daemon: Arc<Daemon>, uses_tls: bool) -> Self {
         let api = Arc::new(Api {
             daemon,
-            secure,
+            uses_tls,
             watchers: guest::Watchers::default(),
-            responses: Mutex::default(),
+            response_counts: Mutex::default(),
         });
-        Self { control: routes::router(&api), api, is_for_nodes: false }
+        Self { control_plane: routes::router(&api), api, serves_nodes: false }
     }
 
-    /// For the listener that only other nodes can connect to.
+    /// The dispatcher for the listener that only other nodes can connect to.
     pub(crate) fn for_nodes(&self) -> Self {
-        Self { is_for_nodes: true, ..self.clone() }
+        Self { serves_nodes: true, ..self.clone() }
     }
 
     async fn answer(self, request: Request) -> Response {
         match self.api.daemon.cluster() {
-            Some(cluster) => self.route(cluster, request).await.into_response(),
+            Some(cluster) => self.answer_in_cluster(cluster, request).await.into_response(),
             None => self.answer_here(request).await,
         }
     }
 
     async fn answer_here(&self, request: Request) -> Response {
-        // The log leaves out the query, which may hold a signature, and an upload's token.
-        let (method, path) = (request.method().clone(), request.uri().path().to_owned());
-        let response = match addressee(&request) {
-            Some((id, Some(GUEST_API_PORT))) => guest::answer(&self.api, Some(id), request).await,
-            Some((id, Some(port))) => proxy::forward(&self.api, &id, port, request).await.into_response(),
-            Some((_, None)) => {
+        let method = request.method().clone();
+        let path = request.uri().path().to_owned();
+        let response = match Target::of(&request) {
+            Some(Target { sandbox, port: Some(GUEST_API_PORT) }) => {
+                guest::answer(&self.api, Some(&sandbox), request).await
+            }
+            Some(Target { sandbox, port: Some(port) }) => {
+                proxy::forward(&self.api, &sandbox, port, request).await.into_response()
+            }
+            Some(Target { port: None, .. }) => {
                 Kind::Invalid.because("E2b-Sandbox-Port must be a port's number").into_response()
             }
             None if path == "/files" => guest::answer(&self.api, None, request).await,
-            None => self.control.clone().call(request).await.into_response(),
+            None => self.control_plane.clone().call(request).await.into_response(),
         };
+
         let status = response.status().as_u16();
-        *lock(&self.api.responses).entry(status).or_default() += 1;
+        *lock(&self.api.response_counts).entry(status).or_default() += 1;
+        // The log leaves out an upload's token, and the query, which may hold a signature.
         let path = if path.starts_with("/uploads/") { "/uploads/" } else { &path };
         tracing::debug!(%method, path, status, "request");
         response
     }
-}
-
-/// The sandbox and the port that a request is for: by a host name of `PORT-ID.DOMAIN`, by its headers, or by the
-/// id that its token begins with.
-fn addressee(request: &Request) -> Option<(String, Option<u16>)> {
-    let headers = request.headers();
-    let by_name = header(headers, "host").and_then(|host| {
-        let (port, id) = host.split(['.', ':']).next()?.split_once('-')?;
-        Some((id.to_ascii_lowercase(), Some(port.parse().ok()?))).filter(|(id, _)| random::is_id(id))
-    });
-    let by_headers = || {
-        let port = header(headers, "e2b-sandbox-port").map_or(Some(GUEST_API_PORT), |port| port.parse().ok());
-        Some((header(headers, "e2b-sandbox-id")?.to_owned(), port))
-    };
-    let by_token = || {
-        let id = header(headers, "x-access-token")?.get(..random::ID_LENGTH);
-        Some((id.unwrap_or_default().to_owned(), Some(GUEST_API_PORT)))
-    };
-    // Older SDKs send a sandbox's headers to the control plane too.
-    let is_control = request.uri().path().trim_start_matches("/v2").starts_with("/sandboxes");
-    by_name
-        .or_else(by_headers)
-        .or_else(by_token)
-        .filter(|(_, port)| !is_control || *port != Some(GUEST_API_PORT))
 }

@@ -1,156 +1,150 @@
-//! A sandbox's network, in E2B's words and in ours.
+//! The routes for a sandbox's network, and the translation between E2B's network settings and the daemon's.
 
 use std::collections::BTreeMap;
+use std::time::SystemTime;
 
-use axum::extract::{Path, State as App};
+use axum::extract::{Path, State};
 use axum::http::{HeaderValue, StatusCode};
 use egressd::{AuditRecord, Policy};
-use schemars::JsonSchema;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use time::OffsetDateTime;
 
-use super::exchange::{Caller, Json, Rest, only};
-use super::lifecycle::act;
+use super::ApiState;
+use super::errors::{allow_only, refuse_unknown};
+use super::extract::{Caller, Json};
 use crate::daemon::{Egress, Grant, Kind, Result, SandboxRecord};
+use crate::schema::network::{
+    AuditEntry, EgressRules, HostRule, HostRuleInfo, Network, NetworkInfo, NetworkUpdate, PolicyRules,
+    SecretGrantInfo, TransformInfo,
+};
 
-const EVERYTHING: &str = "0.0.0.0/0";
+const ALL_ADDRESSES: &str = "0.0.0.0/0";
+const MAX_HOST_BYTES: usize = 300;
 
-#[derive(Default, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct Rules {
-    /// These beat `denyOut`.
-    allow_out: Option<Vec<String>>,
-    deny_out: Option<Vec<String>>,
-    /// By host: headers to set on HTTPS requests. A value may hold `${e2b.secrets.NAME}`.
-    rules: Option<BTreeMap<String, Vec<HostRule>>>,
-    /// Lists of rules under `allow`, `deny` and `always`, in place of the operator's default.
-    #[schemars(with = "Option<BTreeMap<String, Vec<String>>>")]
-    policy: Option<Policy>,
-    /// Each becomes a variable that holds a placeholder.
-    secrets: Option<Vec<SecretGrant>>,
-    #[serde(flatten)]
-    rest: Rest,
+/// Checks the settings that are about a new sandbox's ports.
+pub(super) fn check_ingress(network: &Network) -> Result<()> {
+    allow_only("exposeLocalhostPorts", network.expose_localhost_ports, true)?;
+    if let Some(host) = &network.mask_request_host
+        && (host.len() > MAX_HOST_BYTES || HeaderValue::from_str(host).is_err())
+    {
+        return Err(Kind::Invalid.because("maskRequestHost is not a host's name"));
+    }
+    Ok(())
 }
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct HostRule {
-    transform: Option<Transform>,
+pub(super) fn to_egress(rules: EgressRules, allow_internet_access: Option<bool>) -> Result<Egress> {
+    refuse_unknown(&rules.unknown)?;
+    let mut deny_out = rules.deny_out.unwrap_or_default();
+    if allow_internet_access == Some(false) && !deny_out.iter().any(|rule| rule == ALL_ADDRESSES) {
+        deny_out.push(ALL_ADDRESSES.into());
+    }
+    let mut headers = BTreeMap::new();
+    for (host, host_rules) in rules.rules.unwrap_or_default() {
+        headers.insert(host, merge_headers(host_rules));
+    }
+    let mut secrets = Vec::new();
+    for grant in rules.secrets.unwrap_or_default() {
+        secrets.push(Grant { name: grant.name, hosts: grant.hosts, value: grant.value });
+    }
+    Ok(Egress {
+        policy: rules.policy,
+        allow_out: rules.allow_out.unwrap_or_default(),
+        deny_out,
+        internet: allow_internet_access,
+        headers,
+        secrets,
+    })
 }
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct Transform {
-    headers: Option<BTreeMap<String, String>>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct SecretGrant {
-    name: String,
-    hosts: Vec<String>,
-    /// Without one, the stored secret of this name.
-    value: Option<String>,
-}
-
-impl Rules {
-    fn into_egress(self, internet: Option<bool>) -> Result<Egress> {
-        self.rest.refuse()?;
-        let mut deny_out = self.deny_out.unwrap_or_default();
-        if internet == Some(false) && !deny_out.iter().any(|rule| rule == EVERYTHING) {
-            deny_out.push(EVERYTHING.into());
+/// If two rules set the same header, the later rule wins.
+fn merge_headers(rules: Vec<HostRule>) -> BTreeMap<String, String> {
+    let mut headers = BTreeMap::new();
+    for rule in rules {
+        if let Some(transform) = rule.transform {
+            headers.extend(transform.headers.unwrap_or_default());
         }
-        let merge = |rules: Vec<HostRule>| {
-            rules.into_iter().filter_map(|rule| rule.transform?.headers).flatten().collect()
-        };
-        let grant = |SecretGrant { name, hosts, value }| Grant { name, hosts, value };
-        Ok(Egress {
-            policy: self.policy,
-            allow_out: self.allow_out.unwrap_or_default(),
-            deny_out,
-            internet,
-            headers: self.rules.into_iter().flatten().map(|(host, rules)| (host, merge(rules))).collect(),
-            secrets: self.secrets.into_iter().flatten().map(grant).collect(),
-        })
+    }
+    headers
+}
+
+pub(super) fn describe(record: &SandboxRecord) -> NetworkInfo {
+    let egress = &record.egress;
+    let mut rules = BTreeMap::new();
+    for (host, headers) in &egress.headers {
+        let transform = TransformInfo { headers: headers.clone() };
+        rules.insert(host.clone(), vec![HostRuleInfo { transform }]);
+    }
+    let mut secrets = Vec::new();
+    for grant in &egress.secrets {
+        secrets.push(SecretGrantInfo { name: grant.name.clone(), hosts: grant.hosts.clone() });
+    }
+    NetworkInfo {
+        allow_out: egress.allow_out.clone(),
+        deny_out: egress.deny_out.clone(),
+        rules,
+        policy: egress.policy.as_ref().map(describe_policy),
+        secrets,
+        allow_public_traffic: record.ingress.token.is_none(),
+        mask_request_host: record.ingress.host.clone(),
     }
 }
 
-#[derive(Default, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct Network {
-    /// False makes its ports need the header `E2B-Traffic-Access-Token`.
-    allow_public_traffic: Option<bool>,
-    /// The Host header that its servers see. `${PORT}` stands for the port.
-    mask_request_host: Option<String>,
-    /// Its ports are always reached on its loopback.
-    expose_localhost_ports: Option<bool>,
-    #[serde(flatten)]
-    rules: Rules,
-}
-
-impl Network {
-    /// Also returns whether its ports are public, and their Host header.
-    pub(super) fn into_parts(self, internet: Option<bool>) -> Result<(Egress, bool, Option<String>)> {
-        only("exposeLocalhostPorts", self.expose_localhost_ports, true)?;
-        let valid = self
-            .mask_request_host
-            .as_ref()
-            .is_none_or(|host| host.len() <= 300 && HeaderValue::from_str(host).is_ok());
-        Kind::Invalid.unless(valid, || "maskRequestHost is not a host's name".into())?;
-        Ok((
-            self.rules.into_egress(internet)?,
-            self.allow_public_traffic.unwrap_or(true),
-            self.mask_request_host,
-        ))
-    }
-}
-
-/// Headers are shown as they were given, so a secret in one shows only its name.
-pub(super) fn describe(SandboxRecord { egress, ingress, .. }: &SandboxRecord) -> Value {
-    let secrets = egress.secrets.iter().map(|grant| json!({ "name": grant.name, "hosts": grant.hosts }));
-    let rules =
-        egress.headers.iter().map(|(host, headers)| (host, json!([{ "transform": { "headers": headers } }])));
-    let mut network = json!({
-        "allowOut": egress.allow_out,
-        "denyOut": egress.deny_out,
-        "rules": rules.collect::<BTreeMap<_, _>>(),
-        "policy": egress.policy,
-        "secrets": secrets.collect::<Vec<_>>(),
-        "allowPublicTraffic": ingress.token.is_none(),
-    });
-    ingress.host.iter().for_each(|host| network["maskRequestHost"] = json!(host));
-    network
-}
-
-/// What is left out is cleared, but for `policy` and `secrets`, of which E2B's SDKs know nothing.
-#[derive(Deserialize, JsonSchema)]
-#[schemars(rename = "NetworkUpdate")]
-pub(super) struct Update {
-    allow_internet_access: Option<bool>,
-    #[serde(flatten)]
-    rules: Rules,
+/// A `Policy` shows its rules only by being serialised.
+fn describe_policy(policy: &Policy) -> PolicyRules {
+    serde_json::to_value(policy).and_then(serde_json::from_value).expect("a policy is three lists of strings")
 }
 
 pub(super) async fn update(
-    app: super::App,
+    State(api): ApiState,
     caller: Caller,
-    id: Path<String>,
-    Json(asked): Json<Update>,
+    Path(id): Path<String>,
+    Json(request): Json<NetworkUpdate>,
 ) -> Result<StatusCode> {
-    let keep_secrets = asked.rules.secrets.is_none();
-    let new = asked.rules.into_egress(asked.allow_internet_access)?;
-    let change = move |old: &Egress| Egress {
-        policy: new.policy.or_else(|| old.policy.clone()),
-        secrets: if keep_secrets { old.secrets.clone() } else { new.secrets },
-        ..new
+    let keeps_secrets = request.egress.secrets.is_none();
+    let mut new = to_egress(request.egress, request.allow_internet_access)?;
+    let change = move |old: &Egress| {
+        if new.policy.is_none() {
+            new.policy = old.policy.clone();
+        }
+        if keeps_secrets {
+            new.secrets = old.secrets.clone();
+        }
+        new
     };
-    act(app, caller, id, |daemon, tenant, id| daemon.set_egress(tenant, id, change)).await
+    api.daemon.blocking(move |daemon| daemon.set_egress(&caller.tenant, &id, change)).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 pub(super) async fn audit(
-    App(api): super::App,
+    State(api): ApiState,
     caller: Caller,
     Path(id): Path<String>,
-) -> Result<Json<Vec<AuditRecord>>> {
-    api.daemon.find(&caller.tenant, &id).map(|_| Json(api.daemon.audit.of(&id)))
+) -> Result<Json<Vec<AuditEntry>>> {
+    // Fails unless the sandbox is the caller's.
+    api.daemon.find(&caller.tenant, &id)?;
+    let records = api.daemon.audit.of(&id);
+    Ok(Json(records.into_iter().map(audit_entry).collect()))
+}
+
+fn audit_entry(record: AuditRecord) -> AuditEntry {
+    AuditEntry {
+        time: audit_time(record.time),
+        sandbox: record.sandbox,
+        kind: record.kind,
+        allowed: record.allowed,
+        host: record.host,
+        port: record.port,
+        address: record.address,
+        method: record.method,
+        path: record.path,
+        reason: record.reason,
+        secrets: record.secrets,
+        omitted: record.omitted,
+    }
+}
+
+/// Formats a time as the gateway's own log does: in RFC 3339, always with three digits of milliseconds.
+fn audit_time(time: SystemTime) -> String {
+    let time = OffsetDateTime::from(time);
+    let (hour, minute, second, millisecond) = time.to_hms_milli();
+    format!("{}T{hour:02}:{minute:02}:{second:02}.{millisecond:03}Z", time.date())
 }

@@ -2,62 +2,60 @@
 
 use std::sync::Arc;
 
-use axum::extract::{Path, State as App};
+use axum::extract::{Path, State};
 use axum::http::StatusCode;
-use cluster::Node;
-use schemars::JsonSchema;
-use serde::Serialize;
 
-use super::exchange::{Caller, Json};
-use super::lifecycle::act;
+use super::ApiState;
+use super::extract::Json;
 use crate::daemon::{Cluster, Daemon, Kind, Result};
+use crate::schema::host::Node;
 
-/// As the node last announced itself.
-#[derive(Serialize, JsonSchema)]
-#[schemars(rename = "Node")]
-pub(super) struct Info {
-    #[serde(rename = "nodeID")]
-    id: String,
-    name: String,
-    address: String,
-    /// Sandboxes move only between nodes for which this is equal.
-    cpu: String,
-    draining: bool,
-    sandboxes: u64,
-    /// What its sandboxes have been given.
-    #[serde(rename = "usedMB")]
-    used_mib: u64,
-    #[serde(rename = "capacityMB")]
-    capacity_mib: u64,
+fn describe(node: &cluster::Node) -> Node {
+    let announcement = &node.said;
+    Node {
+        id: node.id.clone(),
+        name: announcement.name.clone(),
+        address: announcement.address.clone(),
+        cpu: announcement.cpu.clone(),
+        draining: announcement.draining,
+        sandboxes: announcement.sandboxes,
+        used_mib: announcement.used_mib,
+        capacity_mib: announcement.capacity_mib,
+    }
 }
 
-pub(super) async fn list(App(api): super::App) -> Result<Json<Vec<Info>>> {
-    let describe = |node: Arc<Node>| {
-        let cluster::Announcement { name, address, cpu, draining, sandboxes, used_mib, capacity_mib, .. } =
-            node.said.clone();
-        Info { id: node.id.clone(), name, address, cpu, draining, sandboxes, used_mib, capacity_mib }
-    };
-    Ok(Json(api.daemon.in_cluster()?.1.members().all().into_iter().map(describe).collect()))
+pub(super) async fn list(State(api): ApiState) -> Result<Json<Vec<Node>>> {
+    let (_, cluster) = api.daemon.in_cluster()?;
+    let nodes = cluster.members().all();
+    Ok(Json(nodes.iter().map(|node| describe(node)).collect()))
 }
 
-/// By its id or its name.
-pub(super) fn called(cluster: &Cluster, typed: &str) -> Option<Arc<Node>> {
-    let is_it =
-        |node: &Arc<Node>| [&node.id, &node.said.name].iter().any(|it| it.eq_ignore_ascii_case(typed.trim()));
-    cluster.members().all().into_iter().find(is_it)
+pub(super) fn find(cluster: &Cluster, id_or_name: &str) -> Option<Arc<cluster::Node>> {
+    let wanted = id_or_name.trim();
+    let nodes = cluster.members().all();
+    nodes
+        .into_iter()
+        .find(|node| node.id.eq_ignore_ascii_case(wanted) || node.said.name.eq_ignore_ascii_case(wanted))
 }
 
-/// A request for another node has gone there instead.
-fn here<'a>(daemon: &'a Daemon, typed: &str) -> Result<&'a Daemon> {
+/// A request about another node has been forwarded to that node, so any name but this node's is unknown.
+fn check_is_this_node(daemon: &Daemon, id_or_name: &str) -> Result<()> {
     let (_, cluster) = daemon.in_cluster()?;
-    let is_us = called(cluster, typed).is_some_and(|node| node.id == cluster.members().me());
-    Kind::NotFound.unless(is_us, || format!("the node {typed:?} was not found")).map(|()| daemon)
+    let is_this_node = find(cluster, id_or_name).is_some_and(|node| node.id == cluster.members().me());
+    if !is_this_node {
+        return Err(Kind::NotFound.because(format!("the node {id_or_name:?} was not found")));
+    }
+    Ok(())
 }
 
-pub(super) async fn drain(app: super::App, caller: Caller, node: Path<String>) -> Result<StatusCode> {
-    act(app, caller, node, |daemon, _, node| here(daemon, node)?.drain(false)).await
+pub(super) async fn drain(State(api): ApiState, Path(node): Path<String>) -> Result<StatusCode> {
+    check_is_this_node(&api.daemon, &node)?;
+    api.daemon.blocking(|daemon| daemon.drain(false)).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
-pub(super) async fn open(app: super::App, caller: Caller, node: Path<String>) -> Result<StatusCode> {
-    act(app, caller, node, |daemon, _, node| here(daemon, node)?.open()).await
+pub(super) async fn stop_draining(State(api): ApiState, Path(node): Path<String>) -> Result<StatusCode> {
+    check_is_this_node(&api.daemon, &node)?;
+    api.daemon.blocking(|daemon| daemon.open()).await?;
+    Ok(StatusCode::NO_CONTENT)
 }

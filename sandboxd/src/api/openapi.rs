@@ -1,49 +1,165 @@
-//! Describes routes as an OpenAPI 3.0 document.
+//! Describes the routes as an OpenAPI 3.0 document. The schemas are derived from the types in `crate::schema`.
 
-use schemars::Schema;
+use std::collections::BTreeMap;
+
 use schemars::generate::SchemaSettings;
-use serde_json::{Value, json};
+use schemars::{Schema, SchemaGenerator, json_schema};
+use serde::Serialize;
+use serde_json::{Map, Value};
 
-use super::exchange::Problem;
-use super::routes::{Callers, Route};
+use super::routes::{Access, Route};
+use crate::schema::Problem;
 
-pub(super) fn document(routes: Vec<Route>) -> Value {
-    let (mut generator, mut paths) = (SchemaSettings::openapi3().into_generator(), json!({}));
-    let content = |schema: Schema| json!({ "application/json": { "schema": schema } });
-    for Route { method, path, summary, callers, queries, body, answer: (status, answer), .. } in routes {
-        let names = path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
-        let in_path =
-            |name| json!({ "name": name, "in": "path", "required": true, "schema": { "type": "string" } });
-        let mut parameters = Vec::from_iter(names.map(in_path));
-        for query in queries.into_iter().map(|describe| describe(&mut generator)) {
-            let fields = query.get("properties").and_then(Value::as_object).into_iter().flatten();
-            let kind = |schema: &Value| schema["type"].get(0).unwrap_or(&schema["type"]).clone();
-            parameters.extend(fields.map(
-                |(name, schema)| json!({ "name": name, "in": "query", "schema": { "type": kind(schema) } }),
-            ));
-        }
-        let mut success = json!({ "description": "Done" });
-        answer.into_iter().for_each(|describe| success["content"] = content(describe(&mut generator)));
-        let failure =
-            json!({ "description": "Refused", "content": content(generator.subschema_for::<Problem>()) });
-        let mut operation = json!({
-            "summary": summary,
-            "parameters": parameters,
-            "responses": { status.to_string(): success, "default": failure },
-            "security": Vec::from_iter((callers != Callers::Anyone).then(|| json!({ "key": [] }))),
-        });
-        body.into_iter().for_each(|describe| {
-            operation["requestBody"] = json!({ "content": content(describe(&mut generator)) })
-        });
-        paths[path][method.as_str().to_ascii_lowercase()] = operation;
+/// The name of the document's one security scheme.
+const API_KEY_SCHEME: &str = "key";
+
+#[derive(Serialize)]
+pub(super) struct Document {
+    openapi: &'static str,
+    info: Info,
+    /// By path, and then by method.
+    paths: BTreeMap<&'static str, BTreeMap<String, Operation>>,
+    components: Components,
+}
+
+#[derive(Serialize)]
+struct Info {
+    title: &'static str,
+    version: &'static str,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Components {
+    schemas: Map<String, Value>,
+    security_schemes: BTreeMap<&'static str, SecurityScheme>,
+}
+
+#[derive(Serialize)]
+struct SecurityScheme {
+    #[serde(rename = "type")]
+    kind: &'static str,
+    #[serde(rename = "in")]
+    location: &'static str,
+    name: &'static str,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Operation {
+    summary: &'static str,
+    parameters: Vec<Parameter>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    request_body: Option<RequestBody>,
+    /// By status.
+    responses: BTreeMap<String, Response>,
+    /// Each entry maps the name of a security scheme to the scopes that are needed.
+    security: Vec<BTreeMap<&'static str, Vec<String>>>,
+}
+
+#[derive(Serialize)]
+struct Parameter {
+    name: String,
+    #[serde(rename = "in")]
+    location: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    description: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    required: Option<bool>,
+    schema: Schema,
+}
+
+#[derive(Serialize)]
+struct RequestBody {
+    content: Content,
+}
+
+#[derive(Serialize)]
+struct Response {
+    description: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content: Option<Content>,
+}
+
+#[derive(Serialize)]
+enum Content {
+    #[serde(rename = "application/json")]
+    Json { schema: Schema },
+}
+
+pub(super) fn document(routes: &[Route]) -> Document {
+    let mut generator = SchemaSettings::openapi3().into_generator();
+    let mut paths: BTreeMap<_, BTreeMap<_, _>> = BTreeMap::new();
+    for route in routes {
+        let method = route.method.as_str().to_ascii_lowercase();
+        paths.entry(route.path).or_default().insert(method, operation(route, &mut generator));
     }
-    json!({
-        "openapi": "3.0.3",
-        "info": { "title": "sandboxd", "version": env!("CARGO_PKG_VERSION") },
-        "paths": paths,
-        "components": {
-            "schemas": generator.take_definitions(true),
-            "securitySchemes": { "key": { "type": "apiKey", "in": "header", "name": "X-API-Key" } },
+    let api_key = SecurityScheme { kind: "apiKey", location: "header", name: "X-API-Key" };
+    Document {
+        openapi: "3.0.3",
+        info: Info { title: "sandboxd", version: env!("CARGO_PKG_VERSION") },
+        paths,
+        components: Components {
+            schemas: generator.take_definitions(true),
+            security_schemes: BTreeMap::from([(API_KEY_SCHEME, api_key)]),
         },
-    })
+    }
+}
+
+fn operation(route: &Route, generator: &mut SchemaGenerator) -> Operation {
+    let mut parameters = path_parameters(route.path);
+    for schema_of in &route.queries {
+        parameters.extend(query_parameters(&schema_of(generator)));
+    }
+    let request_content = route.body.map(|schema_of| Content::Json { schema: schema_of(generator) });
+    let answer_content = route.answer.map(|schema_of| Content::Json { schema: schema_of(generator) });
+    let error_content = Content::Json { schema: generator.subschema_for::<Problem>() };
+    let responses = BTreeMap::from([
+        (route.status.to_string(), Response { description: "Done", content: answer_content }),
+        ("default".to_owned(), Response { description: "Refused", content: Some(error_content) }),
+    ]);
+    let mut security = Vec::new();
+    if route.access != Access::Anyone {
+        security.push(BTreeMap::from([(API_KEY_SCHEME, Vec::new())]));
+    }
+    Operation {
+        summary: route.summary,
+        parameters,
+        request_body: request_content.map(|content| RequestBody { content }),
+        responses,
+        security,
+    }
+}
+
+/// One parameter for each `{name}` in the path.
+fn path_parameters(path: &str) -> Vec<Parameter> {
+    let names = path.split('/').filter_map(|segment| segment.strip_prefix('{')?.strip_suffix('}'));
+    let parameters = names.map(|name| Parameter {
+        name: name.to_owned(),
+        location: "path",
+        description: None,
+        required: Some(true),
+        schema: json_schema!({ "type": "string" }),
+    });
+    parameters.collect()
+}
+
+/// One parameter for each field of a query's struct.
+fn query_parameters(query: &Schema) -> Vec<Parameter> {
+    let Some(fields) = query.get("properties").and_then(Value::as_object) else {
+        return Vec::new();
+    };
+    let mut parameters = Vec::new();
+    for (name, field) in fields {
+        // An optional field's type is `[TYPE, "null"]`, and a query has no null.
+        let kind = field["type"].get(0).unwrap_or(&field["type"]);
+        parameters.push(Parameter {
+            name: name.clone(),
+            location: "query",
+            description: field["description"].as_str().map(String::from),
+            required: None,
+            schema: json_schema!({ "type": kind }),
+        });
+    }
+    parameters
 }

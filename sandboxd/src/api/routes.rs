@@ -1,70 +1,83 @@
-//! The one list of the control plane's routes. The router, who may call what, and OpenAPI all come from it.
+//! The one list of the control plane's routes. The router, the access checks and the OpenAPI document all come
+//! from this list.
 
 use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::Request;
 use axum::handler::Handler;
-use axum::http::{HeaderMap, Method};
+use axum::http::{HeaderMap, Method, Uri};
 use axum::middleware::{self, Next};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use axum::routing::{MethodFilter, MethodRouter, on};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::Value;
 
-use super::exchange::{Json, Paging, credentials, header};
+use super::extract::{Json, credentials, header};
 use super::{
-    Api, accounts, builds, host, lifecycle, network, nodes, sandboxes, secrets, snapshots, templates, usage,
+    Api, builds, host, keys, lifecycle, network, nodes, openapi, proxy, sandboxes, secrets, snapshots,
+    templates, usage,
 };
-use crate::daemon::{Key, Kind, Result, unsupported};
+use crate::daemon::{self, Kind, Refusal, Result, unsupported};
+use crate::schema::builds::{BuildProgress, BuildRequest, BuildStart, LogOffset, RequestedBuild, Upload};
+use crate::schema::host::{Collected, Health, Node};
+use crate::schema::keys::{Key, NewKey};
+use crate::schema::lifecycle::{Connect, Fork, Forked, Lifetime, Pause, Retention, Rollback};
+use crate::schema::network::{AuditEntry, NetworkUpdate};
+use crate::schema::sandboxes::{Connection, Create, Sandbox};
+use crate::schema::secrets::{NewSecret, Secret, SecretUpdate};
+use crate::schema::snapshots::{NewSnapshot, Snapshot};
+use crate::schema::templates::{Alias, AssignedTags, Tag, Tags, Template};
+use crate::schema::usage::{Metric, Period};
+use crate::schema::{self, Paging};
 
-/// Parts of E2B's API that we lack, by how their paths begin.
-const ABSENT: [(&str, &str); 4] = [
-    ("/volumes", "volumes"),
-    ("/volumecontent", "volumes"),
-    ("/events", "events and webhooks"),
-    ("/unstable", "E2B's unstable routes"),
-];
-
+/// Who may call a route.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Callers {
+pub(super) enum Access {
     Anyone,
     Tenants,
     Administrators,
 }
 
-type Describe = fn(&mut SchemaGenerator) -> Schema;
+type SchemaFn = fn(&mut SchemaGenerator) -> Schema;
 
 pub(super) struct Route {
     pub method: Method,
     pub path: &'static str,
     pub summary: &'static str,
     handler: MethodRouter<Arc<Api>>,
-    pub callers: Callers,
-    pub queries: Vec<Describe>,
-    pub body: Option<Describe>,
-    pub answer: (u16, Option<Describe>),
+    pub access: Access,
+    /// The structs whose fields are the query parameters.
+    pub queries: Vec<SchemaFn>,
+    /// The request's JSON body.
+    pub body: Option<SchemaFn>,
+    /// The HTTP status of a success.
+    pub status: u16,
+    /// The JSON body of a success.
+    pub answer: Option<SchemaFn>,
 }
 
+/// Starts a route that any tenant may call, and that answers 204. `line` is a method and a path.
 fn route<T: 'static>(line: &'static str, summary: &'static str, handler: impl Handler<T, Arc<Api>>) -> Route {
     let (method, path) = line.split_once(' ').expect("a method and a path");
     let method: Method = method.parse().expect("a method");
-    let handler = on(MethodFilter::try_from(method.clone()).expect("a common method"), handler);
+    let filter = MethodFilter::try_from(method.clone()).expect("a common method");
     Route {
         method,
         path,
         summary,
-        handler,
-        callers: Callers::Tenants,
+        handler: on(filter, handler),
+        access: Access::Tenants,
         queries: Vec::new(),
         body: None,
-        answer: (204, None),
+        status: 204,
+        answer: None,
     }
 }
 
 impl Route {
-    fn only(self, callers: Callers) -> Self {
-        Self { callers, ..self }
+    fn access(self, access: Access) -> Self {
+        Self { access, ..self }
     }
 
     fn query<T: JsonSchema>(mut self) -> Self {
@@ -72,178 +85,208 @@ impl Route {
         self
     }
 
-    fn takes<T: JsonSchema>(self) -> Self {
+    fn body<T: JsonSchema>(self) -> Self {
         Self { body: Some(SchemaGenerator::subschema_for::<T>), ..self }
     }
 
-    fn gives<T: JsonSchema>(self, status: u16) -> Self {
-        Self { answer: (status, Some(SchemaGenerator::subschema_for::<T>)), ..self }
+    fn answer<T: JsonSchema>(self, status: u16) -> Self {
+        Self { status, answer: Some(SchemaGenerator::subschema_for::<T>), ..self }
     }
 
     fn status(self, status: u16) -> Self {
-        Self { answer: (status, None), ..self }
+        Self { status, ..self }
     }
 }
 
 fn all() -> Vec<Route> {
-    use Callers::{Administrators, Anyone};
-    use lifecycle::{Connect, Fork, Forked, Lifetime, Pause, Retention, Rollback};
-    use sandboxes::{Connection, Create, Filter, Info};
+    let groups = [sandbox_routes(), snapshot_routes(), template_routes(), secret_routes(), host_routes()];
+    groups.into_iter().flatten().collect()
+}
+
+fn sandbox_routes() -> Vec<Route> {
     let create =
-        |line| route(line, "Create a sandbox", sandboxes::create).takes::<Create>().gives::<Connection>(201);
+        |line| route(line, "Create a sandbox", sandboxes::create).body::<Create>().answer::<Connection>(201);
     let list = |line| {
         route(line, "List sandboxes", sandboxes::list)
-            .query::<Filter>()
+            .query::<schema::sandboxes::Filter>()
             .query::<Paging>()
-            .gives::<Vec<Info>>(200)
+            .answer::<Vec<Sandbox>>(200)
     };
     let connect = |line| {
-        route(line, "Resume it if need be (201), and extend its time", lifecycle::connect)
-            .takes::<Connect>()
-            .gives::<Connection>(200)
+        route(line, "Resume a sandbox if need be (201), and extend its timeout", lifecycle::connect)
+            .body::<Connect>()
+            .answer::<Connection>(200)
     };
     vec![
         create("POST /sandboxes"),
         create("POST /v2/sandboxes"),
         list("GET /sandboxes"),
         list("GET /v2/sandboxes"),
-        route("GET /sandboxes/{id}", "Describe a sandbox", sandboxes::info).gives::<Info>(200),
-        route("DELETE /sandboxes/{id}", "Kill it", lifecycle::kill),
+        route("GET /sandboxes/{id}", "Describe a sandbox", sandboxes::get).answer::<Sandbox>(200),
+        route("DELETE /sandboxes/{id}", "Kill a sandbox", lifecycle::kill),
         connect("POST /sandboxes/{id}/connect"),
         connect("POST /v2/sandboxes/{id}/connect"),
         connect("POST /sandboxes/{id}/resume"),
-        route("POST /sandboxes/{id}/timeout", "Set how long it has left", lifecycle::set_timeout)
-            .takes::<Lifetime>(),
-        route("POST /sandboxes/{id}/pause", "Suspend it to files", lifecycle::suspend).takes::<Pause>(),
-        route("POST /sandboxes/{id}/pause-in-memory", "Stop its CPUs, and keep its memory", lifecycle::pause),
-        route("PUT /sandboxes/{id}/paused-retention", "Set how long it is kept suspended", lifecycle::retain)
-            .takes::<Retention>(),
-        route(
-            "POST /sandboxes/{id}/checkpoint",
-            "Store what a crash takes it back to",
-            lifecycle::checkpoint,
-        ),
-        route("POST /sandboxes/{id}/rollback", "Put it back to a snapshot", lifecycle::roll_back)
-            .takes::<Rollback>(),
-        route("POST /sandboxes/{id}/fork", "Make running copies", lifecycle::fork)
-            .takes::<Fork>()
-            .gives::<Vec<Forked>>(201),
-        route("GET /sandboxes/{id}/metrics", "Its use of CPU, memory and disk", usage::usage)
-            .query::<usage::Period>()
-            .gives::<Vec<usage::Metric>>(200),
-        route("PUT /sandboxes/{id}/network", "Replace its egress rules", network::update)
-            .takes::<network::Update>(),
-        route("GET /sandboxes/{id}/audit", "The gateway's last 1000 decisions", network::audit)
-            .gives::<Vec<Value>>(200),
+        route("POST /sandboxes/{id}/timeout", "Set a sandbox's timeout", lifecycle::set_timeout).body::<Lifetime>(),
+        route("POST /sandboxes/{id}/pause", "Suspend a sandbox to files", lifecycle::suspend).body::<Pause>(),
+        route("POST /sandboxes/{id}/pause-in-memory", "Stop a sandbox's CPUs, and keep its memory", lifecycle::pause),
+        route("PUT /sandboxes/{id}/paused-retention", "Set how long a suspended sandbox is kept", lifecycle::set_retention)
+            .body::<Retention>(),
+        route("POST /sandboxes/{id}/checkpoint", "Save the state that a sandbox returns to after a crash", lifecycle::checkpoint),
+        route("POST /sandboxes/{id}/rollback", "Put a sandbox back to a snapshot", lifecycle::roll_back)
+            .body::<Rollback>(),
+        route("POST /sandboxes/{id}/fork", "Make running copies of a sandbox", lifecycle::fork)
+            .body::<Fork>()
+            .answer::<Vec<Forked>>(201),
+        route("GET /sandboxes/{id}/metrics", "Get a sandbox's use of CPU, memory and disk", usage::metrics)
+            .query::<Period>()
+            .answer::<Vec<Metric>>(200),
+        route("PUT /sandboxes/{id}/network", "Replace a sandbox's egress rules", network::update)
+            .body::<NetworkUpdate>(),
+        route("GET /sandboxes/{id}/audit", "List the gateway's last 1000 decisions", network::audit)
+            .answer::<Vec<AuditEntry>>(200),
         route(
             "GET /sandboxes/{id}/agent",
-            "Internal: upgrade to the guest's agent, for sandboxd's own CLI. What follows may change in any release",
-            super::proxy::tunnel,
+            "Internal: connect sandboxd's own CLI to the guest's agent. The protocol may change in any release",
+            proxy::tunnel,
         )
         .status(101),
-        route("POST /sandboxes/{id}/snapshots", "Take a snapshot", snapshots::take)
-            .takes::<snapshots::Take>()
-            .gives::<snapshots::Info>(201),
-        route("GET /snapshots", "List snapshots", snapshots::list)
-            .query::<snapshots::Filter>()
-            .query::<Paging>()
-            .gives::<Vec<snapshots::Info>>(200),
-        route("POST /v3/templates", "Ask for a template's build", builds::request)
-            .takes::<builds::Request>()
-            .gives::<Value>(202),
-        route("GET /templates/{id}/files/{hash}", "Where to put a COPY's files", builds::expect_upload)
-            .gives::<builds::Upload>(201),
-        route("PUT /uploads/{token}", "Put them there", builds::upload).only(Anyone).status(200),
-        route("POST /v2/templates/{id}/builds/{build}", "Start the build", builds::start)
-            .takes::<builds::Start>()
-            .status(202),
-        route("GET /templates/{id}/builds/{build}/status", "Its state and its log", builds::status)
-            .query::<builds::Offset>()
-            .gives::<Value>(200),
-        route("GET /v2/templates", "List templates", templates::list)
-            .query::<Paging>()
-            .gives::<Vec<Value>>(200),
-        route("GET /v2/templates/{id}", "Describe a template", templates::info).gives::<Value>(200),
-        route("GET /templates/aliases/{id}", "Whether a template exists", templates::alias)
-            .gives::<Value>(200),
-        route("GET /templates/{id}/tags", "List its tags", templates::tags).gives::<Vec<Value>>(200),
-        route("POST /templates/tags", "Give a build more tags", templates::tag)
-            .takes::<templates::Tags>()
-            .gives::<Value>(201),
-        route("DELETE /templates/tags", "Remove tags", templates::untag).takes::<templates::Tags>(),
-        route("DELETE /templates/{id}", "Remove a template or a snapshot", templates::remove),
-        route("POST /secrets", "Store a secret", secrets::create)
-            .takes::<secrets::Create>()
-            .gives::<secrets::Info>(201),
-        route("GET /secrets", "List secrets", secrets::list)
-            .query::<Paging>()
-            .gives::<Vec<secrets::Info>>(200),
-        route("GET /secrets/{id}", "Describe a secret, without its value", secrets::info)
-            .gives::<secrets::Info>(200),
-        route("POST /secrets/{id}", "Replace its value", secrets::update)
-            .takes::<secrets::Update>()
-            .gives::<secrets::Info>(200),
-        route("DELETE /secrets/{id}", "Remove it", secrets::remove),
-        route("POST /keys", "Make an API key", accounts::create)
-            .only(Administrators)
-            .takes::<accounts::Create>()
-            .gives::<accounts::Info>(201),
-        route("GET /keys", "List API keys", accounts::list)
-            .only(Administrators)
-            .query::<Paging>()
-            .gives::<Vec<accounts::Info>>(200),
-        route("DELETE /keys/{id}", "Revoke one", accounts::revoke).only(Administrators),
-        route("GET /nodes", "List the cluster's nodes", nodes::list)
-            .only(Administrators)
-            .gives::<Vec<nodes::Info>>(200),
-        route("POST /nodes/{id}/drain", "Move its sandboxes away, and place no more there", nodes::drain)
-            .only(Administrators),
-        route("DELETE /nodes/{id}/drain", "Place sandboxes there again", nodes::open).only(Administrators),
-        route("POST /gc", "Forget lost sandboxes and remove stray files", host::collect)
-            .only(Administrators)
-            .gives::<host::Collected>(200),
-        route("GET /metrics", "Prometheus metrics", host::metrics).only(Administrators).status(200),
-        route("GET /health", "Whether the daemon serves", host::health).only(Anyone).status(200),
-        route("GET /openapi.json", "This document", || async { Json(super::openapi::document(all())) })
-            .only(Anyone)
-            .gives::<Value>(200),
     ]
 }
 
-/// A key may also come as a bearer token, which is all that Prometheus can send.
-pub(super) fn authenticate(api: &Api, headers: &HeaderMap) -> Result<Arc<Key>> {
-    let bearer = || credentials(headers, "bearer");
-    api.daemon.authenticate(header(headers, "x-api-key").or_else(bearer).unwrap_or_default())
+fn snapshot_routes() -> Vec<Route> {
+    vec![
+        route("POST /sandboxes/{id}/snapshots", "Take a snapshot", snapshots::create)
+            .body::<NewSnapshot>()
+            .answer::<Snapshot>(201),
+        route("GET /snapshots", "List snapshots", snapshots::list)
+            .query::<schema::snapshots::Filter>()
+            .query::<Paging>()
+            .answer::<Vec<Snapshot>>(200),
+    ]
 }
 
-fn authorise(api: &Api, callers: Callers, request: &mut Request) -> Result<()> {
-    if callers != Callers::Anyone {
-        let key = authenticate(api, request.headers())?;
-        Kind::Forbidden.unless(key.admin || callers == Callers::Tenants, || {
-            "this needs an administrator's key".into()
-        })?;
-        request.extensions_mut().insert(key);
-    }
-    Ok(())
+fn template_routes() -> Vec<Route> {
+    vec![
+        route("POST /v3/templates", "Request a build of a template", builds::request)
+            .body::<BuildRequest>()
+            .answer::<RequestedBuild>(202),
+        route("GET /templates/{id}/files/{hash}", "Get the upload URL for a COPY step", builds::upload_url)
+            .answer::<Upload>(201),
+        route("PUT /uploads/{token}", "Upload a COPY step's files", builds::upload)
+            .access(Access::Anyone)
+            .status(200),
+        route("POST /v2/templates/{id}/builds/{build}", "Start a build", builds::start)
+            .body::<BuildStart>()
+            .status(202),
+        route("GET /templates/{id}/builds/{build}/status", "Get a build's state and log", builds::status)
+            .query::<LogOffset>()
+            .answer::<BuildProgress>(200),
+        route("GET /v2/templates", "List templates", templates::list)
+            .query::<Paging>()
+            .answer::<Vec<Template>>(200),
+        route("GET /v2/templates/{id}", "Describe a template", templates::get).answer::<Template>(200),
+        route("GET /templates/aliases/{id}", "Check that a template exists", templates::alias)
+            .answer::<Alias>(200),
+        route("GET /templates/{id}/tags", "List a template's tags", templates::list_tags)
+            .answer::<Vec<Tag>>(200),
+        route("POST /templates/tags", "Give a build more tags", templates::add_tags)
+            .body::<Tags>()
+            .answer::<AssignedTags>(201),
+        route("DELETE /templates/tags", "Remove tags", templates::remove_tags).body::<Tags>(),
+        route("DELETE /templates/{id}", "Remove a template or a snapshot", templates::remove),
+    ]
+}
+
+fn secret_routes() -> Vec<Route> {
+    vec![
+        route("POST /secrets", "Store a secret", secrets::create).body::<NewSecret>().answer::<Secret>(201),
+        route("GET /secrets", "List secrets", secrets::list).query::<Paging>().answer::<Vec<Secret>>(200),
+        route("GET /secrets/{id}", "Describe a secret, without its value", secrets::get)
+            .answer::<Secret>(200),
+        route("POST /secrets/{id}", "Replace a secret's value", secrets::update)
+            .body::<SecretUpdate>()
+            .answer::<Secret>(200),
+        route("DELETE /secrets/{id}", "Remove a secret", secrets::remove),
+    ]
+}
+
+fn host_routes() -> Vec<Route> {
+    use Access::{Administrators, Anyone};
+    vec![
+        route("POST /keys", "Make an API key", keys::create)
+            .access(Administrators)
+            .body::<NewKey>()
+            .answer::<Key>(201),
+        route("GET /keys", "List API keys", keys::list)
+            .access(Administrators)
+            .query::<Paging>()
+            .answer::<Vec<Key>>(200),
+        route("DELETE /keys/{id}", "Revoke an API key", keys::revoke).access(Administrators),
+        route("GET /nodes", "List the cluster's nodes", nodes::list)
+            .access(Administrators)
+            .answer::<Vec<Node>>(200),
+        route(
+            "POST /nodes/{id}/drain",
+            "Move a node's sandboxes away, and place no more there",
+            nodes::drain,
+        )
+        .access(Administrators),
+        route("DELETE /nodes/{id}/drain", "Place sandboxes on a drained node again", nodes::stop_draining)
+            .access(Administrators),
+        route("POST /gc", "Forget lost sandboxes and remove stray files", host::collect_garbage)
+            .access(Administrators)
+            .answer::<Collected>(200),
+        route("GET /metrics", "Get Prometheus metrics", host::metrics).access(Administrators).status(200),
+        route("GET /health", "Check that the daemon serves", host::health)
+            .access(Anyone)
+            .answer::<Health>(200),
+        route("GET /openapi.json", "Get this document", openapi_document).access(Anyone).answer::<Value>(200),
+    ]
+}
+
+async fn openapi_document() -> Json<openapi::Document> {
+    Json(openapi::document(&all()))
 }
 
 pub(super) fn router(api: &Arc<Api>) -> Router {
-    let guarded = all().into_iter().fold(Router::new(), |router, Route { path, handler, callers, .. }| {
+    let mut router = Router::new();
+    for Route { path, handler, access, .. } in all() {
         let api = Arc::clone(api);
-        let guard = move |mut request: Request, next: Next| {
-            let verdict = authorise(&api, callers, &mut request);
-            async move { Result::Ok(next.run(verdict.map(|()| request)?).await) }
-        };
-        router.route(path, handler.route_layer(middleware::from_fn(guard)))
-    });
-    guarded.fallback(absent).method_not_allowed_fallback(absent).with_state(Arc::clone(api))
+        let check = move |request: Request, next: Next| check_access(Arc::clone(&api), access, request, next);
+        router = router.route(path, handler.route_layer(middleware::from_fn(check)));
+    }
+    router.fallback(unknown_route).method_not_allowed_fallback(unknown_route).with_state(Arc::clone(api))
 }
 
-async fn absent(request: Request) -> Response {
-    let (method, path) = (request.method(), request.uri().path());
-    match ABSENT.iter().find(|(start, _)| path.starts_with(start)) {
-        Some((_, what)) => unsupported(what),
-        None => unsupported(&format!("{method} {path}; /openapi.json lists the routes")),
+/// Finds the request's API key. The key may also come as a bearer token, which is all that Prometheus can send.
+pub(super) fn authenticate(api: &Api, headers: &HeaderMap) -> Result<Arc<daemon::Key>> {
+    let key = header(headers, "x-api-key").or_else(|| credentials(headers, "bearer"));
+    api.daemon.authenticate(key.unwrap_or_default())
+}
+
+/// Runs the handler if the caller may call it. The handler gets the caller's key as its `Caller`.
+async fn check_access(api: Arc<Api>, access: Access, mut request: Request, next: Next) -> Result<Response> {
+    if access != Access::Anyone {
+        let key = authenticate(&api, request.headers())?;
+        if access == Access::Administrators && !key.admin {
+            return Err(Kind::Forbidden.because("this needs an administrator's key"));
+        }
+        request.extensions_mut().insert(key);
     }
-    .into_response()
+    Ok(next.run(request).await)
+}
+
+/// Names the feature if the path belongs to a part of E2B's API that we lack.
+async fn unknown_route(method: Method, uri: Uri) -> Refusal {
+    let path = uri.path();
+    if path.starts_with("/volumes") || path.starts_with("/volumecontent") {
+        unsupported("volumes")
+    } else if path.starts_with("/events") {
+        unsupported("events and webhooks")
+    } else if path.starts_with("/unstable") {
+        unsupported("E2B's unstable routes")
+    } else {
+        unsupported(&format!("{method} {path}; /openapi.json lists the routes"))
+    }
 }

@@ -1,54 +1,19 @@
-//! The routes of secrets. None of them returns a value.
+//! The routes for stored secrets. No route returns a secret's value.
 
-use std::collections::BTreeMap;
-
-use axum::extract::{Path, State as App};
+use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::response::Response;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
-use super::exchange::{Caller, Json, Paging, Query, Rest, only, timestamp};
-use super::lifecycle::act;
-use crate::daemon::{Daemon, Result, StoredSecret};
+use super::ApiState;
+use super::errors::{allow_only, refuse_unknown};
+use super::extract::{Caller, Json, Query};
+use super::paging::{Page, sort_key};
+use crate::daemon::{Result, StoredSecret};
+use crate::schema::secrets::{NewSecret, Secret, SecretUpdate};
+use crate::schema::{Paging, timestamp};
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-#[schemars(rename = "NewSecret")]
-pub(super) struct Create {
-    name: String,
-    randomized_placeholder: Option<bool>,
-    #[serde(flatten)]
-    content: Update,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[schemars(rename = "SecretUpdate")]
-pub(super) struct Update {
-    value: String,
-    metadata: Option<BTreeMap<String, String>>,
-    #[serde(flatten)]
-    rest: Rest,
-}
-
-#[derive(Serialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-#[schemars(rename = "Secret")]
-pub(super) struct Info {
-    #[serde(rename = "secretID")]
-    id: String,
-    name: String,
-    current_version: u64,
-    metadata: BTreeMap<String, String>,
-    created_at: String,
-    updated_at: String,
-    /// What stands for it in a network rule's header.
-    placeholder: String,
-    randomized_placeholder: bool,
-}
-
-fn describe(secret: &StoredSecret) -> Info {
-    Info {
+fn describe(secret: &StoredSecret) -> Secret {
+    Secret {
         id: secret.id.clone(),
         name: secret.name.clone(),
         current_version: secret.version,
@@ -61,43 +26,55 @@ fn describe(secret: &StoredSecret) -> Info {
 }
 
 pub(super) async fn create(
-    App(api): super::App,
+    State(api): ApiState,
     caller: Caller,
-    Json(asked): Json<Create>,
-) -> Result<(StatusCode, Json<Info>)> {
-    let Create { name, randomized_placeholder, content: Update { value, metadata, rest } } = asked;
-    rest.refuse().and(only("randomizedPlaceholder", randomized_placeholder, false))?;
-    let stored = api.daemon.blocking(move |daemon| {
-        daemon.create_secret(&caller.tenant, &name, value, metadata.unwrap_or_default())
-    });
-    Ok((StatusCode::CREATED, Json(describe(&*stored.await?))))
+    Json(request): Json<NewSecret>,
+) -> Result<(StatusCode, Json<Secret>)> {
+    refuse_unknown(&request.content.unknown)?;
+    allow_only("randomizedPlaceholder", request.randomized_placeholder, false)?;
+    let name = request.name;
+    let value = request.content.value;
+    let metadata = request.content.metadata.unwrap_or_default();
+    let secret = api
+        .daemon
+        .blocking(move |daemon| daemon.create_secret(&caller.tenant, &name, value, metadata))
+        .await?;
+    Ok((StatusCode::CREATED, Json(describe(&secret))))
 }
 
 pub(super) async fn update(
-    App(api): super::App,
+    State(api): ApiState,
     caller: Caller,
     Path(id): Path<String>,
-    Json(asked): Json<Update>,
-) -> Result<Json<Info>> {
-    asked.rest.refuse()?;
-    let stored = api
-        .daemon
-        .blocking(move |daemon| daemon.update_secret(&caller.tenant, &id, asked.value, asked.metadata));
-    Ok(Json(describe(&*stored.await?)))
+    Json(request): Json<SecretUpdate>,
+) -> Result<Json<Secret>> {
+    let SecretUpdate { value, metadata, unknown } = request;
+    refuse_unknown(&unknown)?;
+    let secret =
+        api.daemon.blocking(move |daemon| daemon.update_secret(&caller.tenant, &id, value, metadata)).await?;
+    Ok(Json(describe(&secret)))
 }
 
-pub(super) async fn info(App(api): super::App, caller: Caller, Path(id): Path<String>) -> Result<Json<Info>> {
-    Ok(Json(describe(&*api.daemon.secret(&caller.tenant, &id)?)))
+pub(super) async fn get(
+    State(api): ApiState,
+    caller: Caller,
+    Path(id): Path<String>,
+) -> Result<Json<Secret>> {
+    let secret = api.daemon.secret(&caller.tenant, &id)?;
+    Ok(Json(describe(&secret)))
 }
 
-pub(super) async fn list(App(api): super::App, caller: Caller, Query(paging): Query<Paging>) -> Response {
-    paging.page(
-        api.daemon.secrets.filter(|secret| secret.tenant == caller.tenant),
-        |secret| (secret.created, &secret.id),
-        describe,
-    )
+pub(super) async fn list(State(api): ApiState, caller: Caller, Query(paging): Query<Paging>) -> Response {
+    let secrets = api.daemon.secrets.filter(|secret| secret.tenant == caller.tenant);
+    let page = Page::select(secrets, &paging, |secret| sort_key(secret.created, &secret.id));
+    page.respond(|secret| describe(&secret))
 }
 
-pub(super) async fn remove(app: super::App, caller: Caller, id: Path<String>) -> Result<StatusCode> {
-    act(app, caller, id, Daemon::remove_secret).await
+pub(super) async fn remove(
+    State(api): ApiState,
+    caller: Caller,
+    Path(id): Path<String>,
+) -> Result<StatusCode> {
+    api.daemon.blocking(move |daemon| daemon.remove_secret(&caller.tenant, &id)).await?;
+    Ok(StatusCode::NO_CONTENT)
 }

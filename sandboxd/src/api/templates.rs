@@ -1,115 +1,137 @@
 //! The routes that list, tag and remove templates. A template's id is its name.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
 
-use axum::extract::{Path, State as App};
+use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::response::Response;
-use schemars::JsonSchema;
-use serde::Deserialize;
-use serde_json::{Value, json};
 
-use super::exchange::{Caller, Json, Paging, Query, timestamp};
-use super::lifecycle::act;
+use super::ApiState;
+use super::extract::{Caller, Json, Query};
+use super::paging::{Page, sort_key};
 use super::sandboxes::ENVD_VERSION;
 use crate::daemon::{Daemon, Kind, Result};
+use crate::schema::builds::BuildState;
+use crate::schema::templates::{Alias, AssignedTags, Tag, Tags, Template, TemplateBuild};
+use crate::schema::{Paging, timestamp};
 use crate::template::builtin::Builtin;
 use crate::template::shelf::{DEFAULT_TAG, Name, Tagged};
 
-/// Has the fields of each of E2B's two shapes. Those that we do not count are 0.
-fn describe(daemon: &Daemon, tenant: &str, tags: &[Tagged]) -> Result<Value> {
-    let Some(shown) = tags.iter().max_by_key(|it| (it.tag == DEFAULT_TAG, it.created)) else {
-        return Ok(Value::Null);
+/// Describes the template that has these tags. Returns `None` if there are no tags.
+fn describe(daemon: &Daemon, tenant: &str, tags: &[Tagged]) -> Result<Option<Template>> {
+    let Some(default) = tags.iter().max_by_key(|tagged| (tagged.tag == DEFAULT_TAG, tagged.created)) else {
+        return Ok(None);
     };
-    let [cpus, memory_mib, disk_mib] = daemon.sizes_of_tag(tenant, &shown.name, &shown.tag)?;
-    let mut answer = json!({
-        "buildID": shown.build, "status": "ready", "createdAt": timestamp(shown.created),
-        "updatedAt": timestamp(shown.created), "cpuCount": cpus, "memoryMB": memory_mib, "diskSizeMB": disk_mib,
-        "envdVersion": ENVD_VERSION,
-    });
-    let builds: std::collections::BTreeSet<_> = tags.iter().map(|it| &it.build).collect();
-    let more = json!({
-        "defaultBuild": answer, "templateID": shown.name, "names": [shown.name], "aliases": [shown.name],
-        "public": false, "isDefault": false, "buildStatus": "ready", "buildCount": builds.len(), "spawnCount": 0,
-        "createdBy": null, "lastSpawnedAt": null,
-    });
-    more.as_object().into_iter().flatten().for_each(|(name, value)| answer[name] = value.clone());
-    Ok(answer)
+    let [cpu_count, memory_mib, disk_mib] = daemon.sizes_of_tag(tenant, &default.name, &default.tag)?;
+    let build = TemplateBuild {
+        id: default.build.clone(),
+        status: BuildState::Ready,
+        created_at: timestamp(default.created),
+        updated_at: timestamp(default.created),
+        cpu_count,
+        memory_mib,
+        disk_mib,
+        envd_version: ENVD_VERSION.into(),
+    };
+    let build_ids: BTreeSet<_> = tags.iter().map(|tagged| &tagged.build).collect();
+    Ok(Some(Template {
+        id: default.name.clone(),
+        names: vec![default.name.clone()],
+        aliases: vec![default.name.clone()],
+        default_build: build.clone(),
+        build,
+        build_status: BuildState::Ready,
+        build_count: build_ids.len(),
+        public: false,
+        is_default: false,
+        spawn_count: 0,
+        created_by: None,
+        last_spawned_at: None,
+    }))
 }
 
 pub(super) async fn list(
-    App(api): super::App,
+    State(api): ApiState,
     caller: Caller,
     Query(paging): Query<Paging>,
 ) -> Result<Response> {
     let list = move |daemon: &Daemon| {
-        let tags = daemon.tags(&caller.tenant, None)?;
-        let names = tags.chunk_by(|a, b| a.name == b.name).map(Arc::new).collect();
-        let show = |tags: &&[Tagged]| describe(daemon, &caller.tenant, tags).unwrap_or_default();
-        Ok(paging.page(names, |tags| (tags[0].created, &tags[0].name), show))
+        let all_tags = daemon.tags(&caller.tenant, None)?;
+        let tags_by_template: Vec<&[Tagged]> = all_tags.chunk_by(|a, b| a.name == b.name).collect();
+        let page = Page::select(tags_by_template, &paging, |tags| sort_key(tags[0].created, &tags[0].name));
+        // A template that cannot be read is listed as null, and does not fail the list.
+        Ok(page.respond(|tags| describe(daemon, &caller.tenant, tags).unwrap_or(None)))
     };
     api.daemon.blocking(list).await
 }
 
-pub(super) async fn info(
-    App(api): super::App,
+pub(super) async fn get(
+    State(api): ApiState,
     caller: Caller,
     Path(name): Path<String>,
-) -> Result<Json<Value>> {
-    let info =
-        move |daemon: &Daemon| describe(daemon, &caller.tenant, &daemon.tags(&caller.tenant, Some(&name))?);
-    api.daemon.blocking(info).await.map(Json)
+) -> Result<Json<Option<Template>>> {
+    let get = move |daemon: &Daemon| {
+        let tags = daemon.tags(&caller.tenant, Some(&name))?;
+        describe(daemon, &caller.tenant, &tags)
+    };
+    let template = api.daemon.blocking(get).await?;
+    Ok(Json(template))
 }
 
 pub(super) async fn alias(
-    App(api): super::App,
+    State(api): ApiState,
     caller: Caller,
-    Path(name): Path<String>,
-) -> Result<Json<Value>> {
-    let (is_builtin, Name { name, tag }) = (Builtin::called(&name).is_some(), Name::parse(&name)?);
+    Path(alias): Path<String>,
+) -> Result<Json<Alias>> {
+    let is_builtin = Builtin::called(&alias).is_some();
+    let Name { name, tag } = Name::parse(&alias)?;
     if !is_builtin {
         let tags = api.daemon.tags(&caller.tenant, Some(&name))?;
-        let has_tag = tag.is_none_or(|tag| tags.iter().any(|it| it.tag == tag));
-        Kind::NotFound.unless(has_tag, || format!("that tag of {name} was not found"))?;
+        if let Some(tag) = tag
+            && !tags.iter().any(|tagged| tagged.tag == tag)
+        {
+            return Err(Kind::NotFound.because(format!("that tag of {name} was not found")));
+        }
     }
-    Ok(Json(json!({ "templateID": name, "public": is_builtin })))
+    Ok(Json(Alias { template: name, public: is_builtin }))
 }
 
-pub(super) async fn tags(
-    App(api): super::App,
+pub(super) async fn list_tags(
+    State(api): ApiState,
     caller: Caller,
     Path(name): Path<String>,
-) -> Result<Json<Vec<Value>>> {
-    let show = |it: Tagged| json!({ "tag": it.tag, "buildID": it.build, "createdAt": timestamp(it.created) });
-    Ok(Json(api.daemon.tags(&caller.tenant, Some(&name))?.into_iter().map(show).collect()))
+) -> Result<Json<Vec<Tag>>> {
+    let mut tags = Vec::new();
+    for tagged in api.daemon.tags(&caller.tenant, Some(&name))? {
+        tags.push(Tag { tag: tagged.tag, build: tagged.build, created_at: timestamp(tagged.created) });
+    }
+    Ok(Json(tags))
 }
 
-#[derive(Deserialize, JsonSchema)]
-pub(super) struct Tags {
-    /// `NAME` or `NAME:TAG`.
-    #[serde(alias = "name")]
-    target: String,
-    tags: Vec<String>,
-}
-
-pub(super) async fn tag(
-    App(api): super::App,
+pub(super) async fn add_tags(
+    State(api): ApiState,
     caller: Caller,
-    Json(asked): Json<Tags>,
-) -> Result<(StatusCode, Json<Value>)> {
+    Json(request): Json<Tags>,
+) -> Result<(StatusCode, Json<AssignedTags>)> {
     let (build, tags) =
-        api.daemon.blocking(move |daemon| daemon.tag(&caller.tenant, &asked.target, &asked.tags)).await?;
-    Ok((StatusCode::CREATED, Json(json!({ "buildID": build, "tags": tags }))))
+        api.daemon.blocking(move |daemon| daemon.tag(&caller.tenant, &request.target, &request.tags)).await?;
+    Ok((StatusCode::CREATED, Json(AssignedTags { build, tags })))
 }
 
-pub(super) async fn untag(
-    app: super::App,
+pub(super) async fn remove_tags(
+    State(api): ApiState,
     caller: Caller,
-    Json(Tags { target, tags }): Json<Tags>,
+    Json(request): Json<Tags>,
 ) -> Result<StatusCode> {
-    act(app, caller, Path(target), move |daemon, tenant, name| daemon.untag(tenant, name, &tags)).await
+    api.daemon.blocking(move |daemon| daemon.untag(&caller.tenant, &request.target, &request.tags)).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
-pub(super) async fn remove(app: super::App, caller: Caller, name: Path<String>) -> Result<StatusCode> {
-    act(app, caller, name, Daemon::remove_template).await
+pub(super) async fn remove(
+    State(api): ApiState,
+    caller: Caller,
+    Path(name): Path<String>,
+) -> Result<StatusCode> {
+    api.daemon.blocking(move |daemon| daemon.remove_template(&caller.tenant, &name)).await?;
+    Ok(StatusCode::NO_CONTENT)
 }

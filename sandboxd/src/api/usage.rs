@@ -1,79 +1,66 @@
-//! A sandbox's use of CPU, memory and disk.
+//! The route for a sandbox's use of CPU, memory and disk.
 
-use axum::extract::{Path, State as App};
+use axum::extract::{Path, State};
 use guest_kernel::wire::{Reply, Request, Usage};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
-use super::exchange::{Caller, Json, Query, timestamp};
+use super::ApiState;
+use super::extract::{Caller, Json, Query};
 use super::guest::Channel;
-use crate::daemon::{Result, State, now};
+use crate::daemon::{self, Result, now};
 use crate::lock;
+use crate::schema::timestamp;
+use crate::schema::usage::{Metric, Period};
 
 const MAX_SAMPLES: usize = 720;
 
-/// In seconds since 1970.
-#[derive(Deserialize, JsonSchema)]
-pub(super) struct Period {
-    start: Option<i64>,
-    end: Option<i64>,
-}
-
-/// As the guest reports it, in bytes.
-#[derive(Serialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct Metric {
-    timestamp: String,
-    timestamp_unix: i64,
-    cpu_count: u32,
-    /// Since the sample before.
-    cpu_used_pct: f64,
-    mem_used: u64,
-    mem_total: u64,
-    mem_cache: u64,
-    disk_used: u64,
-    disk_total: u64,
-}
-
-/// Each call adds a sample.
-pub(super) async fn usage(
-    App(api): super::App,
+/// Takes a new sample if the sandbox runs, and answers with the samples of the period.
+pub(super) async fn metrics(
+    State(api): ApiState,
     caller: Caller,
     Path(id): Path<String>,
     Query(period): Query<Period>,
 ) -> Result<Json<Vec<Metric>>> {
-    let (record, live) = (api.daemon.find(&caller.tenant, &id)?, api.daemon.live(&id)?);
-    if record.state == State::Running
-        && let Reply::Usage(usage) = Channel::open(&api, &record).await?.ask(&Request::Usage).await?
-    {
-        let mut samples = lock(&live.samples);
-        let excess = samples.len().saturating_sub(MAX_SAMPLES - 1);
-        samples.drain(..excess);
-        samples.push_back((now(), usage));
-    }
-    let mut before = Usage::default();
-    let describe = |&(time, usage): &(i64, Usage)| {
-        let last = std::mem::replace(&mut before, usage);
-        let all = usage.uptime.saturating_sub(last.uptime).as_secs_f64() * f64::from(record.cpus);
-        let busy = (all - usage.idle.saturating_sub(last.idle).as_secs_f64()).max(0.0);
-        Metric {
-            timestamp: timestamp(time),
-            timestamp_unix: time / 1000,
-            cpu_count: record.cpus,
-            cpu_used_pct: (busy / all.max(0.01) * 1e4).round() / 100.0,
-            mem_used: usage.memory_used,
-            mem_total: usage.memory_total,
-            mem_cache: usage.memory_cached,
-            disk_used: usage.disk_used,
-            disk_total: usage.disk_total,
+    let record = api.daemon.find(&caller.tenant, &id)?;
+    let live = api.daemon.live(&id)?;
+    if record.state == daemon::State::Running {
+        let mut channel = Channel::open(&api, &record).await?;
+        if let Reply::Usage(usage) = channel.request(&Request::Usage).await? {
+            let mut samples = lock(&live.samples);
+            if samples.len() >= MAX_SAMPLES {
+                samples.pop_front();
+            }
+            samples.push_back((now(), usage));
         }
-    };
-    let wanted = period.start.unwrap_or(i64::MIN)..=period.end.unwrap_or(i64::MAX);
-    Ok(Json(
-        lock(&live.samples)
-            .iter()
-            .map(describe)
-            .filter(|metric| wanted.contains(&metric.timestamp_unix))
-            .collect(),
-    ))
+    }
+
+    let wanted_seconds = period.start.unwrap_or(i64::MIN)..=period.end.unwrap_or(i64::MAX);
+    let mut metrics = Vec::new();
+    let mut previous = Usage::default();
+    let samples = lock(&live.samples);
+    for &(time, usage) in samples.iter() {
+        let seconds = time / 1000;
+        if wanted_seconds.contains(&seconds) {
+            metrics.push(Metric {
+                timestamp: timestamp(time),
+                timestamp_unix: seconds,
+                cpu_count: record.cpus,
+                cpu_used_pct: cpu_percent(&previous, &usage, record.cpus),
+                mem_used: usage.memory_used,
+                mem_total: usage.memory_total,
+                mem_cache: usage.memory_cached,
+                disk_used: usage.disk_used,
+                disk_total: usage.disk_total,
+            });
+        }
+        previous = usage;
+    }
+    Ok(Json(metrics))
+}
+
+/// How busy all CPUs were between two samples, rounded to two decimals.
+fn cpu_percent(previous: &Usage, current: &Usage, cpus: u32) -> f64 {
+    let total_seconds = current.uptime.saturating_sub(previous.uptime).as_secs_f64() * f64::from(cpus);
+    let idle_seconds = current.idle.saturating_sub(previous.idle).as_secs_f64();
+    let busy_share = (total_seconds - idle_seconds).max(0.0) / total_seconds.max(0.01);
+    (busy_share * 10_000.0).round() / 100.0
 }

@@ -8,6 +8,7 @@ use super::UnknownFields;
 /// A request for a new build.
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[serde(expecting = "struct Request")]
 pub(crate) struct BuildRequest {
     /// The template, as `NAME` or `NAME:TAG`.
     #[serde(alias = "alias")]
@@ -53,6 +54,7 @@ pub(crate) struct Upload {
 /// A request to start a build.
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[serde(expecting = "struct Start")]
 pub(crate) struct BuildStart {
     /// The image to start from, by its name in a registry.
     pub from_image: Option<String>,

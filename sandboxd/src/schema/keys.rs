@@ -7,6 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 // The CLI sets `Q` to a map of what the user typed, so that the daemon is the judge of quotas' names.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[serde(expecting = "struct Create")]
 pub(crate) struct NewKey<Q = Quotas> {
     /// The caller's own tenant by default. A new name makes a new tenant.
     pub tenant: Option<String>,

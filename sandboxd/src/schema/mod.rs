@@ -3,6 +3,8 @@
 //!
 //! The daemon refuses a request's unknown fields (see [`UnknownFields`]). An answer's unknown fields are
 //! ignored, so that the CLI works with a newer daemon.
+//!
+//! The error for a body that is not an object names a struct. `expecting` keeps that name apart from the type's.
 
 pub(crate) mod builds;
 pub(crate) mod host;

@@ -26,6 +26,7 @@ pub(crate) struct Network {
 /// A request to replace a sandbox's egress rules. A field that is left out is cleared, except `policy` and
 /// `secrets`, which E2B's SDKs never send.
 #[derive(Deserialize, JsonSchema)]
+#[serde(expecting = "struct Update")]
 pub(crate) struct NetworkUpdate {
     /// False denies all that `allowOut` does not list.
     pub allow_internet_access: Option<bool>,

@@ -10,6 +10,7 @@ use super::UnknownFields;
 /// A request to store a secret.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[serde(expecting = "struct Create")]
 pub(crate) struct NewSecret {
     /// Letter case is ignored.
     pub name: String,
@@ -21,6 +22,7 @@ pub(crate) struct NewSecret {
 
 /// A secret's new value.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[serde(expecting = "struct Update")]
 pub(crate) struct SecretUpdate {
     /// Must be valid in an HTTP header.
     pub value: String,

@@ -8,6 +8,7 @@ use super::UnknownFields;
 /// A request to take a snapshot.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "Take")]
+#[serde(expecting = "struct Take")]
 pub(crate) struct NewSnapshot {
     /// `NAME` or `NAME:TAG`, which from now on means this snapshot.
     pub name: Option<String>,

@@ -1,10 +1,11 @@
-//! One connection to a guest's agent, without blocking. The agent is not trusted.
+//! One asynchronous connection to a guest's agent. The agent is not trusted.
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
+use guest_kernel::files::Entry;
 use guest_kernel::wire::{self, Fault, HEADER, Reply, Request};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -14,8 +15,8 @@ use crate::daemon::{Kind, Refusal, Result, SandboxRecord};
 use crate::error::Doing;
 use crate::text;
 
-/// For an answer that needs no more than the guest's own work.
-const PATIENCE: Duration = Duration::from_secs(600);
+/// The timeout of a reply that depends only on the guest's own work.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(in crate::api) enum Frame {
     Reply(Reply),
@@ -25,102 +26,126 @@ pub(in crate::api) enum Frame {
 
 pub(in crate::api) struct Channel {
     stream: UnixStream,
-    /// The frame so far. Nothing past it is read, so that the stream can be handed on.
-    partial: BytesMut,
-}
-
-fn lost(error: io::Error) -> Refusal {
-    Kind::Unreachable
-        .because(format!("the connection to the sandbox ended, as when it is paused or killed: {error}"))
-}
-
-pub(super) fn out_of_turn() -> Refusal {
-    Kind::Unreachable.because("the sandbox's agent answered out of turn")
+    /// What has arrived of the current frame. Nothing past that frame is read, so the stream can be handed on.
+    partial_frame: BytesMut,
 }
 
 impl Channel {
+    /// Connects to the agent. This resumes a sandbox that is set to resume on traffic.
     pub(in crate::api) async fn open(api: &Api, record: &Arc<SandboxRecord>) -> Result<Self> {
         let record = Arc::clone(record);
         let stream = api.daemon.blocking(move |daemon| Ok(daemon.running(&record)?.agent()?)).await?;
-        let stream =
-            stream.set_nonblocking(true).and_then(|()| UnixStream::from_std(stream)).doing("use a socket")?;
-        Ok(Self { stream, partial: BytesMut::new() })
+        stream.set_nonblocking(true).doing("use a socket")?;
+        let stream = UnixStream::from_std(stream).doing("use a socket")?;
+        Ok(Self { stream, partial_frame: BytesMut::new() })
     }
 
-    pub(in crate::api) async fn ask(&mut self, request: &Request) -> Result<Reply> {
-        let mut bytes = Vec::new();
-        wire::send(&mut bytes, request).map_err(|error| Kind::Invalid.because(error.to_string()))?;
-        self.stream.write_all(&bytes).await.map_err(lost)?;
+    /// Sends a request, and waits for its first reply.
+    pub(in crate::api) async fn request(&mut self, request: &Request) -> Result<Reply> {
+        let mut frame = Vec::new();
+        wire::send(&mut frame, request).map_err(|error| Kind::Invalid.because(error.to_string()))?;
+        self.stream.write_all(&frame).await.map_err(connection_lost)?;
         self.reply().await
     }
 
-    /// No bytes end the data.
+    /// Sends a chunk of a file. An empty chunk marks the end.
     pub(super) async fn send_data(&mut self, data: &[u8]) -> Result<()> {
-        let mut bytes = Vec::with_capacity(HEADER + data.len());
-        wire::write_frame(&mut bytes, wire::Kind::Stdin, data).map_err(lost)?;
-        match self.stream.write_all(&bytes).await {
-            // An agent that gives up says why before it hangs up.
-            Err(error) => self.reply().await.and(Err(lost(error))),
-            Ok(()) => Ok(()),
+        let mut frame = Vec::with_capacity(HEADER + data.len());
+        wire::write_frame(&mut frame, wire::Kind::Stdin, data).map_err(connection_lost)?;
+        if let Err(error) = self.stream.write_all(&frame).await {
+            // An agent that gives up says why before it hangs up, and that is the better error.
+            self.reply().await?;
+            return Err(connection_lost(error));
         }
+        Ok(())
     }
 
     pub(super) async fn reply(&mut self) -> Result<Reply> {
-        match tokio::time::timeout(PATIENCE, self.next()).await {
-            Ok(Ok(Frame::Reply(reply))) => Ok(reply),
-            Ok(other) => other.and(Err(out_of_turn())),
-            Err(_) => Err(Kind::Deadline.because("the sandbox's agent does not answer")),
+        let Ok(frame) = tokio::time::timeout(REPLY_TIMEOUT, self.next_frame()).await else {
+            return Err(Kind::Deadline.because("the sandbox's agent does not answer"));
+        };
+        match frame? {
+            Frame::Reply(reply) => Ok(reply),
+            Frame::Stdout(_) | Frame::Stderr(_) => Err(unexpected_reply()),
         }
     }
 
-    /// It loses nothing if it is cancelled. The agent's refusals come as errors.
-    pub(super) async fn next(&mut self) -> Result<Frame> {
-        let kind = loop {
-            let header =
-                self.partial.first_chunk().copied().map(wire::parse_header).transpose().map_err(lost)?;
-            match (header, HEADER + header.map_or(0, |(_, length)| length) - self.partial.len()) {
-                (Some((kind, _)), 0) => break kind,
-                (_, wanted) => {
-                    self.partial.reserve(wanted);
-                    if (&mut self.stream)
-                        .take(wanted as u64)
-                        .read_buf(&mut self.partial)
-                        .await
-                        .map_err(lost)?
-                        == 0
-                    {
-                        return Err(lost(io::ErrorKind::UnexpectedEof.into()));
-                    }
-                }
-            }
-        };
-        let mut payload = std::mem::take(&mut self.partial);
+    /// Reads the next frame. A reply that reports a failure becomes an error. This method is cancel safe.
+    pub(super) async fn next_frame(&mut self) -> Result<Frame> {
+        self.read_up_to(HEADER).await?;
+        let header = *self.partial_frame.first_chunk().expect("the header has been read");
+        let (kind, length) = wire::parse_header(header).map_err(connection_lost)?;
+        self.read_up_to(HEADER + length).await?;
+
+        let mut payload = std::mem::take(&mut self.partial_frame);
         payload.advance(HEADER);
-        let refuse = |kind: Kind, why: &str| {
-            Err(kind.because(format!("{:.4096}", text::last_lines(&format!("{why:.4096}"), 1))))
-        };
         match kind {
             wire::Kind::Stdout => Ok(Frame::Stdout(payload.into())),
             wire::Kind::Stderr => Ok(Frame::Stderr(payload.into())),
-            wire::Kind::Stdin => Err(out_of_turn()),
-            wire::Kind::Message => match wire::decode(&payload).map_err(lost)? {
-                Reply::Refused { fault: Fault::NotFound, why } => refuse(Kind::NotFound, &why),
-                Reply::Refused { fault: Fault::Exists, why } => refuse(Kind::Conflict, &why),
-                Reply::Refused { fault: Fault::UnknownUser, why } => refuse(Kind::Unauthenticated, &why),
-                Reply::Refused { fault: Fault::DiskFull, why } => refuse(Kind::GuestDiskFull, &why),
-                Reply::Refused { fault: Fault::ClosedPort, .. } => {
-                    refuse(Kind::Unreachable, "the sandbox runs, but the port is not open")
-                }
-                Reply::Refused { fault: Fault::Invalid, why }
-                | Reply::NotFound(why)
-                | Reply::NotExecutable(why) => refuse(Kind::Invalid, &why),
-                Reply::Failed(why) => refuse(Kind::Internal, &why),
-                reply => Ok(Frame::Reply(reply)),
-            },
+            wire::Kind::Stdin => Err(unexpected_reply()),
+            wire::Kind::Message => {
+                let reply = wire::decode(&payload).map_err(connection_lost)?;
+                check_reply(reply).map(Frame::Reply)
+            }
         }
+    }
+
+    /// Reads until `partial_frame` has `length` bytes, and no further.
+    async fn read_up_to(&mut self, length: usize) -> Result<()> {
+        while self.partial_frame.len() < length {
+            let missing = length - self.partial_frame.len();
+            self.partial_frame.reserve(missing);
+            let mut limited = (&mut self.stream).take(missing as u64);
+            let count = limited.read_buf(&mut self.partial_frame).await.map_err(connection_lost)?;
+            if count == 0 {
+                return Err(connection_lost(io::ErrorKind::UnexpectedEof.into()));
+            }
+        }
+        Ok(())
     }
 
     pub(in crate::api) fn into_stream(self) -> UnixStream {
         self.stream
+    }
+}
+
+/// Turns a reply that reports a failure into an error.
+fn check_reply(reply: Reply) -> Result<Reply> {
+    match reply {
+        Reply::Refused { fault, why } => Err(match fault {
+            Fault::NotFound => agent_error(Kind::NotFound, &why),
+            Fault::Exists => agent_error(Kind::Conflict, &why),
+            Fault::UnknownUser => agent_error(Kind::Unauthenticated, &why),
+            Fault::DiskFull => agent_error(Kind::GuestDiskFull, &why),
+            Fault::Invalid => agent_error(Kind::Invalid, &why),
+            Fault::ClosedPort => Kind::Unreachable.because("the sandbox runs, but the port is not open"),
+        }),
+        Reply::NotFound(why) | Reply::NotExecutable(why) => Err(agent_error(Kind::Invalid, &why)),
+        Reply::Failed(why) => Err(agent_error(Kind::Internal, &why)),
+        reply => Ok(reply),
+    }
+}
+
+/// The guest chose the message, so only one line of a limited length is passed on.
+fn agent_error(kind: Kind, message: &str) -> Refusal {
+    let shortened = format!("{message:.4096}");
+    let last_line = text::last_lines(&shortened, 1);
+    kind.because(format!("{last_line:.4096}"))
+}
+
+fn connection_lost(error: io::Error) -> Refusal {
+    Kind::Unreachable
+        .because(format!("the connection to the sandbox ended, as when it is paused or killed: {error}"))
+}
+
+pub(super) fn unexpected_reply() -> Refusal {
+    Kind::Unreachable.because("the sandbox's agent answered out of turn")
+}
+
+/// The entry in a reply about one file.
+pub(super) fn single_entry(reply: Reply) -> Result<Entry> {
+    match reply {
+        Reply::Entries(mut entries) => entries.pop().ok_or_else(unexpected_reply),
+        _ => Err(unexpected_reply()),
     }
 }

@@ -1,78 +1,87 @@
-//! The Connect protocol, in JSON: unary calls, and streams of enveloped messages.
+//! The Connect RPC protocol, in JSON: unary calls, and streams of enveloped messages.
 
 use std::convert::Infallible;
 use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::Request;
+use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response};
-use bytes::Bytes;
 use futures_util::stream::{self, StreamExt};
 use http_body_util::BodyExt;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
 use super::Guest;
 use super::channel::{Channel, Frame};
 use super::envelopes::{Envelopes, wrap};
-use crate::api::exchange::{Json, header, parse, read_body};
+use crate::api::errors::http_status;
+use crate::api::extract::{Json, header, parse_json, read_body};
 use crate::daemon::{Kind, Refusal, Result, unsupported};
 
-const STREAM: &str = "application/connect+json";
-const END_OF_STREAM: u8 = 2;
-const DEFAULT_KEEPALIVE: u32 = 90;
+const STREAM_CONTENT_TYPE: &str = "application/connect+json";
+const NO_FLAGS: u8 = 0;
+const END_OF_STREAM_FLAG: u8 = 2;
+const DEFAULT_KEEPALIVE_SECONDS: u32 = 90;
 
+/// One call from a client.
 pub(super) struct Call {
     pub guest: Guest,
     pub timeout: Option<Duration>,
     deadline: Option<Instant>,
-    keepalive: Duration,
-    streams: bool,
+    keepalive_interval: Duration,
+    /// Whether the messages in both directions are in envelopes.
+    is_streaming: bool,
     body: Body,
     unread: Envelopes,
 }
 
+/// A message of a stream to the client.
+pub(super) enum StreamItem<T> {
+    More(T),
+    Last(T),
+}
+
 impl Call {
-    pub(super) async fn read(guest: Guest, request: Request) -> Result<Self> {
-        let (parts, body) = request.into_parts();
-        let kind = header(&parts.headers, "content-type").unwrap_or_default();
-        if !kind.contains("json")
-            || header(&parts.headers, "content-encoding").is_some_and(|coding| coding != "identity")
-        {
+    pub(super) fn new(guest: Guest, request: Request) -> Result<Self> {
+        let (head, body) = request.into_parts();
+        let headers = &head.headers;
+        let content_type = header(headers, "content-type").unwrap_or_default();
+        let is_compressed = header(headers, "content-encoding").is_some_and(|coding| coding != "identity");
+        if !content_type.contains("json") || is_compressed {
             return Err(unsupported("Connect calls in anything but uncompressed JSON"));
         }
-        let number = |name| header(&parts.headers, name)?.parse::<u64>().ok().filter(|&number| number > 0);
-        let timeout = number("connect-timeout-ms").map(Duration::from_millis);
-        let keepalive = number("keepalive-ping-interval")
+        let timeout = positive_number(headers, "connect-timeout-ms").map(Duration::from_millis);
+        let keepalive_seconds = positive_number(headers, "keepalive-ping-interval")
             .and_then(|seconds| seconds.try_into().ok())
-            .unwrap_or(DEFAULT_KEEPALIVE);
+            .unwrap_or(DEFAULT_KEEPALIVE_SECONDS);
         Ok(Self {
             guest,
             timeout,
             deadline: timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
-            keepalive: Duration::from_secs(keepalive.into()),
-            streams: kind.starts_with(STREAM),
+            keepalive_interval: Duration::from_secs(keepalive_seconds.into()),
+            is_streaming: content_type.starts_with(STREAM_CONTENT_TYPE),
             body,
             unread: Envelopes::default(),
         })
     }
 
-    /// The call's one message.
+    /// Reads the message of a call that has only one.
     pub(super) async fn message<T: DeserializeOwned>(&mut self) -> Result<T> {
         let bytes = read_body(std::mem::take(&mut self.body)).await?;
-        if !self.streams {
-            return parse(&bytes);
+        if !self.is_streaming {
+            return parse_json(&bytes);
         }
         self.unread.push(&bytes);
         self.next_message().await?.ok_or_else(|| Kind::Invalid.because("the request holds no message"))
     }
 
-    /// The next of a client's stream.
+    /// Reads the next message of the client's stream.
     pub(super) async fn next_message<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
         loop {
             if let Some(message) = self.unread.pop().map_err(|why| Kind::Invalid.because(why))? {
-                return parse(&message).map(Some);
+                return parse_json(&message).map(Some);
             }
             match self.body.frame().await {
                 Some(Ok(frame)) => self.unread.push(&frame.into_data().unwrap_or_default()),
@@ -82,82 +91,134 @@ impl Call {
         }
     }
 
-    /// A stream's errors go at its end, but a sandbox that is not there gets its status.
-    pub(super) fn finish(&self, outcome: Result<Value>) -> Result<Response> {
+    /// Answers with one message, or with an error.
+    pub(super) fn respond(&self, outcome: Result<impl Serialize>) -> Result<Response> {
         match outcome {
-            Err(refusal) if !self.streams || refusal.kind == Kind::Unreachable => Err(refusal),
-            outcome if self.streams => {
-                let first = outcome.as_ref().map(|message| envelope(0, message)).unwrap_or_default();
-                Ok(([("content-type", STREAM)], [first, ending(outcome.map(drop))].concat()).into_response())
-            }
-            outcome => Ok(Json(outcome?).into_response()),
+            Ok(message) if self.is_streaming => Ok(stream_response(last_envelopes(&message))),
+            Ok(message) => Ok(Json(message).into_response()),
+            Err(refusal) => self.fail(refusal),
         }
     }
 
-    /// Streams `first`, and then what `translate` makes of each frame, until it says that one is the last.
-    /// Nothing is read from the guest faster than the client takes it.
-    pub(super) fn stream(
+    /// A stream reports its error in its last envelope. But an unreachable sandbox always gets its HTTP status.
+    pub(super) fn fail(&self, refusal: Refusal) -> Result<Response> {
+        if !self.is_streaming || refusal.kind == Kind::Unreachable {
+            return Err(refusal);
+        }
+        Ok(stream_response(end_envelope(Some(refusal))))
+    }
+
+    /// Answers with a stream: `first`, and then what `translate` makes of each frame from the guest. `keepalive`
+    /// is sent whenever the guest is silent. The guest is read no faster than the client takes the messages.
+    pub(super) fn respond_with_stream<T: Serialize + 'static>(
         self,
         channel: Channel,
-        [first, keepalive]: [Value; 2],
-        translate: impl Fn(Frame) -> Result<(Value, bool)> + Copy + Send + 'static,
+        first: &T,
+        keepalive: &T,
+        translate: impl Fn(Frame) -> Result<StreamItem<T>> + Send + 'static,
     ) -> Response {
-        let (deadline, interval) = (self.deadline, self.keepalive);
-        let step = move |state: Option<Channel>| {
-            let keepalive = keepalive.clone();
-            async move {
-                let mut channel = state?;
-                let wake = (Instant::now() + interval).min(deadline.unwrap_or(Instant::now() + interval));
-                let frame = timeout_at(wake, channel.next()).await;
-                let outcome = match frame {
-                    _ if deadline.is_some_and(|deadline| deadline <= Instant::now()) => {
-                        Err(Kind::Deadline.because("the time-out ran out"))
-                    }
-                    Ok(frame) => frame.and_then(translate),
-                    Err(_) => Ok((keepalive, false)),
-                };
-                Some(match outcome {
-                    Ok((message, false)) => (envelope(0, &message), Some(channel)),
-                    Ok((message, true)) => ([envelope(0, &message), ending(Ok(()))].concat(), None),
-                    Err(refusal) => (ending(Err(refusal)), None),
-                })
-            }
+        let relay = Relay {
+            channel,
+            deadline: self.deadline,
+            keepalive_interval: self.keepalive_interval,
+            keepalive_envelope: envelope(NO_FLAGS, keepalive),
+            translate: Box::new(move |frame| match translate(frame) {
+                Ok(StreamItem::More(message)) => StreamItem::More(envelope(NO_FLAGS, &message)),
+                Ok(StreamItem::Last(message)) => StreamItem::Last(last_envelopes(&message)),
+                Err(refusal) => StreamItem::Last(end_envelope(Some(refusal))),
+            }),
         };
-        let rest = stream::unfold(Some(channel), step);
-        let chunks = stream::iter([envelope(0, &first)])
-            .chain(rest)
-            .map(|chunk| Ok::<_, Infallible>(Bytes::from(chunk)));
-        ([("content-type", STREAM)], Body::from_stream(chunks)).into_response()
+        // The state is `None` after the last chunk.
+        let rest = stream::unfold(Some(relay), |relay| async move {
+            let mut relay = relay?;
+            match relay.next_chunk().await {
+                StreamItem::More(chunk) => Some((chunk, Some(relay))),
+                StreamItem::Last(chunk) => Some((chunk, None)),
+            }
+        });
+        let chunks = stream::iter([envelope(NO_FLAGS, first)]).chain(rest);
+        stream_response(Body::from_stream(chunks.map(Ok::<_, Infallible>)))
     }
 }
 
-fn envelope(flags: u8, message: &Value) -> Vec<u8> {
-    wrap(flags, message.to_string().as_bytes())
+/// Turns the frames from a guest into the chunks of a response's body.
+struct Relay {
+    channel: Channel,
+    deadline: Option<Instant>,
+    keepalive_interval: Duration,
+    keepalive_envelope: Vec<u8>,
+    translate: Box<dyn Fn(Frame) -> StreamItem<Vec<u8>> + Send>,
 }
 
-fn ending(outcome: Result<()>) -> Vec<u8> {
-    envelope(
-        END_OF_STREAM,
-        &outcome.map_or_else(|refusal| json!({ "error": error(refusal) }), |()| json!({})),
-    )
+impl Relay {
+    async fn next_chunk(&mut self) -> StreamItem<Vec<u8>> {
+        let mut wake_at = Instant::now() + self.keepalive_interval;
+        if let Some(deadline) = self.deadline {
+            wake_at = wake_at.min(deadline);
+        }
+        let outcome = timeout_at(wake_at, self.channel.next_frame()).await;
+        if self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+            return StreamItem::Last(end_envelope(Some(Kind::Deadline.because("the time-out ran out"))));
+        }
+        match outcome {
+            Ok(Ok(frame)) => (self.translate)(frame),
+            Ok(Err(refusal)) => StreamItem::Last(end_envelope(Some(refusal))),
+            Err(_) => StreamItem::More(self.keepalive_envelope.clone()),
+        }
+    }
 }
 
-fn error(refusal: Refusal) -> Value {
-    let code = match refusal.kind {
-        Kind::Invalid => "invalid_argument",
-        Kind::Unauthenticated => "unauthenticated",
-        Kind::Forbidden => "permission_denied",
-        Kind::NotFound => "not_found",
-        Kind::Conflict => "already_exists",
-        Kind::Quota | Kind::GuestDiskFull => "resource_exhausted",
-        Kind::Capacity | Kind::Opposed | Kind::Outage | Kind::Unreachable => "unavailable",
-        Kind::Unsupported => "unimplemented",
-        Kind::Deadline => "deadline_exceeded",
-        Kind::Internal => "internal",
-    };
-    json!({ "code": code, "message": refusal.message })
+fn positive_number(headers: &HeaderMap, name: &str) -> Option<u64> {
+    header(headers, name)?.parse().ok().filter(|&number| number > 0)
 }
 
-pub(super) fn refuse(refusal: Refusal) -> Response {
-    (refusal.status(), Json(error(refusal))).into_response()
+fn stream_response(body: impl IntoResponse) -> Response {
+    ([("content-type", STREAM_CONTENT_TYPE)], body).into_response()
+}
+
+fn envelope(flags: u8, message: &impl Serialize) -> Vec<u8> {
+    wrap(flags, &serde_json::to_vec(message).unwrap_or_default())
+}
+
+/// A stream's last message, and the envelope that ends the stream.
+fn last_envelopes(message: &impl Serialize) -> Vec<u8> {
+    [envelope(NO_FLAGS, message), end_envelope(None)].concat()
+}
+
+fn end_envelope(failure: Option<Refusal>) -> Vec<u8> {
+    envelope(END_OF_STREAM_FLAG, &EndOfStream { error: failure.map(ConnectError::from) })
+}
+
+#[derive(Serialize)]
+struct EndOfStream {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<ConnectError>,
+}
+
+#[derive(Serialize)]
+struct ConnectError {
+    code: &'static str,
+    message: String,
+}
+
+impl From<Refusal> for ConnectError {
+    fn from(refusal: Refusal) -> Self {
+        let code = match refusal.kind {
+            Kind::Invalid => "invalid_argument",
+            Kind::Unauthenticated => "unauthenticated",
+            Kind::Forbidden => "permission_denied",
+            Kind::NotFound => "not_found",
+            Kind::Conflict => "already_exists",
+            Kind::Quota | Kind::GuestDiskFull => "resource_exhausted",
+            Kind::Capacity | Kind::Opposed | Kind::Outage | Kind::Unreachable => "unavailable",
+            Kind::Unsupported => "unimplemented",
+            Kind::Deadline => "deadline_exceeded",
+            Kind::Internal => "internal",
+        };
+        Self { code, message: refusal.message }
+    }
+}
+
+pub(super) fn error_response(refusal: Refusal) -> Response {
+    (http_status(refusal.kind), Json(ConnectError::from(refusal))).into_response()
 }

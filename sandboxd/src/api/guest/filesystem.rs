@@ -1,34 +1,31 @@
-//! E2B's `filesystem.Filesystem` service.
+//! E2B's `filesystem.Filesystem` service: everything about files but their contents.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::response::Response;
-use guest_kernel::files::{Entry, FileOp};
-use guest_kernel::wire::{Reply, Request};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use guest_kernel::files::{Change, Entry, FileOp};
+use guest_kernel::wire::Reply;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
 use super::Guest;
-use super::channel::{Channel, Frame, out_of_turn};
-use super::connect::Call;
-use crate::api::exchange::timestamp;
-use crate::daemon::{Kind, Result, unsupported};
+use super::channel::{Channel, Frame, unexpected_reply};
+use super::connect::{Call, StreamItem};
+use crate::daemon::{Kind, Refusal, Result, unsupported};
+use crate::schema::timestamp;
 use crate::{lock, random};
 
-/// Of one list, or of one poll for changes.
-const MAX_BYTES: usize = 64 << 20;
-const MAX_WATCHERS: usize = 128;
-/// Changes that wait in the guest get this long to follow those that have come.
-const SETTLE: Duration = Duration::from_millis(5);
+/// The most JSON in one directory listing, or in one poll of a watcher.
+const MAX_ANSWER_BYTES: usize = 64 << 20;
+const MAX_WATCHERS_PER_SANDBOX: usize = 128;
+/// A poll ends when no change has come for this long.
+const POLL_QUIET_TIME: Duration = Duration::from_millis(5);
+/// A poll ends after this long, even if changes keep coming.
+const POLL_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// Watches that are polled, by sandbox and id. Changes wait in the connection, and in the guest.
-#[derive(Default)]
-pub(in crate::api) struct Watchers(Mutex<BTreeMap<(String, String), Watcher>>);
-
-type Watcher = Arc<tokio::sync::Mutex<(Channel, bool)>>;
-
+/// The request of any method. Each method reads only its own fields.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Message {
@@ -43,129 +40,260 @@ struct Message {
     watcher_id: String,
 }
 
-impl Guest {
-    pub(super) async fn file(&self, path: String, op: FileOp) -> Result<(Channel, Reply)> {
-        let mut channel = self.channel().await?;
-        channel.ask(&Request::File { user: self.user.clone(), path, op }).await.map(|reply| (channel, reply))
+/// The answer of any unary method.
+#[derive(Serialize)]
+#[serde(untagged, rename_all_fields = "camelCase")]
+enum Answer {
+    Empty {},
+    Entry { entry: Box<EntryInfo> },
+    Entries { entries: Vec<EntryInfo> },
+    Watcher { watcher_id: String },
+    Events { events: Vec<ChangeEvent> },
+}
+
+/// A message of `WatchDir`'s stream.
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum WatchMessage {
+    Start {},
+    Keepalive {},
+    Filesystem(ChangeEvent),
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct EntryInfo {
+    name: String,
+    #[serde(rename = "type")]
+    kind: &'static str,
+    path: String,
+    /// Protobuf's JSON writes a 64-bit number as a string.
+    size: String,
+    mode: u32,
+    permissions: String,
+    owner: String,
+    group: String,
+    modified_time: String,
+    metadata: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    symlink_target: Option<String>,
+    /// True, or absent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    is_symlink: Option<bool>,
+}
+
+impl From<Entry> for EntryInfo {
+    fn from(entry: Entry) -> Self {
+        Self {
+            name: file_name(&entry).to_owned(),
+            kind: if entry.is_dir() { "FILE_TYPE_DIRECTORY" } else { "FILE_TYPE_FILE" },
+            permissions: permissions(&entry),
+            path: entry.path,
+            size: entry.size.to_string(),
+            mode: entry.mode & 0o7777,
+            owner: entry.owner,
+            group: entry.group,
+            modified_time: timestamp(entry.modified.as_millis().try_into().unwrap_or(0)),
+            metadata: entry.metadata.into_iter().collect(),
+            is_symlink: entry.link_target.is_some().then_some(true),
+            symlink_target: entry.link_target,
+        }
     }
 }
 
-pub(super) fn only_entry(reply: Reply) -> Result<Entry> {
-    match reply {
-        Reply::Entries(mut entries) => entries.pop().ok_or_else(out_of_turn),
-        _ => Err(out_of_turn()),
-    }
-}
-
-pub(super) fn name(entry: &Entry) -> &str {
+pub(super) fn file_name(entry: &Entry) -> &str {
     entry.path.rsplit('/').next().unwrap_or_default()
 }
 
-fn describe(entry: &Entry) -> Value {
-    let bits = "rwxrwxrwx"
-        .chars()
-        .zip((0..9).rev())
-        .map(|(letter, bit)| if entry.mode >> bit & 1 == 1 { letter } else { '-' });
-    let mut described = json!({
-        "name": name(entry),
-        "type": if entry.is_dir() { "FILE_TYPE_DIRECTORY" } else { "FILE_TYPE_FILE" },
-        "path": entry.path,
-        "size": entry.size.to_string(),
-        "mode": entry.mode & 0o7777,
-        "permissions": std::iter::once(if entry.is_dir() { 'd' } else { '-' }).chain(bits).collect::<String>(),
-        "owner": entry.owner,
-        "group": entry.group,
-        "modifiedTime": timestamp(entry.modified.as_millis().try_into().unwrap_or(0)),
-        "metadata": entry.metadata.iter().cloned().collect::<BTreeMap<_, _>>(),
-    });
-    if let Some(target) = &entry.link_target {
-        (described["symlinkTarget"], described["isSymlink"]) = (json!(target), json!(true));
+/// The mode as `ls -l` shows it, such as `drwxr-xr-x`.
+fn permissions(entry: &Entry) -> String {
+    let mut text = String::from(if entry.is_dir() { "d" } else { "-" });
+    for (index, letter) in "rwxrwxrwx".chars().enumerate() {
+        let is_set = entry.mode & (0o400 >> index) != 0;
+        text.push(if is_set { letter } else { '-' });
     }
-    described
+    text
 }
 
-fn change(frame: Frame, include_entry: bool) -> Result<Value> {
-    let Frame::Reply(Reply::Changed { name, change, entry }) = frame else { return Err(out_of_turn()) };
-    let mut event = json!({ "name": name, "type": format!("EVENT_TYPE_{change:?}").to_ascii_uppercase() });
-    entry.iter().filter(|_| include_entry).for_each(|entry| event["entry"] = describe(entry));
-    Ok(event)
+#[derive(Serialize)]
+struct ChangeEvent {
+    name: String,
+    #[serde(rename = "type")]
+    kind: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    entry: Option<Box<EntryInfo>>,
+}
+
+impl ChangeEvent {
+    fn from_frame(frame: Frame, include_entry: bool) -> Result<Self> {
+        let Frame::Reply(Reply::Changed { name, change, entry }) = frame else {
+            return Err(unexpected_reply());
+        };
+        let kind = match change {
+            Change::Create => "EVENT_TYPE_CREATE",
+            Change::Write => "EVENT_TYPE_WRITE",
+            Change::Remove => "EVENT_TYPE_REMOVE",
+            Change::Rename => "EVENT_TYPE_RENAME",
+            Change::Chmod => "EVENT_TYPE_CHMOD",
+        };
+        let entry = match entry {
+            Some(entry) if include_entry => Some(Box::new(entry.into())),
+            _ => None,
+        };
+        Ok(Self { name, kind, entry })
+    }
 }
 
 pub(super) async fn answer(method: &str, mut call: Call) -> Result<Response> {
-    let (message, guest): (Message, _) = (call.message().await?, call.guest.clone());
-    if method != "WatchDir" {
-        let outcome = unary(method, &guest, message).await;
-        return call.finish(outcome);
+    let message: Message = call.message().await?;
+    if method == "WatchDir" {
+        return watch_dir(call, message).await;
     }
-    match guest.file(message.path, FileOp::Watch { recursive: message.recursive }).await {
-        Ok((channel, _)) => {
-            Ok(call.stream(channel, [json!({ "start": {} }), json!({ "keepalive": {} })], move |frame| {
-                Ok((json!({ "filesystem": change(frame, message.include_entry)? }), false))
-            }))
+    let outcome = unary(method, &call.guest, message).await;
+    call.respond(outcome)
+}
+
+async fn unary(method: &str, guest: &Guest, message: Message) -> Result<Answer> {
+    match method {
+        "Stat" => answer_with_entry(guest, message.path, FileOp::Stat).await,
+        "MakeDir" => answer_with_entry(guest, message.path, FileOp::MakeDir).await,
+        "Move" => answer_with_entry(guest, message.path, FileOp::Move { to: message.destination }).await,
+        "Remove" => {
+            guest.start_file_op(message.path, FileOp::Remove).await?;
+            Ok(Answer::Empty {})
         }
-        Err(refusal) => call.finish(Err(refusal)),
+        "ListDir" => list_dir(guest, message).await,
+        "CreateWatcher" => create_watcher(guest, message).await,
+        "GetWatcherEvents" => poll_watcher(guest, message.watcher_id).await,
+        "RemoveWatcher" => remove_watcher(guest, message.watcher_id),
+        _ => Err(unsupported(&format!("filesystem.Filesystem/{method}"))),
     }
 }
 
-async fn unary(method: &str, guest: &Guest, message: Message) -> Result<Value> {
-    let (watchers, key) = (&guest.api.watchers.0, (guest.record.id.clone(), message.watcher_id));
-    let no_watcher =
-        || Kind::NotFound.because("the watcher was not found; a watch ends when its sandbox is suspended");
-    let op = match method {
-        "Stat" => FileOp::Stat,
-        "MakeDir" => FileOp::MakeDir,
-        "Move" => FileOp::Move { to: message.destination },
-        "Remove" => return guest.file(message.path, FileOp::Remove).await.map(|_| json!({})),
-        "ListDir" => {
-            return list(guest.file(message.path, FileOp::List { depth: message.depth }).await?).await;
-        }
-        "CreateWatcher" => {
-            let (channel, _) =
-                guest.file(message.path, FileOp::Watch { recursive: message.recursive }).await?;
-            let (mut watchers, id) = (lock(watchers), random::id());
-            watchers.retain(|(sandbox, _), _| {
-                guest.api.daemon.sandboxes.get(sandbox).is_some_and(|record| record.in_memory())
-            });
-            let held = watchers.keys().filter(|(sandbox, _)| *sandbox == key.0).count();
-            Kind::Quota
-                .unless(held < MAX_WATCHERS, || format!("a sandbox has at most {MAX_WATCHERS} watchers"))?;
-            watchers.insert((key.0, id.clone()), Arc::new((channel, message.include_entry).into()));
-            return Ok(json!({ "watcherId": id }));
-        }
-        "GetWatcherEvents" => {
-            let watcher = lock(watchers).get(&key).cloned().ok_or_else(no_watcher)?;
-            return poll(&watcher).await.inspect_err(|_| drop(lock(watchers).remove(&key)));
-        }
-        "RemoveWatcher" => return lock(watchers).remove(&key).map(|_| json!({})).ok_or_else(no_watcher),
-        _ => return Err(unsupported(&format!("filesystem.Filesystem/{method}"))),
-    };
-    Ok(json!({ "entry": describe(&only_entry(guest.file(message.path, op).await?.1)?) }))
+async fn answer_with_entry(guest: &Guest, path: String, op: FileOp) -> Result<Answer> {
+    let entry = guest.file_entry(path, op).await?;
+    Ok(Answer::Entry { entry: Box::new(entry.into()) })
 }
 
-async fn list((mut channel, mut reply): (Channel, Reply)) -> Result<Value> {
-    let (mut all, mut size) = (Vec::new(), 0);
-    while let Reply::Entries(entries) = reply {
-        for entry in entries.iter().map(describe) {
-            size += entry.to_string().len();
-            Kind::Quota.unless(size <= MAX_BYTES, || "the list is over 64 MiB; ask for less depth".into())?;
-            all.push(entry);
+async fn list_dir(guest: &Guest, message: Message) -> Result<Answer> {
+    let (mut channel, mut reply) =
+        guest.start_file_op(message.path, FileOp::List { depth: message.depth }).await?;
+    let mut entries = Vec::new();
+    let mut size = 0;
+    while let Reply::Entries(batch) = reply {
+        for entry in batch {
+            let entry = EntryInfo::from(entry);
+            size += json_size(&entry);
+            if size > MAX_ANSWER_BYTES {
+                return Err(Kind::Quota.because("the list is over 64 MiB; ask for less depth"));
+            }
+            entries.push(entry);
         }
         reply = channel.reply().await?;
     }
-    Ok(json!({ "entries": all }))
+    Ok(Answer::Entries { entries })
 }
 
-async fn poll(watcher: &Watcher) -> Result<Value> {
-    let ((channel, include_entry), mut events, mut size) = (&mut *watcher.lock().await, Vec::new(), 0);
-    let give_up = tokio::time::Instant::now() + SETTLE * 100;
-    while size < MAX_BYTES && tokio::time::Instant::now() < give_up {
-        match tokio::time::timeout(SETTLE, channel.next()).await {
-            Ok(Ok(frame)) => events.push(change(frame, *include_entry)?),
-            // The next poll meets the end again.
-            Ok(Err(refusal)) if events.is_empty() => return Err(refusal),
-            _ => break,
-        }
-        size += events.last().map_or(0, |event| event.to_string().len());
+fn json_size(value: &impl Serialize) -> usize {
+    serde_json::to_vec(value).unwrap_or_default().len()
+}
+
+async fn watch_dir(call: Call, message: Message) -> Result<Response> {
+    let started =
+        call.guest.start_file_op(message.path, FileOp::Watch { recursive: message.recursive }).await;
+    let channel = match started {
+        Ok((channel, _)) => channel,
+        Err(refusal) => return call.fail(refusal),
+    };
+    let include_entry = message.include_entry;
+    let translate = move |frame| {
+        let event = ChangeEvent::from_frame(frame, include_entry)?;
+        Ok(StreamItem::More(WatchMessage::Filesystem(event)))
+    };
+    Ok(call.respond_with_stream(channel, &WatchMessage::Start {}, &WatchMessage::Keepalive {}, translate))
+}
+
+/// The watches that clients poll. Between polls, changes wait in the socket and in the guest.
+#[derive(Default)]
+pub(in crate::api) struct Watchers {
+    by_key: Mutex<BTreeMap<WatcherKey, Arc<tokio::sync::Mutex<Watcher>>>>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct WatcherKey {
+    sandbox: String,
+    watcher_id: String,
+}
+
+struct Watcher {
+    channel: Channel,
+    include_entry: bool,
+}
+
+async fn create_watcher(guest: &Guest, message: Message) -> Result<Answer> {
+    let (channel, _) =
+        guest.start_file_op(message.path, FileOp::Watch { recursive: message.recursive }).await?;
+    let watcher = Watcher { channel, include_entry: message.include_entry };
+    let sandbox = guest.record.id.clone();
+    let watcher_id = random::id();
+
+    let mut watchers = lock(&guest.api.watchers.by_key);
+    // A watch ends when its sandbox leaves memory, and this is where such watchers are forgotten.
+    watchers.retain(|key, _| {
+        guest.api.daemon.sandboxes.get(&key.sandbox).is_some_and(|record| record.in_memory())
+    });
+    let count = watchers.keys().filter(|key| key.sandbox == sandbox).count();
+    if count >= MAX_WATCHERS_PER_SANDBOX {
+        return Err(Kind::Quota.because(format!("a sandbox has at most {MAX_WATCHERS_PER_SANDBOX} watchers")));
     }
-    Ok(json!({ "events": events }))
+    let key = WatcherKey { sandbox, watcher_id: watcher_id.clone() };
+    watchers.insert(key, Arc::new(tokio::sync::Mutex::new(watcher)));
+    Ok(Answer::Watcher { watcher_id })
+}
+
+async fn poll_watcher(guest: &Guest, watcher_id: String) -> Result<Answer> {
+    let key = WatcherKey { sandbox: guest.record.id.clone(), watcher_id };
+    let watcher = lock(&guest.api.watchers.by_key).get(&key).cloned().ok_or_else(watcher_not_found)?;
+    let mut watcher = watcher.lock().await;
+    match watcher.poll().await {
+        Ok(events) => Ok(Answer::Events { events }),
+        Err(refusal) => {
+            lock(&guest.api.watchers.by_key).remove(&key);
+            Err(refusal)
+        }
+    }
+}
+
+fn remove_watcher(guest: &Guest, watcher_id: String) -> Result<Answer> {
+    let key = WatcherKey { sandbox: guest.record.id.clone(), watcher_id };
+    match lock(&guest.api.watchers.by_key).remove(&key) {
+        Some(_) => Ok(Answer::Empty {}),
+        None => Err(watcher_not_found()),
+    }
+}
+
+fn watcher_not_found() -> Refusal {
+    Kind::NotFound.because("the watcher was not found; a watch ends when its sandbox is suspended")
+}
+
+impl Watcher {
+    /// Reads the changes that are waiting.
+    async fn poll(&mut self) -> Result<Vec<ChangeEvent>> {
+        let deadline = Instant::now() + POLL_TIMEOUT;
+        let mut events = Vec::new();
+        let mut size = 0;
+        while size < MAX_ANSWER_BYTES && Instant::now() < deadline {
+            let frame = match tokio::time::timeout(POLL_QUIET_TIME, self.channel.next_frame()).await {
+                Ok(Ok(frame)) => frame,
+                Ok(Err(refusal)) if events.is_empty() => return Err(refusal),
+                // The changes so far are delivered first. The next poll finds the connection closed.
+                Ok(Err(_)) => break,
+                Err(_) => break,
+            };
+            let event = ChangeEvent::from_frame(frame, self.include_entry)?;
+            size += json_size(&event);
+            events.push(event);
+        }
+        Ok(events)
+    }
 }

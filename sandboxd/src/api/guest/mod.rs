@@ -1,11 +1,14 @@
-//! The API that E2B's SDKs expect inside a sandbox. It ends here on the host, which alone holds the tokens.
+//! The API that E2B's SDKs expect inside a sandbox. The host serves it, so that the tokens stay out of the guest,
+//! and turns each call into requests to the guest's agent.
 
 mod channel;
 mod connect;
+mod download;
 mod envelopes;
 mod filesystem;
 mod process;
 mod transfer;
+mod upload;
 
 use std::sync::Arc;
 
@@ -14,20 +17,24 @@ use axum::http::{HeaderMap, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use guest_kernel::files::{Entry, FileOp};
+use guest_kernel::wire::{self, Reply};
 
 pub(super) use self::channel::Channel;
+use self::channel::single_entry;
 use self::connect::Call;
 pub(super) use self::filesystem::Watchers;
 pub(super) use self::transfer::signer_of;
 use super::Api;
-use super::exchange::{credentials, header, same_token};
-use crate::daemon::{Kind, Result, SandboxRecord, State, not_found, unsupported};
+use super::extract::{credentials, header, same_token};
+use crate::daemon::{Kind, Refusal, Result, SandboxRecord, State, not_found, unsupported};
 
-/// A sandbox whose caller has shown its token, and the user to act as.
+/// A sandbox that the caller has proved its right to use.
 #[derive(Clone)]
 struct Guest {
     api: Arc<Api>,
     record: Arc<SandboxRecord>,
+    /// The user in the guest to act as.
     user: Option<String>,
 }
 
@@ -35,32 +42,62 @@ impl Guest {
     async fn channel(&self) -> Result<Channel> {
         Channel::open(&self.api, &self.record).await
     }
-}
 
-/// To traffic, a sandbox that is gone is a bad gateway.
-pub(super) fn addressed(api: &Api, id: &str) -> Result<Arc<SandboxRecord>> {
-    let found = api.daemon.sandboxes.get(id).filter(|record| record.state != State::Lost);
-    found.ok_or_else(|| Kind::Unreachable.because(not_found(id).message))
-}
-
-fn admit(api: &Arc<Api>, id: Option<&str>, headers: &HeaderMap) -> Result<Guest> {
-    let wrong = || Kind::Unauthenticated.because("the sandbox's X-Access-Token is missing or wrong");
-    let record = addressed(api, id.ok_or_else(wrong)?)?;
-    if !same_token(header(headers, "x-access-token").unwrap_or_default(), &record.access_token) {
-        return Err(wrong());
+    /// Starts a file operation. Returns the agent's first reply, and the channel that carries the rest.
+    async fn start_file_op(&self, path: String, op: FileOp) -> Result<(Channel, Reply)> {
+        let mut channel = self.channel().await?;
+        let reply = channel.request(&wire::Request::File { user: self.user.clone(), path, op }).await?;
+        Ok((channel, reply))
     }
-    let named = credentials(headers, "basic").and_then(|encoded| {
-        let pair = String::from_utf8(BASE64_STANDARD.decode(encoded).ok()?).ok()?;
-        pair.split(':').next().filter(|name| !name.is_empty()).map(String::from)
-    });
-    Ok(Guest { api: Arc::clone(api), user: named.or_else(|| record.user.clone()), record })
+
+    /// Does a file operation that the agent answers with one entry.
+    async fn file_entry(&self, path: String, op: FileOp) -> Result<Entry> {
+        let (_, reply) = self.start_file_op(path, op).await?;
+        single_entry(reply)
+    }
 }
 
-/// Only a signed URL comes without an `id`.
-pub(super) async fn answer(api: &Arc<Api>, id: Option<String>, request: Request) -> Response {
-    let (id, path) = (id.as_deref(), request.uri().path().to_owned());
-    let guest = admit(api, id, request.headers());
-    match (request.method(), path.as_str()) {
+/// Finds the sandbox that traffic is addressed to. For traffic, a missing sandbox is a 502 and not a 404.
+pub(super) fn find_for_traffic(api: &Api, id: &str) -> Result<Arc<SandboxRecord>> {
+    match api.daemon.sandboxes.get(id) {
+        Some(record) if record.state != State::Lost => Ok(record),
+        _ => Err(unreachable_sandbox(id)),
+    }
+}
+
+fn unreachable_sandbox(id: &str) -> Refusal {
+    Kind::Unreachable.because(not_found(id).message)
+}
+
+pub(super) fn has_access_token(headers: &HeaderMap, record: &SandboxRecord) -> bool {
+    same_token(header(headers, "x-access-token").unwrap_or_default(), &record.access_token)
+}
+
+fn authenticate(api: &Arc<Api>, id: Option<&str>, headers: &HeaderMap) -> Result<Guest> {
+    let wrong_token = || Kind::Unauthenticated.because("the sandbox's X-Access-Token is missing or wrong");
+    let id = id.ok_or_else(wrong_token)?;
+    let record = find_for_traffic(api, id)?;
+    if !has_access_token(headers, &record) {
+        return Err(wrong_token());
+    }
+    let user = basic_auth_user(headers).or_else(|| record.user.clone());
+    Ok(Guest { api: Arc::clone(api), record, user })
+}
+
+/// The SDKs name the user to act as in basic authentication, with no password.
+fn basic_auth_user(headers: &HeaderMap) -> Option<String> {
+    let decoded = BASE64_STANDARD.decode(credentials(headers, "basic")?).ok()?;
+    let user_and_password = String::from_utf8(decoded).ok()?;
+    let user = user_and_password.split(':').next()?;
+    if user.is_empty() { None } else { Some(user.to_owned()) }
+}
+
+/// Answers a request for the guest API of the sandbox `id`. Only a signed URL comes without an id.
+pub(super) async fn answer(api: &Arc<Api>, id: Option<&str>, request: Request) -> Response {
+    let method = request.method().clone();
+    let path = request.uri().path().to_owned();
+    let guest = authenticate(api, id, request.headers());
+    match (&method, path.as_str()) {
         (&Method::GET | &Method::HEAD, "/health") => {
             health(api, id.unwrap_or_default(), guest).await.into_response()
         }
@@ -68,31 +105,31 @@ pub(super) async fn answer(api: &Arc<Api>, id: Option<String>, request: Request)
             transfer::answer(api, id, guest, request).await.into_response()
         }
         (&Method::POST, _) if path.contains('.') => {
-            let call = async { Call::read(guest?, request).await };
-            let answered = match (call.await, path.rsplit_once('/')) {
-                (Ok(call), Some(("/process.Process", method))) => process::answer(method, call).await,
-                (Ok(call), Some(("/filesystem.Filesystem", method))) => {
-                    filesystem::answer(method, call).await
-                }
-                (call, _) => call.and(Err(unsupported(&path))),
-            };
-            answered.unwrap_or_else(connect::refuse)
+            call_service(guest, &path, request).await.unwrap_or_else(connect::error_response)
         }
-        (method, _) => {
-            guest.map_or_else(|refusal| refusal, |_| unsupported(&format!("{method} {path}"))).into_response()
-        }
+        _ => match guest {
+            Ok(_) => unsupported(&format!("{method} {path}")).into_response(),
+            Err(refusal) => refusal.into_response(),
+        },
     }
 }
 
-/// It needs no token, but without one it wakes nothing.
+/// Answers a call of the Connect protocol, whose path is `/PACKAGE.SERVICE/METHOD`.
+async fn call_service(guest: Result<Guest>, path: &str, request: Request) -> Result<Response> {
+    let call = Call::new(guest?, request)?;
+    match path.rsplit_once('/') {
+        Some(("/process.Process", method)) => process::answer(method, call).await,
+        Some(("/filesystem.Filesystem", method)) => filesystem::answer(method, call).await,
+        _ => Err(unsupported(path)),
+    }
+}
+
+/// A health check needs no token, but only a check with the token can resume the sandbox.
 async fn health(api: &Api, id: &str, guest: Result<Guest>) -> Result<StatusCode> {
-    match guest {
-        Ok(Guest { record, .. }) => {
-            api.daemon.blocking(move |daemon| daemon.running(&record).map(drop)).await?
-        }
-        Err(_) => {
-            Kind::Unreachable.unless(addressed(api, id)?.state == State::Running, || not_found(id).message)?
-        }
+    if let Ok(Guest { record, .. }) = guest {
+        api.daemon.blocking(move |daemon| daemon.running(&record).map(|_| ())).await?;
+    } else if find_for_traffic(api, id)?.state != State::Running {
+        return Err(unreachable_sandbox(id));
     }
     Ok(StatusCode::NO_CONTENT)
 }

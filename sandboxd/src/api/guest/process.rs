@@ -6,14 +6,23 @@ use axum::response::Response;
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
 use guest_kernel::wire::{Reply, Request};
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
 use super::Guest;
-use super::channel::{Channel, Frame, out_of_turn};
-use super::connect::Call;
+use super::channel::{Channel, Frame, unexpected_reply};
+use super::connect::{Call, StreamItem};
 use crate::daemon::{Kind, Result, unsupported};
 use crate::{Command, Status, WindowSize};
+
+/// The request of `Start`.
+#[derive(Deserialize)]
+struct Start {
+    process: Config,
+    pty: Option<Pty>,
+    tag: Option<String>,
+    stdin: Option<bool>,
+}
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -23,22 +32,6 @@ struct Config {
     envs: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     cwd: Option<String>,
-}
-
-#[derive(Deserialize)]
-struct Start {
-    process: Config,
-    pty: Option<Pty>,
-    tag: Option<String>,
-    stdin: Option<bool>,
-}
-
-/// What the agent keeps with each process for us.
-#[derive(Default, Serialize, Deserialize)]
-struct Label {
-    config: Config,
-    tag: Option<String>,
-    terminal: bool,
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -55,21 +48,22 @@ struct Size {
 }
 
 impl From<Pty> for WindowSize {
-    fn from(Pty { size }: Pty) -> Self {
-        Self { rows: size.rows, columns: size.cols }
+    fn from(pty: Pty) -> Self {
+        Self { rows: pty.size.rows, columns: pty.size.cols }
     }
 }
 
-/// The message of each call that is about a process already running.
+/// The request of any method that acts on a running process. Each method reads only its own fields.
 #[derive(Default, Deserialize)]
-#[serde(default)]
-struct About {
+#[serde(default, expecting = "struct About")]
+struct ProcessRequest {
     process: Selector,
     input: Input,
-    signal: Value,
+    signal: Option<Signal>,
     pty: Option<Pty>,
 }
 
+/// Chooses a process by its pid or by its tag.
 #[derive(Default, Deserialize)]
 struct Selector {
     pid: Option<u32>,
@@ -78,140 +72,300 @@ struct Selector {
 
 #[derive(Default, Deserialize)]
 struct Input {
+    /// In base64.
     #[serde(alias = "pty")]
     stdin: Option<String>,
 }
 
+/// Protobuf's JSON writes an enum as its name or as its number.
 #[derive(Deserialize)]
-struct Streamed {
-    start: Option<About>,
-    data: Option<About>,
+#[serde(untagged)]
+enum Signal {
+    Name(String),
+    Number(i64),
+    Other(IgnoredAny),
+}
+
+/// A message of `StreamInput`'s stream: `start` chooses the process, and `data` carries input.
+#[derive(Deserialize)]
+#[serde(expecting = "struct Streamed")]
+struct InputMessage {
+    start: Option<ProcessRequest>,
+    data: Option<ProcessRequest>,
+}
+
+/// What the agent keeps for us with each process, as JSON. Snapshots hold it, so it is a stored format.
+#[derive(Default, Serialize, Deserialize)]
+struct Label {
+    config: Config,
+    tag: Option<String>,
+    terminal: bool,
+}
+
+/// The answer of any unary method.
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Answer {
+    Empty {},
+    List { processes: Vec<ProcessInfo> },
+}
+
+#[derive(Serialize)]
+struct ProcessInfo {
+    pid: u32,
+    config: Config,
+    tag: Option<String>,
+}
+
+/// A message of the stream that `Start` and `Connect` answer with.
+#[derive(Serialize)]
+struct EventMessage {
+    event: Event,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Event {
+    Start { pid: u32 },
+    Data(Output),
+    End(End),
+    Keepalive {},
+}
+
+/// A process's output, in base64.
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Output {
+    Stdout(String),
+    Stderr(String),
+    Pty(String),
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct End {
+    /// -1 if a signal ended the process.
+    exit_code: i32,
+    exited: bool,
+    status: String,
+    /// The same as `status`, if the process failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<String>,
+}
+
+impl From<Status> for End {
+    fn from(status: Status) -> Self {
+        let exit_code = match status {
+            Status::Exited(code) => i32::from(code),
+            _ => -1,
+        };
+        let status = match status {
+            Status::Exited(code) => format!("exit status {code}"),
+            Status::Signalled(signal) => format!("signal: {signal}"),
+            _ => "signal: killed, as the sandbox ran out of memory".into(),
+        };
+        let error = if exit_code == 0 { None } else { Some(status.clone()) };
+        Self { exit_code, exited: exit_code >= 0, status, error }
+    }
+}
+
+/// A running process, and a connection to its guest's agent.
+struct Process {
+    channel: Channel,
+    pid: u32,
+    has_terminal: bool,
 }
 
 pub(super) async fn answer(method: &str, mut call: Call) -> Result<Response> {
-    let started = match method {
+    let attached = match method {
         "Start" => start(&mut call).await,
         "Connect" => attach(&mut call).await,
         _ => {
             let outcome = unary(method, &mut call).await;
-            return call.finish(outcome);
+            return call.respond(outcome);
         }
     };
-    match started {
-        Ok((channel, Reply::Started { pid }, terminal)) => {
-            let messages = [json!({ "start": { "pid": pid } }), json!({ "keepalive": {} })]
-                .map(|event| json!({ "event": event }));
-            Ok(call.stream(channel, messages, move |frame| event(frame, terminal)))
-        }
-        other => call.finish(other.and(Err(out_of_turn()))),
+    let Process { channel, pid, has_terminal } = match attached {
+        Ok(process) => process,
+        Err(refusal) => return call.fail(refusal),
+    };
+    let first = EventMessage { event: Event::Start { pid } };
+    let keepalive = EventMessage { event: Event::Keepalive {} };
+    Ok(call.respond_with_stream(channel, &first, &keepalive, move |frame| translate(frame, has_terminal)))
+}
+
+async fn start(call: &mut Call) -> Result<Process> {
+    let request: Start = call.message().await?;
+    let command = command(&call.guest, &request);
+    let has_terminal = request.pty.is_some();
+    let stdin = has_terminal || request.stdin.unwrap_or(true);
+    let label = Label { config: request.process, tag: request.tag, terminal: has_terminal };
+    let label = serde_json::to_string(&label).unwrap_or_default();
+
+    let mut channel = call.guest.channel().await?;
+    let request = Request::Start { command, label, stdin, timeout: call.timeout };
+    match channel.request(&request).await? {
+        Reply::Started { pid } => Ok(Process { channel, pid, has_terminal }),
+        _ => Err(unexpected_reply()),
     }
 }
 
-async fn start(call: &mut Call) -> Result<(Channel, Reply, bool)> {
-    let Start { process: config, pty, tag, stdin } = call.message().await?;
+fn command(guest: &Guest, request: &Start) -> Command {
+    let config = &request.process;
     let mut command = Command::new(&config.cmd).args(&config.args);
-    command = config.envs.iter().fold(command, |command, (name, value)| command.env(name, value));
-    command = call.guest.user.iter().fold(command, Command::user);
-    let dir = config.cwd.as_ref().filter(|dir| !dir.is_empty()).or(call.guest.record.workdir.as_ref());
-    command = dir.into_iter().fold(command, Command::current_dir);
-    command = pty.map(WindowSize::from).into_iter().fold(command, Command::terminal);
-    let (terminal, mut channel) = (pty.is_some(), call.guest.channel().await?);
-    let label = json!(Label { config, tag, terminal }).to_string();
-    let request =
-        Request::Start { command, label, stdin: terminal || stdin.unwrap_or(true), timeout: call.timeout };
-    channel.ask(&request).await.map(|reply| (channel, reply, terminal))
-}
-
-async fn attach(call: &mut Call) -> Result<(Channel, Reply, bool)> {
-    let About { process, .. } = call.message().await?;
-    let (mut channel, pid, label) = select(&call.guest, &process).await?;
-    channel.ask(&Request::Attach { pid }).await.map(|reply| (channel, reply, label.terminal))
-}
-
-fn event(frame: Frame, terminal: bool) -> Result<(Value, bool)> {
-    let data = |stream: &str, bytes| {
-        Ok((json!({ "event": { "data": { stream: BASE64_STANDARD.encode(bytes) } } }), false))
-    };
-    let (code, status) = match frame {
-        Frame::Stdout(bytes) => return data(if terminal { "pty" } else { "stdout" }, bytes),
-        Frame::Stderr(bytes) => return data("stderr", bytes),
-        Frame::Reply(Reply::Exited(Status::Exited(code))) => (i32::from(code), format!("exit status {code}")),
-        Frame::Reply(Reply::Exited(Status::Signalled(signal))) => (-1, format!("signal: {signal}")),
-        Frame::Reply(Reply::Exited(_)) => (-1, "signal: killed, as the sandbox ran out of memory".into()),
-        Frame::Reply(_) => return Err(out_of_turn()),
-    };
-    let mut end = json!({ "exitCode": code, "exited": code >= 0, "status": status });
-    if code != 0 {
-        end["error"] = status.into();
+    for (name, value) in &config.envs {
+        command = command.env(name, value);
     }
-    Ok((json!({ "event": { "end": end } }), true))
+    if let Some(user) = &guest.user {
+        command = command.user(user);
+    }
+    let requested_dir = config.cwd.as_ref().filter(|dir| !dir.is_empty());
+    if let Some(dir) = requested_dir.or(guest.record.workdir.as_ref()) {
+        command = command.current_dir(dir);
+    }
+    if let Some(pty) = request.pty {
+        command = command.terminal(pty.into());
+    }
+    command
 }
 
-async fn jobs(channel: &mut Channel) -> Result<impl Iterator<Item = (u32, Label)> + use<>> {
-    let Reply::Jobs(jobs) = channel.ask(&Request::Jobs).await? else { return Err(out_of_turn()) };
-    Ok(jobs.into_iter().map(|(pid, label)| (pid, serde_json::from_str(&label).unwrap_or_default())))
-}
-
-async fn select(guest: &Guest, wanted: &Selector) -> Result<(Channel, u32, Label)> {
-    let mut channel = guest.channel().await?;
-    let found = jobs(&mut channel)
-        .await?
-        .find(|(pid, label)| wanted.pid == Some(*pid) || wanted.tag.is_some() && wanted.tag == label.tag);
-    let name = || {
-        wanted
-            .pid
-            .map_or_else(|| format!("{:?}", wanted.tag.as_deref().unwrap_or_default()), |pid| pid.to_string())
-    };
-    let (pid, label) =
-        found.ok_or_else(|| Kind::NotFound.because(format!("no process {} is running", name())))?;
-    Ok((channel, pid, label))
-}
-
-async fn feed(channel: &mut Channel, pid: u32, input: Input) -> Result<()> {
-    let encoded = input.stdin.unwrap_or_default().replace('-', "+").replace('_', "/");
-    let bytes = BASE64_STANDARD_NO_PAD.decode(encoded.trim_end_matches('='));
-    match bytes.map_err(|error| Kind::Invalid.because(format!("the input is not base64: {error}")))? {
-        bytes if bytes.is_empty() => Ok(()),
-        bytes => channel.ask(&Request::Input { pid, bytes }).await.map(drop),
+async fn attach(call: &mut Call) -> Result<Process> {
+    let request: ProcessRequest = call.message().await?;
+    let mut process = find_process(&call.guest, &request.process).await?;
+    match process.channel.request(&Request::Attach { pid: process.pid }).await? {
+        Reply::Started { pid } => Ok(Process { pid, ..process }),
+        _ => Err(unexpected_reply()),
     }
 }
 
-async fn unary(method: &str, call: &mut Call) -> Result<Value> {
+fn translate(frame: Frame, has_terminal: bool) -> Result<StreamItem<EventMessage>> {
+    let output = match frame {
+        Frame::Stdout(bytes) if has_terminal => Output::Pty(BASE64_STANDARD.encode(bytes)),
+        Frame::Stdout(bytes) => Output::Stdout(BASE64_STANDARD.encode(bytes)),
+        Frame::Stderr(bytes) => Output::Stderr(BASE64_STANDARD.encode(bytes)),
+        Frame::Reply(Reply::Exited(status)) => {
+            return Ok(StreamItem::Last(EventMessage { event: Event::End(status.into()) }));
+        }
+        Frame::Reply(_) => return Err(unexpected_reply()),
+    };
+    Ok(StreamItem::More(EventMessage { event: Event::Data(output) }))
+}
+
+async fn unary(method: &str, call: &mut Call) -> Result<Answer> {
     match method {
-        "List" => {
-            let all = jobs(&mut call.guest.channel().await?).await?;
-            let processes = all
-                .map(|(pid, Label { config, tag, .. })| json!({ "pid": pid, "config": config, "tag": tag }));
-            return Ok(json!({ "processes": processes.collect::<Vec<_>>() }));
-        }
-        "StreamInput" => {
-            let mut target = None;
-            while let Some(Streamed { start, data }) = call.next_message().await? {
-                if let Some(about) = start {
-                    target = Some(select(&call.guest, &about.process).await?);
-                }
-                if let Some(about) = data {
-                    let (channel, pid, _) =
-                        target.as_mut().ok_or_else(|| Kind::Invalid.because("data came before start"))?;
-                    feed(channel, *pid, about.input).await?;
-                }
-            }
-        }
-        "SendInput" | "CloseStdin" | "SendSignal" | "Update" => {
-            let about: About = call.message().await?;
-            let (mut channel, pid, _) = select(&call.guest, &about.process).await?;
-            let request = match (method, about.signal.as_str(), about.signal.as_i64(), about.pty) {
-                ("SendInput", ..) => return feed(&mut channel, pid, about.input).await.map(|()| json!({})),
-                ("CloseStdin", ..) => Request::Input { pid, bytes: Vec::new() },
-                ("Update", .., Some(pty)) => Request::Resize { pid, size: pty.into() },
-                ("Update", ..) => return Ok(json!({})),
-                (_, Some("SIGNAL_SIGKILL"), ..) | (_, _, Some(9), _) => Request::Signal { pid, signal: 9 },
-                (_, Some("SIGNAL_SIGTERM"), ..) | (_, _, Some(15), _) => Request::Signal { pid, signal: 15 },
-                _ => return Err(Kind::Invalid.because("the signal must be SIGNAL_SIGTERM or SIGNAL_SIGKILL")),
-            };
-            channel.ask(&request).await?;
-        }
+        "List" => return list(&call.guest).await,
+        "StreamInput" => stream_input(call).await?,
+        "SendInput" => send_input(call).await?,
+        "CloseStdin" => close_stdin(call).await?,
+        "SendSignal" => send_signal(call).await?,
+        "Update" => resize_terminal(call).await?,
         _ => return Err(unsupported(&format!("process.Process/{method}"))),
     }
-    Ok(json!({}))
+    Ok(Answer::Empty {})
+}
+
+async fn list(guest: &Guest) -> Result<Answer> {
+    let mut channel = guest.channel().await?;
+    let mut processes = Vec::new();
+    for Job { pid, label } in jobs(&mut channel).await? {
+        processes.push(ProcessInfo { pid, config: label.config, tag: label.tag });
+    }
+    Ok(Answer::List { processes })
+}
+
+async fn stream_input(call: &mut Call) -> Result<()> {
+    let mut process = None;
+    while let Some(InputMessage { start, data }) = call.next_message().await? {
+        if let Some(start) = start {
+            process = Some(find_process(&call.guest, &start.process).await?);
+        }
+        if let Some(data) = data {
+            let Some(process) = &mut process else {
+                return Err(Kind::Invalid.because("data came before start"));
+            };
+            write_input(process, data.input).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn send_input(call: &mut Call) -> Result<()> {
+    let request: ProcessRequest = call.message().await?;
+    let mut process = find_process(&call.guest, &request.process).await?;
+    write_input(&mut process, request.input).await
+}
+
+async fn write_input(process: &mut Process, input: Input) -> Result<()> {
+    // Protobuf's JSON allows both alphabets of base64, with or without padding.
+    let encoded = input.stdin.unwrap_or_default().replace('-', "+").replace('_', "/");
+    let bytes = BASE64_STANDARD_NO_PAD
+        .decode(encoded.trim_end_matches('='))
+        .map_err(|error| Kind::Invalid.because(format!("the input is not base64: {error}")))?;
+    // The agent would take empty input as the end of the input.
+    if !bytes.is_empty() {
+        process.channel.request(&Request::Input { pid: process.pid, bytes }).await?;
+    }
+    Ok(())
+}
+
+async fn close_stdin(call: &mut Call) -> Result<()> {
+    let request: ProcessRequest = call.message().await?;
+    let mut process = find_process(&call.guest, &request.process).await?;
+    process.channel.request(&Request::Input { pid: process.pid, bytes: Vec::new() }).await?;
+    Ok(())
+}
+
+async fn send_signal(call: &mut Call) -> Result<()> {
+    let request: ProcessRequest = call.message().await?;
+    let mut process = find_process(&call.guest, &request.process).await?;
+    let signal = match request.signal {
+        Some(Signal::Name(name)) if name == "SIGNAL_SIGKILL" => 9,
+        Some(Signal::Name(name)) if name == "SIGNAL_SIGTERM" => 15,
+        Some(Signal::Number(9)) => 9,
+        Some(Signal::Number(15)) => 15,
+        _ => return Err(Kind::Invalid.because("the signal must be SIGNAL_SIGTERM or SIGNAL_SIGKILL")),
+    };
+    process.channel.request(&Request::Signal { pid: process.pid, signal }).await?;
+    Ok(())
+}
+
+async fn resize_terminal(call: &mut Call) -> Result<()> {
+    let request: ProcessRequest = call.message().await?;
+    let mut process = find_process(&call.guest, &request.process).await?;
+    if let Some(pty) = request.pty {
+        process.channel.request(&Request::Resize { pid: process.pid, size: pty.into() }).await?;
+    }
+    Ok(())
+}
+
+/// A process as the agent lists it.
+struct Job {
+    pid: u32,
+    label: Label,
+}
+
+async fn jobs(channel: &mut Channel) -> Result<Vec<Job>> {
+    let Reply::Jobs(listed) = channel.request(&Request::Jobs).await? else {
+        return Err(unexpected_reply());
+    };
+    let mut jobs = Vec::new();
+    for (pid, label) in listed {
+        jobs.push(Job { pid, label: serde_json::from_str(&label).unwrap_or_default() });
+    }
+    Ok(jobs)
+}
+
+async fn find_process(guest: &Guest, selector: &Selector) -> Result<Process> {
+    let mut channel = guest.channel().await?;
+    for Job { pid, label } in jobs(&mut channel).await? {
+        let has_tag = selector.tag.is_some() && selector.tag == label.tag;
+        if selector.pid == Some(pid) || has_tag {
+            return Ok(Process { channel, pid, has_terminal: label.terminal });
+        }
+    }
+    let name = match selector.pid {
+        Some(pid) => pid.to_string(),
+        None => format!("{:?}", selector.tag.as_deref().unwrap_or_default()),
+    };
+    Err(Kind::NotFound.because(format!("no process {name} is running")))
 }

@@ -1,0 +1,62 @@
+//! Turns the daemon's errors into HTTP responses, and refuses the parts of E2B's requests that we lack.
+
+use axum::Extension;
+use axum::http::header::WWW_AUTHENTICATE;
+use axum::http::{HeaderValue, StatusCode};
+use axum::response::{IntoResponse, Response};
+
+use super::extract::Json;
+use crate::daemon::{Kind, Refusal, Result, unsupported};
+use crate::schema::{Problem, UnknownFields};
+
+pub(super) fn refuse_unknown(fields: &UnknownFields) -> Result<()> {
+    match fields.first_in_use() {
+        Some(name) => Err(unsupported(name)),
+        None => Ok(()),
+    }
+}
+
+/// Checks one of E2B's boolean fields of which we support only one value.
+pub(super) fn allow_only(field: &str, given: Option<bool>, supported: bool) -> Result<()> {
+    match given {
+        Some(value) if value != supported => Err(unsupported(&format!("{field}: {value}"))),
+        _ => Ok(()),
+    }
+}
+
+pub(super) fn http_status(kind: Kind) -> StatusCode {
+    match kind {
+        Kind::Invalid => StatusCode::BAD_REQUEST,
+        Kind::Unauthenticated => StatusCode::UNAUTHORIZED,
+        Kind::Forbidden => StatusCode::FORBIDDEN,
+        Kind::NotFound => StatusCode::NOT_FOUND,
+        Kind::Conflict | Kind::Opposed => StatusCode::CONFLICT,
+        Kind::Quota => StatusCode::TOO_MANY_REQUESTS,
+        Kind::Capacity | Kind::Outage => StatusCode::SERVICE_UNAVAILABLE,
+        Kind::Unsupported => StatusCode::NOT_IMPLEMENTED,
+        Kind::Unreachable => StatusCode::BAD_GATEWAY,
+        Kind::Deadline => StatusCode::GATEWAY_TIMEOUT,
+        Kind::GuestDiskFull => StatusCode::INSUFFICIENT_STORAGE,
+        Kind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+    }
+}
+
+/// Describes an error for the caller. An internal error is also logged.
+pub(super) fn report(refusal: Refusal) -> Problem {
+    if refusal.kind == Kind::Internal {
+        tracing::error!(error = refusal.message, "a request failed");
+    }
+    Problem { code: http_status(refusal.kind).as_u16(), message: refusal.message }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let kind = self.kind;
+        // `forwarding` reads the extension to learn why a resume failed.
+        let mut response = (http_status(kind), Extension(kind), Json(report(self))).into_response();
+        if kind == Kind::Unauthenticated {
+            response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        response
+    }
+}
