@@ -36,7 +36,6 @@ pub(crate) use self::listener::{listen, tls_acceptor};
 use self::target::{GUEST_API_PORT, Target};
 use crate::daemon::{Daemon, Kind};
 use crate::lock;
-pub(crate) use crate::schema::{INTERPRETER_PORT, timestamp};
 
 /// The state that all handlers share.
 pub(crate) struct Api {
