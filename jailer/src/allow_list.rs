@@ -41,9 +41,9 @@ const SET_ID: &[i64] = &[
     libc::SYS_setuid,
 ];
 
-/// A test of the low 32 bits of one argument.
+/// A condition on the low 32 bits of one argument.
 #[derive(Clone, Debug, PartialEq)]
-struct Argument {
+struct Condition {
     index: u8,
     mask: u32,
     value: u32,
@@ -52,8 +52,9 @@ struct Argument {
 /// The system calls that a jailed thread may make.
 #[derive(Clone, Debug)]
 pub struct AllowList {
-    /// Each call passes if all the tests of any one alternative hold.
-    calls: BTreeMap<i64, Vec<Vec<Argument>>>,
+    /// The alternatives for each system call number. A call passes if it meets every condition of any
+    /// one alternative.
+    calls: BTreeMap<i64, Vec<Vec<Condition>>>,
 }
 
 impl Default for AllowList {
@@ -65,7 +66,7 @@ impl Default for AllowList {
 impl AllowList {
     /// Allows only what any thread needs to allocate, lock and end. No memory can be made executable.
     pub fn new() -> Self {
-        let not_executable = || vec![Argument { index: 2, mask: libc::PROT_EXEC.cast_unsigned(), value: 0 }];
+        let not_executable = || vec![Condition { index: 2, mask: libc::PROT_EXEC.cast_unsigned(), value: 0 }];
         Self { calls: BTreeMap::new() }
             .calls(RUNTIME)
             .calls(SET_ID)
@@ -81,28 +82,31 @@ impl AllowList {
     }
 
     /// Allows several system calls with any arguments.
-    pub fn calls(self, numbers: &[i64]) -> Self {
-        numbers.iter().copied().fold(self, Self::call)
+    pub fn calls(mut self, numbers: &[i64]) -> Self {
+        for &number in numbers {
+            self = self.call(number);
+        }
+        self
     }
 
     /// Allows a system call when each `(index, value)` matches that 32-bit argument.
     pub fn call_with(self, number: i64, arguments: &[(u8, u32)]) -> Self {
-        let tests = arguments.iter().map(|&(index, value)| Argument { index, mask: u32::MAX, value });
-        self.alternative(number, tests.collect())
+        let conditions = arguments.iter().map(|&(index, value)| Condition { index, mask: u32::MAX, value });
+        self.alternative(number, conditions.collect())
     }
 
-    /// Allows a system call when these bits of one argument have this value.
+    /// Allows a system call when the bits `mask` of the argument at `index` equal `value`.
     pub fn call_with_bits(self, number: i64, index: u8, mask: u32, value: u32) -> Self {
-        self.alternative(number, vec![Argument { index, mask, value }])
+        self.alternative(number, vec![Condition { index, mask, value }])
     }
 
-    /// Allows what either list does.
+    /// Allows the calls of both lists.
     pub fn and(mut self, other: Self) -> Self {
         for (number, alternatives) in other.calls {
             let ours = self.calls.entry(number).or_default();
-            for tests in alternatives {
-                if !ours.contains(&tests) {
-                    ours.push(tests);
+            for conditions in alternatives {
+                if !ours.contains(&conditions) {
+                    ours.push(conditions);
                 }
             }
         }
@@ -114,34 +118,35 @@ impl AllowList {
         self.call_with(libc::SYS_ioctl, &[(1, request)])
     }
 
-    fn alternative(mut self, number: i64, tests: Vec<Argument>) -> Self {
-        self.calls.entry(number).or_default().push(tests);
+    fn alternative(mut self, number: i64, conditions: Vec<Condition>) -> Self {
+        self.calls.entry(number).or_default().push(conditions);
         self
     }
 
+    /// Builds a filter that takes the action `otherwise` on every call that is not allowed.
     pub(crate) fn compile(self, otherwise: SeccompAction) -> Result<BpfProgram, BackendError> {
-        let (mut always, mut rules) = (Vec::new(), BTreeMap::new());
+        let mut unconditional = Vec::new();
+        let mut rules = BTreeMap::new();
         for (number, alternatives) in self.calls {
-            match u32::try_from(number) {
-                Ok(number) if alternatives.iter().any(Vec::is_empty) => always.push(number),
-                _ => {
-                    drop(rules.insert(
-                        number,
-                        alternatives.iter().map(|tests| rule(tests)).collect::<Result<_, _>>()?,
-                    ))
-                }
+            if let Ok(number) = u32::try_from(number)
+                && alternatives.iter().any(Vec::is_empty)
+            {
+                unconditional.push(number);
+                continue;
             }
+            let call_rules = alternatives.iter().map(|conditions| rule(conditions));
+            rules.insert(number, call_rules.collect::<Result<_, _>>()?);
         }
-        let rest: BpfProgram =
+        let conditional: BpfProgram =
             SeccompFilter::new(rules, otherwise, SeccompAction::Allow, TargetArch::x86_64)?.try_into()?;
-        Ok([shortcut::allow(&always), rest].concat())
+        Ok([shortcut::allow(&unconditional), conditional].concat())
     }
 }
 
-fn rule(tests: &[Argument]) -> Result<SeccompRule, BackendError> {
-    let conditions = tests.iter().map(|test| {
-        let operator = SeccompCmpOp::MaskedEq(test.mask.into());
-        SeccompCondition::new(test.index, SeccompCmpArgLen::Dword, operator, test.value.into())
+fn rule(conditions: &[Condition]) -> Result<SeccompRule, BackendError> {
+    let compiled = conditions.iter().map(|condition| {
+        let operator = SeccompCmpOp::MaskedEq(condition.mask.into());
+        SeccompCondition::new(condition.index, SeccompCmpArgLen::Dword, operator, condition.value.into())
     });
-    SeccompRule::new(conditions.collect::<Result<_, _>>()?)
+    SeccompRule::new(compiled.collect::<Result<_, _>>()?)
 }

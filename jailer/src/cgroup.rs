@@ -10,7 +10,7 @@ use crate::Error;
 
 const CONTROLLERS: &str = "+cpu +memory +pids";
 const PREFIX: &str = "sandboxd-";
-/// Where this process goes, as a cgroup cannot both hold processes and limit its children.
+/// The child cgroup that this process moves into: a cgroup cannot both hold processes and limit children.
 const OWN_LEAF: &str = "main";
 const PERIOD_MICROSECONDS: u64 = 100_000;
 
@@ -19,37 +19,32 @@ const PERIOD_MICROSECONDS: u64 = 100_000;
 pub struct Limits {
     /// CPU time, in hundredths of a CPU.
     pub cpu_percent: u32,
-    /// Memory, in bytes, the kernel's and the page cache's included.
+    /// Memory, in bytes, including kernel memory and the page cache.
     pub memory: u64,
-    /// Threads.
+    /// The number of threads.
     pub tasks: u32,
 }
 
-/// The cgroup in which this process can make limited ones.
+/// The cgroup in which this process can create cgroups with limits.
 #[derive(Debug)]
 pub struct Cgroups(PathBuf);
 
 impl Cgroups {
     /// Takes over this process's cgroup, which must be the root or be delegated to it alone, as by
     /// systemd's `Delegate=yes`. Call it before starting other processes.
+    ///
+    /// Returns `None` if the cgroup cannot be taken over, or lacks a controller.
     pub fn claim() -> Option<Self> {
         let listed = fs::read_to_string("/proc/self/cgroup").ok()?;
-        let own =
-            Path::new("/sys/fs/cgroup").join(listed.lines().find_map(|line| line.strip_prefix("0::/"))?);
+        let relative = listed.lines().find_map(|line| line.strip_prefix("0::/"))?;
+        let own = Path::new("/sys/fs/cgroup").join(relative);
         let dir = if own.ends_with(OWN_LEAF) { own.parent()? } else { &own };
-        let enable = || fs::write(dir.join("cgroup.subtree_control"), CONTROLLERS);
-        let offered = fs::read_to_string(dir.join("cgroup.controllers")).ok()?;
-        CONTROLLERS
-            .split(' ')
-            .try_for_each(|wanted| offered.split_whitespace().find(|&name| name == &wanted[1..]).map(drop))?;
-        if enable().is_err() {
-            let alone =
-                fs::read_to_string(dir.join("cgroup.procs")).ok()?.trim() == std::process::id().to_string();
-            let leaf = Some(dir.join(OWN_LEAF)).filter(|_| alone)?;
-            fs::create_dir_all(&leaf)
-                .and_then(|()| fs::write(leaf.join("cgroup.procs"), "0"))
-                .and_then(|()| enable())
-                .ok()?;
+        if !offers_controllers(dir) {
+            return None;
+        }
+        if enable_controllers(dir).is_err() {
+            move_into_leaf(dir).ok()?;
+            enable_controllers(dir).ok()?;
         }
         remove_orphans(dir);
         Some(Self(dir.to_owned()))
@@ -58,37 +53,65 @@ impl Cgroups {
     /// Makes a cgroup that is removed when dropped, if it is empty by then.
     pub fn create(&self, limits: Limits) -> Result<Cgroup, Error> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        let path =
-            self.0.join(format!("{PREFIX}{}-{}", std::process::id(), NEXT.fetch_add(1, Ordering::Relaxed)));
-        let create = || {
-            fs::create_dir_all(&path)?;
-            let cgroup = Cgroup { handle: File::open(&path)?, path: path.clone() };
-            let quota = u64::from(limits.cpu_percent) * PERIOD_MICROSECONDS / 100;
-            fs::write(path.join("cpu.max"), format!("{quota} {PERIOD_MICROSECONDS}"))?;
-            fs::write(path.join("memory.max"), limits.memory.to_string())?;
-            fs::write(path.join("pids.max"), limits.tasks.to_string())?;
-            io::Result::Ok(cgroup)
-        };
-        create().map_err(Error::during("make a cgroup"))
+        let number = NEXT.fetch_add(1, Ordering::Relaxed);
+        let path = self.0.join(format!("{PREFIX}{}-{number}", std::process::id()));
+        Cgroup::create(&path, limits).map_err(Error::during("make a cgroup"))
     }
 }
 
-/// Those of processes that were killed. One that is in use cannot be removed.
+fn offers_controllers(dir: &Path) -> bool {
+    let Ok(offered) = fs::read_to_string(dir.join("cgroup.controllers")) else { return false };
+    let mut wanted = CONTROLLERS.split(' ').map(|word| word.trim_start_matches('+'));
+    wanted.all(|controller| offered.split_whitespace().any(|name| name == controller))
+}
+
+fn enable_controllers(dir: &Path) -> io::Result<()> {
+    fs::write(dir.join("cgroup.subtree_control"), CONTROLLERS)
+}
+
+/// Moves this process from `dir` into a child cgroup, unless other processes are in `dir` too.
+fn move_into_leaf(dir: &Path) -> io::Result<()> {
+    let members = fs::read_to_string(dir.join("cgroup.procs"))?;
+    if members.trim() != std::process::id().to_string() {
+        return Err(io::Error::other("the cgroup has other processes"));
+    }
+    let leaf = dir.join(OWN_LEAF);
+    fs::create_dir_all(&leaf)?;
+    fs::write(leaf.join("cgroup.procs"), "0")
+}
+
+/// Removes the cgroups whose creator was killed. The kernel refuses to remove a cgroup that is in use.
 fn remove_orphans(dir: &Path) {
-    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+    let Ok(entries) = fs::read_dir(dir) else { return };
+    for entry in entries.flatten() {
         let name = entry.file_name();
-        let owner = name.to_str().and_then(|name| name.strip_prefix(PREFIX)?.split_once('-'));
-        if owner.is_some_and(|(pid, _)| !Path::new("/proc").join(pid).exists()) {
+        let Some(suffix) = name.to_str().and_then(|name| name.strip_prefix(PREFIX)) else { continue };
+        if let Some((pid, _number)) = suffix.split_once('-')
+            && !Path::new("/proc").join(pid).exists()
+        {
             let _ = fs::remove_dir(entry.path());
         }
     }
 }
 
-/// One limited cgroup.
+/// One cgroup with limits.
 #[derive(Debug)]
 pub struct Cgroup {
     path: PathBuf,
     handle: File,
+}
+
+impl Cgroup {
+    fn create(path: &Path, limits: Limits) -> io::Result<Self> {
+        fs::create_dir_all(path)?;
+        // Made before the limits are written, so that a failure removes the directory.
+        let cgroup = Self { handle: File::open(path)?, path: path.to_owned() };
+        let quota = u64::from(limits.cpu_percent) * PERIOD_MICROSECONDS / 100;
+        fs::write(path.join("cpu.max"), format!("{quota} {PERIOD_MICROSECONDS}"))?;
+        fs::write(path.join("memory.max"), limits.memory.to_string())?;
+        fs::write(path.join("pids.max"), limits.tasks.to_string())?;
+        Ok(cgroup)
+    }
 }
 
 impl AsFd for Cgroup {

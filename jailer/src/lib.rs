@@ -1,8 +1,9 @@
 //! Confines a thread or a process by a function call.
 //!
 //! A [`ThreadJail`] is seccomp, no capabilities, `no_new_privs` and Landlock. A forbidden call fails with
-//! `EPERM` and never kills, since the thread lives in someone else's process. A [`Nursery`] forks processes
-//! that also have their own namespaces, an empty root and a [`Cgroup`], and that a forbidden call kills.
+//! `EPERM` and never kills, since the thread lives in someone else's process. A [`Nursery`] is a zygote: it
+//! forks processes that also have their own namespaces, an empty root and a [`Cgroup`]. A forbidden call
+//! kills such a process.
 //!
 //! ```
 //! use jailer::{AllowList, ThreadJail};
@@ -29,11 +30,11 @@ pub use cgroup::{Cgroup, Cgroups, Limits};
 pub use process::Nursery;
 pub use thread::ThreadJail;
 
-/// A protection that a host may lack. The jail works without it, and says so.
+/// A protection that a host may lack. The jail works without it, and reports it as missing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum Protection {
-    /// The kernel's Landlock module, a second lock on files and TCP behind seccomp.
+    /// The kernel's Landlock module, which denies files and TCP if a call gets past seccomp.
     Landlock,
     /// A process's own namespaces and empty root, which need user namespaces or root.
     Namespaces,
@@ -59,7 +60,7 @@ pub fn missing_protections() -> Result<Vec<Protection>, Error> {
     trial.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-/// A step of jailing failed, so the caller must not go on to run what it meant to confine.
+/// A step of jailing failed, so the caller must not run the code that it meant to confine.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot {step}")]
 pub struct Error {
@@ -68,6 +69,7 @@ pub struct Error {
 }
 
 impl Error {
+    /// For `map_err`: wraps the error of a step, to read "cannot {step}".
     fn during<E: std::error::Error + Send + Sync + 'static>(step: &'static str) -> impl FnOnce(E) -> Self {
         move |source| Self { step, source: Box::new(source) }
     }

@@ -22,10 +22,11 @@ const OWN_NAMESPACES: i32 = libc::CLONE_NEWCGROUP
     | libc::CLONE_NEWNS
     | libc::CLONE_NEWPID
     | libc::CLONE_NEWUTS;
-/// glibc tries these and does without: `clone3` for a thread, and a file in /proc when it frees memory.
+/// These fail with `ENOSYS` in place of killing, as glibc tries them and has a fallback: `clone3` to start
+/// a thread, and `openat` of a file in /proc when it frees memory.
 const PRETEND_ABSENT: [i64; 2] = [libc::SYS_clone3, libc::SYS_openat];
 
-/// What starting a thread, and jailing it, takes.
+/// The system calls needed to start a thread and jail it.
 const THREADS: &[i64] = &[
     libc::SYS_capset,
     libc::SYS_exit_group,
@@ -38,46 +39,47 @@ const THREADS: &[i64] = &[
     libc::SYS_set_robust_list,
 ];
 
-/// A single-threaded process that has given up its files, and forks jailed children.
+/// A zygote: a single-threaded process that has given up its file system, and forks jailed children.
 #[derive(Debug)]
 pub struct Nursery {
     proc: File,
+    /// The `clone` flags for a child's namespaces; 0 if the host does not allow them.
     namespaces: i32,
-    absent: BpfProgram,
+    enosys_filter: BpfProgram,
     jail: ThreadJail,
 }
 
 impl Nursery {
-    /// Turns the calling process into one, for good: where the host allows, its root becomes empty.
+    /// Turns the calling process into a zygote, permanently. Where the host allows, its root becomes empty.
     /// Its children may make the `allowed` calls, and start and jail threads.
     pub fn new(allowed: AllowList) -> Result<Self, Error> {
         let thread = libc::CLONE_THREAD.cast_unsigned();
-        let allowed = (allowed.calls(THREADS).calls(&PRETEND_ABSENT))
+        let allowed = allowed
+            .calls(THREADS)
+            .calls(&PRETEND_ABSENT)
             .call_with_bits(libc::SYS_clone, 0, thread, thread)
             .call_with(libc::SYS_prctl, &[(0, libc::PR_SET_NAME.cast_unsigned())])
             .call_with(libc::SYS_prctl, &[(0, libc::PR_SET_NO_NEW_PRIVS.cast_unsigned())]);
-        let filters =
-            allowed.compile(SeccompAction::KillProcess).and_then(|filter| Ok((filter, absence_filter()?)));
-        let (filter, absent) = filters.map_err(Error::during("compile the seccomp filter"))?;
+        let filter = allowed
+            .compile(SeccompAction::KillProcess)
+            .map_err(Error::during("compile the seccomp filter"))?;
+        let enosys_filter = enosys_filter().map_err(Error::during("compile the seccomp filter"))?;
         let proc = File::open("/proc").map_err(Error::during("open /proc"))?;
-        let descriptors =
-            rustix::process::getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX).min(MAX_DESCRIPTORS);
-        for (resource, most) in [(Resource::Core, 0), (Resource::Memlock, 0), (Resource::Nofile, descriptors)]
-        {
-            let limit = Rlimit { current: Some(most), maximum: Some(most) };
-            rustix::process::setrlimit(resource, limit).map_err(Error::during("set resource limits"))?;
-        }
+        let hard_limit = rustix::process::getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
+        set_limit(Resource::Core, 0)?;
+        set_limit(Resource::Memlock, 0)?;
+        set_limit(Resource::Nofile, hard_limit.min(MAX_DESCRIPTORS))?;
         // SAFETY: no handler is installed. The kernel then reaps the children.
         unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
         let own_user = if enter_user_namespace().is_ok() { libc::CLONE_NEWUSER } else { 0 };
         let namespaces = if empty_the_root().is_ok() { OWN_NAMESPACES | own_user } else { 0 };
-        Ok(Self { proc, namespaces, absent, jail: ThreadJail { filter } })
+        Ok(Self { proc, namespaces, enosys_filter, jail: ThreadJail { filter } })
     }
 
     /// Runs `body` in a new jailed process, and returns a pidfd of it.
     ///
-    /// Of our descriptors the child has only the standard streams and `keep`. It also gets its own
-    /// `/proc/self/pagemap`, and the protections that it lacks.
+    /// The child keeps only the standard streams and `keep` open. `body` is given `keep`, the child's own
+    /// `/proc/self/pagemap`, and the protections that the child lacks.
     pub fn fork(
         &self,
         cgroup: Option<BorrowedFd<'_>>,
@@ -87,32 +89,45 @@ impl Nursery {
         if let Some(pidfd) = fork(self.namespaces, cgroup).map_err(Error::during("fork a jailed process"))? {
             return Ok(pidfd);
         }
-        let child = || self.confine(&keep).map(|(pagemap, missing)| body(keep, pagemap, missing));
-        let succeeded = matches!(catch_unwind(AssertUnwindSafe(child)), Ok(Ok(())));
+        let child = || {
+            let Ok((pagemap, missing)) = self.confine(&keep) else { return libc::EXIT_FAILURE };
+            body(keep, pagemap, missing);
+            libc::EXIT_SUCCESS
+        };
+        let status = catch_unwind(AssertUnwindSafe(child)).unwrap_or(libc::EXIT_FAILURE);
         // SAFETY: the child ends here, so nothing uses the descriptors that were closed under their owners.
-        unsafe { libc::_exit((!succeeded).into()) }
+        unsafe { libc::_exit(status) }
     }
 
+    /// Jails a new child. Returns its pagemap, and the protections that it lacks.
     fn confine(&self, keep: &OwnedFd) -> Result<(File, Vec<Protection>), Box<dyn std::error::Error>> {
-        // Before it stops being dumpable, which would make the file root's.
+        // Opened while the process is still dumpable: afterwards the file belongs to root.
         let pagemap = rustix::fs::openat(&self.proc, "self/pagemap", OFlags::RDONLY, Mode::empty())?;
-        let (low, high) =
-            (keep.as_raw_fd().min(pagemap.as_raw_fd()), keep.as_raw_fd().max(pagemap.as_raw_fd()));
+        let low = keep.as_raw_fd().min(pagemap.as_raw_fd());
+        let high = keep.as_raw_fd().max(pagemap.as_raw_fd());
+        // Closes every descriptor but the standard streams, `low` and `high`.
         for (first, last) in [(3, low - 1), (low + 1, high - 1), (high + 1, i32::MAX)] {
-            // SAFETY: the owners of these are never used or dropped in the child.
+            // SAFETY: the owners of these descriptors are never used or dropped in the child.
             if first <= last && unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } != 0 {
                 return Err(io::Error::last_os_error().into());
             }
         }
         rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-        seccompiler::apply_filter(&self.absent)?;
+        seccompiler::apply_filter(&self.enosys_filter)?;
         let mut missing = self.jail.enter()?;
-        missing.extend((self.namespaces == 0).then_some(Protection::Namespaces));
+        if self.namespaces == 0 {
+            missing.push(Protection::Namespaces);
+        }
         Ok((pagemap.into(), missing))
     }
 }
 
-fn absence_filter() -> Result<BpfProgram, BackendError> {
+fn set_limit(resource: Resource, value: u64) -> Result<(), Error> {
+    let limit = Rlimit { current: Some(value), maximum: Some(value) };
+    rustix::process::setrlimit(resource, limit).map_err(Error::during("set resource limits"))
+}
+
+fn enosys_filter() -> Result<BpfProgram, BackendError> {
     let calls = BTreeMap::from(PRETEND_ABSENT.map(|call| (call, Vec::new())));
     let absent = SeccompAction::Errno(libc::ENOSYS.cast_unsigned());
     SeccompFilter::new(calls, SeccompAction::Allow, absent, TargetArch::x86_64)?.try_into()
@@ -124,14 +139,15 @@ fn unshare(flags: i32) -> io::Result<()> {
 }
 
 fn enter_user_namespace() -> io::Result<()> {
-    let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    let uid = rustix::process::geteuid().as_raw();
+    let gid = rustix::process::getegid().as_raw();
     unshare(libc::CLONE_NEWUSER)?;
     fs::write("/proc/self/setgroups", "deny")?;
     fs::write("/proc/self/uid_map", format!("{uid} {uid} 1"))?;
     fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))
 }
 
-/// Done once here, so that each child copies a table of one mount.
+/// Done once in the zygote, so that each child's mount namespace copies only one mount.
 fn empty_the_root() -> io::Result<()> {
     unshare(libc::CLONE_NEWNS)?;
     rustix::mount::mount_change("/", MountPropagationFlags::REC | MountPropagationFlags::PRIVATE)?;
@@ -143,25 +159,51 @@ fn empty_the_root() -> io::Result<()> {
     std::env::set_current_dir("/")
 }
 
-/// `None` in the child. Namespaces are made here, since a process that unshares its PIDs can have no threads.
+/// The kernel's `struct clone_args`, for `clone3`.
+#[derive(Default)]
+#[repr(C)]
+struct CloneArgs {
+    flags: u64,
+    pidfd: u64,
+    child_tid: u64,
+    parent_tid: u64,
+    exit_signal: u64,
+    stack: u64,
+    stack_size: u64,
+    tls: u64,
+    set_tid: u64,
+    set_tid_size: u64,
+    cgroup: u64,
+}
+
+/// Returns the child's pidfd in the parent, and `None` in the child.
+///
+/// The fork itself creates the namespaces, since a process that unshares its PID namespace cannot start
+/// threads.
 fn fork(namespaces: i32, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Option<OwnedFd>> {
-    // The kernel's own test of whether we have other threads, whose locks the child would find taken.
+    // This fails with `EINVAL` if we have other threads, whose locks would stay locked in the child.
     if unshare(libc::CLONE_THREAD).is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL)) {
         return Err(io::Error::other("the nursery has more than one thread"));
     }
     let mut pidfd = -1;
-    let (flags, signal) = (u64::from((namespaces | libc::CLONE_PIDFD).cast_unsigned()), libc::SIGCHLD as u64);
+    let flags = u64::from((namespaces | libc::CLONE_PIDFD).cast_unsigned());
+    let exit_signal = libc::SIGCHLD as u64;
     // SAFETY: with one thread and no new stack, this is a plain fork. The kernel writes only `pidfd`.
     let result = unsafe {
-        match cgroup.map(|cgroup| u64::from(cgroup.as_raw_fd().cast_unsigned())) {
+        match cgroup {
             // Moving a process into a cgroup later would wait out an RCU grace period.
             Some(cgroup) => {
-                let arguments =
-                    [flags | CLONE_INTO_CGROUP, &raw mut pidfd as u64, 0, 0, signal, 0, 0, 0, 0, 0, cgroup];
+                let arguments = CloneArgs {
+                    flags: flags | CLONE_INTO_CGROUP,
+                    pidfd: &raw mut pidfd as u64,
+                    exit_signal,
+                    cgroup: cgroup.as_raw_fd().cast_unsigned().into(),
+                    ..CloneArgs::default()
+                };
                 libc::syscall(libc::SYS_clone3, &raw const arguments, size_of_val(&arguments))
             }
-            // Containers often forbid the newer call.
-            None => libc::syscall(libc::SYS_clone, flags | signal, 0, &raw mut pidfd, 0, 0),
+            // Containers often forbid `clone3`.
+            None => libc::syscall(libc::SYS_clone, flags | exit_signal, 0, &raw mut pidfd, 0, 0),
         }
     };
     match result {

@@ -1,7 +1,8 @@
-//! The start of a filter: it allows the calls that have no conditions, and leaves the others to what follows.
+//! The start of a seccomp filter: it allows the system calls that have no conditions. Every other call falls
+//! through to the rest of the filter.
 //!
-//! The kernel translates a filter, and runs it once for every call's number, each time that it is installed.
-//! That is on the way to each VM's start, so this takes one instruction a call where seccompiler takes five.
+//! Each time a filter is installed, the kernel compiles it and runs it once for every system call number.
+//! That delays each VM's start, so this takes one instruction a call where seccompiler takes five.
 
 use seccompiler::{BpfProgram, SeccompAction, sock_filter};
 
@@ -14,39 +15,51 @@ const RETURN: u16 = 0x06;
 const NUMBER_OFFSET: u32 = 0;
 const ARCHITECTURE_OFFSET: u32 = 4;
 const X86_64: u32 = 0xc000_003e;
-const GROUP: u8 = 8;
+const GROUP_SIZE: usize = 8;
 
-fn step(code: u16, k: u32, jt: u8, jf: u8) -> sock_filter {
+fn instruction(code: u16, k: u32, jt: u8, jf: u8) -> sock_filter {
     sock_filter { code, jt, jf, k }
 }
 
-/// `numbers` are in rising order.
+/// Builds the instructions that allow `numbers`, which must be in ascending order.
+///
+/// The numbers are split into groups, and a call skips each group whose last number is below its own.
 pub(crate) fn allow(numbers: &[u32]) -> BpfProgram {
-    // Built from the end, so that each way out knows how much follows it.
-    let leave = |rest: &BpfProgram, more: u32| {
-        step(JUMP, u32::try_from(rest.len()).unwrap_or(u32::MAX).saturating_add(more), 0, 0)
-    };
-    let mut program = Vec::new();
-    for group in numbers.chunks(GROUP.into()).rev() {
-        let (count, last) = group.iter().fold((0, 0), |(count, _), &number| (count + 1, number));
-        let mut steps = vec![step(IF_GREATER, last, count + 2, 0)];
-        steps.extend(
-            (1..=count).rev().zip(group).map(|(to_return, &number)| step(IF_EQUAL, number, to_return, 0)),
-        );
-        steps.extend([leave(&program, 1), step(RETURN, SeccompAction::Allow.into(), 0, 0)]);
-        program.splice(..0, steps);
+    // Built from the end, so that each jump to the end knows how many instructions follow it.
+    let mut groups = Vec::new();
+    for group in numbers.chunks(GROUP_SIZE).rev() {
+        let count = u8::try_from(group.len()).expect("a group has at most 8 numbers");
+        let last = group[group.len() - 1];
+        let mut code = vec![instruction(IF_GREATER, last, count + 2, 0)];
+        for (to_return, &number) in (1..=count).rev().zip(group) {
+            code.push(instruction(IF_EQUAL, number, to_return, 0));
+        }
+        code.push(jump_over(1 + groups.len()));
+        code.push(instruction(RETURN, SeccompAction::Allow.into(), 0, 0));
+        groups.splice(..0, code);
     }
-    let check = [step(LOAD, ARCHITECTURE_OFFSET, 0, 0), step(IF_EQUAL, X86_64, 1, 0), leave(&program, 1)];
-    [&check[..], &[step(LOAD, NUMBER_OFFSET, 0, 0)], &program].concat()
+    let mut program = vec![
+        instruction(LOAD, ARCHITECTURE_OFFSET, 0, 0),
+        instruction(IF_EQUAL, X86_64, 1, 0),
+        jump_over(1 + groups.len()),
+        instruction(LOAD, NUMBER_OFFSET, 0, 0),
+    ];
+    program.extend(groups);
+    program
+}
+
+fn jump_over(instructions: usize) -> sock_filter {
+    instruction(JUMP, u32::try_from(instructions).unwrap_or(u32::MAX), 0, 0)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// Whether the program allows the call, rather than running on into what would follow it.
+    /// Whether the program allows the call, rather than falling through to the rest of the filter.
     fn allows(program: &BpfProgram, architecture: u32, number: u32) -> bool {
-        let (mut at, mut value) = (0, 0);
+        let mut at = 0;
+        let mut value = 0;
         while let Some(&sock_filter { code, jt, jf, k }) = program.get(at) {
             at += 1;
             match code {

@@ -13,21 +13,20 @@ pub struct ThreadJail {
 }
 
 impl ThreadJail {
-    /// Compiles the list.
+    /// Compiles a jail in which every call that is not `allowed` fails with `EPERM`.
     pub fn new(allowed: AllowList) -> Result<Self, Error> {
         let refusal = SeccompAction::Errno(libc::EPERM.cast_unsigned());
-        Ok(Self { filter: allowed.compile(refusal).map_err(Error::during("compile the seccomp filter"))? })
+        let filter = allowed.compile(refusal).map_err(Error::during("compile the seccomp filter"))?;
+        Ok(Self { filter })
     }
 
-    /// Confines the calling thread for good, and no other. Returns the protections that this host lacks.
+    /// Confines the calling thread alone, permanently. Returns the protections that this host lacks.
     pub fn enter(&self) -> Result<Vec<Protection>, Error> {
         rustix::thread::set_no_new_privs(true).map_err(Error::during("set no_new_privs"))?;
         let none = CapabilitySet::empty();
-        rustix::thread::set_capabilities(
-            None,
-            CapabilitySets { effective: none, permitted: none, inheritable: none },
-        )
-        .map_err(Error::during("drop capabilities"))?;
+        let no_capabilities = CapabilitySets { effective: none, permitted: none, inheritable: none };
+        rustix::thread::set_capabilities(None, no_capabilities)
+            .map_err(Error::during("drop capabilities"))?;
         let landlock = deny_paths_and_tcp().map_err(Error::during("apply Landlock"))?;
         // Last, since it forbids the calls above.
         seccompiler::apply_filter(&self.filter).map_err(Error::during("install the seccomp filter"))?;
@@ -68,24 +67,25 @@ mod tests {
     fn only_listed_ioctls_pass() {
         let (socket, _peer) = UnixStream::pair().unwrap();
         let allowed = AllowList::new().ioctl(libc::FIONREAD.try_into().unwrap());
-        let results = jailed(allowed, |_| {
-            (rustix::io::ioctl_fionread(&socket), rustix::io::ioctl_fionbio(&socket, true))
+        jailed(allowed, |_| {
+            assert_eq!(rustix::io::ioctl_fionread(&socket), Ok(0));
+            assert_eq!(rustix::io::ioctl_fionbio(&socket, true), Err(Errno::PERM));
         });
-        assert_eq!(results, (Ok(0), Err(Errno::PERM)));
     }
 
     #[test]
     fn landlock_denies_a_path_that_seccomp_lets_through_or_is_named_as_missing() {
-        let (missing, opened) = jailed(AllowList::new().call(libc::SYS_openat), |missing| {
-            (missing, std::fs::File::open("/etc/passwd").is_ok())
+        jailed(AllowList::new().call(libc::SYS_openat), |missing| {
+            let opened = std::fs::File::open("/etc/passwd").is_ok();
+            assert_eq!(opened, missing.contains(&Protection::Landlock));
         });
-        assert_eq!(opened, missing.contains(&Protection::Landlock));
     }
 
     #[test]
     fn a_jailed_thread_has_no_capabilities() {
         let sets =
             jailed(AllowList::new().call(libc::SYS_capget), |_| rustix::thread::capabilities(None).unwrap());
-        assert!(sets.effective.is_empty() && sets.permitted.is_empty());
+        assert!(sets.effective.is_empty());
+        assert!(sets.permitted.is_empty());
     }
 }
