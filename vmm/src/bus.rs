@@ -11,7 +11,7 @@ use crate::x86_64::{self, RESET_COMMAND, RESET_PORT, SERIAL_IRQ, SERIAL_PORTS};
 use crate::{Error, Exit};
 
 /// Without ACPI, Linux has no way to power off: it prints one of these and halts for good.
-const LAST_WORDS: [&[u8]; 3] = [
+const HALT_MESSAGES: [&[u8]; 3] = [
     b"reboot: System halted\r\n",
     b"reboot: Power down\r\n",
     b"reboot: Power off not available: System halted instead\r\n",
@@ -24,8 +24,8 @@ pub(crate) struct Bus {
 }
 
 impl Bus {
-    /// Lets notifications and interrupts pass between KVM and the devices without a vCPU thread's help.
-    pub(crate) fn wire(&self, vm: &VmFd) -> Result<(), Error> {
+    /// Registers each device's ioeventfd and irqfd, so that notifications and interrupts need no vCPU exit.
+    pub(crate) fn connect_eventfds(&self, vm: &VmFd) -> Result<(), Error> {
         for (device, slot) in self.virtio.iter().zip(x86_64::virtio_slots()) {
             let doorbell = IoEventAddress::Mmio(slot.address + devices::QUEUE_NOTIFY_OFFSET);
             vm.register_ioevent(device.notifier(), &doorbell, NoDatamatch)
@@ -57,27 +57,35 @@ impl Bus {
         });
     }
 
+    /// Returns an exit if the write halts or resets the machine.
     pub(crate) fn write_port(&self, port: u16, data: &[u8]) -> Option<Exit> {
         let &[value] = data else { return None };
         if let Some(register) = serial_register(port) {
             let mut serial = lock(&self.serial);
             serial.write(register, value);
-            let halted = value == b'\n' && LAST_WORDS.iter().any(|words| serial.tail_ends_with(words));
+            let halted = value == b'\n' && HALT_MESSAGES.iter().any(|message| serial.tail_ends_with(message));
             return halted.then_some(Exit::Shutdown);
         }
-        (port == RESET_PORT && value == RESET_COMMAND).then(|| x86_64::reset_reason(&self.ram))
+        if port == RESET_PORT && value == RESET_COMMAND {
+            return Some(x86_64::reset_reason(&self.ram));
+        }
+        None
     }
 
+    /// The device whose MMIO window contains `address`, and the offset within that window.
     fn device_at(&self, address: u64) -> Option<(&Mmio, u64)> {
-        self.virtio.iter().zip(x86_64::virtio_slots()).find_map(|(device, slot)| {
-            address
-                .checked_sub(slot.address)
-                .filter(|&offset| offset < devices::MMIO_SIZE)
-                .map(|offset| (device, offset))
-        })
+        for (device, slot) in self.virtio.iter().zip(x86_64::virtio_slots()) {
+            if (slot.address..slot.address + devices::MMIO_SIZE).contains(&address) {
+                return Some((device, address - slot.address));
+            }
+        }
+        None
     }
 }
 
 fn serial_register(port: u16) -> Option<u8> {
-    SERIAL_PORTS.contains(&port).then(|| (port - SERIAL_PORTS.start).to_le_bytes()[0])
+    if !SERIAL_PORTS.contains(&port) {
+        return None;
+    }
+    u8::try_from(port - SERIAL_PORTS.start).ok()
 }

@@ -11,13 +11,13 @@ use crate::control::lock;
 use crate::error::Doing;
 use crate::overlay::Overlay;
 use crate::ram::{self, Freed, Machine};
-use crate::state::{Fittings, State};
+use crate::state::{DeviceSet, State};
 use crate::x86_64::{CpuModel, MachineState};
 use crate::{Error, Restore, Vm};
 
-/// What a snapshot reads, beside the devices.
+/// The parts of a VM that a snapshot reads, apart from the devices on its bus.
 pub(crate) struct Parts {
-    pub fittings: Fittings,
+    pub device_set: DeviceSet,
     pub overlays: Vec<Arc<Mutex<Overlay>>>,
     pub freed: Freed,
     pub cpu: CpuModel,
@@ -26,50 +26,56 @@ pub(crate) struct Parts {
     pub machine: Machine,
 }
 
-/// What the next snapshot is a change to. It moves on only when one is whole, so a failure forgets nothing.
+/// The parent of a VM's next snapshot.
+///
+/// Disk writes are numbered by generation, and each capture begins a new generation. The parent advances
+/// only when a snapshot is complete, so the changes in a failed snapshot go into the next snapshot.
 pub struct Lineage {
     /// The last snapshot, or what the VM started from.
     contents: Contents,
     /// The first generation of disk writes that `contents` lacks.
     since: u64,
-    /// The last generation begun.
+    /// The generation that disk writes now belong to.
     latest: u64,
 }
 
 impl Lineage {
-    /// That of a VM that has just started from `contents`.
+    /// The lineage of a VM that has just started from `contents`.
     pub fn new(contents: Contents) -> Self {
         Self { contents, since: 0, latest: 0 }
     }
 
-    /// Publishes what `capture` puts in a draft, with the machine's state and the note that it returns.
-    /// It is given the first generation that it takes, and the one that it begins.
+    /// Writes a snapshot to `dir`, and makes it the parent of the next if it is durable.
+    ///
+    /// `configure` sets the draft's options. `capture` is given the first generation of disk writes to
+    /// include and the generation to begin. It fills the draft, and returns the machine state and metadata.
     pub fn seal<E: From<snapshot::Error>>(
         &mut self,
         dir: &Path,
-        style: fn(Draft) -> Draft,
+        configure: fn(Draft) -> Draft,
         capture: impl FnOnce((u64, u64), &mut Draft) -> Result<(Vec<u8>, Vec<u8>), E>,
     ) -> Result<Snapshot, E> {
-        let mut draft = style(Draft::new(dir, self.contents.clone())?);
-        // No later snapshot can link to the layers of a transient one.
-        let lasting = draft.is_durable();
-        if !lasting && self.since == 0 {
-            // The pages on offer are those written since `contents`.
+        let mut draft = configure(Draft::new(dir, self.contents.clone())?);
+        // No later snapshot can link to the layers of a transient snapshot.
+        let durable = draft.is_durable();
+        if !durable && self.since == 0 {
+            // The VM offers only pages written since `contents`, so comparing them would find little.
             draft.assume_changed();
         }
         self.latest += 1;
-        let (state, note) = capture((self.since, self.latest), &mut draft)?;
-        let snapshot = draft.publish(state, note)?;
-        if lasting {
-            (self.contents, self.since) = (snapshot.contents().clone(), self.latest);
+        let (state, metadata) = capture((self.since, self.latest), &mut draft)?;
+        let snapshot = draft.publish(state, metadata)?;
+        if durable {
+            self.contents = snapshot.contents().clone();
+            self.since = self.latest;
         }
         Ok(snapshot)
     }
 }
 
 impl Vm {
-    /// Stores the VM in the new folder `dir`. The guest stands still while its changes are copied, and
-    /// then goes on unless it was paused.
+    /// Stores the VM in the new directory `dir`. The guest is paused while its changes are copied, and
+    /// then continues unless it was already paused.
     ///
     /// Only what has changed since the VM's last snapshot, or its start, takes space. The rest is shared
     /// by hard links, so snapshots can be deleted in any order. A failure leaves nothing at `dir`.
@@ -77,30 +83,33 @@ impl Vm {
         self.seal(dir.as_ref(), |draft| draft)
     }
 
-    /// Like [`snapshot`](Self::snapshot), but shares no layer with any other.
+    /// Like [`snapshot`](Self::snapshot), but shares no layer with any other snapshot.
     pub fn full_snapshot(&self, dir: impl AsRef<Path>) -> Result<Snapshot, Error> {
         self.seal(dir.as_ref(), Draft::flat)
     }
 
-    /// Makes a running copy of the VM for each of `children`, while it goes on itself. The copies share
-    /// memory until they write to it. They start with the same random numbers and the same time.
+    /// Makes a running copy of the VM for each of `children`. The original keeps running. The copies share
+    /// memory until they write to it. They start with the same random number state and the same time.
     pub fn fork(&self, children: impl IntoIterator<Item = Restore>) -> Result<Vec<Vm>, Error> {
         let mut children = children.into_iter().peekable();
         let Some(first) = children.peek() else { return Ok(Vec::new()) };
         let dir = tempfile::tempdir_in(&first.scratch_dir).map_err(crate::disk::blame(&first.scratch_dir))?;
         let snapshot = self.seal(&dir.path().join("fork"), Draft::transient)?;
+        // The snapshot lives on in its open files.
         drop(dir);
         children.map(|child| Self::restore(&snapshot, child)).collect()
     }
 
-    fn seal(&self, dir: &Path, style: fn(Draft) -> Draft) -> Result<Snapshot, Error> {
+    fn seal(&self, dir: &Path, configure: fn(Draft) -> Draft) -> Result<Snapshot, Error> {
         let pagemap = File::open("/proc/self/pagemap").doing("open /proc/self/pagemap")?;
-        let capture =
-            |generations, draft: &mut Draft| Ok((self.capture(generations, &pagemap, draft)?, Vec::new()));
-        lock(&self.lineage).seal(dir, style, capture)
+        lock(&self.lineage).seal(dir, configure, |generations, draft| {
+            let state = self.capture(generations, &pagemap, draft)?;
+            Ok((state, Vec::new()))
+        })
     }
 
-    /// Gives `sink` all that may have changed, and returns the machine's state.
+    /// Gives `sink` all memory and disk blocks that may have changed, and returns the machine's state.
+    /// `generations` comes from [`Lineage::seal`].
     #[doc(hidden)]
     pub fn capture(
         &self,
@@ -108,7 +117,7 @@ impl Vm {
         pagemap: &File,
         sink: &mut dyn Sink,
     ) -> Result<Vec<u8>, Error> {
-        if self.parts.overlays.len() != self.parts.fittings.read_only_disks.len() {
+        if self.parts.overlays.len() != self.parts.device_set.read_only_disks.len() {
             return Err(Error::Config(
                 "a snapshot cannot hold a writable disk; use Disk::copy_on_write".into(),
             ));
@@ -116,23 +125,26 @@ impl Vm {
         // Held throughout, so that nobody resumes the guest meanwhile.
         let paused = lock(&self.paused);
         self.threads.control.pause()?;
-        let state = self.capture_parked(generations, pagemap, sink);
+        let (since, next) = generations;
+        let state = self.capture_paused(since, next, pagemap, sink);
         if !*paused {
             self.threads.control.resume();
         }
         state?.encode()
     }
 
-    fn capture_parked(
+    fn capture_paused(
         &self,
-        (since, next): (u64, u64),
+        since: u64,
+        next: u64,
         pagemap: &File,
         sink: &mut dyn Sink,
     ) -> Result<State, Error> {
-        let (parts, bus) = (&self.parts, self.bus.upgrade().ok_or_else(|| Error::Stopped(self.wait()))?);
+        let parts = &self.parts;
+        let Some(bus) = self.bus.upgrade() else { return Err(Error::Stopped(self.wait())) };
         let vcpus: Vec<_> = parts.vcpus.iter().map(|vcpu| lock(vcpu)).collect();
         let state = State {
-            fittings: parts.fittings.clone(),
+            device_set: parts.device_set.clone(),
             machine: MachineState::save(
                 &parts.kvm,
                 &parts.machine.fd,

@@ -10,11 +10,11 @@ use crate::{Disk, Error};
 
 /// How many vCPUs a VM can have.
 pub const VCPUS: RangeInclusive<u32> = 1..=32;
-/// How much memory.
+/// How much memory a VM can have, in MiB.
 pub const MEMORY_MIB: RangeInclusive<u32> = 64..=256 * 1024;
-/// What the other devices leave of the interrupt lines.
+/// Each disk takes an interrupt line, and the other devices leave this many.
 pub(crate) const MAX_DISKS: usize = 7;
-/// From the least that virtio-net advises to the most that it can state.
+/// From the smallest MTU that virtio-net advises to the largest that its 16-bit field holds.
 const MTU: RangeInclusive<u16> = 1280..=u16::MAX;
 
 /// The description of a VM to boot. Nothing is opened or checked before [`Vm::boot`](crate::Vm::boot).
@@ -53,32 +53,32 @@ impl Config {
         }
     }
 
-    /// The initial RAM disk's bytes.
+    /// Sets the contents of the initial RAM disk.
     pub fn initrd(mut self, bytes: impl Into<Cow<'static, [u8]>>) -> Self {
         self.initrd = bytes.into();
         self
     }
 
-    /// Adds to the kernel's command line, after the VMM's own parameters. All of it must fit 2047 bytes.
+    /// Adds to the kernel's command line, after the VMM's own parameters. The total limit is 2047 bytes.
     pub fn cmdline(mut self, parameters: &str) -> Self {
         self.cmdline.push(' ');
         self.cmdline.push_str(parameters.trim());
         self
     }
 
-    /// From 1 to 32.
+    /// Sets the number of vCPUs, from 1 to 32.
     pub fn vcpus(mut self, count: u32) -> Self {
         self.vcpus = count;
         self
     }
 
-    /// From 64 MiB to 256 GiB. The host supplies a page when the guest first touches it.
+    /// Sets the memory size, from 64 MiB to 256 GiB. The host allocates a page when the guest first uses it.
     pub fn memory_mib(mut self, mib: u32) -> Self {
         self.memory_mib = mib;
         self
     }
 
-    /// Adds a disk, of at most 7. The first is `/dev/vda`.
+    /// Adds a disk. A VM can have up to 7, and the first is `/dev/vda`.
     pub fn disk(mut self, disk: Disk) -> Self {
         self.disks.push(disk);
         self
@@ -99,7 +99,7 @@ impl Config {
     }
 
     /// Sends the whole boot log and `/dev/console` to the serial port, which slows the boot.
-    /// When off, as by default, the port gets only the kernel's emergencies.
+    /// When off, as by default, the port gets only the kernel's emergency messages.
     pub fn console(mut self, on: bool) -> Self {
         self.console = on;
         self
@@ -111,29 +111,32 @@ impl Config {
         self
     }
 
-    /// Turns the thread jail off, for debugging. It is on by default.
+    /// Turns the thread jail on or off. It is on by default; turn it off only for debugging.
     pub fn jail(mut self, on: bool) -> Self {
         self.jail = on;
         self
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
-        within("the number of vCPUs", self.vcpus, &VCPUS)?;
-        within("the memory size in MiB", self.memory_mib, &MEMORY_MIB)?;
-        self.net.as_ref().and_then(|net| net.card.mtu).map_or(Ok(()), |mtu| within("the MTU", mtu, &MTU))?;
-        within("the number of disks", self.disks.len(), &(0..=MAX_DISKS))
+        check_range("the number of vCPUs", self.vcpus, &VCPUS)?;
+        check_range("the memory size in MiB", self.memory_mib, &MEMORY_MIB)?;
+        if let Some(mtu) = self.net.as_ref().and_then(|net| net.card.mtu) {
+            check_range("the MTU", mtu, &MTU)?;
+        }
+        check_range("the number of disks", self.disks.len(), &(0..=MAX_DISKS))
     }
 }
 
-fn within<T: PartialOrd + std::fmt::Display>(
+fn check_range<T: PartialOrd + std::fmt::Display>(
     what: &str,
     value: T,
     range: &RangeInclusive<T>,
 ) -> Result<(), Error> {
-    if range.contains(&value) {
-        return Ok(());
+    if !range.contains(&value) {
+        let message = format!("{what} must be from {} to {}, not {value}", range.start(), range.end());
+        return Err(Error::Config(message));
     }
-    Err(Error::Config(format!("{what} must be from {} to {}, not {value}", range.start(), range.end())))
+    Ok(())
 }
 
 /// The guest's network card, and where its frames go.
@@ -151,27 +154,28 @@ pub(crate) enum Link {
 }
 
 impl Net {
-    /// The host's TAP interface of this name. Making it, if it does not exist, needs `CAP_NET_ADMIN`.
+    /// Uses the host's TAP interface of this name. Creating a missing interface needs `CAP_NET_ADMIN`.
     pub fn tap(name: impl Into<String>) -> Self {
-        Self::on(Link::Tap(name.into()))
+        Self::new(Link::Tap(name.into()))
     }
 
-    /// A Unix `SOCK_SEQPACKET` or `SOCK_DGRAM` socket that carries one Ethernet frame per message.
+    /// Uses a Unix `SOCK_SEQPACKET` or `SOCK_DGRAM` socket that carries one Ethernet frame per message.
     pub fn frames(socket: impl Into<OwnedFd>) -> Self {
-        Self::on(Link::Frames(socket.into()))
+        Self::new(Link::Frames(socket.into()))
     }
 
-    fn on(link: Link) -> Self {
+    fn new(link: Link) -> Self {
         Self { link, card: Card { mac: [0x02, 0x73, 0x62, 0x78, 0x00, 0x02], mtu: None } }
     }
 
-    /// The guest's MAC address. All guests have the same by default, so set it on a shared bridge.
+    /// Sets the guest's MAC address. All guests share one default address, so set it on a shared bridge.
     pub fn mac(mut self, mac: [u8; 6]) -> Self {
         self.card.mac = mac;
         self
     }
 
-    /// The MTU to tell the guest, from 1280 to 65535; larger frames do not reach it. It assumes 1500 otherwise.
+    /// Sets the MTU, from 1280 to 65535. Larger frames do not reach the guest.
+    /// Without an MTU, the guest assumes 1500.
     pub fn mtu(mut self, mtu: u16) -> Self {
         self.card.mtu = Some(mtu);
         self

@@ -1,4 +1,4 @@
-//! What a VM's threads should be doing, and how they are told.
+//! Pauses, resumes and stops a VM's threads, through state that they all share.
 
 use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
@@ -9,7 +9,7 @@ use rustix::thread::Pid;
 
 use crate::{Error, Exit, Protection, kick};
 
-/// Locks past poisoning: a thread that panics stops the VM, and what it leaves is still fit to be read.
+/// Ignores poisoning: a thread that panics stops the VM, and the data that it leaves can still be read.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -17,8 +17,8 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub(crate) struct Control {
     state: Mutex<State>,
     changed: Condvar,
-    devices: devices::Waker,
-    threads: usize,
+    device_waker: devices::Waker,
+    thread_count: usize,
 }
 
 #[derive(Default)]
@@ -29,13 +29,13 @@ struct State {
     exit: Option<Exit>,
     closed_on_exit: Vec<OwnedFd>,
     vcpu_threads: Vec<Pid>,
-    missing: BTreeSet<Protection>,
+    missing_protections: BTreeSet<Protection>,
     jail_error: Option<jailer::Error>,
 }
 
 impl Control {
-    pub(crate) fn new(threads: usize, devices: devices::Waker) -> Self {
-        Self { state: Mutex::default(), changed: Condvar::new(), devices, threads }
+    pub(crate) fn new(thread_count: usize, device_waker: devices::Waker) -> Self {
+        Self { state: Mutex::default(), changed: Condvar::new(), device_waker, thread_count }
     }
 
     /// Called by a vCPU thread before it first parks.
@@ -46,7 +46,7 @@ impl Control {
     /// Called by each thread before it first parks. A failure stops the VM.
     pub(crate) fn report_jail(&self, outcome: Result<Vec<Protection>, jailer::Error>) {
         match outcome {
-            Ok(missing) => lock(&self.state).missing.extend(missing),
+            Ok(missing) => lock(&self.state).missing_protections.extend(missing),
             Err(error) => {
                 lock(&self.state).jail_error = Some(error);
                 self.stop(Exit::Stopped);
@@ -55,7 +55,7 @@ impl Control {
     }
 
     pub(crate) fn missing_protections(&self) -> Vec<Protection> {
-        lock(&self.state).missing.iter().copied().collect()
+        lock(&self.state).missing_protections.iter().copied().collect()
     }
 
     /// Parks the calling thread while the VM is paused. False means that the thread must end.
@@ -63,7 +63,7 @@ impl Control {
         let mut state = lock(&self.state);
         if !state.running {
             state.parked += 1;
-            if state.parked == self.threads {
+            if state.parked == self.thread_count {
                 self.changed.notify_all();
             }
             state = self.wait_until(state, |state| state.running || state.exit.is_some());
@@ -75,14 +75,18 @@ impl Control {
     /// Returns once every thread is parked.
     pub(crate) fn pause(&self) -> Result<(), Error> {
         let mut state = lock(&self.state);
-        if std::mem::take(&mut state.running) {
+        if state.running {
+            state.running = false;
             self.interrupt(&state);
         }
-        state = self.wait_until(state, |state| state.parked == self.threads || state.exit.is_some());
+        state = self.wait_until(state, |state| state.parked == self.thread_count || state.exit.is_some());
         if let Some(error) = state.jail_error.take() {
             return Err(Error::Jail(error.into()));
         }
-        state.exit.clone().map_or(Ok(()), |exit| Err(Error::Stopped(exit)))
+        match &state.exit {
+            Some(exit) => Err(Error::Stopped(exit.clone())),
+            None => Ok(()),
+        }
     }
 
     pub(crate) fn resume(&self) {
@@ -90,7 +94,7 @@ impl Control {
         self.changed.notify_all();
     }
 
-    /// Ends every thread. The first reason given is the one that counts.
+    /// Ends every thread. Only the first call's reason is kept.
     pub(crate) fn stop(&self, reason: Exit) {
         let mut state = lock(&self.state);
         if state.exit.is_none() {
@@ -108,15 +112,20 @@ impl Control {
         }
     }
 
+    /// Waits for the VM to stop. Returns `None` if it has not stopped after `timeout`.
     pub(crate) fn wait(&self, timeout: Duration) -> Option<Exit> {
-        let waited =
-            self.changed.wait_timeout_while(lock(&self.state), timeout, |state| state.exit.is_none());
-        waited.unwrap_or_else(PoisonError::into_inner).0.exit.clone()
+        let state = lock(&self.state);
+        let waited = self.changed.wait_timeout_while(state, timeout, |state| state.exit.is_none());
+        let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        state.exit.clone()
     }
 
+    /// Makes every thread return from its work and call [`may_run`](Self::may_run).
     fn interrupt(&self, state: &State) {
-        state.vcpu_threads.iter().copied().for_each(kick::send);
-        self.devices.wake();
+        for &thread in &state.vcpu_threads {
+            kick::send(thread);
+        }
+        self.device_waker.wake();
     }
 
     fn wait_until<'a>(

@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-
 use snapshot::{Image, Snapshot};
 
 use crate::Error;
@@ -20,7 +20,7 @@ pub struct Disk {
     pub(crate) image: PathBuf,
     pub(crate) access: Access,
     pub(crate) limit: u64,
-    /// Whether `image` is a snapshot's folder, whose first disk is meant.
+    /// Whether `image` is a snapshot's directory. The guest then gets that snapshot's first disk.
     pub(crate) is_stored: bool,
     #[serde(skip)]
     stored: Option<Snapshot>,
@@ -45,23 +45,23 @@ impl Disk {
         }
     }
 
-    /// The guest cannot write.
+    /// A disk that the guest cannot write to.
     pub fn read_only(image: impl Into<PathBuf>) -> Self {
         Self::new(image, Access::ReadOnly)
     }
 
-    /// The guest's writes change the image. A VM with such a disk cannot have snapshots.
+    /// A disk whose writes change the image. A VM with such a disk cannot have snapshots.
     pub fn writable(image: impl Into<PathBuf>) -> Self {
         Self::new(image, Access::Writable)
     }
 
-    /// The guest's writes go to a nameless file in `scratch_dir`, and last only in snapshots.
+    /// A disk whose writes go to an unnamed file in `scratch_dir`, and outlive the VM only in snapshots.
     /// The image is only read, so any number of VMs can share it.
     pub fn copy_on_write(image: impl Into<PathBuf>, scratch_dir: impl Into<PathBuf>) -> Self {
         Self::new(image, Access::CopyOnWrite { scratch_dir: scratch_dir.into() })
     }
 
-    /// Like [`copy_on_write`](Self::copy_on_write), of the first disk in a snapshot.
+    /// Like [`copy_on_write`](Self::copy_on_write), on top of the first disk in a snapshot.
     #[doc(hidden)]
     pub fn stored(snapshot: &Snapshot, scratch_dir: impl Into<PathBuf>) -> Self {
         Self {
@@ -77,7 +77,7 @@ impl Disk {
         self
     }
 
-    /// The image or the snapshot's files, and then the scratch file if it has one.
+    /// Opens the image or the snapshot's files, and then the scratch file of a copy-on-write disk.
     pub(crate) fn open(&self) -> Result<Vec<File>, Error> {
         let files = match &self.stored {
             Some(snapshot) => snapshot.files().into_iter().map(File::try_clone).collect(),
@@ -90,17 +90,24 @@ impl Disk {
         Ok(files)
     }
 
-    /// What lies under the guest's writes, from the first of the files that [`open`](Self::open) gave.
-    pub(crate) fn below(&self, mut next: impl FnMut() -> io::Result<File>) -> Result<snapshot::Disk, Error> {
+    /// The read-only base under the guest's writes. `next` yields the files from [`open`](Self::open).
+    pub(crate) fn base(&self, mut next: impl FnMut() -> io::Result<File>) -> Result<snapshot::Disk, Error> {
         if !self.is_stored {
             let image = next().and_then(|file| Image::new(file, &self.image)).map_err(blame(&self.image))?;
-            return Ok(snapshot::Disk::blank(image.into()));
+            return Ok(snapshot::Disk::blank(Arc::new(image)));
         }
-        let first = Snapshot::load(&self.image, &mut |_| next())?.contents().disks.first().cloned();
-        first.ok_or_else(|| blame(&self.image)(io::Error::other("the snapshot has no disk")))
+        let snapshot = Snapshot::load(&self.image, &mut |_| next())?;
+        match snapshot.contents().disks.first() {
+            Some(disk) => Ok(disk.clone()),
+            None => Err(Error::Disk {
+                path: self.image.clone(),
+                source: io::Error::other("the snapshot has no disk"),
+            }),
+        }
     }
 }
 
+/// For `map_err`: turns an I/O error into an [`Error::Disk`] that names `path`.
 pub(crate) fn blame(path: &Path) -> impl FnOnce(io::Error) -> Error {
     |source| Error::Disk { path: path.to_owned(), source }
 }
@@ -117,11 +124,12 @@ fn open_image(path: &Path, write: bool) -> io::Result<File> {
     if !kind.is_file() && !kind.is_block_device() {
         return invalid("it is neither a file nor a block device".into());
     }
-    match file.seek(SeekFrom::End(0))? {
-        0 => invalid("it is empty".into()),
-        size if size % SECTOR != 0 => {
-            invalid(format!("its size, {size} bytes, is not a multiple of {SECTOR}"))
-        }
-        _ => Ok(file),
+    let size = file.seek(SeekFrom::End(0))?;
+    if size == 0 {
+        return invalid("it is empty".into());
     }
+    if !size.is_multiple_of(SECTOR) {
+        return invalid(format!("its size, {size} bytes, is not a multiple of {SECTOR}"));
+    }
+    Ok(file)
 }

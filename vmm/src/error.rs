@@ -7,7 +7,7 @@ use std::path::PathBuf;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// A setting is out of range or does not fit with another.
+    /// A setting is out of range or conflicts with another setting.
     #[error("{0}")]
     Config(String),
     /// The kernel cannot be booted.
@@ -16,16 +16,16 @@ pub enum Error {
     Kernel {
         /// The kernel's file.
         path: PathBuf,
-        /// What is wrong with it.
+        /// What is wrong with the file.
         reason: String,
     },
     /// A disk cannot be used.
     #[error("cannot use {} for a disk", path.display())]
     #[non_exhaustive]
     Disk {
-        /// The image, or the scratch folder.
+        /// The image, or the scratch directory.
         path: PathBuf,
-        /// What is wrong with it.
+        /// Why the path cannot be used.
         source: io::Error,
     },
     /// A snapshot cannot be read or written.
@@ -34,13 +34,13 @@ pub enum Error {
     /// This host, or this version, cannot run what a snapshot holds.
     #[error("cannot restore the snapshot: {0}")]
     Incompatible(String),
-    /// The host refused something.
+    /// A system call on the host failed.
     #[error("cannot {action}")]
     #[non_exhaustive]
     Host {
         /// What was tried.
         action: String,
-        /// The host's answer.
+        /// The error from the host.
         source: io::Error,
     },
     /// A thread could not be jailed, so no guest code ran.
@@ -58,7 +58,7 @@ pub enum Error {
     },
 }
 
-/// Names the action behind an error from the host.
+/// Turns an error from the host into an [`Error::Host`], which reads "cannot {action}".
 pub(crate) trait Doing<T> {
     fn doing(self, action: &str) -> Result<T, Error>;
 }

@@ -10,9 +10,9 @@ pub enum Exit {
     Shutdown,
     /// The guest asked for a reboot. Booting it again is the embedder's choice.
     Reboot,
-    /// The guest's kernel panicked. [`Vm::console_tail`](crate::Vm::console_tail) holds its last words.
+    /// The guest's kernel panicked. [`Vm::console_tail`](crate::Vm::console_tail) holds the panic message.
     GuestPanic,
-    /// The guest faulted where it could not handle the fault.
+    /// The guest's CPU met an exception while handling a double fault.
     TripleFault,
     /// KVM could not run the guest.
     KvmError(String),

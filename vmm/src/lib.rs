@@ -16,8 +16,8 @@
 //! # Ok::<(), vmm::Error>(())
 //! ```
 //!
-//! Change user (`setuid`) before the first VM: jailed threads have no capabilities to follow with, and
-//! glibc aborts a process whose threads disagree.
+//! Change user (`setuid`) before the first VM: jailed threads have no capabilities to make the same change,
+//! and glibc aborts a process whose threads get different results.
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("vmm runs on x86-64 Linux only");

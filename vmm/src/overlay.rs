@@ -16,31 +16,33 @@ use crate::ram::to_usize;
 
 const CHUNK: usize = 256 << 10;
 
-/// Changes are tracked in whole blocks, which bounds the table that a guest can grow.
+/// The last change to a range. Ranges are whole blocks, which bounds the table that a guest can grow.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Change {
-    /// How many captures came before it.
+    /// The number of captures before this change.
     generation: u64,
     discarded: bool,
 }
 
 pub(crate) struct Overlay {
-    below: snapshot::Disk,
+    base: snapshot::Disk,
     /// Sparse, with each changed block at its own offset. A read-only disk has none.
     scratch: Option<File>,
     changes: RangeMap<u64, Change>,
     generation: u64,
-    /// The blocks that hold the guest's data, in the layers or the scratch file, and their bytes.
-    held: (RangeSet<u64>, u64),
+    /// The blocks that hold the guest's data, in the layers or the scratch file.
+    allocated: RangeSet<u64>,
+    /// The total size of `allocated`, which writes cannot take over `limit`.
+    allocated_bytes: u64,
     limit: u64,
 }
 
 impl Overlay {
-    pub(crate) fn new(below: snapshot::Disk, scratch: Option<File>, limit: u64) -> Self {
-        let with_data = below.changes.pieces(0..u64::MAX).filter(|piece| piece.data.is_some());
-        let held: RangeSet<u64> = with_data.map(|piece| piece.range).collect();
-        let bytes = held.iter().map(length).sum();
-        Self { below, scratch, changes: RangeMap::new(), generation: 0, held: (held, bytes), limit }
+    pub(crate) fn new(base: snapshot::Disk, scratch: Option<File>, limit: u64) -> Self {
+        let with_data = base.changes.pieces(0..u64::MAX).filter(|piece| piece.data.is_some());
+        let allocated: RangeSet<u64> = with_data.map(|piece| piece.range).collect();
+        let allocated_bytes = allocated.iter().map(length).sum();
+        Self { base, scratch, changes: RangeMap::new(), generation: 0, allocated, allocated_bytes, limit }
     }
 
     /// Gives `sink` what changed in generation `since` or later.
@@ -69,30 +71,33 @@ impl Overlay {
         self.scratch.as_ref().ok_or_else(|| io::ErrorKind::ReadOnlyFilesystem.into())
     }
 
-    fn unheld(&self, range: &Range<u64>) -> u64 {
-        self.held.0.gaps(range).map(|gap| length(&gap)).sum()
+    fn unallocated_bytes(&self, range: &Range<u64>) -> u64 {
+        self.allocated.gaps(range).map(|gap| length(&gap)).sum()
     }
 
+    /// Reads each byte from the topmost place that has it: the scratch file, a layer, or the image.
     fn read(&self, offset: u64, into: &[VolatileSlice<'_>]) -> io::Result<()> {
-        let whole = offset..offset + total(into);
+        let whole = offset..offset + total_len(into);
+        // Fills the part of `into` for this range of the disk from a file at an offset, or with zeros.
         let fill = |range: Range<u64>, source: Option<(&File, u64)>| {
-            let part = window(into, range.start - offset..range.end - offset)?;
-            match source {
-                Some((file, at)) => devices::read_exact_at(file, at, &part),
-                None => {
-                    part.iter().for_each(|slice| slice.copy_from(&vec![0_u8; slice.len()]));
-                    Ok(())
-                }
+            let part = subslices(into, range.start - offset..range.end - offset)?;
+            if let Some((file, file_offset)) = source {
+                return devices::read_exact_at(file, file_offset, &part);
             }
+            for slice in &part {
+                slice.copy_from(&vec![0_u8; slice.len()]);
+            }
+            Ok(())
         };
         for (range, change) in self.changes.overlapping(&whole) {
             let range = range.start.max(whole.start)..range.end.min(whole.end);
-            fill(range.clone(), (!change.discarded).then_some((self.scratch()?, range.start)))?;
+            let source = if change.discarded { None } else { Some((self.scratch()?, range.start)) };
+            fill(range, source)?;
         }
-        let image = self.below.image.file();
+        let image = self.base.image.file();
         for gap in self.changes.gaps(&whole) {
             let mut position = gap.start;
-            for piece in self.below.changes.pieces(gap.clone()) {
+            for piece in self.base.changes.pieces(gap.clone()) {
                 fill(position..piece.range.start, Some((image, position)))?;
                 position = piece.range.end;
                 fill(piece.range, piece.data)?;
@@ -103,46 +108,47 @@ impl Overlay {
     }
 
     fn write(&mut self, offset: u64, from: &[VolatileSlice<'_>]) -> io::Result<()> {
-        let end = offset + total(from);
+        let end = offset + total_len(from);
         let blocks = offset / BLOCK * BLOCK..end.next_multiple_of(BLOCK);
-        let added = self.unheld(&blocks);
-        if added > 0 && self.held.1 + added > self.limit {
+        let added = self.unallocated_bytes(&blocks);
+        if added > 0 && self.allocated_bytes + added > self.limit {
             return Err(io::ErrorKind::QuotaExceeded.into());
         }
-        // The rest of a block that is written in part comes along. Past the disk's end, that is zeros.
+        // A partly written block is first copied up into the scratch file. Past the disk's end it is zeros.
         for edge in [blocks.start..offset, end..blocks.end].into_iter().filter(|edge| !edge.is_empty()) {
             let mut bytes = vec![0; to_usize(length(&edge))];
-            let inside = to_usize(edge.end.min(self.below.image.size()) - edge.start);
+            let inside = to_usize(edge.end.min(self.base.image.size()) - edge.start);
             self.read(edge.start, &[bytes[..inside].as_mut().into()])?;
             self.scratch()?.write_all_at(&bytes, edge.start)?;
         }
         devices::write_all_at(self.scratch()?, offset, from)?;
         self.changes.insert(blocks.clone(), Change { generation: self.generation, discarded: false });
-        self.held.0.insert(blocks);
-        self.held.1 += added;
+        self.allocated.insert(blocks);
+        self.allocated_bytes += added;
         Ok(())
     }
 
     fn discard(&mut self, offset: u64, len: u64) -> io::Result<()> {
         let blocks = offset.next_multiple_of(BLOCK)..(offset + len) / BLOCK * BLOCK;
-        if !blocks.is_empty() {
-            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            // Giving the space back is a courtesy that not every file system has.
-            let _ = rustix::fs::fallocate(self.scratch()?, punch, blocks.start, length(&blocks));
-            self.changes.insert(blocks.clone(), Change { generation: self.generation, discarded: true });
-            self.held.1 -= length(&blocks) - self.unheld(&blocks);
-            self.held.0.remove(blocks);
+        if blocks.is_empty() {
+            return Ok(());
         }
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        // Not every file system can punch holes. The range reads as zeros either way.
+        let _ = rustix::fs::fallocate(self.scratch()?, punch, blocks.start, length(&blocks));
+        self.changes.insert(blocks.clone(), Change { generation: self.generation, discarded: true });
+        self.allocated_bytes -= length(&blocks) - self.unallocated_bytes(&blocks);
+        self.allocated.remove(blocks);
         Ok(())
     }
 }
 
-/// The block device's handle on an overlay, which snapshots also reach.
-pub(crate) struct Shared(pub(crate) Arc<Mutex<Overlay>>);
+/// The block device's handle on an overlay, which it shares with the code that takes snapshots.
+pub(crate) struct SharedOverlay(pub(crate) Arc<Mutex<Overlay>>);
 
-impl devices::Disk for Shared {
+impl devices::Disk for SharedOverlay {
     fn size(&self) -> u64 {
-        lock(&self.0).below.image.size()
+        lock(&self.0).base.image.size()
     }
 
     fn is_read_only(&self) -> bool {
@@ -150,11 +156,11 @@ impl devices::Disk for Shared {
     }
 
     fn read_at(&mut self, offset: u64, into: &[VolatileSlice<'_>]) -> io::Result<()> {
-        if total(into) == 0 { Ok(()) } else { lock(&self.0).read(offset, into) }
+        if total_len(into) == 0 { Ok(()) } else { lock(&self.0).read(offset, into) }
     }
 
     fn write_at(&mut self, offset: u64, from: &[VolatileSlice<'_>]) -> io::Result<()> {
-        if total(from) == 0 { Ok(()) } else { lock(&self.0).write(offset, from) }
+        if total_len(from) == 0 { Ok(()) } else { lock(&self.0).write(offset, from) }
     }
 
     /// The scratch file ends with the VM: only a snapshot makes it durable.
@@ -167,7 +173,7 @@ impl devices::Disk for Shared {
     }
 }
 
-fn total(slices: &[VolatileSlice<'_>]) -> u64 {
+fn total_len(slices: &[VolatileSlice<'_>]) -> u64 {
     slices.iter().map(|slice| slice.len() as u64).sum()
 }
 
@@ -176,18 +182,15 @@ fn length(range: &Range<u64>) -> u64 {
 }
 
 /// The part of a scattered buffer that lies in `range`.
-fn window<'a>(slices: &[VolatileSlice<'a>], range: Range<u64>) -> io::Result<Vec<VolatileSlice<'a>>> {
+fn subslices<'a>(slices: &[VolatileSlice<'a>], range: Range<u64>) -> io::Result<Vec<VolatileSlice<'a>>> {
     let mut parts = Vec::new();
     let mut position = 0;
     for slice in slices {
         let end = position + slice.len() as u64;
         let part = range.start.max(position)..range.end.min(end);
         if !part.is_empty() {
-            parts.push(
-                slice
-                    .subslice(to_usize(part.start - position), to_usize(length(&part)))
-                    .map_err(io::Error::other)?,
-            );
+            let piece = slice.subslice(to_usize(part.start - position), to_usize(length(&part)));
+            parts.push(piece.map_err(io::Error::other)?);
         }
         position = end;
     }
@@ -209,16 +212,17 @@ mod tests {
 
     #[derive(Clone, Debug)]
     enum Step {
-        Write(usize, usize, u8),
-        Discard(usize, usize),
+        Write { sector: usize, count: usize, byte: u8 },
+        Discard { sector: usize, count: usize },
         Seal { compact: bool, restore: bool },
         FailToSeal,
     }
 
     fn steps() -> impl Strategy<Value = Vec<Step>> {
         let step = prop_oneof![
-            6 => (0..SECTORS, 1..30usize, 0..5u8).prop_map(|(sector, count, byte)| Step::Write(sector, count, byte)),
-            2 => (0..SECTORS, 1..40usize).prop_map(|(sector, count)| Step::Discard(sector, count)),
+            6 => (0..SECTORS, 1..30usize, 0..5u8)
+                .prop_map(|(sector, count, byte)| Step::Write { sector, count, byte }),
+            2 => (0..SECTORS, 1..40usize).prop_map(|(sector, count)| Step::Discard { sector, count }),
             5 => (prop::bool::weighted(0.05), prop::bool::weighted(0.3))
                 .prop_map(|(compact, restore)| Step::Seal { compact, restore }),
             1 => Just(Step::FailToSeal),
@@ -249,39 +253,51 @@ mod tests {
         })]
         #[test]
         fn writes_discards_seals_and_compactions_agree_with_a_byte_array(steps in steps()) {
-            let (dir, original) = (tempfile::tempdir().unwrap(), Vec::from_iter((1..=250).cycle().take(SECTORS * 512)));
-            let (mut sealed, mut model) = (blank(dir.path(), &original), original.clone());
-            let (mut disk, mut since) = (open(&sealed, u64::MAX), 0);
+            let dir = tempfile::tempdir().unwrap();
+            let original: Vec<u8> = (1..=250).cycle().take(SECTORS * 512).collect();
+            let mut sealed = blank(dir.path(), &original);
+            let mut model = original.clone();
+            let mut disk = open(&sealed, u64::MAX);
+            let mut since = 0;
             for (number, step) in (1..).zip(steps) {
                 let span = |sector: usize, count: usize| sector * 512..(sector + count).min(SECTORS) * 512;
                 match step {
-                    Step::Write(sector, count, byte) => {
+                    Step::Write { sector, count, byte } => {
                         let part = &mut model[span(sector, count)];
                         part.fill(byte);
                         disk.write(sector as u64 * 512, &[part.into()]).unwrap();
                     }
-                    Step::Discard(sector, count) => {
+                    Step::Discard { sector, count } => {
                         let span = span(sector, count);
                         disk.discard(span.start as u64, span.len() as u64).unwrap();
-                        model.get_mut(span.start.next_multiple_of(4096)..span.end / 4096 * 4096).unwrap_or_default().fill(0);
+                        let whole_blocks = span.start.next_multiple_of(4096)..span.end / 4096 * 4096;
+                        if !whole_blocks.is_empty() {
+                            model[whole_blocks].fill(0);
+                        }
                     }
                     Step::Seal { .. } | Step::FailToSeal => {
-                        let mut draft = Draft::new(dir.path().join(number.to_string()), sealed.clone()).unwrap().transient();
+                        let path = dir.path().join(number.to_string());
+                        let mut draft = Draft::new(path, sealed.clone()).unwrap().transient();
                         disk.offer_changes(since, Space::Disk(0), &mut draft).unwrap();
                         disk.begin_generation(number);
                         if let Step::Seal { compact, restore } = step {
-                            let snapshot = if compact { draft.flat() } else { draft }.publish(Vec::new(), Vec::new()).unwrap();
-                            (sealed, since) = (snapshot.contents().clone(), number);
+                            if compact {
+                                draft = draft.flat();
+                            }
+                            let snapshot = draft.publish(Vec::new(), Vec::new()).unwrap();
+                            sealed = snapshot.contents().clone();
+                            since = number;
                             let restored = open(&sealed, u64::MAX);
                             prop_assert!(bytes_of(&restored) == model);
                             if restore {
-                                (disk, since) = (restored, 0);
+                                disk = restored;
+                                since = 0;
                             }
                         }
                     }
                 }
                 prop_assert!(bytes_of(&disk) == model);
-                prop_assert_eq!(disk.held.1, disk.held.0.iter().map(length).sum::<u64>());
+                prop_assert_eq!(disk.allocated_bytes, disk.allocated.iter().map(length).sum::<u64>());
             }
             prop_assert!(std::fs::read(dir.path().join("image")).unwrap() == original);
         }

@@ -18,20 +18,29 @@ use crate::{Config, Disk, Error, Net, Restore, x86_64};
 pub struct Plan {
     pub(crate) outline: Outline,
     pub(crate) initrd: Cow<'static, [u8]>,
-    /// In the order that the start takes them: the origin's, the network's, and `/dev/kvm`.
+    /// In the order that `assemble` takes them: the kernel's or snapshot's, the disks', the network's,
+    /// `/dev/kvm`.
     pub(crate) files: Vec<File>,
 }
 
+/// The part of a plan that is plain data.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Outline {
     pub origin: Origin,
-    pub net: Option<(Option<String>, Card)>,
+    pub net: Option<NetSpec>,
     pub listeners: Vec<u32>,
     pub jail: bool,
     pub disk_rate: Option<NonZeroU64>,
 }
 
-/// What the guest sees of its network.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct NetSpec {
+    /// `None` if the back end is a frame socket, which is among the plan's files.
+    pub tap_name: Option<String>,
+    pub card: Card,
+}
+
+/// The network card's settings that the guest sees.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Card {
     pub mac: [u8; 6],
@@ -54,34 +63,36 @@ pub(crate) struct Boot {
     pub balloon: bool,
 }
 
-/// vsock and entropy.
+/// The devices that every VM has: vsock and entropy.
 const CONSTANT_DEVICES: usize = 2;
 
 impl Plan {
-    /// Checks `config` and opens its files. Also returns what its first snapshot is a change to.
+    /// Checks `config` and opens its files. Also returns the parent of the VM's first snapshot.
     pub fn boot(config: Config) -> Result<(Self, Contents), Error> {
         config.check()?;
         let (kernel, kernel_file) = x86_64::Kernel::open(&config.kernel)?;
         let devices = config.disks.len() + usize::from(config.net.is_some()) + usize::from(config.balloon);
         let cmdline = x86_64::cmdline(devices + CONSTANT_DEVICES, config.console, &config.cmdline)?;
         let memory_size = u64::from(config.memory_mib) << 20;
-        let (mut files, mut contents) = (vec![kernel_file], Contents::blank(memory_size, Vec::new()));
+        let mut files = vec![kernel_file];
+        let mut contents = Contents::blank(memory_size, Vec::new());
         for disk in &config.disks {
             let opened = disk.open()?;
             if disk.access != Access::Writable {
                 let mut copies = opened.iter().map(File::try_clone);
-                contents
-                    .disks
-                    .push(disk.below(|| copies.next().unwrap_or(Err(io::ErrorKind::NotFound.into())))?);
+                let next_copy = || copies.next().unwrap_or(Err(io::ErrorKind::NotFound.into()));
+                contents.disks.push(disk.base(next_copy)?);
             }
             files.extend(opened);
         }
         let Config { vcpus, disks, balloon, net, listeners, jail, initrd, .. } = config;
         let origin = Origin::Boot(Boot { kernel, cmdline, vcpus, memory_size, disks, balloon });
-        Ok((Self { initrd, ..Self::new(origin, files, net, listeners, jail)? }, contents))
+        let mut plan = Self::new(origin, files, net, listeners, jail)?;
+        plan.initrd = initrd;
+        Ok((plan, contents))
     }
 
-    /// Opens what a VM needs beside the snapshot.
+    /// Duplicates the snapshot's descriptors, and opens the other files that a restored VM needs.
     pub fn restore(snapshot: &Snapshot, restore: Restore) -> Result<Self, Error> {
         let files = snapshot.files().into_iter().map(File::try_clone).collect::<io::Result<Vec<_>>>();
         let mut files = files.doing("share the snapshot's files")?;
@@ -104,10 +115,10 @@ impl Plan {
         jail: bool,
     ) -> Result<Self, Error> {
         let net = net.map(|Net { link, card }| match link {
-            Link::Tap(name) => (Some(name), card),
+            Link::Tap(name) => NetSpec { tap_name: Some(name), card },
             Link::Frames(socket) => {
                 files.push(socket.into());
-                (None, card)
+                NetSpec { tap_name: None, card }
             }
         });
         files.push(open_kvm()?);
@@ -118,20 +129,20 @@ impl Plan {
         })
     }
 
-    /// Slows each disk to this many bytes a second.
+    /// Sets each disk's rate limit, in bytes a second.
     #[must_use]
     pub fn disk_rate(mut self, bytes_per_second: Option<NonZeroU64>) -> Self {
         self.outline.disk_rate = bytes_per_second;
         self
     }
 
-    /// What to send to another process of the same program.
+    /// Encodes the plan as bytes and files, to send to another process of the same program.
     pub fn into_message(self) -> io::Result<(Vec<u8>, Vec<File>)> {
         let outline = postcard::to_stdvec(&self.outline).map_err(io::Error::other)?;
         Ok(([&outline[..], &self.initrd].concat(), self.files))
     }
 
-    /// The other half of [`into_message`](Self::into_message).
+    /// Decodes the result of [`into_message`](Self::into_message).
     pub fn from_message(bytes: &[u8], files: Vec<File>) -> io::Result<Self> {
         let (outline, initrd) = postcard::take_from_bytes(bytes).map_err(io::Error::other)?;
         Ok(Self { outline, initrd: initrd.to_vec().into(), files })

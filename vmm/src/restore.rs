@@ -1,10 +1,10 @@
-//! What a restored VM gets from its new host.
+//! The options for restoring a VM from a snapshot.
 
 use std::path::PathBuf;
 
 use crate::Net;
 
-/// What a restored VM gets from its new host. Its size and devices come from the snapshot.
+/// The options for restoring a VM. The VM's size and devices come from the snapshot.
 #[derive(Debug)]
 #[must_use]
 pub struct Restore {
@@ -17,7 +17,7 @@ pub struct Restore {
 }
 
 impl Restore {
-    /// The guest's disk writes go to nameless files in `scratch_dir`. The VM is jailed.
+    /// Options for a jailed VM whose disk writes go to unnamed files in `scratch_dir`.
     pub fn new(scratch_dir: impl Into<PathBuf>) -> Self {
         Self {
             scratch_dir: scratch_dir.into(),
@@ -36,27 +36,28 @@ impl Restore {
         self
     }
 
-    /// As [`Config::listen`](crate::Config::listen).
+    /// Lets the guest connect to this vsock port of the host, like [`Config::listen`](crate::Config::listen).
     pub fn listen(mut self, port: u32) -> Self {
         self.listeners.push(port);
         self
     }
 
-    /// As [`Disk::limit_mib`](crate::Disk::limit_mib), for each disk. Changes in the snapshot count too.
+    /// Limits each disk's changes, like [`Disk::limit_mib`](crate::Disk::limit_mib).
+    /// The changes already in the snapshot count too.
     pub fn disk_limit_mib(mut self, mib: u32) -> Self {
         self.disk_limit = u64::from(mib) << 20;
         self
     }
 
-    /// Runs of pages, by number and length, that the guest will soon write to. Copying them now spares each
-    /// the fault of its first read, and most of the work of the next.
+    /// The pages that the guest will soon write to, as runs of (first page, page count). The restore copies
+    /// them ahead, which saves each page its read fault and most of the work of its write fault.
     #[doc(hidden)]
     pub fn hot_pages(mut self, runs: Vec<(u32, u16)>) -> Self {
         self.hot_pages = runs;
         self
     }
 
-    /// As [`Config::jail`](crate::Config::jail).
+    /// Turns the thread jail on or off, like [`Config::jail`](crate::Config::jail).
     pub fn jail(mut self, on: bool) -> Self {
         self.jail = on;
         self

@@ -1,4 +1,4 @@
-//! A VM's saved state, apart from its memory and disks. It is not trusted when it comes back.
+//! A VM's saved state, apart from its memory and disks. It is untrusted input when it is read back.
 
 use devices::{DeviceState, SerialState};
 use serde::{Deserialize, Serialize};
@@ -8,12 +8,12 @@ use crate::error::Doing;
 use crate::plan::Card;
 use crate::x86_64::MachineState;
 
-/// A change to any type in here, the devices' included, needs a new version and a reader for the old one.
+/// A change to any type in here, the devices' included, needs a new version and a reader for the old.
 const VERSION: u8 = 1;
 
-/// The devices that a VM has, beside those that every VM has.
+/// A VM's optional devices. Every VM also has vsock, entropy and a serial port.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Fittings {
+pub(crate) struct DeviceSet {
     pub read_only_disks: Vec<bool>,
     pub card: Option<Card>,
     pub balloon: bool,
@@ -21,7 +21,7 @@ pub(crate) struct Fittings {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct State {
-    pub fittings: Fittings,
+    pub device_set: DeviceSet,
     pub machine: MachineState,
     pub virtio: Vec<DeviceState>,
     pub serial: SerialState,

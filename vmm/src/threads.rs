@@ -50,11 +50,11 @@ impl Kind {
 
 type Run = dyn FnMut() -> Option<Exit> + Send;
 
-/// What a thread is to do.
+/// Hands a thread its work, which does not yet exist when the thread starts.
 #[derive(Clone, Default)]
-pub(crate) struct Slot(Arc<Mutex<Option<Box<Run>>>>);
+pub(crate) struct WorkSlot(Arc<Mutex<Option<Box<Run>>>>);
 
-impl Slot {
+impl WorkSlot {
     /// `run` is called whenever the VM is meant to be running. It returns `None` when it was interrupted, or
     /// the reason to stop the VM.
     pub(crate) fn fill(self, run: impl FnMut() -> Option<Exit> + Send + 'static) {
@@ -73,34 +73,42 @@ impl Threads {
         Self { control: Arc::new(control), handles: Vec::new() }
     }
 
-    /// Starts a thread, which enters its jail while the rest of the VM is made. Fill the slot before the VM runs.
+    /// Starts a thread, which enters its jail and parks. Fill the returned slot before the VM runs.
     pub(crate) fn start(
         &mut self,
         kind: Kind,
         name: String,
         jail: Option<Arc<ThreadJail>>,
-    ) -> Result<Slot, Error> {
-        let (control, slot) = (Arc::clone(&self.control), Slot::default());
+    ) -> Result<WorkSlot, Error> {
+        let control = Arc::clone(&self.control);
+        let slot = WorkSlot::default();
         let work = slot.clone();
-        let body = move || {
-            kick::block_all_signals();
-            if kind == Kind::Vcpu {
-                control.add_vcpu_thread(rustix::thread::gettid());
-            }
-            if let Some(jail) = jail {
-                control.report_jail(jail.enter());
-            }
-            let Some(mut run) = control.may_run().then(|| lock(&work.0).take()).flatten() else { return };
-            while control.may_run() {
-                let panicked = |_| Some(Exit::VmmError(format!("a thread of kind {kind:?} panicked")));
-                if let Some(exit) = catch_unwind(AssertUnwindSafe(&mut run)).unwrap_or_else(panicked) {
-                    control.stop(exit);
-                }
-            }
-        };
+        let body = move || thread_main(kind, &control, jail, &work);
         let handle = thread::Builder::new().name(name).stack_size(STACK_SIZE).spawn(body);
         self.handles.push(handle.doing("start a thread for the VM")?);
         Ok(slot)
+    }
+}
+
+fn thread_main(kind: Kind, control: &Control, jail: Option<Arc<ThreadJail>>, work: &WorkSlot) {
+    kick::block_all_signals();
+    if kind == Kind::Vcpu {
+        control.add_vcpu_thread(rustix::thread::gettid());
+    }
+    if let Some(jail) = jail {
+        control.report_jail(jail.enter());
+    }
+    // The thread parks here until the VM is assembled, and by then the slot is filled.
+    if !control.may_run() {
+        return;
+    }
+    let Some(mut run) = lock(&work.0).take() else { return };
+    while control.may_run() {
+        match catch_unwind(AssertUnwindSafe(&mut run)) {
+            Ok(None) => {}
+            Ok(Some(exit)) => control.stop(exit),
+            Err(_) => control.stop(Exit::VmmError(format!("a thread of kind {kind:?} panicked"))),
+        }
     }
 }
 

@@ -5,15 +5,16 @@ use kvm_ioctls::{VcpuExit, VcpuFd};
 use crate::bus::Bus;
 use crate::{Exit, kick};
 
-/// At a limit on tasks, KVM refuses before it looks for a kick, so trying for good would hang a pause.
-const MAX_REFUSALS: u32 = 10_000;
+/// At a limit on tasks, KVM returns `EAGAIN` before it checks for a kick, so endless retries would hang
+/// a pause.
+const MAX_RETRIES: u32 = 10_000;
 
 /// Runs the guest until it stops the VM, or until a kick (`None`).
 ///
 /// KVM completes a port or memory access only on the next entry. Returning for a kick alone means that
 /// a parked vCPU is never half-way through an instruction.
 pub(crate) fn run(vcpu: &mut VcpuFd, bus: &Bus) -> Option<Exit> {
-    let mut refusals = 0..MAX_REFUSALS;
+    let mut retries = 0;
     loop {
         match vcpu.run() {
             Ok(VcpuExit::MmioRead(address, data)) => bus.read_memory(address, data),
@@ -33,9 +34,9 @@ pub(crate) fn run(vcpu: &mut VcpuFd, bus: &Bus) -> Option<Exit> {
             }
             Ok(other) => return Some(Exit::KvmError(format!("unexpected exit {other:?}"))),
             // A secondary vCPU has just been started by the first, or else KVM cannot start its own task.
-            Err(error) if error.errno() == libc::EAGAIN && refusals.next().is_some() => {}
+            Err(error) if error.errno() == libc::EAGAIN && retries < MAX_RETRIES => retries += 1,
             Err(error) if error.errno() == libc::EINTR => {
-                kick::collect();
+                kick::clear_pending();
                 return None;
             }
             Err(error) => return Some(Exit::KvmError(error.to_string())),

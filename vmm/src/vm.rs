@@ -1,4 +1,4 @@
-//! One VM, from its assembly to its end.
+//! The handle of a running VM.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -22,7 +22,7 @@ use crate::{Config, Error, Exit, Protection, Restore, Snapshot};
 /// Dropping it stops the guest and releases everything, which takes KVM some milliseconds: an async
 /// service drops it on a blocking thread.
 pub struct Vm {
-    /// Declared first, so that the threads have ended before the rest goes.
+    /// Declared first, so that the threads have ended before the other fields are dropped.
     pub(crate) threads: Threads,
     /// Only the threads own the devices, so their sockets close as soon as the guest stops.
     pub(crate) bus: Weak<Bus>,
@@ -37,56 +37,67 @@ pub struct Vm {
 impl Vm {
     /// Makes the VM and starts it. Returns when the guest begins to run, not when it has booted.
     pub fn boot(config: Config) -> Result<Self, Error> {
-        Self::start(Plan::boot(config)?.0)
+        let (plan, _contents) = Plan::boot(config)?;
+        Self::start(plan)
     }
 
-    /// Makes a VM that goes on from `snapshot`, whose memory it maps copy-on-write.
+    /// Makes a VM that continues from `snapshot`, whose memory it maps copy-on-write.
     ///
-    /// The guest's vsock connections are reset. Its clock goes on from where it stood, and its random
-    /// numbers are those of every other VM from this snapshot, until something in it sees to both.
+    /// The guest's vsock connections are reset. Its clock continues from the time of the snapshot, and it
+    /// generates the same random numbers as every other VM from this snapshot, until a program in the guest
+    /// sets the clock and reseeds the kernel.
     pub fn restore(snapshot: &Snapshot, restore: Restore) -> Result<Self, Error> {
         Self::start(Plan::restore(snapshot, restore)?)
     }
 
+    /// Makes and starts a VM whose files are already open.
     #[doc(hidden)]
     pub fn start(plan: Plan) -> Result<Self, Error> {
         crate::assembly::assemble(plan)
     }
 
-    /// Returns once the vCPUs and the devices stand still. Connections stay open, and time goes on.
+    /// Returns once the vCPUs and the devices are paused. Connections stay open; the guest's clock runs on.
     pub fn pause(&self) -> Result<(), Error> {
         let mut paused = lock(&self.paused);
         *paused = true;
         self.threads.control.pause()?;
-        // So that its watchdogs do not take the gap for a stall. It fails for a guest without kvmclock.
-        self.parts.vcpus.iter().for_each(|vcpu| _ = lock(vcpu).kvmclock_ctrl());
+        for vcpu in &self.parts.vcpus {
+            // Tells the guest's watchdogs that the gap is not a stall. It fails for a guest without kvmclock.
+            let _ = lock(vcpu).kvmclock_ctrl();
+        }
         Ok(())
     }
 
-    /// Lets a paused VM go on.
+    /// Resumes a paused VM.
     pub fn resume(&self) -> Result<(), Error> {
         let mut paused = lock(&self.paused);
         *paused = false;
         self.threads.control.resume();
-        self.running()
+        self.check_running()
     }
 
-    fn running(&self) -> Result<(), Error> {
-        self.wait_timeout(Duration::ZERO).map_or(Ok(()), |exit| Err(Error::Stopped(exit)))
+    fn check_running(&self) -> Result<(), Error> {
+        match self.wait_timeout(Duration::ZERO) {
+            Some(exit) => Err(Error::Stopped(exit)),
+            None => Ok(()),
+        }
     }
 
     /// Connects to a vsock port in the guest, without waiting. If the guest refuses, the stream just ends.
     /// At most 1024 connections are open at once.
     pub fn connect(&self, port: u32) -> Result<UnixStream, Error> {
         let (ours, theirs) = UnixStream::pair().doing("create a socket pair")?;
-        self.attach(port, theirs).map(|()| ours)
+        self.attach(port, theirs)?;
+        Ok(ours)
     }
 
     /// Like [`connect`](Self::connect), with one end of a pair that the caller made.
     #[doc(hidden)]
     pub fn attach(&self, port: u32, stream: UnixStream) -> Result<(), Error> {
         let attached = self.vsock.attach(port, stream).doing("connect to the guest");
-        self.running().and(attached)
+        // If the VM has stopped, its exit says more than the device's error.
+        self.check_running()?;
+        attached
     }
 
     /// Closes `fd` when the VM stops, for a process that polls its peer.
@@ -97,13 +108,15 @@ impl Vm {
 
     /// Waits for the guest to connect to a port that was given to [`Config::listen`].
     pub fn accept(&self, port: u32, timeout: Duration) -> Result<UnixStream, Error> {
-        let unknown = || Error::Config(format!("vsock port {port} was not given to Config::listen"));
-        lock(self.listeners.get(&port).ok_or_else(unknown)?).recv_timeout(timeout).map_err(
-            |error| match error {
-                RecvTimeoutError::Timeout => Error::Timeout { port },
-                RecvTimeoutError::Disconnected => Error::Stopped(self.wait()),
-            },
-        )
+        let Some(listener) = self.listeners.get(&port) else {
+            return Err(Error::Config(format!("vsock port {port} was not given to Config::listen")));
+        };
+        let listener = lock(listener);
+        match listener.recv_timeout(timeout) {
+            Ok(stream) => Ok(stream),
+            Err(RecvTimeoutError::Timeout) => Err(Error::Timeout { port }),
+            Err(RecvTimeoutError::Disconnected) => Err(Error::Stopped(self.wait())),
+        }
     }
 
     /// Waits for the VM to stop.
@@ -120,7 +133,7 @@ impl Vm {
         self.threads.control.wait(timeout)
     }
 
-    /// Pulls the plug, without waiting. The guest gets no notice.
+    /// Stops the VM at once, as a power cut would. It does not wait for the threads to end.
     pub fn stop(&self) {
         self.threads.control.stop(Exit::Stopped);
     }
@@ -131,9 +144,10 @@ impl Vm {
         String::from_utf8_lossy(&lock(&self.serial).tail()).into_owned()
     }
 
-    /// Why devices of a running VM have stopped, each for a malformed virtqueue.
+    /// One message for each device that has stopped on a malformed virtqueue. Empty once the VM has stopped.
     pub fn device_faults(&self) -> Vec<String> {
-        self.bus.upgrade().map_or_else(Vec::new, |bus| bus.virtio.iter().filter_map(Mmio::fault).collect())
+        let Some(bus) = self.bus.upgrade() else { return Vec::new() };
+        bus.virtio.iter().filter_map(Mmio::fault).collect()
     }
 
     /// The parts of the jail that this host lacks.

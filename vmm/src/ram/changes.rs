@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
 
@@ -20,10 +21,12 @@ const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
 const FILE_BACKED: u64 = 1 << 61;
 
-/// The pages whose entries are read at a time.
+/// How many pagemap entries are read at a time.
 const WINDOW: usize = 1024;
+const PAGE_SIZE: usize = to_usize(BLOCK);
 
-/// What the guest has given back. Such a page shows its file again, so its history is kept here.
+/// The pages that the guest has freed through the balloon. A freed page reverts to the file that it was
+/// mapped from, so pagemap no longer shows that it has changed.
 #[derive(Clone)]
 pub(crate) struct Freed {
     ram: GuestRam,
@@ -43,53 +46,63 @@ impl Reclaim for Freed {
         let start = x86_64::ram_offset(guest_address);
         lock(&self.ranges).insert(start..start + len);
         // SAFETY: the range lies in guest RAM, which stays mapped and whose content may change at any time.
-        Ok(unsafe {
+        unsafe {
             rustix::mm::madvise(slice.ptr_guard_mut().as_ptr().cast(), slice.len(), Advice::LinuxDontNeed)
-        }?)
+        }?;
+        Ok(())
     }
 }
 
-/// Gives `sink` every page that is private to this process, whoever wrote it, and zeros for those freed
-/// and not written since.
+/// Gives `sink` every page that is private to this process, whether the guest or a device wrote it, and
+/// zeros for the pages that were freed and not written since.
 ///
 /// # Safety
 ///
 /// Neither the guest nor a device may run meanwhile.
 pub(crate) unsafe fn offer_changes(freed: &Freed, pagemap: &File, sink: &mut dyn Sink) -> io::Result<()> {
-    let ranges = lock(&freed.ranges);
-    let zeros_between = |sink: &mut dyn Sink, start: u64, end: u64| {
-        let gap = start..end;
-        let mut parts = ranges.overlapping(&gap).map(|range| range.start.max(start)..range.end.min(end));
-        parts.try_for_each(|part| sink.zeros(Space::Memory, part))
-    };
-    let is_private = |entry: &[u8; 8]| {
-        let entry = u64::from_ne_bytes(*entry);
-        entry & SWAPPED != 0 || entry & (PRESENT | FILE_BACKED) == PRESENT
-    };
-    let (mut entries, untouched) = (vec![[0; 8]; WINDOW], vec![[0; 8]; WINDOW]);
-    let (page_size, mut offered) = (to_usize(BLOCK), 0);
-    for (offset, region) in slices(&freed.ram, 0..u64::MAX) {
+    let freed_ranges = lock(&freed.ranges);
+    let mut entries = vec![[0; 8]; WINDOW];
+    let untouched = vec![[0; 8]; WINDOW];
+    // Everything below this offset has been given to the sink.
+    let mut offered = 0;
+    for (region_offset, region) in slices(&freed.ram, 0..u64::MAX) {
         let guard = region.ptr_guard();
-        // SAFETY: the region is mapped, and the caller keeps all that write to it still.
+        // SAFETY: the region is mapped, and the caller ensures that nothing writes to it.
         let bytes = unsafe { std::slice::from_raw_parts(guard.as_ptr(), region.len()) };
-        for (mut offset, mut window) in
-            (offset..).step_by(WINDOW * page_size).zip(bytes.chunks(WINDOW * page_size))
-        {
-            let entries = &mut entries[..window.len() / page_size];
+        for (index, mut window) in bytes.chunks(WINDOW * PAGE_SIZE).enumerate() {
+            let entries = &mut entries[..window.len() / PAGE_SIZE];
             pagemap.read_exact_at(entries.as_flattened_mut(), window.as_ptr() as u64 / BLOCK * 8)?;
+            // One comparison skips a window that was never touched, as most are.
             if *entries == untouched {
                 continue;
             }
+            let mut offset = region_offset + (index * WINDOW * PAGE_SIZE) as u64;
             for run in entries.chunk_by(|a, b| is_private(a) == is_private(b)) {
-                let (pages, rest) = window.split_at(run.len() * page_size);
+                let (pages, rest) = window.split_at(run.len() * PAGE_SIZE);
+                let end = offset + pages.len() as u64;
                 if is_private(&run[0]) {
-                    zeros_between(sink, offered, offset)?;
+                    offer_freed(&freed_ranges, offered..offset, sink)?;
                     sink.data(Space::Memory, offset, pages)?;
-                    offered = offset + pages.len() as u64;
+                    offered = end;
                 }
-                (offset, window) = (offset + pages.len() as u64, rest);
+                offset = end;
+                window = rest;
             }
         }
     }
-    zeros_between(sink, offered, u64::MAX)
+    offer_freed(&freed_ranges, offered..u64::MAX, sink)
+}
+
+/// Whether a pagemap entry is for a page that no longer comes from a file.
+fn is_private(entry: &[u8; 8]) -> bool {
+    let entry = u64::from_ne_bytes(*entry);
+    entry & SWAPPED != 0 || entry & (PRESENT | FILE_BACKED) == PRESENT
+}
+
+/// Gives `sink` zeros for the freed pages within `gap`.
+fn offer_freed(freed: &RangeSet<u64>, gap: Range<u64>, sink: &mut dyn Sink) -> io::Result<()> {
+    for range in freed.overlapping(&gap) {
+        sink.zeros(Space::Memory, range.start.max(gap.start)..range.end.min(gap.end))?;
+    }
+    Ok(())
 }

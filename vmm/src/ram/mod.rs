@@ -26,18 +26,21 @@ pub(crate) const fn to_usize(value: u64) -> usize {
     value as usize
 }
 
-/// Snapshots number RAM without its holes. These are the parts of such a range, each with its offset.
+/// Splits a range of RAM offsets into one slice for each region, with the offset at which the slice starts.
+/// A RAM offset, which snapshots use, is a guest address with the hole below 4 GiB left out.
 fn slices(ram: &GuestRam, range: Range<u64>) -> impl Iterator<Item = (u64, VolatileSlice<'_>)> {
     let mut end = 0;
     ram.iter().filter_map(move |region| {
         let start = end;
         end += region.len();
         let part = range.start.max(start)..range.end.min(end);
-        let length = part.end.checked_sub(part.start).filter(|&length| length > 0)?;
-        Some((
-            part.start,
-            region.as_volatile_slice().ok()?.subslice(to_usize(part.start - start), to_usize(length)).ok()?,
-        ))
+        if part.is_empty() {
+            return None;
+        }
+        // Neither call can fail, as `part` lies within a mapped region.
+        let whole = region.as_volatile_slice().ok()?;
+        let slice = whole.subslice(to_usize(part.start - start), to_usize(part.end - part.start)).ok()?;
+        Some((part.start, slice))
     })
 }
 
@@ -49,37 +52,22 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
-    /// The RAM starts as a private view of `contents`.
+    /// Creates a VM whose RAM is a copy-on-write mapping of `contents`.
     pub(crate) fn new(kvm: &Kvm, contents: &Stack, hot_pages: &[(u32, u16)]) -> Result<Self, Error> {
         let ranges: Vec<_> = x86_64::ram_ranges(contents.size())
             .map(|range| (GuestAddress(range.start), to_usize(range.end - range.start)))
             .collect();
         let ram = GuestRam::from_ranges(&ranges).map_err(io::Error::other).doing("map the guest's memory")?;
-        let advise = |advice| {
-            // SAFETY: each range is mapped by us, and no advice given here changes its content.
-            ram.iter().try_for_each(|region| unsafe {
-                rustix::mm::madvise(region.as_ptr().cast(), region.size(), advice)
-            })
-        };
-        // A boot fills whole huge pages, but a restored guest touches a few small ones here and there.
+        // A boot fills whole huge pages, but a restored guest touches a few scattered small pages.
+        let is_boot = contents.layers().is_empty();
+        let page_size = if is_boot { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
         // This fails on hosts without transparent huge pages.
-        let _ = advise(if contents.layers().is_empty() {
-            Advice::LinuxHugepage
-        } else {
-            Advice::LinuxNoHugepage
-        });
+        let _ = advise(&ram, page_size);
         layers::map(&ram, contents).doing("map the snapshot's memory")?;
-        advise(Advice::LinuxDontFork).doing("keep the guest's memory from forks")?;
-        advise(Advice::LinuxDontDump).doing("keep the guest's memory from core dumps")?;
-        // Before KVM watches these mappings, as it would be told of each page.
-        for &(first, count) in hot_pages {
-            let start = u64::from(first) * BLOCK;
-            for (_, pages) in slices(&ram, start..start + u64::from(count) * BLOCK) {
-                let address = pages.ptr_guard_mut().as_ptr().cast();
-                // SAFETY: the pages are guest RAM, and keep their content. Linux before 5.14 refuses.
-                let _ = unsafe { rustix::mm::madvise(address, pages.len(), Advice::LinuxPopulateWrite) };
-            }
-        }
+        advise(&ram, Advice::LinuxDontFork).doing("keep the guest's memory from forks")?;
+        advise(&ram, Advice::LinuxDontDump).doing("keep the guest's memory from core dumps")?;
+        // Before the VM exists, or KVM's MMU notifier would be called for each page.
+        prefault(&ram, hot_pages);
         let fd = create_vm(kvm).doing("create a KVM VM")?;
         for (slot, region) in (0..).zip(ram.iter()) {
             let slot = kvm_userspace_memory_region {
@@ -89,10 +77,31 @@ impl Machine {
                 memory_size: region.len(),
                 userspace_addr: region.as_ptr() as u64,
             };
-            // SAFETY: regions do not overlap, and whoever runs a vCPU holds a clone of `ram`, which keeps them mapped.
+            // SAFETY: regions do not overlap. Each vCPU thread holds a clone of `ram`, so they stay mapped.
             unsafe { fd.set_user_memory_region(slot) }.doing("give the guest its memory")?;
         }
         Ok(Self { fd, ram })
+    }
+}
+
+/// Applies `advice`, which must not change the memory's content, to all of RAM.
+fn advise(ram: &GuestRam, advice: Advice) -> rustix::io::Result<()> {
+    for region in ram.iter() {
+        // SAFETY: each region is mapped by us, and no advice given in this module changes its content.
+        unsafe { rustix::mm::madvise(region.as_ptr().cast(), region.size(), advice) }?;
+    }
+    Ok(())
+}
+
+/// Makes private copies now of the pages that the guest will soon write to.
+fn prefault(ram: &GuestRam, hot_pages: &[(u32, u16)]) {
+    for &(first, count) in hot_pages {
+        let start = u64::from(first) * BLOCK;
+        for (_, pages) in slices(ram, start..start + u64::from(count) * BLOCK) {
+            let address = pages.ptr_guard_mut().as_ptr().cast();
+            // SAFETY: the pages are guest RAM, and keep their content. Linux before 5.14 refuses the call.
+            let _ = unsafe { rustix::mm::madvise(address, pages.len(), Advice::LinuxPopulateWrite) };
+        }
     }
 }
 
@@ -103,7 +112,7 @@ pub(crate) fn kvm_from(device: std::fs::File) -> Kvm {
     unsafe { Kvm::from_raw_fd(device.into_raw_fd()) }
 }
 
-/// A signal to the embedder can interrupt the creation.
+/// Retries `KVM_CREATE_VM`, which a signal to the embedder's process can interrupt.
 fn create_vm(kvm: &Kvm) -> Result<VmFd, kvm_ioctls::Error> {
     loop {
         match kvm.create_vm() {

@@ -22,23 +22,25 @@ const MAX_CMDLINE: usize = 2047;
 const MAX_SEGMENTS: u16 = 64;
 const E820_RAM: u32 = 1;
 const EM_X86_64: u16 = 62;
+const BZIMAGE_MAGIC_OFFSET: u64 = 0x202;
 
-/// Before a reset, Linux leaves the BIOS a word here that says whether it is warm.
+/// Before a reset, Linux writes a word here to tell the BIOS whether the reboot is warm.
 const RESET_FLAG: GuestAddress = GuestAddress(0x472);
 const WARM: u16 = 0x1234;
 
-/// A panic reboots at once and is the only warm reboot, which tells the two apart without a device.
-const ALWAYS: &str = "reboot=k,panic_warm panic=-1 swiotlb=noforce";
+/// A panic reboots at once and is the only warm reboot, so no device is needed to detect a panic.
+const BASE_CMDLINE: &str = "reboot=k,panic_warm panic=-1 swiotlb=noforce";
 const CONSOLE_ON: &str = "console=ttyS0";
 /// The early console needs no driver probe, and at this level carries only panics and halts.
 const CONSOLE_OFF: &str = "loglevel=1 8250.nr_uarts=0 earlycon=uart,io,0x3f8 keep_bootcon";
 
+/// Why the guest has just reset the machine.
 pub(crate) fn reset_reason(ram: &GuestRam) -> Exit {
     if matches!(ram.read_obj(RESET_FLAG), Ok(WARM)) { Exit::GuestPanic } else { Exit::Reboot }
 }
 
 pub(crate) fn cmdline(virtio_devices: usize, console: bool, extra: &str) -> Result<String, Error> {
-    let mut line = format!("{ALWAYS} {}", if console { CONSOLE_ON } else { CONSOLE_OFF });
+    let mut line = format!("{BASE_CMDLINE} {}", if console { CONSOLE_ON } else { CONSOLE_OFF });
     for slot in super::virtio_slots().take(virtio_devices) {
         let _ = write!(line, " virtio_mmio.device=4K@{:#x}:{}", slot.address, slot.irq);
     }
@@ -55,7 +57,7 @@ pub(crate) fn cmdline(virtio_devices: usize, console: bool, extra: &str) -> Resu
     Ok(line)
 }
 
-/// A kernel file whose headers make sense.
+/// A kernel file whose ELF headers have been checked.
 #[derive(serde::Serialize, serde::Deserialize)]
 pub(crate) struct Kernel {
     path: PathBuf,
@@ -74,7 +76,7 @@ impl Kernel {
     }
 }
 
-/// Finds where the kernel ends in RAM, and names the faults that the loader would only hint at.
+/// Finds where the kernel ends in RAM, and reports a bad file more clearly than `linux-loader` would.
 fn inspect(file: &File) -> Result<u64, String> {
     let read = |bytes: &mut [u8], offset| {
         file.read_exact_at(bytes, offset).map_err(|error| match error.kind() {
@@ -86,16 +88,16 @@ fn inspect(file: &File) -> Result<u64, String> {
     read(header.as_mut_slice(), 0)?;
     if !header.e_ident.starts_with(b"\x7fELF") {
         let mut magic = [0; 4];
-        return Err(if read(&mut magic, 0x202).is_ok() && &magic == b"HdrS" {
-            "it is a compressed bzImage; use the uncompressed vmlinux".into()
-        } else {
-            "it is not an ELF vmlinux".into()
-        });
+        if read(&mut magic, BZIMAGE_MAGIC_OFFSET).is_ok() && &magic == b"HdrS" {
+            return Err("it is a compressed bzImage; use the uncompressed vmlinux".into());
+        }
+        return Err("it is not an ELF vmlinux".into());
     }
     if header.e_machine != EM_X86_64 || header.e_phnum > MAX_SEGMENTS {
         return Err("it is not a kernel for x86-64".into());
     }
-    let (mut end, mut has_entry) = (0, false);
+    let mut end = 0;
+    let mut has_entry = false;
     for index in 0..u64::from(header.e_phnum) {
         let mut segment = Elf64_Phdr::default();
         read(segment.as_mut_slice(), header.e_phoff.saturating_add(index * size_of::<Elf64_Phdr>() as u64))?;
@@ -108,14 +110,18 @@ fn inspect(file: &File) -> Result<u64, String> {
                 "it does not load between 1 MiB and 1 GiB; is it a program rather than a kernel?".into()
             );
         }
+        // Reading the segment's last byte finds a truncated file.
         read(&mut [0], segment.p_offset.saturating_add(segment.p_filesz - 1))?;
         has_entry |= range.contains(&header.e_entry);
         end = end.max(range.end);
     }
-    if has_entry { Ok(end) } else { Err("its entry point lies outside its segments".into()) }
+    if !has_entry {
+        return Err("its entry point lies outside its segments".into());
+    }
+    Ok(end)
 }
 
-/// Fills RAM with all that Linux expects to find, and returns its entry point.
+/// Fills RAM with all that Linux expects to find, and returns the kernel's entry point.
 pub(crate) fn load(
     ram: &GuestRam,
     kernel: &Kernel,
@@ -168,5 +174,6 @@ fn write_tables(
     }
     LinuxBootConfigurator::write_bootparams(&BootParams::new(&params, GuestAddress(ZERO_PAGE)), ram)?;
     ram.write_slice(&mp_table::build(MP_TABLE, vcpus.try_into()?), GuestAddress(MP_TABLE.into()))?;
-    Ok(cpu::write_tables(ram)?)
+    cpu::write_tables(ram)?;
+    Ok(())
 }

@@ -32,8 +32,10 @@ const INVARIANT_TSC: u32 = 1 << 8;
 /// Turns what KVM supports into the table for vCPU `index` of `count`.
 /// Nested virtualisation and performance counters are hidden, as they only widen what a guest can attack.
 pub(super) fn for_vcpu(supported: &[Leaf], index: u32, count: u32) -> Vec<Leaf> {
-    let vendor = |leaf: &Leaf| leaf.function == 0 && [*b"Auth", *b"Hygo"].contains(&leaf.ebx.to_le_bytes());
-    let amd = supported.iter().any(vendor);
+    let names_amd =
+        |leaf: &Leaf| leaf.function == 0 && [*b"Auth", *b"Hygo"].contains(&leaf.ebx.to_le_bytes());
+    let amd = supported.iter().any(names_amd);
+    // The number of APIC IDs that the package reserves.
     let ids = count.next_power_of_two();
     let several = count > 1;
 
@@ -42,19 +44,23 @@ pub(super) fn for_vcpu(supported: &[Leaf], index: u32, count: u32) -> Vec<Leaf> 
     for leaf in &mut table {
         match (leaf.function, leaf.index) {
             (1, _) => {
-                leaf.ebx = index << 24 | if amd { count } else { ids } << 16 | leaf.ebx & 0xffff;
+                let logical_cpus = if amd { count } else { ids };
+                leaf.ebx = index << 24 | logical_cpus << 16 | leaf.ebx & 0xffff;
                 leaf.ecx = leaf.ecx & !(MONITOR | VMX | PDCM) | TSC_DEADLINE | HYPERVISOR;
                 leaf.edx = leaf.edx & !HTT | if several { HTT } else { 0 };
             }
-            (4, _) if is_cache(leaf) => leaf.eax = (ids - 1) << 26 | shared_by(leaf, ids),
-            (6, _) => set(leaf, [ARAT, 0, 0, 0]),
+            (4, _) if is_cache(leaf) => leaf.eax = (ids - 1) << 26 | cache_sharing(leaf, ids),
+            (6, _) => set_registers(leaf, [ARAT, 0, 0, 0]),
             (7, 0) => {
                 leaf.ecx &= !WAITPKG;
                 leaf.edx &= !(HYBRID | AMX);
             }
             (7, 1) => leaf.eax &= !AMX_FP16,
             (0xd, 0) => leaf.eax &= !AMX_STATE,
-            (0xa | 0x1a | 0x1d | 0x1e | 0x8000_000a | 0x8000_0022, _) | (0xd, 17 | 18) => set(leaf, [0; 4]),
+            // Performance counters, hybrid cores, AMX and SVM.
+            (0xa | 0x1a | 0x1d | 0x1e | 0x8000_000a | 0x8000_0022, _) | (0xd, 17 | 18) => {
+                set_registers(leaf, [0; 4])
+            }
             (0x4000_0001, _) => leaf.eax &= !ASYNC_PAGE_FAULTS,
             (0x8000_0001, _) => {
                 leaf.ecx = leaf.ecx & !(CMP_LEGACY | SVM | PERFCTR_CORE)
@@ -62,22 +68,33 @@ pub(super) fn for_vcpu(supported: &[Leaf], index: u32, count: u32) -> Vec<Leaf> 
             }
             (0x8000_0007, _) => leaf.edx &= !INVARIANT_TSC,
             (0x8000_0008, _) if amd => leaf.ecx = ids.ilog2() << 12 | (count - 1),
-            (0x8000_001d, _) if is_cache(leaf) => leaf.eax = shared_by(leaf, count),
-            (0x8000_001e, _) => set(leaf, [index, index, 0, 0]),
+            (0x8000_001d, _) if is_cache(leaf) => leaf.eax = cache_sharing(leaf, count),
+            (0x8000_001e, _) => set_registers(leaf, [index, index, 0, 0]),
             _ => {}
         }
     }
-    for function in TOPOLOGY_LEAVES.into_iter().filter(|&f| supported.iter().any(|leaf| leaf.function == f)) {
-        // Threads, cores, and the end of the list: the APIC ID's shift, the CPUs and the level's type.
-        for (level, (eax, ebx, kind)) in (0..).zip([(0, 1, 1), (ids.ilog2(), count, 2), (0, 0, 0)]) {
-            let (flags, ecx) = (KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kind << 8 | level);
-            table.push(Leaf { function, index: level, flags, eax, ebx, ecx, edx: index, ..Leaf::default() });
+    for function in TOPOLOGY_LEAVES {
+        if supported.iter().any(|leaf| leaf.function == function) {
+            table.extend(topology(function, index, count));
         }
     }
     table
 }
 
-fn set(leaf: &mut Leaf, registers: [u32; 4]) {
+/// The subleaves of a topology leaf: the thread level, the core level, and the end of the list.
+fn topology(function: u32, apic_id: u32, count: u32) -> [Leaf; 3] {
+    const THREAD_LEVEL: u32 = 1 << 8;
+    const CORE_LEVEL: u32 = 2 << 8;
+    let base = Leaf { function, flags: KVM_CPUID_FLAG_SIGNIFCANT_INDEX, edx: apic_id, ..Leaf::default() };
+    // EAX is the APIC ID's shift to the next level, EBX the number of CPUs, and ECX the type and index.
+    [
+        Leaf { index: 0, eax: 0, ebx: 1, ecx: THREAD_LEVEL, ..base },
+        Leaf { index: 1, eax: count.next_power_of_two().ilog2(), ebx: count, ecx: CORE_LEVEL | 1, ..base },
+        Leaf { index: 2, eax: 0, ebx: 0, ecx: 2, ..base },
+    ]
+}
+
+fn set_registers(leaf: &mut Leaf, registers: [u32; 4]) {
     [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx] = registers;
 }
 
@@ -85,8 +102,8 @@ fn is_cache(leaf: &Leaf) -> bool {
     leaf.eax & 0x1f != 0
 }
 
-/// A cache leaf's EAX, where only the third level is shared, by `cpus`.
-fn shared_by(leaf: &Leaf, cpus: u32) -> u32 {
+/// A cache leaf's EAX, changed so that `cpus` CPUs share the level 3 cache and none share a lower level.
+fn cache_sharing(leaf: &Leaf, cpus: u32) -> u32 {
     let level = leaf.eax >> 5 & 7;
     let others = if level >= 3 { cpus - 1 } else { 0 };
     others << 14 | leaf.eax & 0x3fff
@@ -96,8 +113,11 @@ fn shared_by(leaf: &Leaf, cpus: u32) -> u32 {
 mod tests {
     use super::*;
 
+    /// A leaf of the host: its function, its index, and EAX to EDX.
+    type Row = (u32, u32, [u32; 4]);
+
     /// Shaped after a 56-core Sapphire Rapids Xeon with two threads per core.
-    const INTEL: &[(u32, u32, [u32; 4])] = &[
+    const INTEL: &[Row] = &[
         (0, 0, [0x20, 0x756e_6547, 0x6c65_746e, 0x4965_6e69]),
         (1, 0, [0x0008_06f8, 0x2a80_0800, 0x76fa_b223, 0x1f8b_fbff]),
         (4, 0, [0xfc00_4121, 0x02c0_003f, 0x3f, 0]),
@@ -119,7 +139,7 @@ mod tests {
     ];
 
     /// Shaped after a 64-core Milan EPYC with two threads per core.
-    const AMD: &[(u32, u32, [u32; 4])] = &[
+    const AMD: &[Row] = &[
         (0, 0, [0x10, 0x6874_7541, 0x444d_4163, 0x6974_6e65]),
         (1, 0, [0x00a0_0f11, 0x1180_0800, 0x76fa_3203, 0x078b_fbff]),
         (4, 0, [0; 4]),
@@ -138,8 +158,8 @@ mod tests {
     ];
 
     /// CPUID as the guest would run it.
-    fn guest(host: &[(u32, u32, [u32; 4])], vcpu: u32, count: u32) -> impl Fn(u32, u32) -> Leaf {
-        let leaf = |&(function, index, [eax, ebx, ecx, edx]): &(u32, u32, [u32; 4])| Leaf {
+    fn guest(host: &[Row], vcpu: u32, count: u32) -> impl Fn(u32, u32) -> Leaf {
+        let leaf = |&(function, index, [eax, ebx, ecx, edx]): &Row| Leaf {
             function,
             index,
             eax,
@@ -165,9 +185,15 @@ mod tests {
                 assert_eq!(cpuid(1, 0).ebx >> 24, vcpu);
                 assert_eq!(cpuid(1, 0).edx & HTT != 0, count > 1);
                 let [threads, cores, end] = [0, 1, 2].map(|level| cpuid(0xb, level));
-                assert_eq!((threads.eax, threads.ebx, threads.ecx, threads.edx), (0, 1, 0x100, vcpu));
-                assert_eq!((vcpu >> cores.eax, cores.ebx, cores.ecx), (0, count, 0x201));
-                assert_eq!((end.ebx, end.ecx), (0, 2));
+                assert_eq!(threads.eax, 0);
+                assert_eq!(threads.ebx, 1);
+                assert_eq!(threads.ecx, 0x100);
+                assert_eq!(threads.edx, vcpu);
+                assert_eq!(vcpu >> cores.eax, 0);
+                assert_eq!(cores.ebx, count);
+                assert_eq!(cores.ecx, 0x201);
+                assert_eq!(end.ebx, 0);
+                assert_eq!(end.ecx, 2);
             }
         }
     }
@@ -177,7 +203,8 @@ mod tests {
         let cpuid = guest(INTEL, 2, 6);
         assert_eq!([0, 2, 3, 4].map(|index| cpuid(4, index).eax), [0x1c00_0121, 0x1c00_0143, 0x1c01_c163, 0]);
         assert_eq!(cpuid(1, 0).ebx, 0x0208_0800);
-        assert_eq!((cpuid(0x1f, 1).eax, cpuid(0x1f, 1).ebx), (3, 6));
+        assert_eq!(cpuid(0x1f, 1).eax, 3);
+        assert_eq!(cpuid(0x1f, 1).ebx, 6);
         assert_eq!(cpuid(0x8000_0008, 0).ecx, 0);
     }
 
@@ -188,16 +215,24 @@ mod tests {
         assert_eq!(cpuid(1, 0).ebx, 0x0206_0800);
         assert_eq!(cpuid(0x8000_0008, 0).ecx, 0x3005);
         let identity = cpuid(0x8000_001e, 0);
-        assert_eq!((identity.eax, identity.ebx, identity.ecx), (2, 2, 0));
+        assert_eq!(identity.eax, 2);
+        assert_eq!(identity.ebx, 2);
+        assert_eq!(identity.ecx, 0);
     }
 
     #[test]
     fn nesting_counters_amx_and_async_page_faults_are_hidden() {
-        let (intel, amd) = (guest(INTEL, 0, 1), guest(AMD, 0, 1));
-        assert_eq!((intel(1, 0).ecx & (VMX | PDCM), intel(0x8000_0007, 0).edx), (0, 0));
-        assert_eq!((intel(0xa, 0).eax, intel(7, 0).edx & AMX, intel(0xd, 0).eax), (0, 0, 0x2e7));
-        assert_eq!((amd(0x8000_0001, 0).ecx & (SVM | PERFCTR_CORE), amd(0x8000_000a, 0).edx), (0, 0));
-        assert_eq!([intel(0x4000_0001, 0).eax, amd(0x4000_0001, 0).eax], [0x0100_3aeb; 2]);
+        let intel = guest(INTEL, 0, 1);
+        assert_eq!(intel(1, 0).ecx & (VMX | PDCM), 0);
+        assert_eq!(intel(0x8000_0007, 0).edx, 0);
+        assert_eq!(intel(0xa, 0).eax, 0);
+        assert_eq!(intel(7, 0).edx & AMX, 0);
+        assert_eq!(intel(0xd, 0).eax, 0x2e7);
+        assert_eq!(intel(0x4000_0001, 0).eax, 0x0100_3aeb);
+        let amd = guest(AMD, 0, 1);
+        assert_eq!(amd(0x8000_0001, 0).ecx & (SVM | PERFCTR_CORE), 0);
+        assert_eq!(amd(0x8000_000a, 0).edx, 0);
+        assert_eq!(amd(0x4000_0001, 0).eax, 0x0100_3aeb);
     }
 
     #[test]

@@ -4,68 +4,122 @@ use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2 as Leaf};
 use kvm_ioctls::Kvm;
 use serde::{Deserialize, Serialize};
 
+use self::Register::{Eax, Ebx, Ecx, Edx};
 use super::cpuid;
+use super::msr::{self, ARCH_CAPABILITIES, Msr};
 use crate::Error;
 use crate::error::Doing;
 
-/// The registers that list features, by leaf, subleaf and number from EAX.
-const FEATURE_WORDS: [(u32, u32, usize); 16] = [
-    (1, 0, 2),
-    (1, 0, 3),
-    (7, 0, 1),
-    (7, 0, 2),
-    (7, 0, 3),
-    (7, 1, 0),
-    (7, 1, 3),
-    (0xd, 0, 0),
-    (0xd, 1, 0),
-    (0x4000_0001, 0, 0),
-    (0x8000_0001, 0, 2),
-    (0x8000_0001, 0, 3),
-    (0x8000_0008, 0, 1),
-    (0x8000_0021, 0, 0),
-    (0x8000_0021, 0, 2),
-    (7, 2, 3),
-];
-
-/// Those that most often set hosts apart, by their word above and their bit.
-const NAMES: [(usize, u32, &str); 12] = [
-    (0, 12, "fma"),
-    (0, 25, "aes"),
-    (0, 28, "avx"),
-    (2, 5, "avx2"),
-    (2, 9, "erms"),
-    (2, 11, "rtm"),
-    (2, 16, "avx512f"),
-    (2, 29, "sha"),
-    (3, 3, "pku"),
-    (3, 16, "la57"),
-    (4, 4, "fsrm"),
-    (8, 3, "xsaves"),
-];
-
-/// The MSR that tells a guest which of the CPU's vulnerabilities it need not mitigate.
-pub(super) const ARCH_CAPABILITIES: u32 = 0x10a;
-/// Its bits RSBA and RRSBA, for which it is better to be clear.
-const FLAWS: u64 = 1 << 2 | 1 << 19;
-
-/// This host's value of that MSR.
-pub(crate) fn immunities(kvm: &Kvm) -> Result<u64, Error> {
-    let mut msrs = super::state::batch([(ARCH_CAPABILITIES, 0)].into_iter()).doing("list an MSR")?;
-    kvm.get_msrs(&mut msrs).doing("read the CPU's immunities").map(|_| msrs.as_slice()[0].data)
+#[derive(Clone, Copy, Debug)]
+enum Register {
+    Eax,
+    Ebx,
+    Ecx,
+    Edx,
 }
 
-/// KVM itself takes any value, and the guest would go on without mitigations that this host needs.
-pub(super) fn check_immunities(believed: u64, hosts: u64) -> Result<(), Error> {
-    match (believed ^ FLAWS) & !(hosts ^ FLAWS) {
-        0 => Ok(()),
-        lost => Err(Error::Incompatible(format!(
-            "this host's CPU lacks the immunities {lost:#x} of ARCH_CAPABILITIES"
-        ))),
+/// One register of one CPUID leaf.
+#[derive(Clone, Copy)]
+struct Word {
+    function: u32,
+    index: u32,
+    register: Register,
+}
+
+impl Word {
+    const fn new(function: u32, index: u32, register: Register) -> Self {
+        Self { function, index, register }
+    }
+
+    /// A leaf that `table` lacks reads as zero.
+    fn read(self, table: &[Leaf]) -> u32 {
+        let found = table.iter().find(|leaf| leaf.function == self.function && leaf.index == self.index);
+        let Some(leaf) = found else { return 0 };
+        match self.register {
+            Eax => leaf.eax,
+            Ebx => leaf.ebx,
+            Ecx => leaf.ecx,
+            Edx => leaf.edx,
+        }
+    }
+
+    /// The usual name of a feature that often differs between hosts, or else the bit's place in CPUID.
+    fn feature_name(self, bit: u32) -> String {
+        let Self { function, index, register } = self;
+        let name = match (function, index, register, bit) {
+            (1, 0, Ecx, 12) => "fma",
+            (1, 0, Ecx, 25) => "aes",
+            (1, 0, Ecx, 28) => "avx",
+            (7, 0, Ebx, 5) => "avx2",
+            (7, 0, Ebx, 9) => "erms",
+            (7, 0, Ebx, 11) => "rtm",
+            (7, 0, Ebx, 16) => "avx512f",
+            (7, 0, Ebx, 29) => "sha",
+            (7, 0, Ecx, 3) => "pku",
+            (7, 0, Ecx, 16) => "la57",
+            (7, 0, Edx, 4) => "fsrm",
+            (0xd, 1, Eax, 3) => "xsaves",
+            _ => {
+                let register = format!("{register:?}").to_uppercase();
+                return format!("CPUID {function:#x}.{index} {register} bit {bit}");
+            }
+        };
+        name.to_owned()
     }
 }
 
-/// What KVM supported when the guest booted, from which each vCPU's CPUID follows.
+/// The registers whose bits are features. Their order is part of `worker::cpu_identity`.
+const FEATURE_WORDS: [Word; 16] = [
+    Word::new(1, 0, Ecx),
+    Word::new(1, 0, Edx),
+    Word::new(7, 0, Ebx),
+    Word::new(7, 0, Ecx),
+    Word::new(7, 0, Edx),
+    Word::new(7, 1, Eax),
+    Word::new(7, 1, Edx),
+    Word::new(0xd, 0, Eax),
+    Word::new(0xd, 1, Eax),
+    Word::new(0x4000_0001, 0, Eax),
+    Word::new(0x8000_0001, 0, Ecx),
+    Word::new(0x8000_0001, 0, Edx),
+    Word::new(0x8000_0008, 0, Ebx),
+    Word::new(0x8000_0021, 0, Eax),
+    Word::new(0x8000_0021, 0, Ecx),
+    Word::new(7, 2, Edx),
+];
+
+/// Most bits of `ARCH_CAPABILITIES` say that the CPU is immune to a vulnerability. RSBA and RRSBA say that
+/// it is vulnerable.
+const VULNERABLE_BITS: u64 = 1 << 2 | 1 << 19;
+
+/// This host's value of the MSR `ARCH_CAPABILITIES`.
+pub(crate) fn host_arch_capabilities(kvm: &Kvm) -> Result<u64, Error> {
+    let wanted = Msr { index: ARCH_CAPABILITIES, value: 0 };
+    let mut msrs = msr::batch(std::iter::once(wanted)).doing("list an MSR")?;
+    kvm.get_msrs(&mut msrs).doing("read the CPU's immunities")?;
+    Ok(msrs.as_slice()[0].data)
+}
+
+/// Refuses a host that lacks an immunity in the guest's saved `ARCH_CAPABILITIES`. KVM itself accepts any
+/// value, and the guest would then run without mitigations that this host needs.
+pub(super) fn check_immunities(guest: u64, host: u64) -> Result<(), Error> {
+    let lost = (guest ^ VULNERABLE_BITS) & !(host ^ VULNERABLE_BITS);
+    if lost != 0 {
+        return Err(Error::Incompatible(format!(
+            "this host's CPU lacks the immunities {lost:#x} of ARCH_CAPABILITIES"
+        )));
+    }
+    Ok(())
+}
+
+/// A CPU as a guest sees it.
+pub(crate) struct Features {
+    pub vendor: String,
+    /// The value of each register in `FEATURE_WORDS`.
+    pub words: [u32; FEATURE_WORDS.len()],
+}
+
+/// The CPUID leaves that KVM supported when the guest booted. Each vCPU's CPUID is derived from them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct CpuModel(pub(super) Vec<Leaf>);
 
@@ -75,43 +129,38 @@ impl CpuModel {
         Ok(Self(supported.as_slice().to_vec()))
     }
 
-    /// The vendor, and each feature word as a guest sees it.
-    pub(crate) fn features(&self) -> (String, [u32; FEATURE_WORDS.len()]) {
+    pub(crate) fn features(&self) -> Features {
         let table = cpuid::for_vcpu(&self.0, 0, 1);
-        let registers = |function, index| {
-            let leaf = table.iter().find(|leaf| (leaf.function, leaf.index) == (function, index));
-            leaf.map_or([0; 4], |leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx])
-        };
-        let [_, first, third, second] = registers(0, 0).map(u32::to_le_bytes);
-        let vendor = [first, second, third].concat().escape_ascii().to_string();
-        (vendor, FEATURE_WORDS.map(|(function, index, register)| registers(function, index)[register]))
+        let vendor = [Ebx, Edx, Ecx].map(|register| Word::new(0, 0, register).read(&table).to_le_bytes());
+        Features {
+            vendor: vendor.as_flattened().escape_ascii().to_string(),
+            words: FEATURE_WORDS.map(|word| word.read(&table)),
+        }
     }
 
-    /// Refuses, by name, what a guest of this model may be using and `host` lacks.
+    /// Fails, and names the features, if a guest of this model may be using any that `host` lacks.
     pub(super) fn check_against(&self, host: &Self) -> Result<(), Error> {
-        let ((vendor, wanted), (hosts_vendor, offered)) = (self.features(), host.features());
-        if vendor != hosts_vendor {
+        let wanted = self.features();
+        let offered = host.features();
+        if wanted.vendor != offered.vendor {
             return Err(Error::Incompatible(format!(
-                "it was taken on a CPU by {vendor}, and this one is by {hosts_vendor}"
+                "it was taken on a CPU by {}, and this one is by {}",
+                wanted.vendor, offered.vendor
             )));
         }
-        let bits = (0..wanted.len()).flat_map(|word| (0..32).map(move |bit| (word, bit)));
-        let name = |(word, bit): (usize, u32)| match NAMES
-            .iter()
-            .find(|named| (named.0, named.1) == (word, bit))
-        {
-            Some(named) => named.2.to_owned(),
-            None => {
-                let (function, index, register) = FEATURE_WORDS[word];
-                format!("CPUID {function:#x}.{index} {} bit {bit}", ["EAX", "EBX", "ECX", "EDX"][register])
+        let mut lacking = Vec::new();
+        for (position, word) in FEATURE_WORDS.iter().enumerate() {
+            let missing = wanted.words[position] & !offered.words[position];
+            for bit in 0..u32::BITS {
+                if missing & (1 << bit) != 0 {
+                    lacking.push(word.feature_name(bit));
+                }
             }
-        };
-        let lacking: Vec<_> =
-            bits.filter(|&(word, bit)| (wanted[word] & !offered[word]) >> bit & 1 == 1).map(name).collect();
-        if lacking.is_empty() {
-            return Ok(());
         }
-        Err(Error::Incompatible(format!("this host's CPU lacks {}", lacking.join(", "))))
+        if !lacking.is_empty() {
+            return Err(Error::Incompatible(format!("this host's CPU lacks {}", lacking.join(", "))));
+        }
+        Ok(())
     }
 }
 
@@ -126,7 +175,8 @@ mod tests {
 
     #[test]
     fn a_guest_moves_only_to_a_cpu_that_is_no_more_vulnerable() {
-        let (immune_to_gds, has_rsba) = (1 << 26, 1 << 2);
+        let immune_to_gds = 1 << 26;
+        let has_rsba = 1 << 2;
         check_immunities(has_rsba, immune_to_gds).unwrap();
         assert!(check_immunities(immune_to_gds, 0).unwrap_err().to_string().contains("0x4000000"));
         assert!(check_immunities(0, has_rsba).is_err());
@@ -134,7 +184,8 @@ mod tests {
 
     #[test]
     fn a_guest_moves_only_to_a_cpu_of_its_vendor_with_all_its_features() {
-        let (old, new) = (model(b"Auth", 1 << 5), model(b"Auth", 1 << 5 | 1 << 16 | 1 << 17));
+        let old = model(b"Auth", 1 << 5);
+        let new = model(b"Auth", 1 << 5 | 1 << 16 | 1 << 17);
         old.check_against(&new).unwrap();
         let refusal = new.check_against(&old).unwrap_err().to_string();
         assert!(refusal.ends_with("lacks avx512f, CPUID 0x7.0 EBX bit 17"), "{refusal}");

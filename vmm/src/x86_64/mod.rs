@@ -5,13 +5,14 @@ mod cpu;
 mod cpuid;
 mod features;
 mod mp_table;
+mod msr;
 mod state;
 
 use std::ops::Range;
 
 pub(crate) use boot::{Kernel, cmdline, load, reset_reason};
 pub(crate) use cpu::create_vcpus;
-pub(crate) use features::{CpuModel, immunities};
+pub(crate) use features::{CpuModel, host_arch_capabilities};
 pub(crate) use state::MachineState;
 
 pub(crate) const SERIAL_PORTS: Range<u16> = 0x3f8..0x400;
@@ -28,7 +29,7 @@ const CMDLINE: u64 = 0x8000;
 const MP_TABLE: u32 = 0x9_fc00;
 const HIGH_MEMORY: u64 = 1 << 20;
 
-/// Left free of RAM, for devices, the APICs and KVM's own pages.
+/// Guest addresses that are left free of RAM, for devices, the APICs and KVM's own pages.
 const HOLE: Range<u64> = 3 << 30..4 << 30;
 const KVM_TSS: usize = 0xfffb_d000;
 
@@ -43,12 +44,13 @@ pub(crate) fn ram_offset(address: u64) -> u64 {
     if address < HOLE.end { address } else { address - (HOLE.end - HOLE.start) }
 }
 
-/// Where a virtio device sits.
+/// A virtio device's MMIO address and interrupt line.
 pub(crate) struct Slot {
     pub(crate) address: u64,
     pub(crate) irq: u32,
 }
 
+/// The slots in the order that devices take them: one for each of the ISA interrupt lines 5 to 15.
 pub(crate) fn virtio_slots() -> impl Iterator<Item = Slot> {
     (0..).zip(5..16).map(|(index, irq)| Slot { address: HOLE.start + index * devices::MMIO_SIZE, irq })
 }

@@ -8,25 +8,36 @@ const POINTER_SIZE: u32 = 16;
 const HEADER_SIZE: u16 = 44;
 const ISA_IRQS: u8 = 16;
 
+// The first byte of an entry is its type. A processor entry has 20 bytes, and the others have 8.
+const PROCESSOR: u8 = 0;
+const BUS: u8 = 1;
+const IO_APIC_ENTRY: u8 = 2;
+const IO_INTERRUPT: u8 = 3;
+const LOCAL_INTERRUPT: u8 = 4;
+
+const ENABLED: u8 = 1;
+const BOOT_PROCESSOR: u8 = 2;
+
 /// The floating pointer and the table behind it, to be placed at `address`.
 pub(super) fn build(address: u32, cpus: u8) -> Vec<u8> {
     let io_apic_id = 0;
     let mut entries: Vec<u8> = Vec::new();
     for id in 0..cpus {
-        let (enabled, boots) = (1, if id == 0 { 2 } else { 0 });
-        entries.extend([0, id, 0x14, enabled | boots]);
+        let flags = if id == 0 { ENABLED | BOOT_PROCESSOR } else { ENABLED };
+        entries.extend([PROCESSOR, id, 0x14, flags]);
         // The signature and features, which Linux takes from CPUID.
         entries.extend([0; 16]);
     }
-    entries.extend(b"\x01\x00ISA   ");
-    entries.extend([2, io_apic_id, 0x11, 1]);
+    entries.extend([BUS, 0]);
+    entries.extend(b"ISA   ");
+    entries.extend([IO_APIC_ENTRY, io_apic_id, 0x11, ENABLED]);
     entries.extend(IO_APIC.to_le_bytes());
     for irq in 0..ISA_IRQS {
-        entries.extend([3, 0, 0, 0, 0, irq, io_apic_id, irq]);
+        entries.extend([IO_INTERRUPT, 0, 0, 0, 0, irq, io_apic_id, irq]);
     }
     // Every local APIC has the 8259 on its first pin and NMI on its second.
-    entries.extend([4, 3, 0, 0, 0, 0, 0xff, 0]);
-    entries.extend([4, 1, 0, 0, 0, 0, 0xff, 1]);
+    entries.extend([LOCAL_INTERRUPT, 3, 0, 0, 0, 0, 0xff, 0]);
+    entries.extend([LOCAL_INTERRUPT, 1, 0, 0, 0, 0, 0xff, 1]);
     let short_entries = 4 + u16::from(ISA_IRQS);
 
     let mut table = b"PCMP".to_vec();
@@ -61,7 +72,8 @@ mod tests {
         for cpus in 1..=32 {
             let bytes = build(0x9_fc00, cpus);
             let (pointer, table) = bytes.split_at(16);
-            assert_eq!((checksum(pointer), checksum(table)), (0, 0));
+            assert_eq!(checksum(pointer), 0);
+            assert_eq!(checksum(table), 0);
             assert_eq!(usize::from(u16::from_le_bytes([table[4], table[5]])), table.len());
             assert!(bytes.len() <= 1024);
         }
