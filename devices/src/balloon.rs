@@ -12,11 +12,11 @@ use crate::virtqueue::Virtqueue;
 
 const VIRTIO_BALLOON_F_PAGE_REPORTING: u32 = 5;
 const PAGE_SIZE: u64 = 4096;
-/// Linux gives no number to the queues of features that are not offered, so this one follows deflate.
+/// Linux gives no number to the queues of features that are not offered, so this queue follows deflate.
 const REPORTING_QUEUE: usize = 2;
 const REQUESTS_PER_TURN: usize = 4;
 
-/// Takes back memory that the guest has no use for.
+/// Returns the guest's free pages to the host.
 pub trait Reclaim: Send {
     /// The guest no longer needs the content of this range, which is page-aligned and within one region
     /// of RAM. It may use the pages again as soon as this returns. An error leaves the device running.
@@ -36,8 +36,8 @@ impl Balloon {
 
     fn serve_reports(&mut self, reports: &mut Virtqueue, ram: &GuestRam) -> Result<Turn, Fault> {
         for _ in 0..REQUESTS_PER_TURN {
-            // Nothing is reclaimed until the whole chain has proved sound.
-            let mut ranges = Vec::new();
+            // Nothing is reclaimed until the whole chain has been validated.
+            let mut page_ranges = Vec::new();
             let head = reports.walk(ram, |descriptor| {
                 if !descriptor.is_write_only() {
                     return Err(Fault::Driver("a free page report is read-only"));
@@ -45,15 +45,15 @@ impl Balloon {
                 let mut start = descriptor.addr().0;
                 for slice in ram.get_slices(descriptor.addr(), descriptor.len() as usize) {
                     let end = start.saturating_add(slice?.len() as u64);
-                    ranges.push((start.div_ceil(PAGE_SIZE), end / PAGE_SIZE));
+                    page_ranges.push(start.div_ceil(PAGE_SIZE)..end / PAGE_SIZE);
                     start = end;
                 }
                 Ok(())
             })?;
             let Some(head) = head else { return Ok(Turn::Idle) };
-            for (first, end) in ranges.into_iter().filter(|(first, end)| first < end) {
-                // A report is only a hint: pages that stay with the guest harm nobody.
-                let _ = self.reclaim.reclaim(first * PAGE_SIZE, (end - first) * PAGE_SIZE);
+            for pages in page_ranges.into_iter().filter(|pages| !pages.is_empty()) {
+                // A report is only a hint, so a failure to reclaim is harmless.
+                let _ = self.reclaim.reclaim(pages.start * PAGE_SIZE, (pages.end - pages.start) * PAGE_SIZE);
             }
             reports.complete(ram, head, 0)?;
         }
@@ -61,6 +61,7 @@ impl Balloon {
     }
 }
 
+/// Completes the requests of the inflate or deflate queue without acting on them.
 fn acknowledge(queue: &mut Virtqueue, ram: &GuestRam) -> Result<Turn, Fault> {
     for _ in 0..REQUESTS_PER_TURN {
         let Some((head, _)) = queue.pop_readable(ram)? else { return Ok(Turn::Idle) };

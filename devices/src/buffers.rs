@@ -29,9 +29,13 @@ impl<'a> Buffers<'a> {
         range(&self.slices, offset, len)
     }
 
-    /// Fills as much of `into` as there are bytes from `offset` on.
+    /// Copies bytes from `offset` on to `into`, until either ends. Returns the number copied.
     pub fn read(&self, offset: usize, into: &mut [u8]) -> usize {
-        self.range(offset, into.len()).fold(0, |done, slice| done + slice.copy_to(&mut into[done..]))
+        let mut done = 0;
+        for slice in self.range(offset, into.len()) {
+            done += slice.copy_to(&mut into[done..]);
+        }
+        done
     }
 
     /// The `N` bytes at `offset`, copied so that the guest cannot change them after they are checked.
@@ -40,12 +44,14 @@ impl<'a> Buffers<'a> {
         (self.read(offset, &mut bytes) == N).then_some(bytes)
     }
 
-    /// Writes as much of `from` as fits from `offset` on.
+    /// Writes as much of `from` as fits from `offset` on. Returns the number of bytes written.
     pub fn write(&self, offset: usize, from: &[u8]) -> usize {
-        self.range(offset, from.len()).fold(0, |done, slice| {
+        let mut done = 0;
+        for slice in self.range(offset, from.len()) {
             slice.copy_from(&from[done..]);
-            done + slice.len()
-        })
+            done += slice.len();
+        }
+        done
     }
 }
 

@@ -20,14 +20,14 @@ pub(crate) struct Identity {
     pub config: Vec<u8>,
 }
 
-/// How a turn ended.
+/// How a device's turn on the event loop ended. A device with several queues returns the greatest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Turn {
     /// Nothing can be done until the driver or the back end signals.
     Idle,
-    /// The device is over its rate, and wants a turn then.
+    /// The device is over its rate limit, and wants a turn at this time.
     Later(Instant),
-    /// The turn's budget ran out; the device wants another once the others have had theirs.
+    /// The turn's budget ran out; the device wants another turn after the other devices.
     Unfinished,
 }
 
@@ -44,7 +44,9 @@ pub(crate) enum Fault {
     Host(&'static str, io::Error),
 }
 
-/// `start`, `stop`, `notice` and `serve` run on the device thread alone, so only they may do I/O.
+/// The logic of one kind of virtio device.
+///
+/// `start`, `stop`, `on_event` and `serve` run on the device thread alone, so only they may do I/O.
 pub(crate) trait Model: Send {
     fn identity(&self) -> Identity;
 
@@ -53,8 +55,8 @@ pub(crate) trait Model: Send {
         None
     }
 
-    /// Takes note of a watched descriptor's edge, whether or not the driver is up.
-    fn notice(&mut self, _events: Events, _ops: &mut EventOps<'_>) {}
+    /// Records an edge-triggered event of a watched descriptor, whether or not the driver is up.
+    fn on_event(&mut self, _events: Events, _ops: &mut EventOps<'_>) {}
 
     /// The driver is up and has accepted `features`.
     fn start(&mut self, _features: u64) -> Result<(), Fault> {

@@ -13,7 +13,7 @@ use crate::signal::Signal;
 const EVENTS_PER_WAIT: usize = 64;
 
 /// Collects a device's events, so that it gets one turn however many of its descriptors are ready.
-/// The loop keeps a clone, as asking the manager for it would hash its id in every round.
+/// The loop keeps a clone, as asking the manager for the inbox would hash an id in every round.
 #[derive(Clone, Default)]
 struct Inbox(Arc<Mutex<Vec<Events>>>);
 
@@ -51,8 +51,8 @@ pub struct EventLoop {
 pub struct Waker(Arc<Signal>);
 
 impl Waker {
-    /// Ends the current run, or the next one if there is none. Wakes that a run has not yet seen count
-    /// as one.
+    /// Ends the current run, or the next run if none is in progress. Wakes that a run has not yet seen
+    /// count as one wake.
     pub fn wake(&self) {
         self.0.raise();
     }
@@ -67,10 +67,11 @@ impl EventLoop {
         let id = inboxes.add_subscriber(waker_inbox.clone());
         inboxes.event_ops(id).and_then(|mut ops| ops.add(waker.0.edges())).map_err(epoll_error)?;
         let mut event_loop = Self { inboxes, members: Vec::new(), waker, waker_inbox };
-        event_loop.add(devices).map(|()| event_loop)
+        event_loop.add(devices)?;
+        Ok(event_loop)
     }
 
-    /// Serves these too.
+    /// Adds `devices` to the loop.
     pub fn add(&mut self, devices: &[Mmio]) -> io::Result<()> {
         for device in devices {
             let inbox = Inbox::default();
@@ -90,12 +91,16 @@ impl EventLoop {
     /// later call carries on.
     pub fn run(&mut self) -> io::Result<()> {
         let mut events = Vec::new();
-        while !self.round(&mut events).map_err(epoll_error)? {}
-        Ok(())
+        loop {
+            let woken = self.round(&mut events).map_err(epoll_error)?;
+            if woken {
+                return Ok(());
+            }
+        }
     }
 
-    /// Returns whether the waker was woken.
-    fn round(&mut self, events: &mut Vec<Events>) -> event_manager::Result<bool> {
+    /// The timeout for `epoll_wait`: the milliseconds until a device wants a turn, or -1 if all are idle.
+    fn timeout_ms(&self) -> i32 {
         let waits = self.members.iter().filter_map(|member| match member.last_turn {
             Turn::Idle => None,
             Turn::Later(time) => {
@@ -103,7 +108,16 @@ impl EventLoop {
             }
             Turn::Unfinished => Some(0),
         });
-        self.inboxes.run_with_timeout(waits.min().map_or(-1, |wait| wait.try_into().unwrap_or(i32::MAX)))?;
+        match waits.min() {
+            Some(wait) => wait.try_into().unwrap_or(i32::MAX),
+            None => -1,
+        }
+    }
+
+    /// Waits once, and gives a turn to each device that has work. Returns whether the waker was woken.
+    fn round(&mut self, events: &mut Vec<Events>) -> event_manager::Result<bool> {
+        let timeout_ms = self.timeout_ms();
+        self.inboxes.run_with_timeout(timeout_ms)?;
         for member in &mut self.members {
             events.append(&mut member.inbox.events());
             if !events.is_empty() || member.last_turn != Turn::Idle {

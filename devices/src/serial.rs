@@ -54,7 +54,8 @@ struct SavedRegisters {
 impl Serial {
     /// A port in its power-on state.
     pub fn new() -> io::Result<Self> {
-        Ok(Self { uart: vm_superio::Serial::new(Interrupt(Arc::new(Signal::new()?)), VecDeque::new()) })
+        let interrupt = Interrupt(Arc::new(Signal::new()?));
+        Ok(Self { uart: vm_superio::Serial::new(interrupt, VecDeque::new()) })
     }
 
     /// Serves a guest's read of one of the eight registers.
@@ -71,7 +72,7 @@ impl Serial {
         }
     }
 
-    /// Written once for each interrupt. Suits an edge-triggered irqfd.
+    /// The eventfd that is written once for each interrupt. Register it as an edge-triggered irqfd.
     pub fn interrupt(&self) -> &EventFd {
         self.uart.interrupt_evt().0.eventfd()
     }
@@ -91,7 +92,7 @@ impl Serial {
         SerialState(self.uart.state())
     }
 
-    /// Takes on saved registers with an empty tail, and repeats an interrupt that was pending.
+    /// Restores the registers, empties the tail, and repeats an interrupt that was pending.
     pub fn restore(&mut self, state: &SerialState) -> Result<(), StateError> {
         let interrupt = self.uart.interrupt_evt().clone();
         self.uart = vm_superio::Serial::from_state(&state.0, interrupt, NoEvents, VecDeque::new())

@@ -1,8 +1,8 @@
-//! A device's saved state: plain data, which is not trusted when it comes back.
+//! A device's saved state: plain data, which is untrusted input when it is read back.
 
 use serde::{Deserialize, Serialize};
 
-/// All that a virtio device needs, beside guest RAM and its back end, to carry on where it was saved.
+/// All that a virtio device needs, apart from guest RAM and its back end, to continue after a restore.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeviceState {
     pub(crate) device_type: u32,
@@ -47,7 +47,7 @@ pub(crate) struct VsockState {
     pub next_host_port: u32,
 }
 
-/// Names a vsock connection.
+/// The pair of ports that identifies a vsock connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Ports {
     pub host: u32,

@@ -12,7 +12,7 @@ use vm_memory::VolatileSlice;
 /// The kernel's limit on the pieces of one call. Pieces beyond it are left for the next call.
 pub(crate) const IOV_MAX: usize = 1024;
 
-/// Makes a call on `slices`, which stay mapped while it runs, and repeats it if a signal cuts it short.
+/// Makes a call on `slices`, which stay mapped while it runs, and retries it after `EINTR`.
 fn vectored(
     slices: &[VolatileSlice<'_>],
     mut call: impl FnMut(*mut libc::iovec, u16) -> isize,

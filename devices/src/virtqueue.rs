@@ -1,4 +1,4 @@
-//! A split virtqueue whose every defect is an error, and whose completions appear in batches.
+//! A split virtqueue that reports all malformed input as an error, and publishes completions in batches.
 
 use std::sync::atomic::{Ordering, fence};
 
@@ -36,7 +36,7 @@ pub(crate) struct Virtqueue {
 }
 
 impl Virtqueue {
-    /// A queue that carries on from entry `position`. One that is not ready is forever empty.
+    /// A queue that continues from entry `position`. A queue that is not ready is always empty.
     pub fn new(layout: &QueueLayout, position: u16, event_idx: bool, ram: &GuestRam) -> Result<Self, Fault> {
         if !layout.ready {
             return Ok(Self::default());
@@ -54,12 +54,11 @@ impl Virtqueue {
         })?;
         // `Queue::is_valid` would log, which a vCPU thread may not do.
         let size = usize::from(ring.size());
-        let parts = [
-            (layout.descriptors, 16 * size),
-            (layout.available, RING_OVERHEAD + 2 * size),
-            (layout.used, RING_OVERHEAD + 8 * size),
-        ];
-        if parts.into_iter().any(|(address, len)| ram.get_slice(GuestAddress(address), len).is_err()) {
+        let in_ram = |address, len| ram.get_slice(GuestAddress(address), len).is_ok();
+        if !in_ram(layout.descriptors, 16 * size)
+            || !in_ram(layout.available, RING_OVERHEAD + 2 * size)
+            || !in_ram(layout.used, RING_OVERHEAD + 8 * size)
+        {
             return Err(Fault::Driver("a virtqueue lies outside RAM"));
         }
         Ok(Self { ring, published: position })
@@ -73,8 +72,8 @@ impl Virtqueue {
         self.ring.size().into()
     }
 
-    /// Takes the next chain, shows each descriptor to `visit`, and returns the head. When there is none,
-    /// the driver has been asked to notify.
+    /// Takes the next chain, passes each descriptor to `visit`, and returns the head's index. If the queue is
+    /// empty, enables the driver's notifications and returns `None`.
     pub fn walk(
         &mut self,
         ram: &GuestRam,
@@ -89,7 +88,7 @@ impl Virtqueue {
         }
         let Some(chain) = chain else { return Ok(None) };
         let head = chain.head_index();
-        // The iterator ends in silence at a defect, so only a descriptor without NEXT proves a whole chain.
+        // The iterator just ends at malformed input, so only a descriptor without NEXT completes a chain.
         for descriptor in chain.take(QUEUE_SIZE.into()) {
             visit(descriptor)?;
             if !descriptor.has_next() {
@@ -99,21 +98,28 @@ impl Virtqueue {
         Err(Fault::Driver("a descriptor chain loops, is too long or leaves its table"))
     }
 
+    /// Takes the next chain, whose readable buffers must come before its writable buffers.
     pub fn pop<'a>(&mut self, ram: &'a GuestRam) -> Result<Option<Chain<'a>>, Fault> {
-        let (mut readable, mut writable) = (Buffers::default(), Buffers::default());
+        let mut readable = Buffers::default();
+        let mut writable = Buffers::default();
         let head = self.walk(ram, |descriptor| {
-            let buffers = match descriptor.is_write_only() {
-                true => &mut writable,
-                false if writable.len() == 0 => &mut readable,
-                false => return Err(Fault::Driver("a readable descriptor follows a writable one")),
+            let buffers = if descriptor.is_write_only() {
+                &mut writable
+            } else if writable.len() == 0 {
+                &mut readable
+            } else {
+                return Err(Fault::Driver("a readable descriptor follows a writable one"));
             };
-            // Only one that spans two regions needs the slower way.
-            let (address, length) = (descriptor.addr(), descriptor.len() as usize);
+            let address = descriptor.addr();
+            let length = descriptor.len() as usize;
             match ram.get_slice(address, length) {
                 Ok(slice) if length > 0 => buffers.push(slice),
-                _ => ram
-                    .get_slices(address, length)
-                    .try_for_each(|slice| slice.map(|slice| buffers.push(slice)))?,
+                // The slower path, for a buffer that spans two regions of RAM.
+                _ => {
+                    for slice in ram.get_slices(address, length) {
+                        buffers.push(slice?);
+                    }
+                }
             }
             if buffers.slices().len() > IOV_MAX {
                 return Err(Fault::Driver("a descriptor chain has too many pieces"));
@@ -125,28 +131,30 @@ impl Virtqueue {
 
     /// Takes the next chain of a queue that carries data to the device.
     pub fn pop_readable<'a>(&mut self, ram: &'a GuestRam) -> Result<Option<(u16, Buffers<'a>)>, Fault> {
-        match self.pop(ram)? {
-            Some(chain) if chain.writable.len() > 0 => Err(Fault::Driver("an output buffer is writable")),
-            chain => Ok(chain.map(|chain| (chain.head, chain.readable))),
+        let Some(chain) = self.pop(ram)? else { return Ok(None) };
+        if chain.writable.len() > 0 {
+            return Err(Fault::Driver("an output buffer is writable"));
         }
+        Ok(Some((chain.head, chain.readable)))
     }
 
     /// Takes the next chain of a queue that carries data to the driver.
     pub fn pop_writable<'a>(&mut self, ram: &'a GuestRam) -> Result<Option<(u16, Buffers<'a>)>, Fault> {
-        match self.pop(ram)? {
-            Some(chain) if chain.readable.len() > 0 => Err(Fault::Driver("an input buffer is read-only")),
-            chain => Ok(chain.map(|chain| (chain.head, chain.writable))),
+        let Some(chain) = self.pop(ram)? else { return Ok(None) };
+        if chain.readable.len() > 0 {
+            return Err(Fault::Driver("an input buffer is read-only"));
         }
+        Ok(Some((chain.head, chain.writable)))
     }
 
-    /// Leaves the last `count` chains taken for a later turn.
+    /// Returns the last `count` chains to the queue, for a later turn.
     pub fn put_back(&mut self, count: usize) {
         for _ in 0..count {
             self.ring.go_to_previous_position();
         }
     }
 
-    /// Records a completion for `publish` to reveal. `Queue::add_used` would reveal it at once, and the
+    /// Records a completion for `publish`. `Queue::add_used` would publish it at once, and the
     /// driver must never see only some of the buffers of a merged frame.
     pub fn complete(&mut self, ram: &GuestRam, head: u16, written: usize) -> Result<(), Fault> {
         let next = self.ring.next_used();
@@ -157,15 +165,17 @@ impl Virtqueue {
         Ok(())
     }
 
-    /// Reveals all completions, and says whether the driver wants an interrupt for them.
+    /// Makes all completions visible to the driver. Returns whether the driver wants an interrupt for them.
     pub fn publish(&mut self, ram: &GuestRam) -> Result<bool, Fault> {
-        let (old, new) = (self.published, self.ring.next_used());
+        let old = self.published;
+        let new = self.ring.next_used();
         if old == new {
             return Ok(false);
         }
         self.published = new;
         ram.store(new.to_le(), GuestAddress(self.ring.used_ring() + RING_INDEX), Ordering::Release)?;
-        // The driver writes its wish and then reads the index; we do the reverse, so one sees the other.
+        // The driver writes its interrupt suppression and then reads the used index. We do the reverse, so
+        // with this fence at least one side sees the other's write.
         fence(Ordering::SeqCst);
         let load = |offset| {
             ram.load(GuestAddress(self.ring.avail_ring() + offset), Ordering::Relaxed).map(u16::from_le)

@@ -18,7 +18,8 @@ use crate::{buffers, sys};
 pub trait Disk: Send {
     /// The size in bytes, which never changes. The guest does not see a trailing part of a sector.
     fn size(&self) -> u64;
-    /// If so, [`write_at`](Self::write_at) and [`discard`](Self::discard) are never called.
+    /// Whether the disk refuses changes. If so, [`write_at`](Self::write_at) and
+    /// [`discard`](Self::discard) are never called.
     fn is_read_only(&self) -> bool;
     /// Fills all of `into`.
     fn read_at(&mut self, offset: u64, into: &[VolatileSlice<'_>]) -> io::Result<()>;
@@ -93,23 +94,26 @@ pub fn write_all_at(file: &File, offset: u64, from: &[VolatileSlice<'_>]) -> io:
     transfer_all(offset, from, ErrorKind::WriteZero, |offset, rest| sys::write_at(file, offset, rest))
 }
 
+/// Repeats `transfer` until all of `slices` is done. Fails with `no_progress` if a call moves nothing.
 fn transfer_all(
     offset: u64,
     slices: &[VolatileSlice<'_>],
-    stuck: ErrorKind,
+    no_progress: ErrorKind,
     transfer: impl Fn(u64, &[VolatileSlice<'_>]) -> io::Result<usize>,
 ) -> io::Result<()> {
     let total: usize = slices.iter().map(VolatileSlice::len).sum();
     let mut done = 0;
     while done < total {
-        let rest = match done {
-            0 if slices.len() <= sys::IOV_MAX => Cow::Borrowed(slices),
-            _ => buffers::range(slices, done, usize::MAX).collect(),
+        let rest = if done == 0 && slices.len() <= sys::IOV_MAX {
+            Cow::Borrowed(slices)
+        } else {
+            buffers::range(slices, done, usize::MAX).collect()
         };
-        match transfer(offset.saturating_add(done as u64), &rest)? {
-            0 => return Err(stuck.into()),
-            moved => done += moved,
+        let moved = transfer(offset.saturating_add(done as u64), &rest)?;
+        if moved == 0 {
+            return Err(no_progress.into());
         }
+        done += moved;
     }
     Ok(())
 }

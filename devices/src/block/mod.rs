@@ -1,10 +1,10 @@
 //! The block device (virtio 1.2, section 5.2).
 
 mod disk;
+mod rate_limit;
 
 use std::io;
 use std::num::NonZeroU64;
-use std::time::{Duration, Instant};
 
 use event_manager::EventOps;
 use virtio_bindings::virtio_blk::{
@@ -15,6 +15,7 @@ use virtio_bindings::virtio_blk::{
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
 pub use self::disk::{Disk, FileDisk, read_exact_at, write_all_at};
+use self::rate_limit::RateLimit;
 use crate::GuestRam;
 use crate::device::{Device, Fault, Identity, Model, Turn, feature};
 use crate::virtqueue::{Chain, QUEUE_SIZE, Virtqueue};
@@ -35,8 +36,6 @@ const DISCARD_ALIGNMENT_SECTORS: u32 = 8;
 /// A turn ends once it has moved this much, counting each request as at least `MIN_REQUEST_COST`.
 const BYTES_PER_TURN: usize = 2 << 20;
 const MIN_REQUEST_COST: usize = 32 << 10;
-/// So much of its rate may be used at once.
-const BURST: Duration = Duration::from_millis(250);
 
 /// The status byte of a request that failed.
 #[derive(Clone, Copy)]
@@ -51,6 +50,26 @@ impl From<io::Error> for Failure {
     }
 }
 
+/// A request's header, and the size of its reply.
+#[derive(Clone, Copy)]
+struct Request {
+    kind: u32,
+    sector: u64,
+    /// The number of writable bytes before the status byte.
+    room: usize,
+}
+
+impl Request {
+    fn parse(chain: &Chain<'_>) -> Result<Self, Fault> {
+        let incomplete = || Fault::Driver("a block request lacks its header or its status");
+        Ok(Self {
+            kind: chain.readable.array(0).map(u32::from_le_bytes).ok_or_else(incomplete)?,
+            sector: chain.readable.array(8).map(u64::from_le_bytes).ok_or_else(incomplete)?,
+            room: chain.writable.len().checked_sub(1).ok_or_else(incomplete)?,
+        })
+    }
+}
+
 /// A disk with one request queue.
 pub struct Block {
     disk: Box<dyn Disk>,
@@ -59,32 +78,36 @@ pub struct Block {
     serial: [u8; SERIAL_LEN],
     /// A driver that cannot ask for a flush may assume that every write is durable.
     write_through: bool,
-    /// Bytes a second, and when all that it has moved will have been earned.
-    rate: Option<(NonZeroU64, Instant)>,
+    rate_limit: Option<RateLimit>,
 }
 
 impl Block {
     /// A device that stores its sectors in `disk`. The guest sees the first 20 bytes of `serial`.
     pub fn new(disk: Box<dyn Disk>, serial: &str) -> Self {
         let serial = std::array::from_fn(|index| serial.as_bytes().get(index).copied().unwrap_or(0));
-        let (sectors, read_only) = (disk.size() / SECTOR, disk.is_read_only());
-        Self { disk, sectors, read_only, serial, write_through: false, rate: None }
+        let sectors = disk.size() / SECTOR;
+        let read_only = disk.is_read_only();
+        Self { disk, sectors, read_only, serial, write_through: false, rate_limit: None }
     }
 
-    /// Makes the driver wait beyond this many bytes a second, counting each request as at least 32 KiB.
+    /// Sets a rate limit, in bytes a second, over which requests wait. A request counts as at least 32 KiB.
     #[must_use]
     pub fn limited_to(self, bytes_per_second: Option<NonZeroU64>) -> Self {
-        Self { rate: bytes_per_second.map(|rate| (rate, Instant::now())), ..self }
+        Self { rate_limit: bytes_per_second.map(RateLimit::new), ..self }
     }
 
     /// The byte offset of a range of whole sectors within the disk.
     fn locate(&self, sector: u64, len: u64) -> Result<u64, Failure> {
         let fits = sector.checked_add(len / SECTOR).is_some_and(|end| end <= self.sectors);
-        if fits && len.is_multiple_of(SECTOR) { Ok(sector * SECTOR) } else { Err(Failure::Io) }
+        if !fits || !len.is_multiple_of(SECTOR) {
+            return Err(Failure::Io);
+        }
+        Ok(sector * SECTOR)
     }
 
-    /// Returns how many bytes it wrote to the guest, of the `room` that precedes the status.
-    fn execute(&mut self, kind: u32, sector: u64, chain: &Chain<'_>, room: usize) -> Result<usize, Failure> {
+    /// Returns the number of bytes written to the guest, without the status.
+    fn execute(&mut self, request: Request, chain: &Chain<'_>) -> Result<usize, Failure> {
+        let Request { kind, sector, room } = request;
         let payload = chain.readable.len() - HEADER_LEN;
         if payload.max(room) > MAX_REQUEST_BYTES {
             return Err(Failure::Io);
@@ -113,17 +136,21 @@ impl Block {
 
     fn discard(&mut self, chain: &Chain<'_>) -> Result<(), Failure> {
         let sector = chain.readable.array(HEADER_LEN).map(u64::from_le_bytes).ok_or(Failure::Io)?;
-        let word =
-            |offset| chain.readable.array(HEADER_LEN + offset).map(u32::from_le_bytes).ok_or(Failure::Io);
-        match (word(8)?, word(12)?) {
-            (0, 0) => Ok(()),
-            (sectors @ ..=MAX_DISCARD_SECTORS, 0) => {
-                let len = u64::from(sectors) * SECTOR;
-                Ok(self.disk.discard(self.locate(sector, len)?, len)?)
-            }
-            (_, 0) => Err(Failure::Io),
-            (_, _flags) => Err(Failure::Unsupported),
+        let sectors = chain.readable.array(HEADER_LEN + 8).map(u32::from_le_bytes).ok_or(Failure::Io)?;
+        let flags = chain.readable.array(HEADER_LEN + 12).map(u32::from_le_bytes).ok_or(Failure::Io)?;
+        if flags != 0 {
+            return Err(Failure::Unsupported);
         }
+        if sectors > MAX_DISCARD_SECTORS {
+            return Err(Failure::Io);
+        }
+        if sectors == 0 {
+            return Ok(());
+        }
+        let len = u64::from(sectors) * SECTOR;
+        let offset = self.locate(sector, len)?;
+        self.disk.discard(offset, len)?;
+        Ok(())
     }
 }
 
@@ -170,23 +197,17 @@ impl Model for Block {
         let requests = &mut queues[0];
         let mut spent = 0;
         while spent < BYTES_PER_TURN {
-            if let Some((_, even_at)) = self.rate.filter(|(_, even_at)| *even_at > Instant::now() + BURST) {
-                return Ok(Turn::Later(even_at - BURST));
+            if let Some(time) = self.rate_limit.as_ref().and_then(RateLimit::blocked_until) {
+                return Ok(Turn::Later(time));
             }
             let Some(chain) = requests.pop(ram)? else { return Ok(Turn::Idle) };
-            let (Some(kind), Some(sector), Some(room)) = (
-                chain.readable.array(0).map(u32::from_le_bytes),
-                chain.readable.array(8).map(u64::from_le_bytes),
-                chain.writable.len().checked_sub(1),
-            ) else {
-                return Err(Fault::Driver("a block request lacks its header or its status"));
-            };
+            let request = Request::parse(&chain)?;
+            let room = request.room;
             let cost = (chain.readable.len() + room).clamp(MIN_REQUEST_COST, MAX_REQUEST_BYTES);
-            if let Some((rate, even_at)) = &mut self.rate {
-                *even_at =
-                    Instant::now().max(*even_at) + Duration::from_nanos(cost as u64 * 1_000_000_000 / *rate);
+            if let Some(limit) = &mut self.rate_limit {
+                limit.charge(cost);
             }
-            spent += match kind {
+            spent += match request.kind {
                 VIRTIO_BLK_T_IN if chain.readable.len() > HEADER_LEN => {
                     return Err(Fault::Driver("a block read names a read-only buffer"));
                 }
@@ -198,12 +219,12 @@ impl Model for Block {
                 VIRTIO_BLK_T_OUT if self.write_through => BYTES_PER_TURN,
                 _ => cost,
             };
-            let (status, written) = match self.execute(kind, sector, &chain, room) {
+            let (status, written) = match self.execute(request, &chain) {
                 Ok(written) => (STATUS_OK, written),
                 Err(failure) => (failure as u8, 0),
             };
             chain.writable.write(room, &[status]);
-            // The length is of what was written from the start, so a gap leaves the status out.
+            // The used length counts contiguous bytes from the start, so it omits a status after a gap.
             requests.complete(ram, chain.head, written + usize::from(written == room))?;
         }
         Ok(Turn::Unfinished)

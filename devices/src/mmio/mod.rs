@@ -65,7 +65,8 @@ impl Mmio {
         let mut identity = model.identity();
         identity.features |= TRANSPORT_FEATURES;
         let transport = Mutex::new(Transport::new(model, identity.queues));
-        let (notifier, interrupt) = (Signal::new()?, Signal::new()?);
+        let notifier = Signal::new()?;
+        let interrupt = Signal::new()?;
         let wiring = Wiring { identity, ram, notifier, interrupt, interrupt_status: AtomicU32::new(0) };
         Ok(Self(Arc::new(Shared { wiring, transport })))
     }
@@ -77,7 +78,9 @@ impl Mmio {
         let Ok(offset) = u32::try_from(offset) else { return };
         if let Some(start) = offset.checked_sub(VIRTIO_MMIO_CONFIG) {
             let config = wiring.identity.config.get(start as usize..).unwrap_or_default();
-            data.iter_mut().zip(config).for_each(|(to, from)| *to = *from);
+            for (to, from) in data.iter_mut().zip(config) {
+                *to = *from;
+            }
         } else if let Ok(data) = <&mut [u8; 4]>::try_from(data) {
             *data = u32::to_le_bytes(match offset {
                 VIRTIO_MMIO_MAGIC_VALUE => MAGIC,
@@ -96,11 +99,11 @@ impl Mmio {
     pub fn write(&self, offset: u64, data: &[u8]) {
         let wiring = &self.0.wiring;
         if offset == QUEUE_NOTIFY_OFFSET {
-            return wiring.notifier.raise();
-        }
-        let (Ok(offset), Ok(value)) = (u32::try_from(offset), data.try_into().map(u32::from_le_bytes)) else {
+            wiring.notifier.raise();
             return;
-        };
+        }
+        let Ok(offset) = u32::try_from(offset) else { return };
+        let Ok(value) = data.try_into().map(u32::from_le_bytes) else { return };
         if offset == VIRTIO_MMIO_INTERRUPT_ACK {
             wiring.interrupt_status.fetch_and(!value, Ordering::SeqCst);
         } else {
@@ -108,12 +111,13 @@ impl Mmio {
         }
     }
 
-    /// Makes the device look at all its queues. Suits an ioeventfd at [`QUEUE_NOTIFY_OFFSET`].
+    /// The eventfd that makes the device check all its queues.
+    /// Register it as an ioeventfd at [`QUEUE_NOTIFY_OFFSET`].
     pub fn notifier(&self) -> &EventFd {
         self.0.wiring.notifier.eventfd()
     }
 
-    /// Written once for each interrupt. Suits an edge-triggered irqfd.
+    /// The eventfd that is written once for each interrupt. Register it as an edge-triggered irqfd.
     pub fn interrupt(&self) -> &EventFd {
         self.0.wiring.interrupt.eventfd()
     }
@@ -128,14 +132,18 @@ impl Mmio {
         self.transport().save(&self.0.wiring)
     }
 
-    /// Makes a new device carry on from `state`, and repeats an interrupt that was pending.
+    /// Makes a new device continue from `state`, and repeats an interrupt that was pending.
     pub fn restore(&self, state: &DeviceState) -> Result<(), StateError> {
         self.transport().restore(&self.0.wiring, state)
     }
 
     pub(crate) fn watch(&self, ops: &mut EventOps<'_>) -> io::Result<()> {
         ops.add(self.0.wiring.notifier.edges()).map_err(epoll_error)?;
-        self.transport().source().map_or(Ok(()), |source| ops.add(source).map_err(epoll_error))
+        let transport = self.transport();
+        if let Some(source) = transport.source() {
+            ops.add(source).map_err(epoll_error)?;
+        }
+        Ok(())
     }
 
     pub(crate) fn take_turn(&self, events: &[Events], ops: &mut EventOps<'_>) -> Turn {
@@ -143,7 +151,7 @@ impl Mmio {
     }
 
     fn transport(&self) -> MutexGuard<'_, Transport> {
-        // A back end that panics on the device thread must not take the vCPUs with it.
+        // Ignores poisoning, so that a back end's panic on the device thread does not spread to the vCPUs.
         self.0.transport.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -1,4 +1,4 @@
-//! A device's life: negotiation, running, fault, reset, save and restore.
+//! A device's lifecycle: negotiation, running, fault, reset, save and restore.
 
 use std::sync::atomic::Ordering;
 
@@ -49,9 +49,10 @@ impl Transport {
         let queue = registers.queues.get(registers.queue_select as usize);
         match offset {
             VIRTIO_MMIO_DEVICE_FEATURES => half(wiring.identity.features, registers.device_features_select),
-            VIRTIO_MMIO_QUEUE_NUM_MAX => queue.map_or(0, |_| QUEUE_SIZE.into()),
+            VIRTIO_MMIO_QUEUE_NUM_MAX if queue.is_some() => QUEUE_SIZE.into(),
             VIRTIO_MMIO_QUEUE_READY => queue.is_some_and(|queue| queue.ready).into(),
-            VIRTIO_MMIO_STATUS => registers.status | self.fault().map_or(0, |_| NEEDS_RESET),
+            VIRTIO_MMIO_STATUS if self.fault().is_some() => registers.status | NEEDS_RESET,
+            VIRTIO_MMIO_STATUS => registers.status,
             _ => 0,
         }
     }
@@ -127,30 +128,34 @@ impl Transport {
 
     pub fn take_turn(&mut self, wiring: &Wiring, events: &[Events], ops: &mut EventOps<'_>) -> Turn {
         for &event in events {
-            self.model.notice(event, ops);
+            self.model.on_event(event, ops);
         }
         if std::mem::take(&mut self.stop_pending) {
             self.model.stop(ops);
         }
-        self.serve(wiring, ops).unwrap_or_else(|fault| {
-            self.model.stop(ops);
-            self.fail(wiring, &fault);
-            Turn::Idle
-        })
+        match self.serve(wiring, ops) {
+            Ok(turn) => turn,
+            Err(fault) => {
+                self.model.stop(ops);
+                self.fail(wiring, &fault);
+                Turn::Idle
+            }
+        }
     }
 
     fn serve(&mut self, wiring: &Wiring, ops: &mut EventOps<'_>) -> Result<Turn, Fault> {
         let Phase::Running { queues, model_started } = &mut self.phase else { return Ok(Turn::Idle) };
-        if !std::mem::replace(model_started, true) {
+        if !*model_started {
+            *model_started = true;
             self.model.start(self.registers.driver_features)?;
         }
         // What was completed before a fault is still published.
         let turn = self.model.serve(queues, &wiring.ram, ops);
-        let mut wanted = false;
+        let mut wants_interrupt = false;
         for queue in queues {
-            wanted |= queue.publish(&wiring.ram)?;
+            wants_interrupt |= queue.publish(&wiring.ram)?;
         }
-        if wanted {
+        if wants_interrupt {
             wiring.raise_interrupt(VIRTIO_MMIO_INT_VRING);
         }
         turn
@@ -186,9 +191,10 @@ impl Transport {
     }
 }
 
-/// Holds saved state to the rules that a driver's register writes are held to.
+/// Validates saved state by the same rules as a driver's register writes.
 fn saved_phase(wiring: &Wiring, state: &DeviceState) -> Result<Phase, StateError> {
-    let (identity, registers) = (&wiring.identity, &state.registers);
+    let identity = &wiring.identity;
+    let registers = &state.registers;
     if state.device_type != identity.device_type {
         return Err(StateError::WrongDevice { saved: state.device_type, actual: identity.device_type });
     }
@@ -203,7 +209,8 @@ fn saved_phase(wiring: &Wiring, state: &DeviceState) -> Result<Phase, StateError
     if registers.status & FEATURES_OK != 0 {
         check_features(wiring, registers.driver_features)?;
     }
-    match (registers.status & DRIVER_OK != 0, &state.fault, state.positions.len()) {
+    let started = registers.status & DRIVER_OK != 0;
+    match (started, &state.fault, state.positions.len()) {
         (false, None, 0) => Ok(Phase::Negotiating),
         (true, Some(reason), 0) if reason.len() <= MAX_SAVED_FAULT_LEN => Ok(Phase::Faulted(reason.clone())),
         (true, None, queues) if queues == identity.queues => {
@@ -213,31 +220,38 @@ fn saved_phase(wiring: &Wiring, state: &DeviceState) -> Result<Phase, StateError
     }
 }
 
-/// Queues without an entry in `positions` start from the beginning.
+/// Builds the running phase. Queues without an entry in `positions` start from the beginning.
 fn running(wiring: &Wiring, registers: &Registers, positions: &[u16]) -> Result<Phase, Fault> {
     if registers.status & FEATURES_OK == 0 {
         return Err(Fault::Driver("the device was started before features were agreed"));
     }
     let event_idx = registers.driver_features & feature(VIRTIO_RING_F_EVENT_IDX) != 0;
     let positions = positions.iter().copied().chain(std::iter::repeat(0));
-    let queues = (registers.queues.iter().zip(positions))
+    let queues = registers
+        .queues
+        .iter()
+        .zip(positions)
         .map(|(layout, position)| Virtqueue::new(layout, position, event_idx, &wiring.ram))
         .collect::<Result<_, _>>()?;
     Ok(Phase::Running { queues, model_started: false })
 }
 
 fn check_features(wiring: &Wiring, accepted: u64) -> Result<(), StateError> {
-    match accepted & !wiring.identity.features {
-        0 if accepted & feature(VIRTIO_F_VERSION_1) == 0 => Err(StateError::Invalid("a legacy driver")),
-        0 => Ok(()),
-        missing => Err(StateError::MissingFeatures(missing)),
+    let missing = accepted & !wiring.identity.features;
+    if missing != 0 {
+        return Err(StateError::MissingFeatures(missing));
     }
+    if accepted & feature(VIRTIO_F_VERSION_1) == 0 {
+        return Err(StateError::Invalid("a legacy driver"));
+    }
+    Ok(())
 }
 
 fn blank_registers(queues: usize) -> Registers {
     Registers { queues: vec![QueueLayout::default(); queues], ..Registers::default() }
 }
 
+/// The low (`select` 0) or high (`select` 1) 32 bits of `whole`.
 #[expect(clippy::cast_possible_truncation, reason = "the other half is dropped on purpose")]
 fn half(whole: u64, select: u32) -> u32 {
     if select < 2 { (whole >> (32 * select)) as u32 } else { 0 }

@@ -39,13 +39,16 @@ enum Kind {
 
 impl NetBackend {
     /// Opens the TAP interface `name`, with checksum and segmentation offloads in both directions.
-    /// If there is none it is created, which takes `CAP_NET_ADMIN`.
+    /// A missing interface is created, which needs `CAP_NET_ADMIN`.
     pub fn tap(name: &str) -> io::Result<Self> {
         if name.is_empty() || name.len() >= libc::IFNAMSIZ || name.contains('\0') {
             let message = format!("{name:?} is not an interface name: use 1 to 15 bytes");
             return Err(io::Error::new(ErrorKind::InvalidInput, message));
         }
-        let tun = (OpenOptions::new().read(true).write(true).custom_flags(libc::O_NONBLOCK))
+        let tun = OpenOptions::new()
+            .read(true)
+            .write(true)
+            .custom_flags(libc::O_NONBLOCK)
             .open("/dev/net/tun")
             .map_err(|error| io::Error::new(error.kind(), format!("cannot open /dev/net/tun: {error}")))?;
         sys::attach_tap(tun.as_fd(), name, HEADER_LEN).map_err(|error| {
@@ -77,7 +80,7 @@ impl NetBackend {
         }
     }
 
-    /// Tells a TAP which unfinished work the guest accepts.
+    /// Tells a TAP which offloads the guest accepts.
     pub(super) fn set_offloads(&self, features: u64) -> io::Result<()> {
         let Kind::Tap = self.kind else { return Ok(()) };
         let offload = |bit, flag| if features & feature(bit) != 0 { flag } else { 0 };
@@ -94,7 +97,8 @@ impl NetBackend {
             Kind::Frames => {
                 let (header, frame) = packet.split_at_mut(HEADER_LEN);
                 header.fill(0);
-                recv(&self.fd, frame, RecvFlags::DONTWAIT).map(|(len, _)| HEADER_LEN + len)
+                let (len, _) = recv(&self.fd, frame, RecvFlags::DONTWAIT)?;
+                Ok(HEADER_LEN + len)
             }
         })
     }

@@ -30,7 +30,7 @@ const NUM_BUFFERS_AT: usize = 10;
 const CONFIG_MTU_AT: usize = 10;
 
 const ETHERNET_HEADER_LEN: usize = 14;
-/// Stands in place of the type that ends the Ethernet header, and lengthens it.
+/// The EtherType of an 802.1Q tag, which makes the Ethernet header longer.
 const VLAN_TAG: [u8; 2] = [0x81, 0];
 const VLAN_TAG_LEN: usize = 4;
 const MIN_PACKET_LEN: usize = HEADER_LEN + ETHERNET_HEADER_LEN;
@@ -48,6 +48,7 @@ pub struct Net {
     incoming_len: Option<usize>,
     readable: bool,
     hung_up: bool,
+    /// Whether the back end's send buffer is full.
     awaiting_room: bool,
 }
 
@@ -67,17 +68,18 @@ impl Net {
         }
     }
 
-    /// Room is watched for only while it is lacking, or each frame that the peer read would wake us.
+    /// Watches for writability only while the back end is full, or each read by the peer would wake us.
     fn interest(&self) -> Events {
         let mut set = EventSet::IN | EventSet::READ_HANG_UP | EventSet::EDGE_TRIGGERED;
         set.set(EventSet::OUT, self.awaiting_room);
         Events::new(&self.backend.fd(), set)
     }
 
-    fn await_room(&mut self, lacking: bool, ops: &mut EventOps<'_>) -> Result<(), Fault> {
-        if std::mem::replace(&mut self.awaiting_room, lacking) == lacking {
+    fn set_awaiting_room(&mut self, awaiting: bool, ops: &mut EventOps<'_>) -> Result<(), Fault> {
+        if self.awaiting_room == awaiting {
             return Ok(());
         }
+        self.awaiting_room = awaiting;
         ops.modify(self.interest()).map_err(|error| Fault::Host("watch the network", epoll_error(error)))
     }
 
@@ -89,17 +91,19 @@ impl Net {
     ) -> Result<Turn, Fault> {
         for _ in 0..FRAMES_PER_TURN {
             let Some((head, packet)) = queue.pop_readable(ram)? else {
-                return self.await_room(false, ops).map(|()| Turn::Idle);
+                self.set_awaiting_room(false, ops)?;
+                return Ok(Turn::Idle);
             };
             if packet.len() < HEADER_LEN {
                 return Err(Fault::Driver("a frame lacks its virtio header"));
             }
-            // Any other failure loses this frame, as a wire would.
+            // Only a full back end makes the frame wait. Any other failure drops the frame.
             if (MIN_PACKET_LEN..=MAX_PACKET_LEN).contains(&packet.len())
                 && self.backend.send(&packet).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
             {
                 queue.put_back(1);
-                return self.await_room(true, ops).map(|()| Turn::Idle);
+                self.set_awaiting_room(true, ops)?;
+                return Ok(Turn::Idle);
             }
             queue.complete(ram, head, 0)?;
         }
@@ -124,18 +128,19 @@ impl Net {
         Ok(Turn::Unfinished)
     }
 
+    /// Reads into `incoming`. Returns the packet's length, or `None` if there is nothing to deliver.
     fn read_packet(&mut self) -> Option<usize> {
         if self.incoming.is_empty() {
-            // The spare byte tells a frame that was cut short from one of the largest size.
+            // The spare byte distinguishes a truncated frame from a frame of the largest size.
             self.incoming = vec![0; MAX_PACKET_LEN + 1];
         }
         match self.backend.receive(&mut self.incoming) {
             Ok(len @ MIN_PACKET_LEN..=MAX_PACKET_LEN) => {
-                return is_agreed(&self.incoming[..len], self.features, self.mtu).then_some(len);
+                return is_negotiated(&self.incoming[..len], self.features, self.mtu).then_some(len);
             }
-            // Only the hang-up tells the end of a socket from an empty message.
+            // Only the hang-up distinguishes the end of a socket from an empty message.
             Ok(..=HEADER_LEN) if self.hung_up => self.readable = false,
-            // A peer's departure is reported once, ahead of the frames that it left behind.
+            // A peer's close is reported once, ahead of the frames that are still queued.
             Ok(_) | Err(Errno::CONNRESET | Errno::CONNREFUSED) => {}
             Err(_) => self.readable = false,
         }
@@ -144,9 +149,10 @@ impl Net {
 
     /// Returns false if the packet must wait for the driver to add buffers.
     fn deliver(&mut self, len: usize, queue: &mut Virtqueue, ram: &GuestRam) -> Result<bool, Fault> {
-        let most = if self.features & feature(VIRTIO_NET_F_MRG_RXBUF) != 0 { queue.size() } else { 1 };
+        let max_chains = if self.features & feature(VIRTIO_NET_F_MRG_RXBUF) != 0 { queue.size() } else { 1 };
         let mut chains = Vec::with_capacity(len.div_ceil(1500));
-        let (mut room, mut count) = (0, 0_u16);
+        let mut room = 0;
+        let mut count = 0_u16;
         while room < len {
             let Some((head, buffers)) = queue.pop_writable(ram)? else {
                 queue.put_back(chains.len());
@@ -158,8 +164,8 @@ impl Net {
             room += buffers.len();
             count += 1;
             chains.push((head, buffers));
-            if room < len && chains.len() >= most {
-                // No wait could make it fit, and it must not hold up the frames behind it.
+            if room < len && chains.len() >= max_chains {
+                // The frame can never fit, so it is dropped and does not hold up later frames.
                 queue.put_back(chains.len());
                 return Ok(true);
             }
@@ -178,19 +184,21 @@ impl Net {
     }
 }
 
-/// Whether the driver has agreed to such a packet. A TAP may still hold some that were made for an earlier one.
-fn is_agreed(packet: &[u8], features: u64, mtu: Option<u16>) -> bool {
+/// Whether the negotiated features allow this packet. A TAP may still hold packets for an earlier driver.
+fn is_negotiated(packet: &[u8], features: u64, mtu: Option<u16>) -> bool {
     let has = |bit| features & feature(bit) != 0;
     let tag = if packet[..MIN_PACKET_LEN].ends_with(&VLAN_TAG) { VLAN_TAG_LEN } else { 0 };
-    let size_is_agreed = match packet[GSO_TYPE_AT].into() {
-        VIRTIO_NET_HDR_GSO_NONE => (mtu.filter(|_| has(VIRTIO_NET_F_MTU)))
-            .is_none_or(|mtu| packet.len() <= MIN_PACKET_LEN + tag + usize::from(mtu)),
+    let size_is_allowed = match packet[GSO_TYPE_AT].into() {
+        VIRTIO_NET_HDR_GSO_NONE => match mtu {
+            Some(mtu) if has(VIRTIO_NET_F_MTU) => packet.len() <= MIN_PACKET_LEN + tag + usize::from(mtu),
+            _ => true,
+        },
         VIRTIO_NET_HDR_GSO_TCPV4 => has(VIRTIO_NET_F_GUEST_TSO4),
         VIRTIO_NET_HDR_GSO_TCPV6 => has(VIRTIO_NET_F_GUEST_TSO6),
         _ => false,
     };
     let needs_checksum = u32::from(packet[FLAGS_AT]) & VIRTIO_NET_HDR_F_NEEDS_CSUM != 0;
-    size_is_agreed && (!needs_checksum || has(VIRTIO_NET_F_GUEST_CSUM))
+    size_is_allowed && (!needs_checksum || has(VIRTIO_NET_F_GUEST_CSUM))
 }
 
 impl From<Net> for Device {
@@ -216,7 +224,7 @@ impl Model for Net {
         Some(self.interest())
     }
 
-    fn notice(&mut self, events: Events, _: &mut EventOps<'_>) {
+    fn on_event(&mut self, events: Events, _: &mut EventOps<'_>) {
         if events.fd() == self.backend.fd().as_raw_fd() {
             self.readable |= events.event_set() != EventSet::OUT;
             self.hung_up |= events.event_set().intersects(EventSet::HANG_UP | EventSet::READ_HANG_UP);
@@ -235,7 +243,8 @@ impl Model for Net {
         ops: &mut EventOps<'_>,
     ) -> Result<Turn, Fault> {
         let sent = self.transmit(&mut queues[TRANSMIT_QUEUE], ram, ops)?;
-        Ok(sent.max(self.receive(&mut queues[RECEIVE_QUEUE], ram)?))
+        let received = self.receive(&mut queues[RECEIVE_QUEUE], ram)?;
+        Ok(sent.max(received))
     }
 
     fn stop(&mut self, _: &mut EventOps<'_>) {
@@ -248,12 +257,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn unfinished_work_needs_its_feature_and_is_not_bound_by_the_mtu() {
+    fn an_offloaded_packet_needs_its_feature_and_is_not_bound_by_the_mtu() {
         let packet = |flags, gso_type| [&[flags, gso_type][..], &[0; 9000]].concat();
         let checksums = feature(VIRTIO_NET_F_MTU) | feature(VIRTIO_NET_F_GUEST_CSUM);
         let segments = checksums | feature(VIRTIO_NET_F_GUEST_TSO4);
-        assert!(is_agreed(&packet(1, 0), checksums, None) && !is_agreed(&packet(1, 0), 0, None));
-        assert!(is_agreed(&packet(1, 1), segments, Some(1500)));
-        assert!(!is_agreed(&packet(1, 1), checksums, None) && !is_agreed(&packet(1, 4), segments, None));
+        assert!(is_negotiated(&packet(1, 0), checksums, None));
+        assert!(!is_negotiated(&packet(1, 0), 0, None));
+        assert!(is_negotiated(&packet(1, 1), segments, Some(1500)));
+        assert!(!is_negotiated(&packet(1, 1), checksums, None));
+        assert!(!is_negotiated(&packet(1, 4), segments, None));
     }
 }

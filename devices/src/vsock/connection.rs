@@ -17,8 +17,8 @@ use crate::device::Fault;
 use crate::state::Ports;
 use crate::sys;
 
-/// Linux offers buffers of under 4 KiB, so one read fills several. Gathering them has a cost, which only
-/// a connection that has just filled its last read pays.
+/// The size of a read from the host, unless the last read filled its buffers. Linux offers buffers of under
+/// 4 KiB, so a larger read must gather several, and only a busy connection pays for that.
 const FIRST_READ: u32 = 2 << 10;
 const MAX_PACKETS_PER_READ: usize = 32;
 /// Bounds the reads that empty a socket before it is closed.
@@ -26,11 +26,12 @@ const MAX_DISCARDING_READS: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Phase {
-    /// The host is calling, and the guest has not been told.
-    Calling,
-    AwaitingAnswer,
-    /// The guest called, and has not been told that the host accepts.
-    Answering,
+    /// The host is connecting, and the request has not been sent to the guest.
+    Connecting,
+    /// The guest has the host's request, and has not responded.
+    AwaitingResponse,
+    /// The guest is connecting, and the host's response has not been sent.
+    Accepting,
     Open,
     /// The guest's socket is gone; what it sent is still on its way to the host.
     Draining,
@@ -45,10 +46,10 @@ pub(super) enum Verdict {
     Reset,
 }
 
-/// What came of a connection's chance to send to the guest.
-pub(super) enum Offer {
+/// The result of a connection's attempt to send to the guest.
+pub(super) enum Sent {
     Progress,
-    NothingToSay,
+    Nothing,
     NoBuffers,
 }
 
@@ -63,15 +64,18 @@ pub(super) struct Connection {
 
     /// What the guest sent and the socket has not taken. Allocated only while there is some.
     backlog: VecDeque<u8>,
-    /// Bytes received from the guest, and the part of them that it knows to have left the backlog.
+    /// The running total of bytes received from the guest.
     received: u32,
+    /// The `fwd_cnt` last sent to the guest: how many of its bytes had left the backlog.
     reported: u32,
     credit_requested: bool,
 
-    /// Shutdown flags: the guest's, the host's, and those of the host's that the guest has been told.
+    /// The shutdown flags that the guest has sent.
     guest_shutdown: u32,
+    /// The shutdown flags that describe the host's socket.
     host_shutdown: u32,
-    told_shutdown: u32,
+    /// The part of `host_shutdown` that has been sent to the guest.
+    sent_shutdown: u32,
 }
 
 impl Connection {
@@ -89,11 +93,11 @@ impl Connection {
             credit_requested: false,
             guest_shutdown: 0,
             host_shutdown: 0,
-            told_shutdown: 0,
+            sent_shutdown: 0,
         }
     }
 
-    /// Room is watched for only while it is lacking, or each read by the host would wake us.
+    /// Watches for writability only while there is a backlog, or each read by the host would wake us.
     pub fn interest(&self) -> Events {
         let mut set = EventSet::IN | EventSet::EDGE_TRIGGERED;
         set.set(EventSet::OUT, !self.backlog.is_empty());
@@ -101,7 +105,7 @@ impl Connection {
     }
 
     pub fn is_finished(&self) -> bool {
-        self.told_shutdown == CLOSED || self.phase == Phase::Draining && self.backlog.is_empty()
+        self.sent_shutdown == CLOSED || (self.phase == Phase::Draining && self.backlog.is_empty())
     }
 
     pub fn on_host_event(&mut self, events: EventSet) {
@@ -116,7 +120,7 @@ impl Connection {
         self.credit.update(header);
         match (self.phase, header.op) {
             (_, op::RST) => return Verdict::Forget,
-            (Phase::AwaitingAnswer, op::RESPONSE) => self.phase = Phase::Open,
+            (Phase::AwaitingResponse, op::RESPONSE) => self.phase = Phase::Open,
             (Phase::Open, op::RW) if self.guest_shutdown & NO_SEND == 0 => {
                 if self.backlog.len() + header.len as usize > BUFFER_SIZE as usize {
                     return Verdict::Reset;
@@ -127,14 +131,14 @@ impl Connection {
                 self.shut_down(header.flags);
             }
             (Phase::Open, op::CREDIT_REQUEST) => self.credit_requested = true,
-            // Linux sends one whenever a socket's buffer size is set, in any state.
-            (_, op::CREDIT_UPDATE) | (Phase::Answering, op::REQUEST) => {}
+            // Linux sends a credit update whenever a socket's buffer size is set, in any state.
+            (_, op::CREDIT_UPDATE) | (Phase::Accepting, op::REQUEST) => {}
             _ => return Verdict::Reset,
         }
         Verdict::Continue
     }
 
-    pub fn guest_left(&mut self) {
+    pub fn on_guest_closed(&mut self) {
         self.phase = Phase::Draining;
         self.shut_down(CLOSED);
     }
@@ -175,23 +179,26 @@ impl Connection {
     }
 
     /// How many bytes the socket took, or `None` if it will never take more.
-    fn taken(result: io::Result<usize>) -> Option<usize> {
+    fn bytes_taken(result: io::Result<usize>) -> Option<usize> {
         match result {
             Ok(taken) => Some(taken),
-            Err(error) => (error.kind() == ErrorKind::WouldBlock).then_some(0),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Some(0),
+            Err(_) => None,
         }
     }
 
+    /// Sends a packet's payload to the host's socket, and adds the part that does not fit to the backlog.
     fn forward(&mut self, packet: &Buffers<'_>, len: u32) {
         self.received = self.received.wrapping_add(len);
         let len = len as usize;
         let mut taken = 0;
         if self.backlog.is_empty() {
             let payload: Vec<_> = packet.range(HEADER_LEN, len).collect();
-            match Self::taken(sys::send(self.socket.as_fd(), &payload)) {
-                Some(count) => taken = count,
-                None => return self.host_stopped_receiving(),
-            }
+            let Some(count) = Self::bytes_taken(sys::send(self.socket.as_fd(), &payload)) else {
+                self.host_stopped_receiving();
+                return;
+            };
+            taken = count;
         }
         if taken < len {
             let mut rest = vec![0; len - taken];
@@ -207,9 +214,12 @@ impl Connection {
         if self.backlog.is_empty() {
             return;
         }
-        let pieces = <[&mut [u8]; 2]>::from(self.backlog.as_mut_slices()).map(VolatileSlice::from);
-        match Self::taken(sys::send(self.socket.as_fd(), &pieces)) {
-            Some(taken) if taken < self.backlog.len() => drop(self.backlog.drain(..taken)),
+        let (front, back) = self.backlog.as_mut_slices();
+        let pieces = [VolatileSlice::from(front), VolatileSlice::from(back)];
+        match Self::bytes_taken(sys::send(self.socket.as_fd(), &pieces)) {
+            Some(taken) if taken < self.backlog.len() => {
+                self.backlog.drain(..taken);
+            }
             Some(_) => {
                 self.backlog = VecDeque::new();
                 self.pass_on_end_of_file();
@@ -226,7 +236,7 @@ impl Connection {
         Header { fwd_cnt: self.forwarded(), ..Header::new(self.ports, op) }
     }
 
-    /// Every packet carries our credit.
+    /// Call after sending any packet, as every header carries our credit.
     fn credit_reported(&mut self) {
         self.reported = self.forwarded();
         self.credit_requested = false;
@@ -239,44 +249,46 @@ impl Connection {
     }
 
     /// Sends the guest one control packet, or one read's worth of data.
-    pub fn offer(&mut self, guest: &mut ToGuest<'_, '_>) -> Result<Offer, Fault> {
+    pub fn send_to_guest(&mut self, guest: &mut ToGuest<'_, '_>) -> Result<Sent, Fault> {
         let (header, next_phase) = match self.phase {
-            Phase::Calling => (self.header(op::REQUEST), Phase::AwaitingAnswer),
-            Phase::Answering => (self.header(op::RESPONSE), Phase::Open),
-            Phase::AwaitingAnswer | Phase::Draining => return Ok(Offer::NothingToSay),
-            Phase::Open => match self.offer_data(guest)? {
-                Offer::NothingToSay if self.host_shutdown != self.told_shutdown => {
+            Phase::Connecting => (self.header(op::REQUEST), Phase::AwaitingResponse),
+            Phase::Accepting => (self.header(op::RESPONSE), Phase::Open),
+            Phase::AwaitingResponse | Phase::Draining => return Ok(Sent::Nothing),
+            Phase::Open => match self.send_data(guest)? {
+                Sent::Nothing if self.host_shutdown != self.sent_shutdown => {
                     (Header { flags: self.host_shutdown, ..self.header(op::SHUTDOWN) }, Phase::Open)
                 }
-                Offer::NothingToSay if self.owes_credit() => (self.header(op::CREDIT_UPDATE), Phase::Open),
-                offer => return Ok(offer),
+                Sent::Nothing if self.owes_credit() => (self.header(op::CREDIT_UPDATE), Phase::Open),
+                sent => return Ok(sent),
             },
         };
         if !guest.send(header)? {
-            return Ok(Offer::NoBuffers);
+            return Ok(Sent::NoBuffers);
         }
         self.phase = next_phase;
-        self.told_shutdown |= header.flags;
+        self.sent_shutdown |= header.flags;
         self.credit_reported();
-        Ok(Offer::Progress)
+        Ok(Sent::Progress)
     }
 
-    fn offer_data(&mut self, guest: &mut ToGuest<'_, '_>) -> Result<Offer, Fault> {
+    fn send_data(&mut self, guest: &mut ToGuest<'_, '_>) -> Result<Sent, Fault> {
         if !self.readable || self.host_shutdown & NO_SEND != 0 {
-            return Ok(Offer::NothingToSay);
+            return Ok(Sent::Nothing);
         }
         let wanted = self.credit.bytes().min(self.next_read);
-        let most_packets = self.credit.packets().min(MAX_PACKETS_PER_READ);
-        if wanted == 0 || most_packets == 0 {
+        let max_packets = self.credit.packets().min(MAX_PACKETS_PER_READ);
+        if wanted == 0 || max_packets == 0 {
             // The end of the stream needs no credit.
             if let Ok((0, _)) = recv(&self.socket, &mut [0; 1], RecvFlags::PEEK | RecvFlags::DONTWAIT) {
                 self.host_shutdown |= NO_SEND;
             }
-            return Ok(Offer::NothingToSay);
+            return Ok(Sent::Nothing);
         }
 
-        let (mut packets, mut payloads, mut room) = (Vec::new(), Vec::new(), 0);
-        while room < wanted && packets.len() < most_packets {
+        let mut packets = Vec::new();
+        let mut payloads = Vec::new();
+        let mut room = 0;
+        while room < wanted && packets.len() < max_packets {
             let Some(mut packet) = guest.take()? else { break };
             packet.room = packet.room.min(self.credit.bytes().min(MAX_PAYLOAD) - room);
             room += packet.room;
@@ -284,7 +296,7 @@ impl Connection {
             packets.push(packet);
         }
         if packets.is_empty() {
-            return Ok(Offer::NoBuffers);
+            return Ok(Sent::NoBuffers);
         }
 
         let mut left = self.read_host(&payloads);
@@ -299,9 +311,10 @@ impl Connection {
             used += 1;
         }
         guest.queue.put_back(packets.len() - used);
-        Ok(if used == 0 { Offer::NothingToSay } else { Offer::Progress })
+        Ok(if used == 0 { Sent::Nothing } else { Sent::Progress })
     }
 
+    /// Returns the number of bytes read, which is 0 if the socket is empty, at its end or broken.
     fn read_host(&mut self, into: &[VolatileSlice<'_>]) -> u32 {
         match sys::receive(self.socket.as_fd(), into) {
             Ok(0) => self.host_shutdown |= NO_SEND,

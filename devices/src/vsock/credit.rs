@@ -12,8 +12,9 @@ const MAX_UNREAD_PACKETS: u32 = 1024;
 #[derive(Default)]
 pub(super) struct Credit {
     buffer_size: u32,
-    /// Running totals of bytes, which wrap.
+    /// The total of bytes sent to the guest. It wraps.
     sent: u32,
+    /// The total of bytes that the guest has read. It wraps.
     consumed: u32,
     /// The value of `sent` after each packet that the guest has not finished reading.
     unread: VecDeque<u32>,
@@ -38,13 +39,15 @@ impl Credit {
         self.buffer_size
     }
 
+    /// How many more bytes the guest can take.
     pub fn bytes(&self) -> u32 {
         self.buffer_size.saturating_sub(self.outstanding())
     }
 
+    /// How many more packets the guest can take.
     pub fn packets(&self) -> usize {
-        let most = (self.buffer_size / PACKET_CHARGE).clamp(1, MAX_UNREAD_PACKETS);
-        (most as usize).saturating_sub(self.unread.len())
+        let limit = (self.buffer_size / PACKET_CHARGE).clamp(1, MAX_UNREAD_PACKETS);
+        (limit as usize).saturating_sub(self.unread.len())
     }
 
     fn outstanding(&self) -> u32 {

@@ -12,22 +12,29 @@ pub(super) const MAX_CONNECTIONS: usize = 1024;
 const MAX_LISTENERS: usize = 1024;
 const LISTEN_BACKLOG: usize = 64;
 
-/// Owned by the device alone, so that all of it closes with the device.
-pub(super) struct Switchboard {
-    pub bell: Signal,
-    lines: Mutex<Lines>,
+/// What the device shares with its handles. Only the device owns it, so its sockets close with the device.
+pub(super) struct Shared {
+    /// Wakes the device thread for a new connection request.
+    pub wakeup: Signal,
+    endpoints: Mutex<Endpoints>,
 }
 
 #[derive(Default)]
-pub(super) struct Lines {
-    /// Calls to guest ports that the device has not picked up.
-    pub calls: VecDeque<(u32, UnixStream)>,
+pub(super) struct Endpoints {
+    /// The host's requests that the device has not yet taken.
+    pub requests: VecDeque<ConnectRequest>,
     pub listeners: BTreeMap<u32, SyncSender<UnixStream>>,
-    /// Connections and waiting calls together.
+    /// The number of connections and waiting requests.
     in_use: usize,
 }
 
-impl Lines {
+pub(super) struct ConnectRequest {
+    pub guest_port: u32,
+    pub socket: UnixStream,
+}
+
+impl Endpoints {
+    /// Counts one more connection, or fails at the limit.
     pub fn reserve(&mut self) -> io::Result<()> {
         if self.in_use == MAX_CONNECTIONS {
             let message = format!("the guest already has {MAX_CONNECTIONS} vsock connections; close some");
@@ -42,22 +49,22 @@ impl Lines {
     }
 }
 
-impl Switchboard {
+impl Shared {
     pub fn new() -> io::Result<(Arc<Self>, VsockHandle)> {
-        let switchboard = Arc::new(Self { bell: Signal::new()?, lines: Mutex::default() });
-        let handle = VsockHandle(Arc::downgrade(&switchboard));
-        Ok((switchboard, handle))
+        let shared = Arc::new(Self { wakeup: Signal::new()?, endpoints: Mutex::default() });
+        let handle = VsockHandle(Arc::downgrade(&shared));
+        Ok((shared, handle))
     }
 
-    pub fn lines(&self) -> MutexGuard<'_, Lines> {
-        self.lines.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn endpoints(&self) -> MutexGuard<'_, Endpoints> {
+        self.endpoints.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 /// Opens connections to and from the guest of a [`Vsock`](crate::Vsock). It does not keep the device
-/// alive: once that is dropped, calls fail with [`ErrorKind::NotConnected`].
+/// alive: once the device is dropped, its methods fail with [`ErrorKind::NotConnected`].
 #[derive(Clone, Debug)]
-pub struct VsockHandle(Weak<Switchboard>);
+pub struct VsockHandle(Weak<Shared>);
 
 impl VsockHandle {
     /// Connects `stream` to the guest's `port` as soon as the driver is up, without blocking.
@@ -65,12 +72,12 @@ impl VsockHandle {
     /// The stream's peer may write at once. If the guest refuses, the peer reads end of file. Fails with
     /// [`ErrorKind::QuotaExceeded`] when 1024 connections are open or waiting.
     pub fn attach(&self, port: u32, stream: UnixStream) -> io::Result<()> {
-        let switchboard = self.switchboard()?;
-        let mut lines = switchboard.lines();
-        lines.reserve()?;
-        lines.calls.push_back((port, stream));
-        drop(lines);
-        switchboard.bell.raise();
+        let shared = self.shared()?;
+        let mut endpoints = shared.endpoints();
+        endpoints.reserve()?;
+        endpoints.requests.push_back(ConnectRequest { guest_port: port, socket: stream });
+        drop(endpoints);
+        shared.wakeup.raise();
         Ok(())
     }
 
@@ -79,8 +86,9 @@ impl VsockHandle {
     /// The guest is refused while 64 connections wait in the channel, or once the receiver is dropped.
     /// At most 1024 ports can have listeners.
     pub fn listen(&self, port: u32) -> io::Result<Receiver<UnixStream>> {
-        let switchboard = self.switchboard()?;
-        let listeners = &mut switchboard.lines().listeners;
+        let shared = self.shared()?;
+        let mut endpoints = shared.endpoints();
+        let listeners = &mut endpoints.listeners;
         if listeners.len() == MAX_LISTENERS && !listeners.contains_key(&port) {
             let message = format!("{MAX_LISTENERS} vsock ports already have listeners; reuse one");
             return Err(io::Error::new(ErrorKind::QuotaExceeded, message));
@@ -90,7 +98,7 @@ impl VsockHandle {
         Ok(receiver)
     }
 
-    fn switchboard(&self) -> io::Result<Arc<Switchboard>> {
+    fn shared(&self) -> io::Result<Arc<Shared>> {
         self.0.upgrade().ok_or_else(|| io::Error::new(ErrorKind::NotConnected, "the vsock device is gone"))
     }
 }

@@ -15,9 +15,9 @@ use std::sync::Arc;
 use event_manager::{EventOps, Events};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
-use self::connection::{Connection, Offer, Phase, Verdict};
+use self::connection::{Connection, Phase, Sent, Verdict};
 pub use self::handle::VsockHandle;
-use self::handle::{MAX_CONNECTIONS, Switchboard};
+use self::handle::{MAX_CONNECTIONS, Shared};
 use self::packet::{GUEST_CID, Header, ToGuest, op};
 use crate::GuestRam;
 use crate::buffers::Buffers;
@@ -27,11 +27,11 @@ use crate::virtqueue::Virtqueue;
 
 const RECEIVE_QUEUE: usize = 0;
 const TRANSMIT_QUEUE: usize = 1;
-/// The third is the event queue, which stays silent.
+/// The third queue is for events, and the device sends none.
 const QUEUES: usize = 3;
 
-/// The host's end of the calls that it makes. The highest port of all means "any".
-const CALLING_PORTS: std::ops::Range<u32> = 1 << 30..u32::MAX;
+/// The host's ports for the connections that it opens. Port `u32::MAX` means "any".
+const EPHEMERAL_PORTS: std::ops::Range<u32> = 1 << 30..u32::MAX;
 /// While this many resets wait for receive buffers, the guest's packets wait too.
 const MAX_PENDING_RESETS: usize = MAX_CONNECTIONS;
 const MAX_SAVED_CONNECTIONS: usize = 4 * MAX_CONNECTIONS;
@@ -39,11 +39,11 @@ const STEPS_PER_TURN: usize = 64;
 
 /// Stream sockets between the guest, whose CID is 3, and Unix sockets on the host.
 pub struct Vsock {
-    switchboard: Arc<Switchboard>,
-    /// Keyed by the host's socket, as a draining connection outlives its claim to its ports.
+    shared: Arc<Shared>,
+    /// Keyed by the host's socket, as a draining connection has already given up its ports.
     connections: BTreeMap<RawFd, Connection>,
     by_ports: BTreeMap<Ports, RawFd>,
-    /// Connections that may have something for the guest, served in a circle from `last_served`.
+    /// Connections that may have something for the guest, served round-robin from `last_served`.
     runnable: BTreeSet<RawFd>,
     last_served: RawFd,
     resets: VecDeque<Ports>,
@@ -53,24 +53,24 @@ pub struct Vsock {
 impl Vsock {
     /// A device, and the handle through which the host opens connections.
     pub fn new() -> io::Result<(Self, VsockHandle)> {
-        let (switchboard, handle) = Switchboard::new()?;
+        let (shared, handle) = Shared::new()?;
         let vsock = Self {
-            switchboard,
+            shared,
             connections: BTreeMap::new(),
             by_ports: BTreeMap::new(),
             runnable: BTreeSet::new(),
             last_served: 0,
             resets: VecDeque::new(),
-            next_host_port: CALLING_PORTS.start,
+            next_host_port: EPHEMERAL_PORTS.start,
         };
         Ok((vsock, handle))
     }
 
-    /// Adds a connection whose line is reserved. If its socket cannot be watched, it is closed instead.
+    /// Adds a connection that `Endpoints::reserve` has counted, or closes it if its socket cannot be watched.
     fn insert(&mut self, connection: Connection, ops: &mut EventOps<'_>) -> Option<RawFd> {
         let interest = connection.interest();
         if ops.add(interest).is_err() {
-            self.switchboard.lines().release();
+            self.shared.endpoints().release();
             return None;
         }
         self.by_ports.insert(connection.ports, interest.fd());
@@ -109,23 +109,23 @@ impl Vsock {
         }
         self.runnable.remove(&fd);
         let _ = ops.remove(connection.interest());
-        self.switchboard.lines().release();
+        self.shared.endpoints().release();
         connection.close();
     }
 
-    fn guest_left(&mut self, ports: Ports, ops: &mut EventOps<'_>) {
+    fn on_guest_closed(&mut self, ports: Ports, ops: &mut EventOps<'_>) {
         if let Some(fd) = self.by_ports.remove(&ports) {
-            self.update(fd, ops, Connection::guest_left);
+            self.update(fd, ops, Connection::on_guest_closed);
         }
     }
 
-    /// Ports count upwards, so one comes round again only after three billion calls.
+    /// Ports count upwards, so a port is reused only after three billion connections.
     fn unused_ports(&mut self, guest: u32) -> Ports {
         loop {
             let ports = Ports { host: self.next_host_port, guest };
             self.next_host_port += 1;
-            if self.next_host_port == CALLING_PORTS.end {
-                self.next_host_port = CALLING_PORTS.start;
+            if self.next_host_port == EPHEMERAL_PORTS.end {
+                self.next_host_port = EPHEMERAL_PORTS.start;
             }
             if !self.by_ports.contains_key(&ports) && !self.resets.contains(&ports) {
                 return ports;
@@ -133,21 +133,21 @@ impl Vsock {
         }
     }
 
-    fn pick_up_calls(&mut self, ops: &mut EventOps<'_>) -> Turn {
+    fn take_connect_requests(&mut self, ops: &mut EventOps<'_>) -> Turn {
         for _ in 0..STEPS_PER_TURN {
-            let Some((port, socket)) = self.switchboard.lines().calls.pop_front() else { return Turn::Idle };
-            let ports = self.unused_ports(port);
-            self.insert(Connection::new(ports, socket, Phase::Calling), ops);
+            let Some(request) = self.shared.endpoints().requests.pop_front() else { return Turn::Idle };
+            let ports = self.unused_ports(request.guest_port);
+            self.insert(Connection::new(ports, request.socket, Phase::Connecting), ops);
         }
         Turn::Unfinished
     }
 
-    /// Hands a guest's call to the listener on its port. `None` is a refusal.
+    /// Hands a guest's new connection to the listener on its port. Returns `None` to refuse the connection.
     fn accept(&mut self, ports: Ports, ops: &mut EventOps<'_>) -> Option<RawFd> {
-        let listener = self.switchboard.lines().listeners.get(&ports.host)?.clone();
+        let listener = self.shared.endpoints().listeners.get(&ports.host)?.clone();
         let (ours, theirs) = UnixStream::pair().ok()?;
-        self.switchboard.lines().reserve().ok()?;
-        let fd = self.insert(Connection::new(ports, ours, Phase::Answering), ops)?;
+        self.shared.endpoints().reserve().ok()?;
+        let fd = self.insert(Connection::new(ports, ours, Phase::Accepting), ops)?;
         if listener.try_send(theirs).is_err() {
             self.remove(fd, ops);
             return None;
@@ -160,20 +160,23 @@ impl Vsock {
             None if header.op == op::REQUEST => self.accept(header.ports, ops),
             known => known.copied(),
         };
-        match fd.and_then(|fd| self.update(fd, ops, |connection| connection.on_guest_packet(header, packet)))
-        {
+        let verdict = match fd {
+            Some(fd) => self.update(fd, ops, |connection| connection.on_guest_packet(header, packet)),
+            None => None,
+        };
+        match verdict {
             Some(Verdict::Continue) => {}
-            Some(Verdict::Forget) => self.guest_left(header.ports, ops),
+            Some(Verdict::Forget) => self.on_guest_closed(header.ports, ops),
             // Answering a reset with a reset would never end.
             None if header.op == op::RST => {}
             Some(Verdict::Reset) | None => {
-                self.guest_left(header.ports, ops);
+                self.on_guest_closed(header.ports, ops);
                 self.resets.push_back(header.ports);
             }
         }
     }
 
-    fn hear_guest(
+    fn serve_transmit_queue(
         &mut self,
         queue: &mut Virtqueue,
         ram: &GuestRam,
@@ -197,7 +200,11 @@ impl Vsock {
         later.next().or(self.runnable.first()).copied()
     }
 
-    fn tell_guest(&mut self, mut guest: ToGuest<'_, '_>, ops: &mut EventOps<'_>) -> Result<Turn, Fault> {
+    fn serve_receive_queue(
+        &mut self,
+        mut guest: ToGuest<'_, '_>,
+        ops: &mut EventOps<'_>,
+    ) -> Result<Turn, Fault> {
         for _ in 0..STEPS_PER_TURN {
             // Resets go first, so that none can hit a later connection on the same ports.
             if let Some(&ports) = self.resets.front() {
@@ -208,10 +215,12 @@ impl Vsock {
                 continue;
             }
             let Some(fd) = self.next_runnable() else { return Ok(Turn::Idle) };
-            match self.update(fd, ops, |connection| connection.offer(&mut guest)).transpose()? {
-                Some(Offer::Progress) => {}
-                Some(Offer::NoBuffers) => return Ok(Turn::Idle),
-                Some(Offer::NothingToSay) | None => drop(self.runnable.remove(&fd)),
+            match self.update(fd, ops, |connection| connection.send_to_guest(&mut guest)).transpose()? {
+                Some(Sent::Progress) => {}
+                Some(Sent::NoBuffers) => return Ok(Turn::Idle),
+                Some(Sent::Nothing) | None => {
+                    self.runnable.remove(&fd);
+                }
             }
             self.last_served = fd;
         }
@@ -236,10 +245,10 @@ impl Model for Vsock {
     }
 
     fn source(&self) -> Option<Events> {
-        Some(self.switchboard.bell.edges())
+        Some(self.shared.wakeup.edges())
     }
 
-    fn notice(&mut self, events: Events, ops: &mut EventOps<'_>) {
+    fn on_event(&mut self, events: Events, ops: &mut EventOps<'_>) {
         self.update(events.fd(), ops, |connection| connection.on_host_event(events.event_set()));
     }
 
@@ -249,20 +258,20 @@ impl Model for Vsock {
         ram: &GuestRam,
         ops: &mut EventOps<'_>,
     ) -> Result<Turn, Fault> {
-        let calls = self.pick_up_calls(ops);
-        let heard = self.hear_guest(&mut queues[TRANSMIT_QUEUE], ram, ops)?;
+        let connected = self.take_connect_requests(ops);
+        let transmitted = self.serve_transmit_queue(&mut queues[TRANSMIT_QUEUE], ram, ops)?;
         let was_stalled = self.resets.len() >= MAX_PENDING_RESETS;
-        let told = self.tell_guest(ToGuest { queue: &mut queues[RECEIVE_QUEUE], ram }, ops)?;
+        let received = self.serve_receive_queue(ToGuest { queue: &mut queues[RECEIVE_QUEUE], ram }, ops)?;
         if was_stalled && self.resets.len() < MAX_PENDING_RESETS {
             return Ok(Turn::Unfinished);
         }
-        Ok(calls.max(heard).max(told))
+        Ok(connected.max(transmitted).max(received))
     }
 
     fn stop(&mut self, ops: &mut EventOps<'_>) {
         self.resets.clear();
         for fd in std::mem::take(&mut self.by_ports).into_values() {
-            self.update(fd, ops, Connection::guest_left);
+            self.update(fd, ops, Connection::on_guest_closed);
         }
     }
 
@@ -272,14 +281,14 @@ impl Model for Vsock {
         ModelState::Vsock(VsockState { connections, next_host_port: self.next_host_port })
     }
 
-    /// The host's sockets are gone, so each connection is reset. A transport reset event would do that
-    /// at a stroke, but the guest may handle it late and take new connections with it.
+    /// The host's sockets are gone, so each connection is reset. A transport reset event would reset all
+    /// at once, but the guest may handle it late and so reset new connections too.
     fn restore(&mut self, state: &ModelState) -> Result<(), StateError> {
         let ModelState::Vsock(state) = state else { return Err(StateError::Invalid("no vsock state")) };
         if state.connections.len() > MAX_SAVED_CONNECTIONS {
             return Err(StateError::Invalid("too many vsock connections"));
         }
-        if !CALLING_PORTS.contains(&state.next_host_port) {
+        if !EPHEMERAL_PORTS.contains(&state.next_host_port) {
             return Err(StateError::Invalid("the next vsock port is out of range"));
         }
         self.resets = state.connections.iter().copied().collect();

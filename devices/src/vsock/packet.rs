@@ -62,7 +62,10 @@ impl Header {
         if packet.len() > MAX_PAYLOAD || packet.len() as usize > buffers.len() - HEADER_LEN {
             return Err(Fault::Driver("a vsock packet is longer than its buffers or than 64 KiB"));
         }
-        Ok((packet.src_cid() == GUEST_CID && packet.dst_cid() == HOST_CID).then(|| Self {
+        if packet.src_cid() != GUEST_CID || packet.dst_cid() != HOST_CID {
+            return Ok(None);
+        }
+        Ok(Some(Self {
             ports: Ports { host: packet.dst_port(), guest: packet.src_port() },
             op: if packet.type_() == TYPE_STREAM { packet.op() } else { op::INVALID },
             flags: packet.flags(),
@@ -105,10 +108,11 @@ pub(super) struct EmptyPacket<'a> {
 impl<'a> ToGuest<'_, 'a> {
     pub fn take(&mut self) -> Result<Option<EmptyPacket<'a>>, Fault> {
         let Some((head, buffers)) = self.queue.pop_writable(self.ram)? else { return Ok(None) };
-        match u32::try_from(buffers.len().saturating_sub(HEADER_LEN)).unwrap_or(u32::MAX) {
-            0 => Err(Fault::Driver("a vsock receive buffer has no room for data")),
-            room => Ok(Some(EmptyPacket { head, buffers, room: room.min(MAX_PAYLOAD) })),
+        let room = u32::try_from(buffers.len().saturating_sub(HEADER_LEN)).unwrap_or(u32::MAX);
+        if room == 0 {
+            return Err(Fault::Driver("a vsock receive buffer has no room for data"));
         }
+        Ok(Some(EmptyPacket { head, buffers, room: room.min(MAX_PAYLOAD) }))
     }
 
     /// Hands over a packet whose payload is already in place.
@@ -120,6 +124,7 @@ impl<'a> ToGuest<'_, 'a> {
     /// Sends a packet without payload. Returns false if the guest has no buffer for it.
     pub fn send(&mut self, header: Header) -> Result<bool, Fault> {
         let Some(packet) = self.take()? else { return Ok(false) };
-        self.finish(&packet, header).map(|()| true)
+        self.finish(&packet, header)?;
+        Ok(true)
     }
 }

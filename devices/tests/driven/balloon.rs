@@ -25,7 +25,8 @@ fn a_report_that_leaves_ram_reclaims_nothing() {
     driver.write_table(descriptor_table(REPORTING), &[(RAM_SIZE - 0x1000, 0x2000, WRITE, 0)]);
     driver.offer(REPORTING, 0);
     driver.settle();
-    assert!(driver.mmio.fault().is_some() && reclaimed.try_recv().is_err());
+    assert!(driver.mmio.fault().is_some());
+    assert!(reclaimed.try_recv().is_err());
 }
 
 #[test]

@@ -1,16 +1,24 @@
 use std::fs::File;
 use std::io::ErrorKind;
+use std::num::NonZeroU64;
 use std::os::unix::fs::FileExt;
+use std::thread;
+use std::time::{Duration, Instant};
 
-use devices::{FileDisk, read_exact_at, write_all_at};
+use devices::{Block, FileDisk, read_exact_at, write_all_at};
 use virtio_bindings::virtio_blk::*;
-use vm_memory::VolatileSlice;
+use vm_memory::{Bytes, GuestAddress, VolatileSlice};
 
 use crate::driver::*;
 
 const OK: u8 = 0;
 const IOERR: u8 = 1;
 const UNSUPPORTED: u8 = 2;
+
+fn disk(content: &[u8], read_only: bool) -> Block {
+    let (device, _file) = block(content, read_only);
+    device
+}
 
 fn header(kind: u32, sector: u64) -> Vec<u8> {
     [u64::from(kind).to_le_bytes(), sector.to_le_bytes()].concat()
@@ -37,7 +45,7 @@ fn a_write_is_read_back_whatever_the_descriptor_boundaries() {
 
 #[test]
 fn a_discard_punches_a_hole() {
-    let mut driver = Driver::started(block(&[7; 16384], false).0);
+    let mut driver = Driver::started(disk(&[7; 16384], false));
     assert_eq!(discard(&mut driver, 8, 8), [OK]);
     let content = driver.call(0, &[&header(VIRTIO_BLK_T_IN, 0)], &[16384, 1]);
     assert_eq!(content[..16384], [[7; 4096], [0; 4096], [7; 4096], [7; 4096]].concat());
@@ -45,7 +53,7 @@ fn a_discard_punches_a_hole() {
 
 #[test]
 fn a_read_only_disk_says_so_and_refuses_changes() {
-    let mut driver = Driver::started(block(&[7; 4096], true).0);
+    let mut driver = Driver::started(disk(&[7; 4096], true));
     assert_ne!(driver.offered() & 1 << VIRTIO_BLK_F_RO, 0);
     assert_eq!(driver.call(0, &[&header(VIRTIO_BLK_T_OUT, 0), &[0; 512]], &[1]), [IOERR]);
     assert_eq!(discard(&mut driver, 0, 8), [UNSUPPORTED]);
@@ -72,7 +80,7 @@ fn bad_requests_and_host_errors_fail_alone() {
 
 #[test]
 fn the_used_length_covers_only_bytes_that_were_written() {
-    let mut driver = Driver::started(block(&[0; 512], false).0);
+    let mut driver = Driver::started(disk(&[0; 512], false));
     for (kind, sector) in [(VIRTIO_BLK_T_IN, 0), (VIRTIO_BLK_T_IN, 1), (VIRTIO_BLK_T_GET_ID, 0)] {
         driver.submit(0, &[&header(kind, sector)], &[512, 1]);
     }
@@ -83,7 +91,8 @@ fn the_used_length_covers_only_bytes_that_were_written() {
 #[test]
 fn file_transfers_take_more_slices_than_one_system_call_does() {
     let file = tempfile::tempfile().unwrap();
-    let (mut data, mut copy) = (pattern(9000), vec![0; 9000]);
+    let mut data = pattern(9000);
+    let mut copy = vec![0; 9000];
     write_all_at(&file, 5, &data.chunks_mut(3).map(VolatileSlice::from).collect::<Vec<_>>()).unwrap();
     let into: Vec<_> = copy.chunks_mut(7).map(VolatileSlice::from).collect();
     assert_eq!(read_exact_at(&file, 6, &into).unwrap_err().kind(), ErrorKind::UnexpectedEof);
@@ -98,21 +107,23 @@ fn a_directory_is_not_a_disk() {
 }
 
 #[test]
-fn a_driver_over_its_rate_waits_and_is_then_served_unasked() {
-    let mut driver =
-        Driver::started(block(&pattern(4096), false).0.limited_to(std::num::NonZeroU64::new(64 << 10)));
-    (0..3).for_each(|_| driver.submit(0, &[&header(VIRTIO_BLK_T_IN, 0)], &[512, 1]));
-    let (start, waker, ram) = (std::time::Instant::now(), driver.event_loop.waker(), driver.ram.clone());
-    let used =
-        move || vm_memory::Bytes::read_obj::<u16>(&ram, vm_memory::GuestAddress(used_ring(0) + 2)).unwrap();
-    std::thread::spawn(move || {
-        while used() < 3 {
-            std::thread::sleep(std::time::Duration::from_millis(5));
+fn requests_over_the_rate_limit_wait_and_are_then_served_without_a_notification() {
+    let mut driver = Driver::started(disk(&pattern(4096), false).limited_to(NonZeroU64::new(64 << 10)));
+    for _ in 0..3 {
+        driver.submit(0, &[&header(VIRTIO_BLK_T_IN, 0)], &[512, 1]);
+    }
+    let start = Instant::now();
+    let waker = driver.event_loop.waker();
+    let ram = driver.ram.clone();
+    let used_index = GuestAddress(used_ring(0) + 2);
+    thread::spawn(move || {
+        while ram.read_obj::<u16>(used_index).unwrap() < 3 {
+            thread::sleep(Duration::from_millis(5));
         }
         waker.wake();
     });
     driver.event_loop.run().unwrap();
-    // Each counts as half a second's worth, and a quarter of a second is free.
+    // Each request counts as half a second's worth, and a quarter of a second is free.
     assert!(start.elapsed().as_millis() >= 750);
     assert_eq!(driver.completed(0).len(), 3);
 }

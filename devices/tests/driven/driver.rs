@@ -20,18 +20,33 @@ pub const WRITE: u16 = 2;
 pub const INDIRECT: u16 = 4;
 pub const NEEDS_RESET: u32 = 64;
 pub const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
-/// Buffers come from here on, round and round.
+/// Buffers are allocated from this address to the end of RAM, and then from here again.
 pub const HEAP: u64 = 1 << 20;
 
-/// Address, length, flags and next.
+/// One row of a descriptor table, in the specification's order: address, length, flags, next.
 pub type Descriptor = (u64, u32, u16, u16);
+
+#[derive(Clone, Copy)]
+struct Buffer {
+    address: u64,
+    len: u32,
+    flags: u16,
+}
+
+/// A chain that the device has completed.
+struct Completion {
+    used_len: usize,
+    /// The content of all the chain's writable buffers.
+    bytes: Vec<u8>,
+}
 
 #[derive(Clone, Default)]
 struct Ring {
     next_descriptor: u16,
     available: u16,
     used: u16,
-    writable: HashMap<u16, Vec<(u64, u32)>>,
+    /// The writable buffers of each chain in flight, by its head.
+    writable: HashMap<u16, Vec<Buffer>>,
 }
 
 pub struct Driver {
@@ -73,33 +88,35 @@ impl Driver {
         driver
     }
 
-    /// Two devices on the first one's loop.
+    /// Two devices that both run on the first driver's event loop.
     pub fn sharing_a_loop(first: impl Into<Device>, second: impl Into<Device>) -> (Self, Self) {
-        let (mut first, second) = (Self::new(first), Self::new(second));
+        let mut first = Self::new(first);
+        let second = Self::new(second);
         first.event_loop = EventLoop::new(&[first.mmio.clone(), second.mmio.clone()]).unwrap();
         (first, second)
     }
 
-    /// This driver and a copy of its RAM, facing a new device.
+    /// A copy of this driver and its RAM, attached to a new device.
     pub fn cloned_onto(&self, device: impl Into<Device>) -> Self {
         let clone = Self::new(device);
         clone.poke(0, &self.peek(0, u32::try_from(RAM_SIZE).unwrap()));
         Self { rings: self.rings.clone(), heap: self.heap, ..clone }
     }
 
-    /// Puts a new device in this one's place, in the same RAM.
+    /// Replaces the device, and keeps the RAM.
     #[allow(dead_code, reason = "the fuzz targets use it")]
     pub fn replace_device(&mut self, device: impl Into<Device>) {
         self.mmio = Mmio::new(device, self.ram.clone()).unwrap();
         self.event_loop = EventLoop::new(std::slice::from_ref(&self.mmio)).unwrap();
     }
 
-    /// The start of the chain that the used ring names last, whatever has been done to that ring.
+    /// The first `len` bytes of the last completed chain. Tolerates a corrupt used ring.
     #[allow(dead_code, reason = "the fuzz targets use it")]
     pub fn last_used_buffer(&self, queue: usize, len: u32) -> Option<Vec<u8>> {
         let index = self.load::<u16>(used_ring(queue) + 2).wrapping_sub(1) % QUEUE_LEN;
         let head = self.load::<u16>(used_ring(queue) + 4 + 8 * u64::from(index));
-        Some(self.peek(self.rings[queue].writable.get(&head)?.first()?.0, len))
+        let buffer = self.rings[queue].writable.get(&head)?.first()?;
+        Some(self.peek(buffer.address, len))
     }
 
     pub fn get(&self, register: u32) -> u32 {
@@ -126,7 +143,7 @@ impl Driver {
         half(0) | half(1) << 32
     }
 
-    /// Resets the device and does all but start it.
+    /// Resets the device, negotiates `features` and sets up the queues, but does not set `DRIVER_OK`.
     pub fn prepare(&mut self, features: u64) {
         self.set(VIRTIO_MMIO_STATUS, 0);
         self.set(VIRTIO_MMIO_STATUS, 3);
@@ -162,8 +179,11 @@ impl Driver {
         self.event_loop.run().unwrap();
     }
 
+    /// Runs enough rounds for the device to finish its work.
     pub fn settle(&mut self) {
-        (0..8).for_each(|_| self.round());
+        for _ in 0..8 {
+            self.round();
+        }
     }
 
     /// Fails if the loop, left to itself, keeps a CPU busy.
@@ -228,18 +248,24 @@ impl Driver {
 
     /// Offers a chain through an indirect table, or directly if it is one buffer.
     pub fn submit(&mut self, queue: usize, readable: &[&[u8]], writable: &[u32]) {
-        let mut chain = Vec::new();
+        let mut buffers = Vec::new();
         for bytes in readable {
             let len = bytes.len().try_into().unwrap();
             let address = self.allocate(len);
             self.poke(address, bytes);
-            chain.push((address, len, 0, 0));
+            buffers.push(Buffer { address, len, flags: 0 });
         }
-        let writable: Vec<_> = writable.iter().map(|&len| (self.allocate(len), len)).collect();
-        chain.extend(writable.iter().map(|&(address, len)| (address, len, WRITE, 0)));
-        let count = u16::try_from(chain.len()).unwrap();
-        for (descriptor, next) in chain.iter_mut().zip(1..count) {
-            (descriptor.2, descriptor.3) = (descriptor.2 | NEXT, next);
+        let writable: Vec<_> =
+            writable.iter().map(|&len| Buffer { address: self.allocate(len), len, flags: WRITE }).collect();
+        buffers.extend(&writable);
+        let count = u16::try_from(buffers.len()).unwrap();
+        let mut chain = Vec::new();
+        for (Buffer { address, len, flags }, next) in buffers.into_iter().zip(1..) {
+            if next < count {
+                chain.push((address, len, flags | NEXT, next));
+            } else {
+                chain.push((address, len, flags, 0));
+            }
         }
         if count > 1 {
             let table = self.allocate(16 * u32::from(count));
@@ -258,8 +284,7 @@ impl Driver {
         self.rings[queue].writable.len()
     }
 
-    /// The used length and all the writable bytes of the next completed chain.
-    fn take_used(&mut self, queue: usize) -> Option<(usize, Vec<u8>)> {
+    fn take_used(&mut self, queue: usize) -> Option<Completion> {
         let index = self.rings[queue].used;
         if self.load::<u16>(used_ring(queue) + 2) == index {
             return None;
@@ -268,24 +293,31 @@ impl Driver {
         self.poke(available_ring(queue) + 4 + 2 * u64::from(QUEUE_LEN), &index.wrapping_add(1).to_le_bytes());
         let [head, len]: [u32; 2] = self.load(used_ring(queue) + 4 + 8 * u64::from(index % QUEUE_LEN));
         let buffers = self.rings[queue].writable.remove(&head.try_into().unwrap()).unwrap_or_default();
-        let parts: Vec<_> = buffers.iter().map(|&(address, len)| self.peek(address, len)).collect();
-        Some((len as usize, parts.concat()))
+        let parts: Vec<_> = buffers.iter().map(|buffer| self.peek(buffer.address, buffer.len)).collect();
+        Some(Completion { used_len: len as usize, bytes: parts.concat() })
     }
 
     /// What the device wrote into each chain that it has completed since the last call.
     pub fn completed(&mut self, queue: usize) -> Vec<Vec<u8>> {
-        std::iter::from_fn(|| self.take_used(queue)).map(|(len, bytes)| bytes[..len].to_vec()).collect()
+        let mut replies = Vec::new();
+        while let Some(Completion { used_len, bytes }) = self.take_used(queue) {
+            replies.push(bytes[..used_len].to_vec());
+        }
+        replies
     }
 
     /// Submits a chain, and returns all its writable bytes once it is complete.
     pub fn call(&mut self, queue: usize, readable: &[&[u8]], writable: &[u32]) -> Vec<u8> {
         self.submit(queue, readable, writable);
         self.settle();
-        self.take_used(queue).unwrap_or_else(|| panic!("no completion: {:?}", self.mmio.fault())).1
+        let Some(completion) = self.take_used(queue) else {
+            panic!("no completion: {:?}", self.mmio.fault())
+        };
+        completion.bytes
     }
 }
 
-/// Bytes in which a shift or a swap shows.
+/// Test data that no longer matches if it is shifted or reordered.
 pub fn pattern(len: usize) -> Vec<u8> {
     (0..=250).cycle().take(len).collect()
 }
@@ -327,13 +359,23 @@ impl Kind {
 
     pub fn device(self) -> Device {
         match self {
-            Self::Block => block(&pattern(4096), false).0.into(),
-            Self::Net => {
-                Net::new(NetBackend::frames(socket_pair(SocketType::SEQPACKET).0).unwrap(), MAC, None).into()
+            Self::Block => {
+                let (block, _file) = block(&pattern(4096), false);
+                block.into()
             }
-            Self::Vsock => Vsock::new().unwrap().0.into(),
+            Self::Net => {
+                let (socket, _peer) = socket_pair(SocketType::SEQPACKET);
+                Net::new(NetBackend::frames(socket).unwrap(), MAC, None).into()
+            }
+            Self::Vsock => {
+                let (vsock, _handle) = Vsock::new().unwrap();
+                vsock.into()
+            }
             Self::Rng => Rng::new().into(),
-            Self::Balloon => balloon().0.into(),
+            Self::Balloon => {
+                let (balloon, _reclaimed) = balloon();
+                balloon.into()
+            }
         }
     }
 
@@ -351,8 +393,12 @@ impl Kind {
         let queue = self.request_queue();
         match self {
             Self::Block => assert_eq!(driver.call(queue, &[&[0; 16]], &[512, 1])[..512], pattern(512)),
-            Self::Net | Self::Vsock => drop(driver.call(queue, &[&[0; 64]], &[])),
-            Self::Rng | Self::Balloon => drop(driver.call(queue, &[], &[64])),
+            Self::Net | Self::Vsock => {
+                driver.call(queue, &[&[0; 64]], &[]);
+            }
+            Self::Rng | Self::Balloon => {
+                driver.call(queue, &[], &[64]);
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Whatever a driver does to one device, the other on its loop works, and a reset revives the first.
+//! Whatever a driver does to one device, another on the same loop works, and a reset revives the first.
 
 use devices::{MMIO_SIZE, Net, NetBackend, Rng, Vsock};
 use proptest::prelude::*;
@@ -51,31 +51,33 @@ fn any_defect() -> impl Strategy<Value = Defect> {
 }
 
 impl Defect {
-    fn commit(&self, driver: &mut Driver, kind: Kind) {
+    fn inject(&self, driver: &mut Driver, kind: Kind) {
         let queue = kind.request_queue();
-        let way = if matches!(kind, Kind::Rng | Kind::Balloon) { WRITE } else { 0 };
+        let direction = if matches!(kind, Kind::Rng | Kind::Balloon) { WRITE } else { 0 };
         let table = HEAP + 0x1000;
         let chain = match *self {
             Self::Loop { len, indirect } => {
-                let ring: Vec<_> = (1..=len).map(|next| (HEAP, 64, way | NEXT, next % len)).collect();
+                let ring: Vec<_> = (1..=len).map(|next| (HEAP, 64, direction | NEXT, next % len)).collect();
                 driver.write_table(table, &ring);
                 if indirect { vec![(table, 0xffff * 16, INDIRECT, 0)] } else { ring }
             }
-            Self::OutsideRam(address) => vec![(address, 64, way, 0)],
-            Self::HugeLength(len) => vec![(HEAP, 64, way | NEXT, 1), (HEAP, len, way, 0)],
+            Self::OutsideRam(address) => vec![(address, 64, direction, 0)],
+            Self::HugeLength(len) => vec![(HEAP, 64, direction | NEXT, 1), (HEAP, len, direction, 0)],
             Self::HeadOutsideTable(head) => return driver.offer(queue, head),
-            Self::NextOutsideTable(next) => vec![(HEAP, 64, way | NEXT, next)],
+            Self::NextOutsideTable(next) => vec![(HEAP, 64, direction | NEXT, next)],
             Self::IndexJump(index) => return driver.poke(available_ring(queue) + 2, &index.to_le_bytes()),
             Self::RaggedTable(len) => {
-                driver.write_table(table, &[(HEAP, 64, way, 0)]);
+                driver.write_table(table, &[(HEAP, 64, direction, 0)]);
                 vec![(table, len, INDIRECT, 0)]
             }
-            Self::TableOutsideRam(address) => vec![(HEAP, 64, way | NEXT, 1), (address, 16, INDIRECT, 0)],
+            Self::TableOutsideRam(address) => {
+                vec![(HEAP, 64, direction | NEXT, 1), (address, 16, INDIRECT, 0)]
+            }
             Self::NestedTable => {
                 driver.write_table(table, &[(table, 16, INDIRECT, 0)]);
                 vec![(table, 16, INDIRECT, 0)]
             }
-            Self::WrongDirection => vec![(HEAP, 64, way ^ WRITE, 0)],
+            Self::WrongDirection => vec![(HEAP, 64, direction ^ WRITE, 0)],
         };
         driver.write_table(descriptor_table(queue), &chain);
         driver.offer(queue, 0);
@@ -92,7 +94,8 @@ fn with_bystander(device: impl Into<devices::Device>) -> (Driver, Driver) {
 fn assert_contained(kind: Kind, mut victim: Driver, mut bystander: Driver) {
     bystander.submit(0, &[], &[8]);
     victim.settle();
-    assert_eq!((bystander.completed(0).len(), bystander.mmio.fault()), (1, None));
+    assert_eq!(bystander.completed(0).len(), 1);
+    assert_eq!(bystander.mmio.fault(), None);
     victim.start();
     kind.exercise(&mut victim);
 }
@@ -109,7 +112,7 @@ proptest! {
     #[test]
     fn a_malformed_queue_stops_its_device_and_nothing_else(kind in any_kind(), defect in any_defect()) {
         let (mut victim, bystander) = with_bystander(kind.device());
-        defect.commit(&mut victim, kind);
+        defect.inject(&mut victim, kind);
         victim.notify();
         victim.settle();
         prop_assert!(victim.mmio.fault().is_some());
@@ -135,7 +138,8 @@ proptest! {
         let (ours, peer) = socket_pair(SocketType::SEQPACKET);
         send(&peer, &[1; 200], SendFlags::empty()).unwrap();
         let (vsock, handle) = Vsock::new().unwrap();
-        handle.attach(1, socket_pair(SocketType::STREAM).0.into()).unwrap();
+        let (stream, _) = socket_pair(SocketType::STREAM);
+        handle.attach(1, stream.into()).unwrap();
         let (mut victim, bystander) = with_bystander(match kind {
             Kind::Net => Net::new(NetBackend::frames(ours).unwrap(), MAC, None).into(),
             Kind::Vsock => vsock.into(),
@@ -156,7 +160,12 @@ proptest! {
         running in any::<bool>(),
         accesses in prop::collection::vec(
             (
-                prop_oneof![8 => (0..0x2c_u64).prop_map(|n| n * 4), 2 => Just(0x70), 1 => 0..MMIO_SIZE, 1 => any::<u64>()],
+                prop_oneof![
+                    8 => (0..0x2c_u64).prop_map(|n| n * 4),
+                    2 => Just(0x70),
+                    1 => 0..MMIO_SIZE,
+                    1 => any::<u64>(),
+                ],
                 prop_oneof![0..16_u64, 0..RAM_SIZE, any::<u64>()],
                 prop_oneof![6 => Just(4), 1 => 0..=8_usize],
             ),

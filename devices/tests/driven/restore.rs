@@ -4,6 +4,7 @@ use proptest::prelude::*;
 use crate::driver::*;
 use crate::malformed::{any_kind, seeded};
 
+/// A driver whose device has served one request.
 fn used(kind: Kind) -> Driver {
     let mut driver = Driver::started(kind.device());
     kind.exercise(&mut driver);
@@ -50,7 +51,8 @@ fn state_is_refused_by_a_device_that_cannot_honour_it() {
     let state = used(Kind::Block).mmio.save();
     let restore = |driver: Driver| driver.mmio.restore(&state).unwrap_err();
     assert!(matches!(restore(Driver::new(Kind::Rng.device())), StateError::WrongDevice { .. }));
-    assert!(matches!(restore(Driver::new(block(&[], true).0)), StateError::MissingFeatures(_)));
+    let (read_only_disk, _file) = block(&[], true);
+    assert!(matches!(restore(Driver::new(read_only_disk)), StateError::MissingFeatures(_)));
     assert_eq!(restore(used(Kind::Block)), StateError::InUse);
 }
 
@@ -63,7 +65,9 @@ proptest! {
         damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..3),
     ) {
         let mut bytes = postcard::to_stdvec(&used(kind).mmio.save()).unwrap();
-        damage.into_iter().for_each(|(index, byte)| *index.get_mut(&mut bytes) = byte);
+        for (index, byte) in damage {
+            *index.get_mut(&mut bytes) = byte;
+        }
         let mut driver = Driver::new(kind.device());
         let fresh = driver.mmio.save();
         if postcard::from_bytes(&bytes).is_ok_and(|state| driver.mmio.restore(&state).is_err()) {

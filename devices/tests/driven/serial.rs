@@ -11,9 +11,12 @@ fn the_tail_is_the_last_64_kib() {
     let mut serial = Serial::new().unwrap();
     assert!(!serial.tail_ends_with(b"x"));
     let output = pattern(70_000);
-    output.iter().for_each(|&byte| serial.write(DATA, byte));
+    for &byte in &output {
+        serial.write(DATA, byte);
+    }
     assert_eq!(serial.tail(), output[70_000 - 65_536..]);
-    assert!(serial.tail_ends_with(&output[69_990..]) && !serial.tail_ends_with(&output[..10]));
+    assert!(serial.tail_ends_with(&output[69_990..]));
+    assert!(!serial.tail_ends_with(&output[..10]));
 }
 
 #[test]
@@ -24,5 +27,6 @@ fn a_restored_port_has_its_registers_and_its_pending_interrupt() {
     let state = postcard::from_bytes(&postcard::to_stdvec(&serial.save()).unwrap()).unwrap();
     let mut restored = Serial::new().unwrap();
     restored.restore(&state).unwrap();
-    assert_eq!((restored.read(SCRATCH), restored.interrupt().read().unwrap()), (42, 1));
+    assert_eq!(restored.read(SCRATCH), 42);
+    assert_eq!(restored.interrupt().read().unwrap(), 1);
 }

@@ -19,7 +19,8 @@ fn entropy_is_fresh_and_at_most_a_page_a_request() {
     driver.submit(0, &[], &[1 << 20]);
     driver.settle();
     let replies = driver.completed(0);
-    assert_eq!((replies[0].len(), replies[1].len()), (32, 4096));
+    assert_eq!(replies[0].len(), 32);
+    assert_eq!(replies[1].len(), 4096);
     assert_ne!(replies[0], replies[1][..32]);
 }
 
@@ -45,7 +46,9 @@ fn a_completion_interrupts_only_when_the_driver_has_asked() {
 fn ring_indices_wrap() {
     let mut driver = Driver::started(Rng::new());
     for _ in 0..1100 {
-        (0..60).for_each(|_| driver.submit(0, &[], &[1]));
+        for _ in 0..60 {
+            driver.submit(0, &[], &[1]);
+        }
         driver.round();
         assert_eq!(driver.mmio.interrupt().read().unwrap(), 1);
         assert_eq!(driver.completed(0).len(), 60);
@@ -54,13 +57,17 @@ fn ring_indices_wrap() {
 
 #[test]
 fn a_busy_device_yields_to_the_others_and_to_the_waker() {
-    let (mut disk, mut rng) = Driver::sharing_a_loop(block(&pattern(1 << 20), true).0, Rng::new());
+    let (device, _file) = block(&pattern(1 << 20), true);
+    let (mut disk, mut rng) = Driver::sharing_a_loop(device, Rng::new());
     disk.start();
     rng.start();
-    (0..6).for_each(|_| disk.submit(0, &[&[0; 16]], &[1 << 20, 1]));
+    for _ in 0..6 {
+        disk.submit(0, &[&[0; 16]], &[1 << 20, 1]);
+    }
     rng.submit(0, &[], &[8]);
     disk.round();
-    assert_eq!((disk.completed(0).len(), rng.completed(0).len()), (2, 1));
+    assert_eq!(disk.completed(0).len(), 2);
+    assert_eq!(rng.completed(0).len(), 1);
     disk.settle();
     assert_eq!(disk.completed(0).len(), 4);
 }

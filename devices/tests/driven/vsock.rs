@@ -19,6 +19,9 @@ const CREDIT_REQUEST: u16 = 7;
 const NO_RECEIVE: u32 = 1;
 const NO_SEND: u32 = 2;
 const WINDOW: u32 = 256 << 10;
+const HOST_CID: u32 = 2;
+const GUEST_CID: u32 = 3;
+const HEADER_LEN: usize = 44;
 
 /// The guest's end of a connection.
 #[derive(Clone, Copy)]
@@ -39,6 +42,35 @@ struct Packet {
     data: Vec<u8>,
 }
 
+impl Packet {
+    /// Parses a packet for the guest, and checks the fields that are the same in every packet.
+    fn parse(bytes: &[u8]) -> Self {
+        let (header, data) = bytes.split_at(HEADER_LEN);
+        let word = |index: usize| u32::from_le_bytes(header[4 * index..][..4].try_into().unwrap());
+        assert_eq!(word(0), HOST_CID, "src_cid");
+        assert_eq!(word(2), GUEST_CID, "dst_cid");
+        assert_eq!(word(6) as usize, data.len(), "len");
+        assert_eq!(word(9), WINDOW, "buf_alloc");
+        Self {
+            host_port: word(4),
+            port: word(5),
+            op: (word(7) >> 16) as u16,
+            flags: word(8),
+            fwd_cnt: word(10),
+            data: data.to_vec(),
+        }
+    }
+}
+
+/// All that the host could read from its socket.
+#[derive(Debug, PartialEq)]
+enum HostRead {
+    /// The stream is still open after these bytes.
+    Open(Vec<u8>),
+    /// End of file followed these bytes.
+    Ended(Vec<u8>),
+}
+
 struct Guest {
     driver: Driver,
     handle: VsockHandle,
@@ -53,10 +85,11 @@ impl Guest {
     fn send(&mut self, socket: Socket, op: u16, flags: u32, data: &[u8]) {
         let len = data.len().try_into().unwrap();
         let stream_op = 1 | u32::from(op) << 16;
+        // Each CID takes two words.
         let words = [
-            3,
+            GUEST_CID,
             0,
-            2,
+            HOST_CID,
             0,
             socket.port,
             socket.host_port,
@@ -77,15 +110,10 @@ impl Guest {
             self.driver.submit(RX, &[], &[3776]);
         }
         self.driver.settle();
-        let parse = |bytes: Vec<u8>| {
-            let word = |index: usize| u32::from_le_bytes(bytes[4 * index..][..4].try_into().unwrap());
-            assert_eq!((word(0), word(2), word(6) as usize, word(9)), (2, 3, bytes.len() - 44, WINDOW));
-            let (op, data) = ((word(7) >> 16) as u16, bytes[44..].to_vec());
-            Packet { host_port: word(4), port: word(5), op, flags: word(8), fwd_cnt: word(10), data }
-        };
-        self.driver.completed(RX).into_iter().map(parse).collect()
+        self.driver.completed(RX).iter().map(|bytes| Packet::parse(bytes)).collect()
     }
 
+    /// The operation and flags of each packet that arrives.
     fn ops(&mut self) -> Vec<(u16, u32)> {
         self.receive().iter().map(|packet| (packet.op, packet.flags)).collect()
     }
@@ -113,29 +141,28 @@ impl Guest {
         (host, socket)
     }
 
-    /// All that the host can read, and whether end of file follows.
-    fn host_reads(&mut self, mut host: &UnixStream) -> (Vec<u8>, bool) {
+    fn host_reads(&mut self, mut host: &UnixStream) -> HostRead {
         let mut bytes = Vec::new();
         loop {
             self.driver.settle();
             let before = bytes.len();
             match host.read_to_end(&mut bytes) {
-                Ok(_) => return (bytes, true),
+                Ok(_) => return HostRead::Ended(bytes),
                 Err(error) => assert_eq!(error.kind(), ErrorKind::WouldBlock),
             }
             if bytes.len() == before {
-                return (bytes, false);
+                return HostRead::Open(bytes);
             }
         }
     }
 }
 
-fn dialling(port: u32, host_port: u32) -> Socket {
+fn guest_socket(port: u32, host_port: u32) -> Socket {
     Socket { port, host_port, buf_alloc: WINDOW, fwd_cnt: 0 }
 }
 
 #[test]
-fn a_call_waits_for_the_driver_and_keeps_what_the_host_wrote_early() {
+fn a_connection_waits_for_the_driver_and_keeps_what_the_host_wrote_early() {
     let (vsock, handle) = Vsock::new().unwrap();
     let mut guest = Guest { driver: Driver::new(vsock), handle };
     let mut host = guest.attach(52);
@@ -145,20 +172,22 @@ fn a_call_waits_for_the_driver_and_keeps_what_the_host_wrote_early() {
     assert_eq!(u64::from_le_bytes(guest.driver.config(0)), 3);
     let socket = guest.incoming(WINDOW);
     guest.send(socket, RESPONSE, 0, &[]);
-    assert_eq!((socket.port, guest.data()), (52, b"ping".to_vec()));
+    assert_eq!(socket.port, 52);
+    assert_eq!(guest.data(), b"ping");
     guest.send(socket, RW, 0, &pattern(65_536));
-    assert!(guest.host_reads(&host) == (pattern(65_536), false));
+    assert!(guest.host_reads(&host) == HostRead::Open(pattern(65_536)));
     guest.driver.assert_sleeps();
 }
 
 #[test]
-fn a_refused_call_ends_the_hosts_stream() {
+fn a_refused_connection_ends_the_hosts_stream() {
     let mut guest = Guest::new();
     let mut host = guest.attach(52);
     host.write_all(b"unread").unwrap();
     let socket = guest.incoming(WINDOW);
     guest.send(socket, RST, 0, &[]);
-    assert_eq!((guest.host_reads(&host), guest.ops()), ((vec![], true), vec![]));
+    assert_eq!(guest.host_reads(&host), HostRead::Ended(Vec::new()));
+    assert!(guest.ops().is_empty());
 }
 
 #[test]
@@ -166,7 +195,7 @@ fn the_guest_reaches_a_listener_until_it_is_full_or_gone() {
     let mut guest = Guest::new();
     let listener = guest.handle.listen(9).unwrap();
     for port in 0..65 {
-        guest.send(dialling(port, 9), REQUEST, 0, &[]);
+        guest.send(guest_socket(port, 9), REQUEST, 0, &[]);
         assert_eq!(guest.ops(), [(if port < 64 { RESPONSE } else { RST }, 0)]);
     }
     listener.recv().unwrap().write_all(b"hello").unwrap();
@@ -174,7 +203,7 @@ fn the_guest_reaches_a_listener_until_it_is_full_or_gone() {
     drop(listener);
     while !guest.receive().is_empty() {}
     for (host_port, op) in [(9, REQUEST), (10, REQUEST), (10, RW)] {
-        guest.send(dialling(100, host_port), op, 0, &[]);
+        guest.send(guest_socket(100, host_port), op, 0, &[]);
         assert_eq!(guest.ops(), [(RST, 0)]);
     }
 }
@@ -210,7 +239,8 @@ fn small_writes_do_not_overrun_the_guests_allowance_of_packets() {
 /// Sends until the guest's credit is used up, which is long after the host's socket is full.
 fn exhaust_credit(guest: &mut Guest, socket: Socket) -> Vec<u8> {
     let stream = pattern(16 << 20);
-    let (mut sent, mut forwarded) = (0, 0);
+    let mut sent = 0;
+    let mut forwarded = 0;
     while sent < forwarded + WINDOW as usize {
         let len = (forwarded + WINDOW as usize - sent).min(50_000);
         guest.send(socket, RW, 0, &stream[sent..][..len]);
@@ -227,7 +257,7 @@ fn the_guest_regains_credit_as_the_host_reads() {
     let (host, socket) = guest.connection(WINDOW);
     let sent = exhaust_credit(&mut guest, socket);
     guest.driver.assert_sleeps();
-    assert!(guest.host_reads(&host) == (sent.clone(), false));
+    assert!(guest.host_reads(&host) == HostRead::Open(sent.clone()));
     assert!(sent.len() - guest.receive().last().unwrap().fwd_cnt as usize <= WINDOW as usize / 4);
 }
 
@@ -248,7 +278,7 @@ fn what_the_guest_sent_reaches_the_host_however_the_connection_ends() {
         let (host, socket) = guest.connection(WINDOW);
         let sent = exhaust_credit(&mut guest, socket);
         end(&mut guest, socket);
-        assert!(guest.host_reads(&host) == (sent, true));
+        assert!(guest.host_reads(&host) == HostRead::Ended(sent));
     }
 }
 
@@ -259,13 +289,13 @@ fn either_side_can_half_close_and_still_receive() {
     host.shutdown(Shutdown::Write).unwrap();
     assert_eq!(guest.ops(), [(SHUTDOWN, NO_SEND)]);
     guest.send(socket, RW, 0, b"reply");
-    assert_eq!(guest.host_reads(&host), (b"reply".to_vec(), false));
+    assert_eq!(guest.host_reads(&host), HostRead::Open(b"reply".to_vec()));
     drop(host);
     assert_eq!(guest.ops(), [(SHUTDOWN, NO_SEND | NO_RECEIVE)]);
 
     let (mut host, socket) = guest.connection(WINDOW);
     guest.send(socket, SHUTDOWN, NO_SEND, &[]);
-    assert_eq!(guest.host_reads(&host), (vec![], true));
+    assert_eq!(guest.host_reads(&host), HostRead::Ended(Vec::new()));
     host.write_all(b"reply").unwrap();
     assert_eq!(guest.data(), b"reply");
     guest.send(socket, SHUTDOWN, NO_RECEIVE, &[]);
@@ -291,7 +321,9 @@ fn a_bulk_stream_does_not_starve_another() {
         while bulk.write(&[0; 65_536]).is_ok() {}
         guest.driver.settle();
     };
-    (0..3).for_each(|_| flood(&mut guest));
+    for _ in 0..3 {
+        flood(&mut guest);
+    }
     guest.receive();
     quiet.write_all(b"me too").unwrap();
     flood(&mut guest);
@@ -306,8 +338,11 @@ fn the_table_is_bounded_and_closing_frees_a_place() {
 
     let mut guest = Guest::new();
     let (_host, socket) = guest.connection(WINDOW);
-    (1..1024).for_each(|_| drop(guest.attach(52)));
-    let error = guest.handle.attach(52, UnixStream::pair().unwrap().0).unwrap_err();
+    for _ in 1..1024 {
+        guest.attach(52);
+    }
+    let (one_too_many, _peer) = UnixStream::pair().unwrap();
+    let error = guest.handle.attach(52, one_too_many).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::QuotaExceeded);
     guest.send(socket, RST, 0, &[]);
     guest.attach(52);
@@ -316,8 +351,10 @@ fn the_table_is_bounded_and_closing_frees_a_place() {
 #[test]
 fn a_guest_that_takes_no_replies_is_made_to_wait() {
     let mut guest = Guest::new();
-    (0..1024).for_each(|port| guest.send(dialling(port, 9), REQUEST, 0, &[]));
-    guest.driver.submit(TX, &[&[0; 44]], &[]);
+    for port in 0..1024 {
+        guest.send(guest_socket(port, 9), REQUEST, 0, &[]);
+    }
+    guest.driver.submit(TX, &[&[0; HEADER_LEN]], &[]);
     guest.driver.assert_sleeps();
     assert!(guest.driver.completed(TX).is_empty());
     guest.receive();
@@ -328,7 +365,8 @@ fn a_guest_that_takes_no_replies_is_made_to_wait() {
 fn dropping_the_device_closes_everything_though_handles_live() {
     let mut guest = Guest::new();
     let (open, _) = guest.connection(WINDOW);
-    let (queued, listener) = (guest.attach(52), guest.handle.listen(9).unwrap());
+    let queued = guest.attach(52);
+    let listener = guest.handle.listen(9).unwrap();
     drop(guest.driver);
     for mut host in [open, queued] {
         assert_eq!(host.read(&mut [0]).unwrap(), 0);
@@ -343,11 +381,12 @@ fn a_restore_resets_old_connections_and_avoids_their_ports() {
     let (mut host, old) = original.connection(WINDOW);
     let (vsock, handle) = Vsock::new().unwrap();
     let mut clone = Guest { driver: original.driver.cloned_onto(vsock), handle };
-    let _early_call = clone.attach(52);
+    let _early_connection = clone.attach(52);
     clone.driver.mmio.restore(&original.driver.mmio.save()).unwrap();
     let packets = clone.receive();
     assert_eq!(packets.iter().map(|packet| packet.op).collect::<Vec<_>>(), [RST, REQUEST]);
-    assert!(packets[0].host_port == old.host_port && packets[1].host_port != old.host_port);
+    assert_eq!(packets[0].host_port, old.host_port);
+    assert_ne!(packets[1].host_port, old.host_port);
     host.write_all(b"unharmed").unwrap();
     assert_eq!(original.data(), b"unharmed");
 }
@@ -363,9 +402,14 @@ proptest::proptest! {
         let listener = guest.handle.listen(9).unwrap();
         let mut hosts = Vec::new();
         for (port, op, flags, len, credit) in steps {
-            let socket = Socket { buf_alloc: credit, fwd_cnt: credit.rotate_left(9), ..dialling(port, 9) };
+            let fwd_cnt = credit.rotate_left(9);
+            let socket = Socket { buf_alloc: credit, fwd_cnt, ..guest_socket(port, 9) };
             guest.send(socket, op, flags, &pattern(len));
-            hosts.extend(listener.try_iter().inspect(|mut host| drop(host.write(&pattern(len)))));
+            for mut host in listener.try_iter() {
+                // The connection may already be closed.
+                let _ = host.write(&pattern(len));
+                hosts.push(host);
+            }
             guest.receive();
         }
         let (mut host, _) = guest.connection(WINDOW);
