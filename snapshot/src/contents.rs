@@ -16,9 +16,9 @@ use crate::{BLOCK, Space, Stack, to_usize};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Contents {
-    /// What no layer holds is zeros.
+    /// The guest's RAM. Bytes that no layer holds are zeros.
     pub memory: Stack,
-    /// In the guest's order.
+    /// The disks, in the order that the guest sees them.
     pub disks: Vec<Disk>,
 }
 
@@ -26,26 +26,27 @@ pub struct Contents {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Disk {
-    /// Shows through where no layer holds anything.
+    /// The base image, which supplies the bytes that no layer holds.
     pub image: Arc<Image>,
     /// The guest's changes.
     pub changes: Stack,
 }
 
 impl Disk {
-    /// The image, unchanged.
+    /// A disk with no changes on top of `image`.
     pub fn blank(image: Arc<Image>) -> Self {
         Self { changes: Stack::empty(image.size()), image }
     }
 
     /// Writes a new raw image that has the changes in it.
     pub fn export(&self, path: &Path) -> io::Result<()> {
-        let (target, mut buffer) =
-            (crate::folder::copy(&self.image.file, self.image.size(), path)?, vec![0; CHUNK]);
+        let target = crate::folder::copy(&self.image.file, self.image.size(), path)?;
+        let mut buffer = vec![0; CHUNK];
         for piece in self.changes.pieces(0..u64::MAX) {
             for offset in piece.range.clone().step_by(CHUNK) {
                 let chunk = &mut buffer[..to_usize(piece.range.end - offset).min(CHUNK)];
-                self.changes.read_at(offset, chunk).and_then(|()| target.write_all_at(chunk, offset))?;
+                self.changes.read_at(offset, chunk)?;
+                target.write_all_at(chunk, offset)?;
             }
         }
         Ok(())
@@ -53,7 +54,7 @@ impl Disk {
 }
 
 impl Contents {
-    /// Those of a VM before it boots.
+    /// The contents of a VM before it boots.
     pub fn blank(memory_size: u64, images: Vec<Arc<Image>>) -> Self {
         Self { memory: Stack::empty(memory_size), disks: images.into_iter().map(Disk::blank).collect() }
     }
@@ -92,23 +93,23 @@ impl Fingerprint {
 #[derive(Debug)]
 pub struct Image {
     pub(crate) file: File,
-    /// Where it first was, for a snapshot on another file system to point to.
+    /// The image's original path. A snapshot on another file system holds a symlink to this path.
     pub(crate) origin: PathBuf,
     pub(crate) fingerprint: Fingerprint,
 }
 
 impl Image {
-    /// `file` is open for reading, and `origin` is its absolute path.
+    /// Takes the fingerprint of `file`, which is open for reading. `origin` is the file's absolute path.
     pub fn new(file: File, origin: &Path) -> io::Result<Self> {
         Ok(Self { fingerprint: Fingerprint::of(&file)?, file, origin: origin.to_owned() })
     }
 
-    /// Open for reading only.
+    /// The image's file, open for reading only.
     pub fn file(&self) -> &File {
         &self.file
     }
 
-    /// In bytes.
+    /// The image's size, in bytes.
     pub fn size(&self) -> u64 {
         self.fingerprint.size
     }

@@ -1,4 +1,4 @@
-//! Seals what has changed into a new snapshot.
+//! Writes a VM's changes into a new snapshot.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -24,31 +24,40 @@ static ZEROS: [u8; BLOCK_LEN] = [0; BLOCK_LEN];
 pub enum Space {
     /// The guest's RAM, without its holes.
     Memory,
-    /// The disk of this number.
+    /// The disk with this index.
     Disk(u8),
 }
 
-/// Takes what may have changed in a VM: whole blocks, in rising order within each space.
+/// Takes what may have changed in a VM: whole blocks, in ascending order within each space.
 pub trait Sink {
     /// These bytes are now at `offset`.
     fn data(&mut self, space: Space, offset: u64, bytes: &[u8]) -> io::Result<()>;
     /// This range is now zeros.
     fn zeros(&mut self, space: Space, range: Range<u64>) -> io::Result<()>;
-    /// If not, it is given the disks alone.
+    /// Whether the sink takes memory. If not, it is given only the disks.
     fn wants_memory(&self) -> bool {
         true
     }
 }
 
-/// A snapshot that is being written. Nothing shows at its path before it is published.
+/// How a block that a VM offers is stored.
+#[derive(Clone, Copy, PartialEq)]
+enum BlockKind {
+    /// Equal to the parent's block, and so left out.
+    Unchanged,
+    Zeros,
+    Data,
+}
+
+/// A snapshot that is being written. Nothing appears at its path before it is published.
 ///
 /// Memory that equals the parent's is left out, so a VM may offer more than has changed.
 pub struct Draft {
     folder: Folder,
     parent: Contents,
     writers: BTreeMap<Space, LayerWriter>,
-    /// `None` if memory is not compared.
-    parents_bytes: Option<Vec<u8>>,
+    /// A buffer for comparing memory with the parent's; `None` if memory is not compared.
+    compare_buffer: Option<Vec<u8>>,
     flat: bool,
     durable: bool,
 }
@@ -56,8 +65,14 @@ pub struct Draft {
 impl Draft {
     /// Starts a snapshot at `dir`, which must not exist, of changes to `parent`.
     pub fn new(dir: impl AsRef<Path>, parent: Contents) -> Result<Self, Error> {
-        let (folder, writers) = (Folder::create(dir.as_ref())?, BTreeMap::new());
-        Ok(Self { folder, parent, writers, parents_bytes: Some(vec![0; CHUNK]), flat: false, durable: true })
+        Ok(Self {
+            folder: Folder::create(dir.as_ref())?,
+            parent,
+            writers: BTreeMap::new(),
+            compare_buffer: Some(vec![0; CHUNK]),
+            flat: false,
+            durable: true,
+        })
     }
 
     /// Merges each stack into one layer, shared with no other snapshot.
@@ -67,19 +82,19 @@ impl Draft {
         self
     }
 
-    /// For a snapshot that lasts only while it is open: nothing is hashed, synced or left at its path.
+    /// Makes the snapshot last only while it is open: nothing is hashed, synced or left at its path.
     #[must_use]
     pub fn transient(mut self) -> Self {
         self.durable = false;
         self
     }
 
-    /// Stores all memory that it is given, where a comparison with the parent would find little.
+    /// Stores all offered memory without comparing it with the parent's. Use it when little would match.
     pub fn assume_changed(&mut self) {
-        self.parents_bytes = None;
+        self.compare_buffer = None;
     }
 
-    /// Whether it is not [`transient`](Self::transient).
+    /// Whether the snapshot will be stored, and so is not [`transient`](Self::transient).
     pub fn is_durable(&self) -> bool {
         self.durable
     }
@@ -91,7 +106,7 @@ impl Draft {
         self
     }
 
-    /// Completes the snapshot with the machine's state, and a note that is the caller's own.
+    /// Completes the snapshot with the machine's state, and the caller's own metadata (`note`).
     pub fn publish(mut self, state: Vec<u8>, note: Vec<u8>) -> Result<Snapshot, Error> {
         let mut contents = self.parent.clone();
         for (space, parent) in self.parent.stacks() {
@@ -103,15 +118,10 @@ impl Draft {
             if let Some(writer) = self.writers.remove(&space) {
                 stack = stack.with(Arc::new(writer.finish(self.durable)?))?;
             }
-            // The bottom layer is usually a template's, and worth sharing.
-            let crowded = (stack.layers().len() > MAX_LAYERS).then_some(1);
-            // What a transient snapshot wrote gets its checksum by being merged.
-            let unchecked = stack.layers().iter().position(|layer| self.durable && !layer.has_checksum());
-            let all = (self.flat && !stack.layers().is_empty()).then_some(0);
-            if let Some(keep) = [crowded, unchecked, all].into_iter().flatten().min() {
+            if let Some(keep) = self.first_layer_to_merge(&stack) {
                 let path = self.folder.path(&format!("merged-{space:?}"));
                 stack = compact(&stack, space, keep, &path)?;
-                // It is in the merged one now, if there was one.
+                // The new layer, if there is one, is now part of the merged layer.
                 let _ = std::fs::remove_file(self.folder.path(&format!("new-{space:?}")));
             }
             *contents.stack_mut(space) = stack;
@@ -120,16 +130,52 @@ impl Draft {
         Snapshot::store(self.folder, &contents, state, note, self.durable)
     }
 
-    /// The stack that `range` is to go on, if it fits there.
-    fn parent_of<'a>(parent: &'a Contents, space: Space, range: &Range<u64>) -> io::Result<&'a Stack> {
-        let fits = |stack: &Stack| {
-            let aligned = (range.start | range.end).is_multiple_of(BLOCK);
-            aligned && range.start <= range.end && range.end / BLOCK <= stack.size().div_ceil(BLOCK)
-        };
-        let found = parent.stacks().find(|&(its, stack)| its == space && fits(stack));
-        found
-            .map(|(_, stack)| stack)
-            .ok_or_else(|| io::Error::other(format!("{range:?} is no part of {space:?}")))
+    /// The lowest layer that must be merged with those above it, or `None` if the stack can stay as it is.
+    fn first_layer_to_merge(&self, stack: &Stack) -> Option<usize> {
+        let layers = stack.layers();
+        if self.flat && !layers.is_empty() {
+            return Some(0);
+        }
+        // A transient snapshot's layer gets its checksum by being merged.
+        let unchecked = layers.iter().position(|layer| self.durable && !layer.has_checksum());
+        if layers.len() > MAX_LAYERS && unchecked != Some(0) {
+            // The bottom layer is usually a template's, and worth sharing.
+            return Some(1);
+        }
+        unchecked
+    }
+
+    /// The parent's stack for `space`. Fails unless `range` is whole blocks within that stack.
+    fn parent_stack(&self, space: Space, range: &Range<u64>) -> io::Result<&Stack> {
+        let aligned = (range.start | range.end).is_multiple_of(BLOCK);
+        let fits =
+            |stack: &Stack| range.start <= range.end && range.end / BLOCK <= stack.size().div_ceil(BLOCK);
+        match self.parent.stacks().find(|&(candidate, _)| candidate == space) {
+            Some((_, stack)) if aligned && fits(stack) => Ok(stack),
+            _ => Err(io::Error::other(format!("{range:?} is no part of {space:?}"))),
+        }
+    }
+
+    /// Decides how to store each block of `chunk`, which is at most `CHUNK` bytes long.
+    fn classify(&mut self, space: Space, offset: u64, chunk: &[u8]) -> io::Result<Vec<BlockKind>> {
+        let mut before = None;
+        if space == Space::Memory
+            && let Some(buffer) = &mut self.compare_buffer
+        {
+            let buffer = &mut buffer[..chunk.len()];
+            self.parent.memory.read_at(offset, buffer)?;
+            before = Some(&*buffer);
+        }
+        let kinds = chunk.chunks(BLOCK_LEN).enumerate().map(|(index, block)| {
+            if before.is_some_and(|before| before[index * BLOCK_LEN..][..BLOCK_LEN] == *block) {
+                BlockKind::Unchanged
+            } else if block == ZEROS {
+                BlockKind::Zeros
+            } else {
+                BlockKind::Data
+            }
+        });
+        Ok(kinds.collect())
     }
 
     fn writer(&mut self, space: Space) -> io::Result<&mut LayerWriter> {
@@ -148,46 +194,40 @@ impl Sink for Draft {
     }
 
     fn data(&mut self, space: Space, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        Self::parent_of(&self.parent, space, &(offset..offset.saturating_add(bytes.len() as u64)))?;
-        let mut parents = self.parents_bytes.take_if(|_| space == Space::Memory);
-        let stored = (offset..).step_by(CHUNK).zip(bytes.chunks(CHUNK)).try_for_each(|(mut at, chunk)| {
-            let before = parents.as_mut().map(|buffer| &mut buffer[..chunk.len()]);
-            let before = before.map(|it| self.parent.memory.read_at(at, it).map(|()| &*it)).transpose()?;
-            // Whether each block is zeros, unless it is unchanged.
-            let kinds = Vec::from_iter((0..).step_by(BLOCK_LEN).zip(chunk.chunks(BLOCK_LEN)).map(
-                |(start, block)| {
-                    before
-                        .is_none_or(|before| before[start..start + BLOCK_LEN] != *block)
-                        .then(|| block == ZEROS)
-                },
-            ));
-            let mut rest = chunk;
+        self.parent_stack(space, &(offset..offset.saturating_add(bytes.len() as u64)))?;
+        let mut position = offset;
+        for chunk in bytes.chunks(CHUNK) {
+            let kinds = self.classify(space, position, chunk)?;
+            let mut remaining = chunk;
             for run in kinds.chunk_by(PartialEq::eq) {
-                let blocks = rest.split_off(..run.len() * BLOCK_LEN).unwrap_or_default();
+                let (blocks, rest) = remaining.split_at(run.len() * BLOCK_LEN);
+                let end = position + blocks.len() as u64;
                 match run[0] {
-                    Some(true) => self.zeros(space, at..at + blocks.len() as u64)?,
-                    Some(false) => self.writer(space)?.data(at, blocks)?,
-                    None => {}
+                    BlockKind::Unchanged => {}
+                    BlockKind::Zeros => self.zeros(space, position..end)?,
+                    BlockKind::Data => self.writer(space)?.data(position, blocks)?,
                 }
-                at += blocks.len() as u64;
+                position = end;
+                remaining = rest;
             }
-            Ok(())
-        });
-        self.parents_bytes = self.parents_bytes.take().or(parents);
-        stored
+        }
+        Ok(())
     }
 
     fn zeros(&mut self, space: Space, range: Range<u64>) -> io::Result<()> {
-        let parent = Self::parent_of(&self.parent, space, &range)?;
+        let parent = self.parent_stack(space, &range)?;
         let ranges = match space {
+            // Memory is already zeros wherever the parent has no data.
             Space::Memory => {
                 parent.pieces(range).filter(|piece| piece.data.is_some()).map(|piece| piece.range).collect()
             }
             Space::Disk(_) => vec![range],
         };
-        ranges
-            .into_iter()
-            .filter(|range| !range.is_empty())
-            .try_for_each(|range| self.writer(space)?.zeros(range))
+        for range in ranges {
+            if !range.is_empty() {
+                self.writer(space)?.zeros(range)?;
+            }
+        }
+        Ok(())
     }
 }

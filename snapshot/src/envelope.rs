@@ -12,21 +12,25 @@ use crate::error::{At, Error, corrupt};
 
 const VERSION: u32 = 1;
 const HEADER: usize = 16;
-/// Holds the index of 64 GiB in which every other block has changed.
+/// Enough for the index of 64 GiB in which every other block has changed.
 const MAX_RECORD: u32 = 128 << 20;
 
 pub(crate) type Checksum = [u8; 32];
 
+/// Encodes `record` in an envelope. Returns the envelope's bytes and its checksum.
 pub(crate) fn wrap(magic: [u8; 8], record: &impl Serialize) -> io::Result<(Vec<u8>, Checksum)> {
     let record = postcard::to_stdvec(record).map_err(io::Error::other)?;
-    let length = u32::try_from(record.len()).ok().filter(|&length| length <= MAX_RECORD);
-    let length = length.ok_or_else(|| io::Error::other("its index would be over the limit of 128 MiB"))?;
+    let length = u32::try_from(record.len()).unwrap_or(u32::MAX);
+    if length > MAX_RECORD {
+        return Err(io::Error::other("its index would be over the limit of 128 MiB"));
+    }
     let mut bytes = [&magic[..], &VERSION.to_le_bytes(), &length.to_le_bytes(), &record].concat();
     let checksum: Checksum = blake3::hash(&bytes).into();
     bytes.extend(checksum);
     Ok((bytes, checksum))
 }
 
+/// Reads and checks the envelope at `offset` in `file`. Returns its record and its checksum.
 pub(crate) fn unwrap<T: DeserializeOwned>(
     magic: [u8; 8],
     file: &File,
@@ -36,7 +40,8 @@ pub(crate) fn unwrap<T: DeserializeOwned>(
     let mut header = [0; HEADER];
     file.read_exact_at(&mut header, offset).at(path)?;
     let [found @ .., v0, v1, v2, v3, l0, l1, l2, l3] = header;
-    let (version, length) = (u32::from_le_bytes([v0, v1, v2, v3]), u32::from_le_bytes([l0, l1, l2, l3]));
+    let version = u32::from_le_bytes([v0, v1, v2, v3]);
+    let length = u32::from_le_bytes([l0, l1, l2, l3]);
     if found != magic {
         return Err(corrupt(path, "it is not in sandboxd's format"));
     }

@@ -16,28 +16,28 @@ pub enum Error {
     Corrupt {
         /// The file.
         path: PathBuf,
-        /// What is wrong with it.
+        /// What is wrong with the file.
         fault: String,
     },
-    /// A later release wrote it.
+    /// A later release wrote the file, in a format that this release cannot read.
     #[error("the snapshot's file {} has the newer format {version}; upgrade to read it", path.display())]
     #[non_exhaustive]
     Newer {
         /// The file.
         path: PathBuf,
-        /// Its format.
+        /// The version of the file's format.
         version: u32,
     },
-    /// Something has this name already.
+    /// The snapshot's path already exists, or another snapshot is being written to it.
     #[error("{} already exists, and a snapshot is never overwritten", .0.display())]
     Exists(PathBuf),
-    /// The host refused a read or a write.
+    /// A read or a write failed.
     #[error("cannot use {} for a snapshot", path.display())]
     #[non_exhaustive]
     Io {
-        /// The file or folder.
+        /// The file or directory.
         path: PathBuf,
-        /// The host's answer.
+        /// The error from the host.
         source: io::Error,
     },
 }
@@ -46,7 +46,7 @@ pub(crate) fn corrupt(path: &Path, fault: &str) -> Error {
     Error::Corrupt { path: path.to_owned(), fault: fault.into() }
 }
 
-/// Names the file behind an error from the host.
+/// Turns an I/O error into an [`Error`] that names the file.
 pub(crate) trait At<T> {
     fn at(self, path: &Path) -> Result<T, Error>;
 }

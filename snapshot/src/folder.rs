@@ -1,4 +1,4 @@
-//! A snapshot's folder while it is written: hidden until it is whole, and gone if it is abandoned.
+//! A snapshot's directory while it is written: hidden until it is complete, and removed if it is abandoned.
 
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File};
@@ -14,15 +14,19 @@ use crate::error::{At, Error};
 use crate::layer::CHUNK;
 use crate::{Image, Layer};
 
-/// Nobody may write to it but through the descriptor returned.
+/// `f_type` of the 9p file system.
+const V9FS_MAGIC: rustix::fs::FsWord = 0x0102_1997;
+
+/// Creates a read-only file, which can be written only through the returned descriptor.
 pub(crate) fn create_file(path: &Path) -> io::Result<File> {
     File::options().read(true).write(true).create_new(true).mode(0o444).open(path)
 }
 
 pub(crate) struct Folder {
     pub(crate) destination: PathBuf,
+    /// The temporary path; `None` once the directory is published.
     hidden: Option<PathBuf>,
-    /// Locked, which tells a live writer's folder from one that a crash left.
+    /// Holds a lock, which distinguishes a live writer's directory from a directory that a crash left.
     handle: File,
 }
 
@@ -30,11 +34,13 @@ impl Folder {
     pub(crate) fn create(destination: &Path) -> Result<Self, Error> {
         let exists = || Error::Exists(destination.to_owned());
         let destination = std::path::absolute(destination).at(destination)?;
-        let name =
-            destination.file_name().filter(|_| destination.symlink_metadata().is_err()).ok_or_else(exists)?;
+        let name = destination.file_name().ok_or_else(exists)?;
+        if destination.symlink_metadata().is_ok() {
+            return Err(exists());
+        }
         let hidden =
             destination.with_file_name(OsString::from_iter([".".as_ref(), name, ".partial".as_ref()]));
-        // Guest memory is for its owner's eyes.
+        // Only the owner may read a guest's memory.
         DirBuilder::new().recursive(true).mode(0o700).create(&hidden).at(&destination)?;
         let handle = File::open(&hidden).at(&destination)?;
         handle.try_lock().map_err(|_| exists())?;
@@ -48,27 +54,35 @@ impl Folder {
         self.hidden.as_ref().unwrap_or(&self.destination).join(name)
     }
 
-    /// An older layer is linked by its descriptor, as its folder may be gone. Another file system needs a copy.
+    /// Renames a new layer into place. An older layer is linked by its descriptor, as its directory may be
+    /// gone, or is copied if it is on another file system.
     pub(crate) fn add_layer(&self, name: &str, layer: &Layer) -> Result<(), Error> {
         let path = self.path(name);
         if layer.path.parent() == path.parent() {
             return fs::rename(&layer.path, &path).at(&path);
         }
-        link(&layer.file, &path).or_else(|_| copy(&layer.file, layer.length, &path).map(drop)).at(&path)
+        if link(&layer.file, &path).is_err() {
+            copy(&layer.file, layer.length, &path).at(&path)?;
+        }
+        Ok(())
     }
 
-    /// An image is too large to copy while it can be pointed to.
+    /// Adds an image as a hard link, or else as a symlink to its origin. Images are large, so a copy is the
+    /// last resort.
     pub(crate) fn add_image(&self, name: &str, image: &Image) -> Result<(), Error> {
         let path = self.path(name);
-        let added = link(&image.file, &path).or_else(|_| {
-            match File::open(&image.origin).and_then(|file| Fingerprint::of(&file)) {
-                Ok(found) if found == image.fingerprint => std::os::unix::fs::symlink(&image.origin, &path),
-                _ => copy(&image.file, image.size(), &path).map(drop),
-            }
-        });
-        added.at(&path)
+        if link(&image.file, &path).is_ok() {
+            return Ok(());
+        }
+        let at_origin = File::open(&image.origin).and_then(|file| Fingerprint::of(&file));
+        if at_origin.is_ok_and(|found| found == image.fingerprint) {
+            return std::os::unix::fs::symlink(&image.origin, &path).at(&path);
+        }
+        copy(&image.file, image.size(), &path).at(&path)?;
+        Ok(())
     }
 
+    /// Syncs every file, and renames the directory to its destination.
     pub(crate) fn publish(mut self) -> Result<(), Error> {
         let hidden = self.path("");
         for entry in fs::read_dir(&hidden).at(&hidden)? {
@@ -87,28 +101,35 @@ impl Folder {
 
 impl Drop for Folder {
     fn drop(&mut self) {
-        // What cannot be removed now goes with the next snapshot of this name.
-        let _ = self.hidden.as_ref().map(fs::remove_dir_all);
+        if let Some(hidden) = &self.hidden {
+            // If this fails, the next snapshot of this name removes the leftovers.
+            let _ = fs::remove_dir_all(hidden);
+        }
     }
 }
 
 fn link(file: &File, path: &Path) -> io::Result<()> {
-    // 9p knows an open file by one of its paths, and loses the others when that one is removed.
-    if rustix::fs::fstatfs(file)?.f_type == 0x0102_1997 {
+    // 9p identifies an open file by one path, and loses the file's other links when that path is removed.
+    if rustix::fs::fstatfs(file)?.f_type == V9FS_MAGIC {
         return Err(io::ErrorKind::Unsupported.into());
     }
     let source = format!("/proc/self/fd/{}", file.as_raw_fd());
     Ok(rustix::fs::linkat(CWD, source, CWD, path, AtFlags::SYMLINK_FOLLOW)?)
 }
 
-/// Leaves holes where the source has zeros.
+/// Copies `length` bytes of `source` to a new file at `path`. Leaves holes where the source has zeros.
 pub(crate) fn copy(source: &File, length: u64, path: &Path) -> io::Result<File> {
-    let (target, mut buffer, zeros) = (create_file(path)?, vec![0; CHUNK], vec![0; CHUNK]);
+    let target = create_file(path)?;
+    let mut buffer = vec![0; CHUNK];
+    let zeros = vec![0; CHUNK];
     let mut offset = 0;
     while offset < length {
         offset = match rustix::fs::seek(source, rustix::fs::SeekFrom::Data(offset)) {
+            Ok(next_data) => next_data,
+            // The rest of the file is a hole.
             Err(rustix::io::Errno::NXIO) => break,
-            found => found.unwrap_or(offset),
+            // The file system cannot find holes.
+            Err(_) => offset,
         };
         let chunk = &mut buffer[..crate::to_usize(length.saturating_sub(offset)).min(CHUNK)];
         source.read_exact_at(chunk, offset)?;
@@ -117,5 +138,6 @@ pub(crate) fn copy(source: &File, length: u64, path: &Path) -> io::Result<File> 
         }
         offset += CHUNK as u64;
     }
-    target.set_len(length).map(|()| target)
+    target.set_len(length)?;
+    Ok(target)
 }

@@ -14,7 +14,7 @@ use crate::{BLOCK, to_usize};
 
 const MAGIC: [u8; 8] = *b"sbxlayer";
 pub(crate) const CHUNK: usize = 256 << 10;
-/// Longer runs go to the file without a copy on the way.
+/// The size of the write buffer. Longer runs go straight to the file.
 const BUFFER: usize = 64 << 10;
 const NO_CHECKSUM: Checksum = [0; 32];
 
@@ -24,10 +24,12 @@ struct Index {
     runs: Vec<Run>,
 }
 
-/// In blocks. The data of the runs that have any follows one after another from the file's start.
+/// Consecutive blocks that are all data or all zeros. The runs' data is packed from the file's start.
 #[derive(Serialize, Deserialize)]
 struct Run {
+    /// The number of blocks between the previous run and this run.
     gap: u64,
+    /// The number of blocks in this run.
     length: u64,
     has_data: bool,
 }
@@ -35,9 +37,9 @@ struct Run {
 /// A range of bytes that a layer changes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Extent {
-    /// Where it lies in the memory or the disk.
+    /// Where the extent lies in the memory or the disk.
     pub range: Range<u64>,
-    /// Where its data starts in the layer's file. `None` means zeros.
+    /// Where the extent's data starts in the layer's file. `None` means zeros.
     pub offset: Option<u64>,
 }
 
@@ -48,9 +50,10 @@ pub struct Layer {
     pub(crate) path: PathBuf,
     pub(crate) id: Checksum,
     pub(crate) length: u64,
-    /// Whether it only repeats what is under it.
+    /// Whether the layer only repeats the layers under it, as a resident copy does.
     pub(crate) is_copy: bool,
-    data: (u64, Checksum),
+    data_length: u64,
+    data_checksum: Checksum,
     extents: Vec<Extent>,
 }
 
@@ -64,28 +67,38 @@ impl Layer {
             return Err(corrupt(&path, "it has no index"));
         }
         let (index, id): (Index, _) = envelope::unwrap(MAGIC, &file, data_length, &path)?;
-        let extents = locate(&index.runs).filter(|(_, total)| *total == data_length);
-        let (extents, _) = extents.ok_or_else(|| corrupt(&path, "its index does not fit its data"))?;
-        Ok(Self { file, path, id, length, is_copy: false, data: (data_length, index.data_checksum), extents })
+        let extents = match locate(&index.runs) {
+            Some((extents, total)) if total == data_length => extents,
+            _ => return Err(corrupt(&path, "its index does not fit its data")),
+        };
+        Ok(Self {
+            file,
+            path,
+            id,
+            length,
+            is_copy: false,
+            data_length,
+            data_checksum: index.data_checksum,
+            extents,
+        })
     }
 
-    /// Open for reading only.
+    /// The layer's file, open for reading only.
     pub fn file(&self) -> &File {
         &self.file
     }
 
-    /// In rising order, and never overlapping.
+    /// The ranges that the layer changes, in ascending order. They never overlap.
     pub fn extents(&self) -> &[Extent] {
         &self.extents
     }
 
     pub(crate) fn has_checksum(&self) -> bool {
-        self.data.1 != NO_CHECKSUM
+        self.data_checksum != NO_CHECKSUM
     }
 
     pub(crate) fn verify(&self) -> Result<(), Error> {
-        let (length, expected) = self.data;
-        if checksum(&self.file, length).at(&self.path)? != expected {
+        if checksum(&self.file, self.data_length).at(&self.path)? != self.data_checksum {
             return Err(corrupt(&self.path, "its data's checksum is wrong"));
         }
         Ok(())
@@ -94,18 +107,26 @@ impl Layer {
 
 /// The extents, and the length of their data. `None` if a run is empty or a sum overflows.
 fn locate(runs: &[Run]) -> Option<(Vec<Extent>, u64)> {
-    let (mut extents, mut end, mut data) = (Vec::with_capacity(runs.len()), 0_u64, 0);
+    let mut extents = Vec::with_capacity(runs.len());
+    let mut end = 0_u64;
+    let mut data = 0;
     for run in runs {
         let start = end.checked_add(run.gap.checked_mul(BLOCK)?)?;
-        end = start.checked_add(run.length.checked_mul(BLOCK)?).filter(|&end| end > start)?;
+        end = start.checked_add(run.length.checked_mul(BLOCK)?)?;
+        if end == start {
+            return None;
+        }
         extents.push(Extent { range: start..end, offset: run.has_data.then_some(data) });
-        data += if run.has_data { end - start } else { 0 };
+        if run.has_data {
+            data += end - start;
+        }
     }
     Some((extents, data))
 }
 
 fn checksum(file: &File, length: u64) -> io::Result<Checksum> {
-    let (mut hasher, mut buffer) = (blake3::Hasher::new(), vec![0; CHUNK]);
+    let mut hasher = blake3::Hasher::new();
+    let mut buffer = vec![0; CHUNK];
     for offset in (0..length).step_by(CHUNK) {
         let chunk = &mut buffer[..to_usize(length - offset).min(CHUNK)];
         file.read_exact_at(chunk, offset)?;
@@ -114,7 +135,7 @@ fn checksum(file: &File, length: u64) -> io::Result<Checksum> {
     Ok(hasher.finalize().into())
 }
 
-/// Takes whole blocks in rising order.
+/// Writes a layer from whole blocks in ascending order.
 pub(crate) struct LayerWriter {
     file: BufWriter<File>,
     path: PathBuf,
@@ -125,15 +146,16 @@ pub(crate) struct LayerWriter {
 
 impl LayerWriter {
     pub(crate) fn create(path: &Path) -> io::Result<Self> {
-        crate::folder::create_file(path).map(|file| Self::on(file, path))
+        let file = crate::folder::create_file(path)?;
+        Ok(Self::new(file, path))
     }
 
-    pub(crate) fn on(file: File, path: &Path) -> Self {
+    pub(crate) fn new(file: File, path: &Path) -> Self {
         let file = BufWriter::with_capacity(BUFFER, file);
         Self { file, path: path.to_owned(), runs: Vec::new(), end: 0, data_length: 0 }
     }
 
-    /// The end of what it has been given.
+    /// The offset in the memory or the disk just past the last block written.
     pub(crate) fn end(&self) -> u64 {
         self.end
     }
@@ -152,7 +174,8 @@ impl LayerWriter {
         if range.start < self.end || range.is_empty() || !(range.start | range.end).is_multiple_of(BLOCK) {
             return Err(io::Error::other("its blocks came out of order or in parts"));
         }
-        let (gap, length) = ((range.start - self.end) / BLOCK, (range.end - range.start) / BLOCK);
+        let gap = (range.start - self.end) / BLOCK;
+        let length = (range.end - range.start) / BLOCK;
         match self.runs.last_mut() {
             Some(last) if gap == 0 && last.has_data == has_data => last.length += length,
             _ => self.runs.push(Run { gap, length, has_data }),
@@ -161,8 +184,8 @@ impl LayerWriter {
         Ok(())
     }
 
-    /// The checksum is taken only now, so that a paused guest does not wait for it.
-    /// The layer comes back on a new descriptor that cannot write.
+    /// Writes the index, and opens the layer again on a read-only descriptor.
+    /// The checksum is computed only now, so that a paused guest does not wait for it.
     pub(crate) fn finish(self, with_checksum: bool) -> Result<Layer, Error> {
         let Self { file, path, runs, data_length, .. } = self;
         let complete = || {

@@ -1,6 +1,6 @@
 //! The stored form of a VM: its machine state, and its memory and disks as stacks of immutable layers.
 //!
-//! A snapshot is a folder. It shares layers with its ancestors through hard links, so any snapshot can
+//! A snapshot is a directory. It shares layers with its ancestors through hard links, so any snapshot can
 //! be deleted, moved or copied by itself. The formats are described in `docs/snapshots.md`.
 //!
 //! ```
@@ -35,7 +35,7 @@ pub use layer::{Extent, Layer};
 pub use snapshot::{Snapshot, image_name};
 pub use stack::{Piece, Stack};
 
-/// Layers hold whole blocks of this size, which is also a page's.
+/// Layers hold whole blocks of this size, which is also the page size.
 pub const BLOCK: u64 = 4096;
 
 /// Lossless, as layers are mapped on 64-bit hosts only.

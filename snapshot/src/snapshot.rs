@@ -26,6 +26,7 @@ const MAX_DISKS: usize = 8;
 struct Manifest {
     #[serde(with = "serde_bytes")]
     state: Vec<u8>,
+    /// The metadata of whoever wrote the snapshot.
     #[serde(with = "serde_bytes")]
     note: Vec<u8>,
     memory_size: u64,
@@ -53,12 +54,12 @@ fn layer_name(space: Space, level: usize) -> String {
     }
 }
 
-/// The file in a snapshot's folder that lies under this disk's layers.
+/// The name of the base image of disk `index`, in a snapshot's directory.
 pub fn image_name(index: u8) -> String {
     format!("disk{index}-image")
 }
 
-/// An open snapshot. It stays usable if its folder is deleted, and clones share its files.
+/// An open snapshot. It stays usable if its directory is deleted, and clones share its files.
 #[derive(Clone, Debug)]
 pub struct Snapshot(Arc<Opened>);
 
@@ -74,7 +75,7 @@ struct Opened {
 
 impl Snapshot {
     /// Opens the snapshot in `dir`, and checks its manifest, its files' lengths and its layers' indexes.
-    /// Their data is checked by [`verify`](Self::verify).
+    /// The layers' data is checked by [`verify`](Self::verify).
     pub fn open(dir: impl AsRef<Path>) -> Result<Self, Error> {
         // Opening a FIFO would otherwise wait for a writer.
         let no_waiting = rustix::fs::OFlags::NONBLOCK.bits().cast_signed();
@@ -83,7 +84,12 @@ impl Snapshot {
 
     /// Reads every layer, and checks it against its checksum.
     pub fn verify(&self) -> Result<(), Error> {
-        self.0.contents.stacks().flat_map(|(_, stack)| stack.layers()).try_for_each(|layer| layer.verify())
+        for (_, stack) in self.0.contents.stacks() {
+            for layer in stack.layers() {
+                layer.verify()?;
+            }
+        }
+        Ok(())
     }
 
     /// Writes the same snapshot to `dir`, with one layer for its memory and one for each disk.
@@ -91,12 +97,12 @@ impl Snapshot {
         Draft::new(dir, self.0.contents.clone())?.flat().publish(self.0.state.clone(), self.0.note.clone())
     }
 
-    /// The folder that it was opened from.
+    /// The directory that the snapshot was opened from.
     pub fn dir(&self) -> &Path {
         &self.0.dir
     }
 
-    /// The checksum of its manifest, which covers all that is in it.
+    /// The checksum of the manifest, which in turn holds the checksum of each layer.
     #[doc(hidden)]
     pub fn id(&self) -> String {
         blake3::Hash::from(self.0.id).to_string()
@@ -108,18 +114,19 @@ impl Snapshot {
         &self.0.state
     }
 
-    /// What its writer kept with it.
+    /// The metadata that the snapshot's writer stored with it.
     #[doc(hidden)]
     pub fn note(&self) -> &[u8] {
         &self.0.note
     }
 
+    /// The snapshot's memory and disks.
     #[doc(hidden)]
     pub fn contents(&self) -> &Contents {
         &self.0.contents
     }
 
-    /// Its files, in the order that [`load`](Self::load) asks for them.
+    /// The snapshot's files, in the order that [`load`](Self::load) asks for them.
     #[doc(hidden)]
     pub fn files(&self) -> Vec<&File> {
         let layers = self.0.contents.stacks().flat_map(|(_, stack)| stack.layers()).map(|layer| layer.file());
@@ -138,17 +145,21 @@ impl Snapshot {
         if manifest.disks.len() > MAX_DISKS || longest > MAX_LAYERS {
             return Err(corrupt(&path, "it names too many files"));
         }
-        let mut stack = |space, size, entries: &[LayerEntry]| {
-            entries.iter().enumerate().try_fold(Stack::empty(size), |stack, (level, entry)| {
+        // The order of opening must match `files`: the layers of every stack come before the images.
+        let mut open_stack = |space, size, entries: &[LayerEntry]| -> Result<Stack, Error> {
+            let mut stack = Stack::empty(size);
+            for (level, entry) in entries.iter().enumerate() {
                 let path = dir.join(layer_name(space, level));
-                stack.with(Arc::new(open_layer(open(&path).at(&path)?, path, entry)?))
-            })
+                let file = open(&path).at(&path)?;
+                stack = stack.with(Arc::new(open_layer(file, path, entry)?))?;
+            }
+            Ok(stack)
         };
-        let memory = stack(Space::Memory, manifest.memory_size, &manifest.memory)?;
-        let stacks = (0..)
-            .zip(&manifest.disks)
-            .map(|(index, disk)| stack(Space::Disk(index), disk.image.size, &disk.layers));
-        let stacks = stacks.collect::<Result<Vec<_>, _>>()?;
+        let memory = open_stack(Space::Memory, manifest.memory_size, &manifest.memory)?;
+        let mut stacks = Vec::new();
+        for (index, disk) in (0..).zip(&manifest.disks) {
+            stacks.push(open_stack(Space::Disk(index), disk.image.size, &disk.layers)?);
+        }
         let mut disks = Vec::new();
         for ((index, entry), changes) in (0..).zip(&manifest.disks).zip(stacks) {
             let path = dir.join(image_name(index));
@@ -165,13 +176,13 @@ impl Snapshot {
         Ok(Self(Arc::new(Opened { dir: dir.to_owned(), manifest: file, id, state, note, contents })))
     }
 
-    /// One that lasts only while it is open. `keep` puts its manifest in a file.
+    /// A snapshot that lasts only while it is open. `write_manifest` puts the encoded manifest in a file.
     pub(crate) fn unstored(
         dir: &Path,
         contents: Contents,
         state: Vec<u8>,
         note: Vec<u8>,
-        keep: impl FnOnce(&[u8]) -> io::Result<File>,
+        write_manifest: impl FnOnce(&[u8]) -> io::Result<File>,
     ) -> Result<Self, Error> {
         let entries = |stack: &Stack| {
             stack.layers().iter().map(|layer| LayerEntry { id: layer.id, length: layer.length }).collect()
@@ -180,14 +191,20 @@ impl Snapshot {
             let origin = image.origin.as_os_str().as_bytes().to_vec();
             DiskEntry { image: image.fingerprint, origin, layers: entries(changes) }
         });
-        let (memory_size, memory) = (contents.memory.size(), entries(&contents.memory));
-        let manifest = Manifest { state, note, memory_size, memory, disks: disks.collect() };
+        let manifest = Manifest {
+            state,
+            note,
+            memory_size: contents.memory.size(),
+            memory: entries(&contents.memory),
+            disks: disks.collect(),
+        };
         let (bytes, id) = envelope::wrap(MAGIC, &manifest).at(dir)?;
-        let (Manifest { state, note, .. }, manifest) = (manifest, keep(&bytes).at(&dir.join(MANIFEST))?);
-        Ok(Self(Arc::new(Opened { dir: dir.to_owned(), manifest, id, state, note, contents })))
+        let file = write_manifest(&bytes).at(&dir.join(MANIFEST))?;
+        let Manifest { state, note, .. } = manifest;
+        Ok(Self(Arc::new(Opened { dir: dir.to_owned(), manifest: file, id, state, note, contents })))
     }
 
-    /// Fills the folder and publishes it. One that is not durable keeps only its open files.
+    /// Fills the directory and publishes it. A snapshot that is not durable keeps only its open files.
     pub(crate) fn store(
         folder: Folder,
         contents: &Contents,
@@ -196,8 +213,12 @@ impl Snapshot {
         durable: bool,
     ) -> Result<Self, Error> {
         let path = folder.path(MANIFEST);
-        let keep = |bytes: &[u8]| create_file(&path)?.write_all(bytes).and_then(|()| File::open(&path));
-        let snapshot = Self::unstored(&folder.destination, contents.clone(), state, note, keep)?;
+        let write_manifest = |bytes: &[u8]| {
+            let mut file = create_file(&path)?;
+            file.write_all(bytes)?;
+            File::open(&path)
+        };
+        let snapshot = Self::unstored(&folder.destination, contents.clone(), state, note, write_manifest)?;
         if !durable {
             return Ok(snapshot);
         }
@@ -206,9 +227,9 @@ impl Snapshot {
                 folder.add_layer(&layer_name(space, level), layer)?;
             }
         }
-        (0..)
-            .zip(&contents.disks)
-            .try_for_each(|(index, disk)| folder.add_image(&image_name(index), &disk.image))?;
+        for (index, disk) in (0..).zip(&contents.disks) {
+            folder.add_image(&image_name(index), &disk.image)?;
+        }
         folder.publish()?;
         Self::open(snapshot.dir())
     }

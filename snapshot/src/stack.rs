@@ -16,18 +16,25 @@ use crate::{BLOCK, Layer, to_usize};
 pub struct Stack {
     size: u64,
     layers: Vec<Arc<Layer>>,
-    /// Which extent of which layer is on top.
-    view: Arc<RangeMap<u64, (usize, usize)>>,
+    /// The topmost extent for each range of bytes.
+    view: Arc<RangeMap<u64, ExtentId>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct ExtentId {
+    layer: usize,
+    /// The extent's index within the layer.
+    index: usize,
 }
 
 /// The part of an extent that no later layer covers.
 #[derive(Clone, Debug)]
 pub struct Piece<'a> {
-    /// Where it lies in the memory or the disk.
+    /// Where the piece lies in the memory or the disk.
     pub range: Range<u64>,
-    /// The file and the offset that its data starts at. `None` means zeros.
+    /// The file and the offset at which the piece's data starts. `None` means zeros.
     pub data: Option<(&'a File, u64)>,
-    /// The number of its layer, and of its extent in that.
+    /// The index of the piece's layer in the stack, and the index of its extent in that layer.
     pub extent: (usize, usize),
 }
 
@@ -40,13 +47,14 @@ impl Stack {
         layers.into_iter().try_fold(Self::empty(size), Self::with)
     }
 
+    /// Puts `layer` on top of the stack.
     pub(crate) fn with(mut self, layer: Arc<Layer>) -> Result<Self, Error> {
         if layer.extents().last().is_some_and(|last| last.range.end / BLOCK > self.size.div_ceil(BLOCK)) {
             return Err(corrupt(&layer.path, "it reaches past the end of what it belongs to"));
         }
         let view = Arc::make_mut(&mut self.view);
         for (index, extent) in layer.extents().iter().enumerate() {
-            view.insert(extent.range.clone(), (self.layers.len(), index));
+            view.insert(extent.range.clone(), ExtentId { layer: self.layers.len(), index });
         }
         self.layers.push(layer);
         Ok(self)
@@ -57,16 +65,17 @@ impl Stack {
         self.size
     }
 
-    /// Oldest first.
+    /// The layers, oldest first.
     pub fn layers(&self) -> &[Arc<Layer>] {
         &self.layers
     }
 
-    /// What the layers hold of `range`, in rising order. Between the pieces, no layer has anything.
+    /// What the layers hold of `range`, in ascending order. Between the pieces, no layer has anything.
     pub fn pieces(&self, range: Range<u64>) -> impl Iterator<Item = Piece<'_>> {
-        self.view.overlapping(range.clone()).map(move |(visible, &(layer, index))| {
+        self.view.overlapping(range.clone()).map(move |(visible, &ExtentId { layer, index })| {
             let range = visible.start.max(range.start)..visible.end.min(range.end);
-            let (file, extent) = (self.layers[layer].file(), &self.layers[layer].extents()[index]);
+            let file = self.layers[layer].file();
+            let extent = &self.layers[layer].extents()[index];
             let data = extent.offset.map(|offset| (file, offset + (range.start - extent.range.start)));
             Piece { range, data, extent: (layer, index) }
         })
@@ -76,11 +85,9 @@ impl Stack {
     pub fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
         into.fill(0);
         for Piece { range, data, .. } in self.pieces(offset..offset + into.len() as u64) {
-            if let Some((file, at)) = data {
-                file.read_exact_at(
-                    &mut into[to_usize(range.start - offset)..to_usize(range.end - offset)],
-                    at,
-                )?;
+            if let Some((file, file_offset)) = data {
+                let part = &mut into[to_usize(range.start - offset)..to_usize(range.end - offset)];
+                file.read_exact_at(part, file_offset)?;
             }
         }
         Ok(())

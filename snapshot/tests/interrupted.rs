@@ -1,4 +1,4 @@
-//! A kill or a full disk at each system call of a snapshot, brought about by strace.
+//! A kill or a full disk at each system call of a snapshot, injected by strace.
 
 use std::process::Command;
 use std::{env, fs};
@@ -13,12 +13,15 @@ fn seal(dir: &std::path::Path, parent: Contents, byte: u8) -> Result<Snapshot, B
 
 #[test]
 fn the_earlier_snapshot_stays_whole_and_the_later_is_whole_or_absent() {
+    // The test runs itself under strace with this variable set, and that child only writes the snapshot.
     if let Some(dir) = env::var_os("SNAPSHOTS").map(std::path::PathBuf::from) {
         let earlier = Snapshot::open(dir.join("earlier")).unwrap();
-        return drop(seal(&dir.join("later"), earlier.contents().clone(), 2).unwrap());
+        seal(&dir.join("later"), earlier.contents().clone(), 2).unwrap();
+        return;
     }
     let dir = tempfile::tempdir().unwrap();
-    let (earlier, later) = (dir.path().join("earlier"), dir.path().join("later"));
+    let earlier = dir.path().join("earlier");
+    let later = dir.path().join("later");
     let parent = seal(&earlier, Contents::blank(1 << 20, Vec::new()), 1).unwrap().contents().clone();
     let mut interruptions = 0;
     for fault in ["signal=KILL", "error=ENOSPC"] {

@@ -15,10 +15,8 @@ const PAGES: usize = 80;
 fn blank(dir: &Path) -> Contents {
     let path = dir.join("image");
     fs::write(&path, [9; PAGE]).unwrap();
-    Contents::blank(
-        (PAGES * PAGE) as u64,
-        vec![Arc::new(Image::new(File::open(&path).unwrap(), &path).unwrap())],
-    )
+    let image = Image::new(File::open(&path).unwrap(), &path).unwrap();
+    Contents::blank((PAGES * PAGE) as u64, vec![Arc::new(image)])
 }
 
 /// Offers all of memory, as a VM whose every page is dirty would.
@@ -37,7 +35,9 @@ fn memory_of(snapshot: &Snapshot) -> Vec<u8> {
 fn rewrite(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
     let mut bytes = fs::read(path).unwrap();
     change(&mut bytes);
-    fs::remove_file(path).and_then(|()| fs::write(path, bytes)).unwrap();
+    // A snapshot's files are read-only.
+    fs::remove_file(path).unwrap();
+    fs::write(path, bytes).unwrap();
 }
 
 proptest! {
@@ -49,7 +49,8 @@ proptest! {
         steps in prop::collection::vec((0..PAGES, 1..9usize, 0..4u8, prop::bool::weighted(0.03)), 1..45)
     ) {
         let dir = tempfile::tempdir().unwrap();
-        let (mut parent, mut model) = (blank(dir.path()), vec![0; PAGES * PAGE]);
+        let mut parent = blank(dir.path());
+        let mut model = vec![0; PAGES * PAGE];
         for (step, (page, count, byte, flatten)) in steps.into_iter().enumerate() {
             model[page * PAGE..(page + count).min(PAGES) * PAGE].fill(byte);
             let mut snapshot = seal(&dir.path().join(step.to_string()), &parent, &model);
@@ -85,11 +86,10 @@ fn a_diff_stores_only_what_differs_and_shares_the_rest() {
     let stat = |snapshot: &Snapshot, name| fs::metadata(snapshot.dir().join(name)).unwrap();
     assert_eq!(stat(&first, "memory-0").ino(), stat(&second, "memory-0").ino());
     assert!(stat(&second, "memory-1").len() < 2 * PAGE as u64);
-    assert_eq!(
-        (stat(&second, "").permissions().mode() & 0o077, stat(&second, "memory-1").mode() & 0o222),
-        (0, 0)
-    );
-    assert_eq!((second.state(), second.note()), (&b"state"[..], &b"note"[..]));
+    assert_eq!(stat(&second, "").permissions().mode() & 0o077, 0);
+    assert_eq!(stat(&second, "memory-1").mode() & 0o222, 0);
+    assert_eq!(second.state(), b"state");
+    assert_eq!(second.note(), b"note");
 }
 
 #[test]
@@ -139,26 +139,27 @@ fn an_image_that_is_gone_is_copied_from_its_descriptor() {
     let dir = tempfile::tempdir().unwrap();
     let parent = blank(dir.path());
     fs::remove_file(dir.path().join("image")).unwrap();
-    assert_eq!(
-        fs::read(seal(&dir.path().join("s"), &parent, &[]).dir().join("disk0-image")).unwrap(),
-        [9; PAGE]
-    );
+    let snapshot = seal(&dir.path().join("s"), &parent, &[]);
+    assert_eq!(fs::read(snapshot.dir().join("disk0-image")).unwrap(), [9; PAGE]);
 }
 
 #[test]
 fn what_a_transient_snapshot_held_gets_a_checksum_when_it_is_stored() {
-    let (dir, mut memory) = (tempfile::tempdir().unwrap(), vec![0; PAGES * PAGE]);
+    let dir = tempfile::tempdir().unwrap();
+    let mut memory = vec![0; PAGES * PAGE];
     memory[..PAGE].fill(1);
     let first = seal(&dir.path().join("first"), &blank(dir.path()), &memory);
     let first = first.with_resident(std::slice::from_ref(&(0..4 * PAGE as u64))).unwrap();
-    assert!(memory_of(&first) == memory && first.files().len() == 4);
+    assert!(memory_of(&first) == memory);
+    assert_eq!(first.files().len(), 4);
     let mut draft = Draft::new(dir.path().join("fork"), first.contents().clone()).unwrap().transient();
     draft.assume_changed();
     memory[..2 * PAGE].fill(0);
     memory[PAGE] = 2;
     draft.data(Space::Memory, 0, &memory).unwrap();
     let fork = draft.publish(Vec::new(), Vec::new()).unwrap();
-    assert!(memory_of(&fork) == memory && !dir.path().join("fork").exists());
+    assert!(memory_of(&fork) == memory);
+    assert!(!dir.path().join("fork").exists());
     memory[2 * PAGE] = 3;
     let stored = seal(&dir.path().join("stored"), fork.contents(), &memory);
     stored.verify().unwrap();
@@ -173,5 +174,6 @@ fn a_resident_copy_cannot_be_written_and_is_not_stored() {
     let copy = std::os::fd::AsRawFd::as_raw_fd(resident.contents().memory.layers()[1].file());
     assert!(fs::write(format!("/proc/self/fd/{copy}"), "x").is_err());
     let second = seal(&dir.path().join("second"), resident.contents(), &[5; PAGE]);
-    assert!(second.contents().memory.layers().len() == 1 && memory_of(&second) == memory_of(&first));
+    assert_eq!(second.contents().memory.layers().len(), 1);
+    assert!(memory_of(&second) == memory_of(&first));
 }
