@@ -1,22 +1,24 @@
-//! The folder of things that are built once: the kernel and the templates.
+//! The directory of things that are built once: the kernel and the templates.
+//!
+//! The methods that find, build and name templates are in `template/`.
 
 use std::fmt;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::Error;
 use crate::error::Doing;
-use crate::{Error, Template};
 
-/// The folder that holds the guest kernel and the templates. Any number of processes can share it.
+/// The directory that holds the guest kernel and the templates. Any number of processes can share it.
 #[derive(Clone)]
 #[must_use]
 pub struct Cache {
     dir: PathBuf,
-    /// Where images, builds and their names are: `dir`, or a tenant's own folder.
-    pub(crate) shelf: PathBuf,
-    /// A daemon's folder for templates' snapshots. There they share a file system with the snapshots that
-    /// link to them, and outdated ones can be removed.
+    /// Where images, builds and their names are: `dir`, or a tenant's own directory.
+    pub(crate) catalog_dir: PathBuf,
+    /// A daemon's own directory for templates' snapshots. There they share a file system with the snapshots that
+    /// link to them, and the daemon can remove outdated ones.
     pub(crate) own_snapshots: Option<PathBuf>,
     pub(crate) registries: oci_disk::Access,
     progress: Arc<dyn Fn(&str) + Send + Sync>,
@@ -34,26 +36,19 @@ impl Cache {
     pub fn new(dir: impl Into<PathBuf>) -> Self {
         let dir = dir.into();
         let dir = std::path::absolute(&dir).unwrap_or(dir);
-        let registries = oci_disk::Access::of_this_user();
-        Self { shelf: dir.clone(), dir, own_snapshots: None, registries, progress: Arc::new(|_| {}) }
+        Self {
+            catalog_dir: dir.clone(),
+            dir,
+            own_snapshots: None,
+            registries: oci_disk::Access::of_this_user(),
+            progress: Arc::new(|_| {}),
+        }
     }
 
-    /// Receives a line whenever a build moves on.
+    /// Sets a function that receives each line of a build's progress.
     pub fn on_progress(mut self, progress: impl Fn(&str) + Send + Sync + 'static) -> Self {
         self.progress = Arc::new(progress);
         self
-    }
-
-    /// Finds a template by its name, or by the path of an ext4 image if that has a `/`.
-    /// The kernel, `base` and `code-interpreter-v1` are built on first use, which takes minutes.
-    pub fn template(&self, name: &str) -> Result<Template, Error> {
-        Template::find(self, name)
-    }
-
-    /// Makes a template of a container image: a name in a registry, `oci:DIR[:TAG]`, or the path of a
-    /// `docker save` archive. A name that has been pulled before is not looked up again.
-    pub fn image(&self, reference: &str) -> Result<Template, Error> {
-        self.pull(reference, false)
     }
 
     pub(crate) fn snapshots_dir(&self) -> PathBuf {
@@ -68,21 +63,23 @@ impl Cache {
         (self.progress)(line);
     }
 
-    /// The cache that has the kernel, or will. A package brings one in `../lib/sandboxd`, seen from the program.
+    /// The directory that has the kernel, or in which the kernel will be built.
     pub(crate) fn kernel_cache(&self) -> PathBuf {
-        let packaged =
-            std::env::current_exe().ok().and_then(|it| Some(it.parent()?.parent()?.join("lib/sandboxd")));
-        packaged.filter(|dir| guest_kernel::kernel_path(dir).exists()).unwrap_or_else(|| self.dir.clone())
+        match packaged_cache() {
+            Some(dir) if guest_kernel::kernel_path(&dir).exists() => dir,
+            _ => self.dir.clone(),
+        }
     }
 
     pub(crate) fn kernel(&self) -> Result<PathBuf, Error> {
-        Ok(guest_kernel::kernel(&self.kernel_cache(), &|step| {
-            self.report(&format!("building the guest kernel: {step}"))
-        })?)
+        let progress = |step: &str| self.report(&format!("building the guest kernel: {step}"));
+        Ok(guest_kernel::kernel(&self.kernel_cache(), &progress)?)
     }
 
-    /// Returns `path`, first having `build` make it in an empty folder if it is missing.
-    /// It appears whole or not at all, and only one process builds it.
+    /// Returns `path`, after building it if it is missing.
+    ///
+    /// `build` gets an empty directory, and returns the file or directory that it made there. `path` appears whole
+    /// or not at all, and only one process builds it.
     pub(crate) fn once(
         &self,
         path: PathBuf,
@@ -91,26 +88,36 @@ impl Cache {
         if path.exists() {
             return Ok(path);
         }
-        let (parent, work) = (path.parent().unwrap_or(&self.dir), path.with_added_extension("work"));
+        let parent = path.parent().unwrap_or(&self.dir);
         fs::create_dir_all(parent).on("create", parent)?;
-        let lock = File::create(path.with_added_extension("lock")).on("write in", parent)?;
-        if lock.try_lock().is_err() {
+        let lock_file = File::create(path.with_added_extension("lock")).on("write in", parent)?;
+        if lock_file.try_lock().is_err() {
             self.report(&format!("waiting for another process that builds {}", path.display()));
-            lock.lock().on("lock", &path)?;
+            lock_file.lock().on("lock", &path)?;
         }
-        if !path.exists() {
-            // What an interrupted build left.
-            let _ = fs::remove_dir_all(&work);
-            fs::create_dir(&work).on("create", &work)?;
-            let built = build(&work).and_then(|built| {
-                File::open(&built).and_then(|file| file.sync_all()).on("store", &built)?;
-                fs::rename(&built, &path).on("store", &path)
-            });
-            let _ = fs::remove_dir_all(&work);
-            built?;
+        if path.exists() {
+            return Ok(path);
         }
+        let work = path.with_added_extension("work");
+        // An interrupted build may have left this directory.
+        let _ = fs::remove_dir_all(&work);
+        fs::create_dir(&work).on("create", &work)?;
+        let outcome = build(&work).and_then(|built| sync_and_rename(&built, &path));
+        let _ = fs::remove_dir_all(&work);
+        outcome?;
         Ok(path)
     }
+}
+
+/// Where an installed package has its kernel: `../lib/sandboxd`, seen from the program's directory.
+fn packaged_cache() -> Option<PathBuf> {
+    let program = std::env::current_exe().ok()?;
+    Some(program.parent()?.parent()?.join("lib/sandboxd"))
+}
+
+fn sync_and_rename(from: &Path, to: &Path) -> Result<(), Error> {
+    File::open(from).and_then(|file| file.sync_all()).on("store", from)?;
+    fs::rename(from, to).on("store", to)
 }
 
 impl fmt::Debug for Cache {
@@ -126,11 +133,23 @@ mod tests {
     #[test]
     fn a_failed_build_leaves_nothing_and_a_finished_one_is_not_repeated() {
         let dir = tempfile::tempdir().unwrap();
-        let (cache, path) = (Cache::new(dir.path()), dir.path().join("a/thing"));
-        let write = |work: &Path| fs::write(work.join("x"), "made").doing("write").map(|()| work.join("x"));
-        assert!(cache.once(path.clone(), |work| write(work).and(Err(Error::Build("no".into())))).is_err());
-        assert!(!path.exists() && !path.with_extension("work").exists());
+        let cache = Cache::new(dir.path());
+        let path = dir.path().join("a/thing");
+        let write = |work: &Path| {
+            fs::write(work.join("x"), "made").doing("write")?;
+            Ok(work.join("x"))
+        };
+        let write_and_fail = |work: &Path| {
+            write(work)?;
+            Err(Error::Build("no".into()))
+        };
+
+        assert!(cache.once(path.clone(), write_and_fail).is_err());
+        assert!(!path.exists());
+        assert!(!path.with_extension("work").exists());
+
         cache.once(path.clone(), write).unwrap();
-        assert_eq!(fs::read(cache.once(path, |_| unreachable!()).unwrap()).unwrap(), b"made");
+        let found = cache.once(path, |_| unreachable!()).unwrap();
+        assert_eq!(fs::read(found).unwrap(), b"made");
     }
 }

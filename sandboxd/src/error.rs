@@ -7,7 +7,7 @@ use std::path::Path;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// A name, size or other input makes no sense.
+    /// A name, size or other input is invalid.
     #[error("{0}")]
     Invalid(String),
     /// What was named does not exist.
@@ -22,7 +22,7 @@ pub enum Error {
     /// A template could not be built.
     #[error("cannot build the template: {0}")]
     Build(String),
-    /// A container image cannot be read, or is unfit.
+    /// A container image cannot be read, or cannot be used.
     #[error("{0}")]
     Image(String),
     /// The VM could not be made or reached.
@@ -44,18 +44,18 @@ pub enum Error {
     #[error("{exit}{}{console}", if console.is_empty() { "" } else { "; its last words:\n" })]
     #[non_exhaustive]
     Stopped {
-        /// Why it stopped.
+        /// Why the guest stopped.
         exit: vmm::Exit,
-        /// The end of its console, with control characters escaped.
+        /// The end of the guest's console, with control characters escaped.
         console: String,
     },
-    /// The host refused something.
+    /// An operation on the host failed.
     #[error("cannot {action}")]
     #[non_exhaustive]
     Host {
         /// What was tried.
         action: String,
-        /// The host's answer.
+        /// The host's error.
         source: io::Error,
     },
 }
@@ -70,15 +70,23 @@ impl From<vmm::Error> for Error {
             vmm::Error::Disk { path, source, .. } => {
                 Self::Host { action: format!("use {} for a disk", path.display()), source }
             }
-            other => Self::Vm(crate::text::explain(&other)),
+            other => Self::Vm(explain(&other)),
         }
     }
 }
 
-/// Names the action behind an error from the host.
+/// An error and all of its causes, on one line.
+pub(crate) fn explain(error: &dyn std::error::Error) -> String {
+    let causes = std::iter::successors(Some(error), |error| error.source());
+    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}
+
+/// Turns an I/O error into an [`Error::Host`] that says what was tried.
 pub(crate) trait Doing<T>: Sized {
+    /// The message is "cannot `action`".
     fn doing(self, action: &str) -> Result<T, Error>;
 
+    /// The message is "cannot `verb` `path`".
     fn on(self, verb: &str, path: &Path) -> Result<T, Error> {
         self.doing(&format!("{verb} {}", path.display()))
     }

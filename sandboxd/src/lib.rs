@@ -37,7 +37,7 @@ pub use template::Template;
 pub use vmm::{Exit, Protection, Snapshot, SnapshotError};
 pub use worker::Isolation;
 
-/// Locks past poisoning: one request's panic must not take every later one with it.
+/// Locks a mutex even if it is poisoned, so that a panic in one request does not fail every later request.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

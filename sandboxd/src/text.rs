@@ -1,33 +1,44 @@
-//! Makes errors and a guest's words fit to be shown, and names fit to be stored.
+//! Makes a guest's output safe to show, and names safe to store.
+
+use crate::Error;
+pub(crate) use crate::error::explain;
 
 const MAX_NAME: usize = 128;
 
-/// An error and all of its causes.
-pub(crate) fn explain(error: &dyn std::error::Error) -> String {
-    let causes = std::iter::successors(Some(error), |error| error.source());
-    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
-}
-
-/// The last `count` lines, unable to drive a terminal.
+/// The last `count` lines that are not blank, with control characters escaped so that none can drive a terminal.
 pub(crate) fn last_lines(text: &str, count: usize) -> String {
     let lines: Vec<_> = text.lines().filter(|line| !line.trim().is_empty()).collect();
-    let escape = |c: char| if c.is_control() { c.escape_default().collect() } else { String::from(c) };
-    let kept = lines[lines.len().saturating_sub(count)..].iter();
-    kept.map(|line| line.trim_end().chars().map(escape).collect::<String>()).collect::<Vec<_>>().join("\n")
+    let last = &lines[lines.len().saturating_sub(count)..];
+    let escaped: Vec<_> = last.iter().map(|line| escape_controls(line.trim_end())).collect();
+    escaped.join("\n")
 }
 
-/// Returns it without stray spaces.
-pub(crate) fn check_name<'a>(of: &str, name: &'a str) -> Result<&'a str, crate::Error> {
-    let name = name.trim();
-    let fit = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-    if (1..=MAX_NAME).contains(&name.len()) && name.bytes().all(fit) && !name.starts_with('.') {
-        return Ok(name);
+fn escape_controls(line: &str) -> String {
+    let mut escaped = String::new();
+    for character in line.chars() {
+        if character.is_control() {
+            escaped.extend(character.escape_default());
+        } else {
+            escaped.push(character);
+        }
     }
-    let rule = format!("1 to {MAX_NAME} letters, digits, '-', '_' or '.', and starts with no '.'");
-    Err(crate::Error::Invalid(format!("the name of {of} is {rule}")))
+    escaped
 }
 
-/// Short, and fit for a file's name.
+/// Returns `name` without surrounding spaces. `of` says what is named, such as "a tag", for the error.
+pub(crate) fn check_name<'a>(of: &str, name: &'a str) -> Result<&'a str, Error> {
+    let name = name.trim();
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    let is_valid =
+        (1..=MAX_NAME).contains(&name.len()) && name.bytes().all(is_allowed) && !name.starts_with('.');
+    if !is_valid {
+        let rule = format!("1 to {MAX_NAME} letters, digits, '-', '_' or '.', and starts with no '.'");
+        return Err(Error::Invalid(format!("the name of {of} is {rule}")));
+    }
+    Ok(name)
+}
+
+/// 32 hex digits of the BLAKE3 hash, for use in file names.
 pub(crate) fn hash(bytes: impl AsRef<[u8]>) -> String {
     blake3::hash(bytes.as_ref()).to_hex()[..32].to_owned()
 }
@@ -35,7 +46,7 @@ pub(crate) fn hash(bytes: impl AsRef<[u8]>) -> String {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn only_the_end_is_kept_and_escapes_are_disarmed() {
+    fn only_the_last_lines_are_kept_and_control_characters_are_escaped() {
         assert_eq!(super::last_lines("a\r\n\r\nb\x1b[2J\r\nc\r\n", 2), "b\\u{1b}[2J\nc");
     }
 }

@@ -20,7 +20,7 @@ use crate::schema::builds::{
     RequestedBuild, Upload,
 };
 use crate::schema::timestamp;
-use crate::template::shelf::Name;
+use crate::template::names::Name;
 
 const MAX_UPLOAD_BYTES: u64 = 16 << 30;
 const LOG_LINES_PER_ANSWER: usize = 1000;

@@ -15,7 +15,7 @@ use crate::schema::builds::BuildState;
 use crate::schema::templates::{Alias, AssignedTags, Tag, Tags, Template, TemplateBuild};
 use crate::schema::{Paging, timestamp};
 use crate::template::builtin::Builtin;
-use crate::template::shelf::{DEFAULT_TAG, Name, Tagged};
+use crate::template::names::{DEFAULT_TAG, Name, Tagged};
 
 /// Describes the template that has these tags. Returns `None` if there are no tags.
 fn describe(daemon: &Daemon, tenant: &str, tags: &[Tagged]) -> Result<Option<Template>> {

@@ -17,7 +17,7 @@ use crate::error::Doing;
 use crate::schema::timestamp;
 use crate::template::build::{Origin, Recipe, dockerfile, new_id};
 use crate::template::builtin::{self, Builtin};
-use crate::template::shelf::Name;
+use crate::template::names::Name;
 use crate::{Cache, text};
 
 /// The steps may fill the disk, since what they write is the template.

@@ -13,7 +13,7 @@ use super::{Daemon, Egress, now};
 use crate::error::Doing;
 use crate::files::remove_all_but;
 use crate::template::build::{Recipe, new_id};
-use crate::template::shelf::Name;
+use crate::template::names::Name;
 use crate::{Options, lock, random, text};
 
 /// For each tenant.
@@ -140,7 +140,7 @@ impl Daemon {
 
     /// Where the archive is kept that a client knows by `hash`.
     pub(crate) fn upload_path(&self, tenant: &str, hash: &str) -> Result<PathBuf> {
-        Ok(self.cache_of(tenant)?.shelf.join("uploads").join(text::hash(hash)))
+        Ok(self.cache_of(tenant)?.catalog_dir.join("uploads").join(text::hash(hash)))
     }
 
     /// Returns whether it is there already, and a token that lets anyone put it there.

@@ -9,7 +9,7 @@ use super::refusal::{Kind, Result};
 use super::store::Survive;
 use super::templates::Source;
 use super::{Daemon, Egress, SandboxRecord, State, after, check_labels, now};
-use crate::template::shelf::Name;
+use crate::template::names::Name;
 use crate::{Options, Sandbox, Snapshot, Template, lock, random};
 
 const MAX_FORKS: u32 = 100;

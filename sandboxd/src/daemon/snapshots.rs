@@ -11,7 +11,7 @@ use super::refusal::{Kind, Result};
 use super::store::Record;
 use super::{Daemon, now};
 use crate::template::builtin::Builtin;
-use crate::template::shelf::{DEFAULT_TAG, Name};
+use crate::template::names::{DEFAULT_TAG, Name};
 use crate::{Snapshot, lock, random};
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -23,7 +23,7 @@ fn next_checkpoint(record: &SandboxRecord, live: &Live) -> Option<i64> {
 }
 
 async fn death_of(live: &Live) {
-    let bell = live.vm().and_then(|vm| vm.bell().and_then(UnixStream::from_std).ok());
+    let bell = live.vm().and_then(|vm| vm.exit_notifier().and_then(UnixStream::from_std).ok());
     match bell {
         Some(mut bell) => drop(bell.read_u8().await),
         None => std::future::pending().await,

@@ -8,7 +8,7 @@ use super::refusal::{Kind, Result};
 use super::{Daemon, SnapshotRecord};
 use crate::files::remove_all_but;
 use crate::template::builtin::{self, Builtin};
-use crate::template::shelf::{Name, Tagged, names_in};
+use crate::template::names::{Name, Tagged, names_in};
 use crate::{Cache, Template, lock};
 
 /// What a name for a new sandbox means.
@@ -25,7 +25,7 @@ impl Daemon {
     /// Tenants share no image or step, and their pulls reach only what the operator lets sandboxes reach.
     pub(crate) fn cache_of(&self, tenant: &str) -> Result<Cache> {
         let (mut cache, gateway) = (self.cache.clone(), self.common_options.chosen_gateway()?);
-        cache.shelf = self.shelf(tenant);
+        cache.catalog_dir = self.shelf(tenant);
         cache.registries = oci_disk::Access::default()
             .keeping_free(self.settings.reserve_disk_mib.saturating_mul(1 << 20))
             .vetted(move |host, port| gateway.vet(host, port));

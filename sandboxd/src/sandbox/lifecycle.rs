@@ -9,26 +9,38 @@ use guest_kernel::Setup;
 use snapshot::Draft;
 use vmm::worker::Lineage;
 
-use super::{AGENT_TIMEOUT, Note, Sandbox, network};
+use super::{AGENT_TIMEOUT, Metadata, Sandbox, network};
 use crate::error::Doing;
 use crate::{Error, Options, Snapshot, lock, random};
 
 const MAX_CHILDREN: usize = 100;
+/// The shortest timeout that a socket accepts.
+const NO_WAIT: Duration = Duration::from_nanos(1);
 
-/// Its lock puts these operations in order.
+/// The state that pauses, snapshots and changes of access share. Its lock makes them run one at a time.
 pub(super) struct Lifecycle {
     pub lineage: Lineage,
-    pub note: Note,
+    pub metadata: Metadata,
     pub options: Options,
+    /// `Some` while the sandbox is paused.
     pub paused: Option<Frozen>,
-    pub standstill: Duration,
+    pub last_standstill: Duration,
 }
 
-/// The connection that froze the workload. Thawing on the same one cannot overtake the freeze.
-pub(super) struct Frozen(UnixStream);
+/// The guest's processes, frozen by the agent.
+pub(super) struct Frozen {
+    /// The connection that carried the freeze. A thaw on the same connection cannot overtake the freeze.
+    agent: UnixStream,
+}
+
+impl Frozen {
+    fn thaw(self) {
+        let _ = Setup::new().thaw().apply(&self.agent);
+    }
+}
 
 impl Sandbox {
-    /// Stops its CPUs, and keeps its memory. Calls that need the guest wait until it is resumed.
+    /// Stops the vCPUs, and keeps the memory. Calls that need the guest wait until the sandbox is resumed.
     pub fn pause(&self) -> Result<(), Error> {
         let mut lifecycle = lock(&self.lifecycle);
         if lifecycle.paused.is_none() {
@@ -37,23 +49,26 @@ impl Sandbox {
         self.worker.pause().map_err(|error| self.explain(error))
     }
 
-    /// Lets a paused sandbox go on.
+    /// Lets a paused sandbox continue.
     pub fn resume(&self) -> Result<(), Error> {
         let mut lifecycle = lock(&self.lifecycle);
         self.worker.resume().map_err(|error| self.explain(error))?;
-        lifecycle.paused.take().into_iter().for_each(Frozen::thaw);
+        if let Some(frozen) = lifecycle.paused.take() {
+            frozen.thaw();
+        }
         Ok(())
     }
 
-    /// Stores the sandbox, with its processes, in the new folder `dir`, and lets it go on unless it was paused.
+    /// Stores the sandbox, with its processes, in the new directory `dir`. The sandbox then continues, unless
+    /// it was paused.
     ///
-    /// Only what has changed since its last snapshot takes space. To suspend a sandbox, pause it, take a
-    /// snapshot and drop it. To roll back, [`restore`](Self::restore) an earlier one.
+    /// Only what has changed since the sandbox's last snapshot takes space. To suspend a sandbox, pause it,
+    /// take a snapshot and drop the sandbox. To roll back, [`restore`](Self::restore) an earlier snapshot.
     pub fn snapshot(&self, dir: impl AsRef<Path>) -> Result<Snapshot, Error> {
-        self.seal(dir.as_ref(), |draft| draft)
+        self.snapshot_with(dir.as_ref(), |draft| draft)
     }
 
-    /// Makes up to 100 copies, with its processes and each with its own hostname, while it goes on.
+    /// Makes up to 100 copies while the sandbox continues. Each has the sandbox's processes and a new hostname.
     pub fn fork(&self, count: usize) -> Result<Vec<Self>, Error> {
         if count > MAX_CHILDREN {
             return Err(Error::Invalid(format!("a fork makes at most {MAX_CHILDREN} copies, not {count}")));
@@ -63,59 +78,60 @@ impl Sandbox {
         (0..count).map(|_| Self::restore(&snapshot, &options.clone().hostname(random::id()))).collect()
     }
 
-    /// Replaces what it may reach, and ends the connections that are no longer allowed.
+    /// Replaces what the sandbox may reach, and ends the connections that `access` does not allow.
     pub fn set_access(&self, access: Access) -> Result<(), Error> {
         let mut lifecycle = lock(&self.lifecycle);
-        let known = lifecycle.note.placeholders.len();
-        let (access, setup) = network::keep_placeholders(access, &mut lifecycle.note, Setup::new())?;
+        let placeholders_before = lifecycle.metadata.placeholders.len();
+        let (access, setup) = network::keep_placeholders(access, &mut lifecycle.metadata, Setup::new())?;
         self.link.update(access.clone());
         lifecycle.options.access = access;
-        if lifecycle.note.placeholders.len() == known {
+        if lifecycle.metadata.placeholders.len() == placeholders_before {
             return Ok(());
         }
-        // A paused guest takes the request when it goes on.
-        let patience = if lifecycle.paused.is_some() { Duration::from_nanos(1) } else { AGENT_TIMEOUT };
-        self.call(Some(patience), |agent| setup.apply(&agent))
-            .or_else(|error| lifecycle.paused.as_ref().map(drop).ok_or(error))
+        if lifecycle.paused.is_some() {
+            // A paused guest cannot reply. It takes the request when it is resumed.
+            let _ = self.call(Some(NO_WAIT), |agent| setup.apply(&agent));
+            return Ok(());
+        }
+        self.call(Some(AGENT_TIMEOUT), |agent| setup.apply(&agent))
     }
 
-    /// How long its processes stood still for its last snapshot or fork.
+    /// How long the sandbox's processes were frozen for its last snapshot or fork.
     #[doc(hidden)]
     pub fn last_standstill(&self) -> Duration {
-        lock(&self.lifecycle).standstill
+        lock(&self.lifecycle).last_standstill
     }
 
     /// A snapshot that lasts only as long as it is open.
     pub(crate) fn transient_snapshot(&self) -> Result<Snapshot, Error> {
-        let scratch = lock(&self.lifecycle).options.scratch_dir.clone();
-        let dir = tempfile::tempdir_in(&scratch).on("write in", &scratch)?;
-        self.seal(&dir.path().join("fork"), Draft::transient)
+        let scratch_dir = lock(&self.lifecycle).options.scratch_dir.clone();
+        let dir = tempfile::tempdir_in(&scratch_dir).on("write in", &scratch_dir)?;
+        self.snapshot_with(&dir.path().join("fork"), Draft::transient)
     }
 
-    pub(crate) fn seal(&self, dir: &Path, style: fn(Draft) -> Draft) -> Result<Snapshot, Error> {
-        let Lifecycle { lineage, note, paused, standstill, .. } = &mut *lock(&self.lifecycle);
-        lineage.seal(dir, style, |generations, draft| {
+    /// Takes a snapshot of the kind that `configure` chooses, such as [`Draft::disks_only`].
+    pub(crate) fn snapshot_with(&self, dir: &Path, configure: fn(Draft) -> Draft) -> Result<Snapshot, Error> {
+        let mut lifecycle = lock(&self.lifecycle);
+        let Lifecycle { lineage, metadata, paused, last_standstill, .. } = &mut *lifecycle;
+        lineage.seal(dir, configure, |generations, draft| {
             let start = Instant::now();
-            let frozen = paused.is_none().then(|| self.freeze()).transpose()?;
-            let state = self.worker.capture(generations, draft);
-            let note = Note { network: self.link.save(), ..note.clone() };
-            frozen.into_iter().for_each(Frozen::thaw);
-            *standstill = start.elapsed();
-            Ok((state.map_err(|error| self.explain(error))?, note.encode()))
+            let frozen = if paused.is_some() { None } else { Some(self.freeze()?) };
+            let captured = self.worker.capture(generations, draft);
+            let metadata = Metadata { network: self.link.save(), ..metadata.clone() };
+            if let Some(frozen) = frozen {
+                frozen.thaw();
+            }
+            *last_standstill = start.elapsed();
+            let state = captured.map_err(|error| self.explain(error))?;
+            Ok((state, metadata.encode()))
         })
     }
 
-    /// A guest that does not answer cannot keep itself from being paused or stored.
     fn freeze(&self) -> Result<Frozen, Error> {
         let agent = self.agent()?;
-        agent.set_read_timeout(Some(AGENT_TIMEOUT)).doing("set a time-out")?;
+        agent.set_read_timeout(Some(AGENT_TIMEOUT)).doing("set a timeout")?;
+        // A failure is ignored, so that a guest cannot prevent a pause or a snapshot by not replying.
         let _ = Setup::new().freeze().apply(&agent);
-        Ok(Frozen(agent))
-    }
-}
-
-impl Frozen {
-    fn thaw(self) {
-        let _ = Setup::new().thaw().apply(&self.0);
+        Ok(Frozen { agent })
     }
 }

@@ -1,37 +1,42 @@
 //! One sandbox: a VM, and the agent in it.
+//!
+//! This module knows nothing of templates, which are themselves made by running sandboxes. So
+//! [`Sandbox::create`] is in `template/create.rs`.
 
 mod lifecycle;
+mod metadata;
 pub(crate) mod network;
-mod note;
 mod options;
 mod start;
 
-use std::fmt;
 use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
 use std::time::Duration;
+use std::{fmt, io};
 
 use guest_kernel::AGENT_PORT;
 
 use self::lifecycle::Lifecycle;
-pub(crate) use self::note::Note;
+use self::metadata::Metadata as Note;
+pub(crate) use self::metadata::{Metadata, PageRun};
 pub use self::options::Options;
+pub(crate) use self::start::Boot;
 use crate::error::Doing;
 use crate::worker::Worker;
-use crate::{Command, Error, Output, Process, WindowSize};
+use crate::{Command, Error, Output, Process, WindowSize, lock};
 
 const AGENT_TIMEOUT: Duration = Duration::from_secs(30);
-/// A guest that stops closes its connections a moment before its reason is known.
+/// A guest that stops closes its connections a moment before the reason for the stop is known.
 const EXIT_GRACE: Duration = Duration::from_secs(1);
 
-/// A running sandbox, which can be shared between threads. Dropping it ends it, with all that is not in a
-/// snapshot.
+/// A running sandbox, which can be shared between threads. Dropping it ends the VM, and discards all that is
+/// not in a snapshot.
 pub struct Sandbox {
     worker: Worker,
     link: egressd::Link,
     hostname: String,
-    /// The connection that woke it, which saves its first call from making one.
-    spare: Mutex<Option<UnixStream>>,
+    /// The connection over which the guest was set up. The first call reuses it, to save making one.
+    spare_connection: Mutex<Option<UnixStream>>,
     lifecycle: Mutex<Lifecycle>,
 }
 
@@ -56,50 +61,61 @@ impl Sandbox {
         self.call(Some(AGENT_TIMEOUT), |stream| guest_kernel::resize(&stream, pid, size))
     }
 
-    /// The name that it was given.
+    /// The hostname that the guest was given when the sandbox started.
     pub fn hostname(&self) -> &str {
         &self.hostname
     }
 
     /// The parts of the jail that this host lacks.
     pub fn missing_protections(&self) -> Vec<vmm::Protection> {
-        self.worker.missing.clone()
+        self.worker.missing_protections.clone()
     }
 
-    /// Ends it as dropping it would, while others still refer to it.
+    /// Ends the VM as dropping the sandbox would, while others still refer to the sandbox.
     pub(crate) fn end(&self) {
         self.worker.stop();
     }
 
-    /// Why its VM has ended, if it has.
+    /// Why the VM has ended; `None` while it runs.
     pub(crate) fn ended(&self) -> Option<Error> {
-        self.worker.end(Duration::ZERO)
+        self.worker.wait_for_exit(Duration::ZERO)
     }
 
-    /// A non-blocking socket that becomes readable when its VM ends.
-    pub(crate) fn bell(&self) -> std::io::Result<UnixStream> {
-        self.worker.bell.try_clone().and_then(|bell| bell.set_nonblocking(true).map(|()| bell))
+    /// A non-blocking socket that becomes readable when the VM ends.
+    pub(crate) fn exit_notifier(&self) -> io::Result<UnixStream> {
+        let notifier = self.worker.exit_notifier.try_clone()?;
+        notifier.set_nonblocking(true)?;
+        Ok(notifier)
     }
 
+    /// A connection to the guest's agent.
     pub(crate) fn agent(&self) -> Result<UnixStream, Error> {
-        let spare = crate::lock(&self.spare).take();
-        spare.map_or_else(|| self.worker.connect(AGENT_PORT), Ok)
+        let spare = lock(&self.spare_connection).take();
+        match spare {
+            Some(connection) => Ok(connection),
+            None => self.worker.connect(AGENT_PORT),
+        }
     }
 
+    /// Makes `request` over a connection to the agent. `timeout` applies to each read.
     pub(crate) fn call<T>(
         &self,
         timeout: Option<Duration>,
         request: impl FnOnce(UnixStream) -> Result<T, guest_kernel::Error>,
     ) -> Result<T, Error> {
         let stream = self.agent()?;
-        stream.set_read_timeout(timeout).doing("set a time-out")?;
+        stream.set_read_timeout(timeout).doing("set a timeout")?;
         request(stream).map_err(|error| self.explain(error.into()))
     }
 
-    /// Puts the guest's end, if it has ended, in place of an error that it caused.
+    /// If `error` came about because the guest has stopped, returns why the guest stopped. Otherwise returns
+    /// `error`.
     pub(crate) fn explain(&self, error: Error) -> Error {
-        let cut_off = matches!(error, Error::Vm(_) | Error::Agent(guest_kernel::Error::Disconnected));
-        cut_off.then(|| self.worker.end(EXIT_GRACE)).flatten().unwrap_or(error)
+        let is_cut_off = matches!(error, Error::Vm(_) | Error::Agent(guest_kernel::Error::Disconnected));
+        if !is_cut_off {
+            return error;
+        }
+        self.worker.wait_for_exit(EXIT_GRACE).unwrap_or(error)
     }
 }
 

@@ -1,6 +1,7 @@
-//! How a sandbox comes to run: by a boot, or from a snapshot.
+//! How a sandbox starts: by a boot, or from a snapshot.
 
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
@@ -8,115 +9,143 @@ use egressd::Link;
 use guest_kernel::{READY_PORT, Setup};
 use snapshot::Contents;
 use vmm::worker::{Lineage, Plan};
-use vmm::{Config, Net, Restore};
+use vmm::{Config, Disk, Net, Restore};
 
-use super::{Lifecycle, Note, Sandbox, network};
+use super::{Lifecycle, Metadata, Sandbox, network};
 use crate::worker::Worker;
-use crate::{Error, Options, Snapshot, Template, random};
+use crate::{Error, Options, Snapshot, lock, random};
 
 /// Enough for the largest guest on a busy emulated host.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(500);
-const WAKE_TIMEOUT: Duration = Duration::from_secs(120);
-/// Set to 0, as each would wake an idle guest: twice a second, and to ask for a router that is not there.
-const QUIETED: [&str; 2] = ["vm/compaction_proactiveness", "net/ipv6/conf/eth0/router_solicitations"];
+const SETUP_TIMEOUT: Duration = Duration::from_secs(120);
+/// These sysctls are set to 0, as each would wake an idle guest: the first twice a second, and the second to
+/// ask for a router that is not there.
+const ZEROED_SYSCTLS: [&str; 2] = ["vm/compaction_proactiveness", "net/ipv6/conf/eth0/router_solicitations"];
+
+/// What a guest boots from.
+pub(crate) struct Boot<'a> {
+    pub kernel: &'a Path,
+    pub disk: Disk,
+    pub metadata: Metadata,
+    /// What the agent is told once it is ready.
+    pub setup: Setup,
+}
 
 impl Sandbox {
-    /// Returns once the sandbox can run commands. The first of each size boots the template to make its
-    /// snapshot, and the others restore that.
-    pub fn create(template: &Template, options: &Options) -> Result<Self, Error> {
-        let (cpus, memory_mib) =
-            (options.chosen.0.then_some(options.cpus), options.chosen.1.then_some(options.memory_mib));
-        let options = &template.spec().sized(options.clone(), cpus, memory_mib);
-        options.check()?;
-        if !options.cold {
-            return template.with_snapshot(options, |snapshot| Self::restore(snapshot, options));
-        }
-        let (note, setup) = settle(template.outset(options), options);
-        let sandbox = Self::boot(template, note, setup, options)?;
-        template.start_servers(&sandbox).map(|()| sandbox)
-    }
-
-    /// Makes a sandbox that goes on from `snapshot`, with its processes. Its clock is set and its kernel
-    /// reseeded before any of them runs; generators inside them are as they were.
+    /// Makes a sandbox that continues from `snapshot`, with the snapshot's processes. The guest's clock is set
+    /// and its kernel reseeded before any process runs. Random generators inside processes are not reseeded.
     pub fn restore(snapshot: &Snapshot, options: &Options) -> Result<Self, Error> {
         options.check()?;
-        let (mut note, setup) = settle((Note::of(snapshot)?, Setup::new()), options);
-        let (link, socket, setup) =
-            network::attach(&options.chosen_gateway()?, &options.access, &mut note, setup)?;
+        let mut metadata = Metadata::of(snapshot)?;
+        let setup = assign_hostname_and_quota(&mut metadata, Setup::new(), options);
+        let gateway = options.chosen_gateway()?;
+        let (link, socket, setup) = network::attach(&gateway, &options.access, &mut metadata, setup)?;
         let restore = Restore::new(&options.scratch_dir)
-            .disk_limit_mib(note.disk_limit_mib())
+            .disk_limit_mib(metadata.disk_limit_mib())
             .net(Net::frames(socket))
-            .hot_pages(note.hot_pages.clone());
-        let sandbox = Self::start(
-            (Plan::restore(snapshot, restore)?, snapshot.contents().clone()),
-            link,
-            note,
-            options,
-        )?;
-        sandbox.wake(sandbox.agent()?, setup, options).map(|()| sandbox)
+            .hot_pages(metadata.hot_pages.clone());
+        let plan = Plan::restore(snapshot, restore)?;
+        let sandbox = Self::start_vm(plan, snapshot.contents().clone(), link, metadata, options)?;
+        sandbox.set_up_guest(sandbox.agent()?, setup, options)?;
+        Ok(sandbox)
     }
 
-    pub(crate) fn boot(
-        template: &Template,
-        mut note: Note,
-        setup: Setup,
-        options: &Options,
-    ) -> Result<Self, Error> {
-        let setup =
-            QUIETED.iter().fold(setup, |setup, name| setup.write_file(format!("/proc/sys/{name}"), "0"));
-        let (link, socket, setup) =
-            network::attach(&options.chosen_gateway()?, &options.access, &mut note, setup)?;
-        let config = Config::new(template.kernel())
+    /// Boots a guest with a hostname and a disk quota of its own.
+    pub(crate) fn boot(mut boot: Boot<'_>, options: &Options) -> Result<Self, Error> {
+        boot.setup = assign_hostname_and_quota(&mut boot.metadata, boot.setup, options);
+        Self::boot_unassigned(boot, options)
+    }
+
+    /// Boots a guest with no hostname and no disk quota. Each sandbox that is restored from the guest's snapshot
+    /// sets its own.
+    pub(crate) fn boot_unassigned(boot: Boot<'_>, options: &Options) -> Result<Self, Error> {
+        let Boot { kernel, disk, mut metadata, mut setup } = boot;
+        for name in ZEROED_SYSCTLS {
+            setup = setup.write_file(format!("/proc/sys/{name}"), "0");
+        }
+        let gateway = options.chosen_gateway()?;
+        let (link, socket, setup) = network::attach(&gateway, &options.access, &mut metadata, setup)?;
+        let config = Config::new(kernel)
             .initrd(guest_kernel::INITRD)
             .cmdline(guest_kernel::CMDLINE)
-            .vcpus(note.cpus)
-            .memory_mib(note.memory_mib)
-            .disk(template.vm_disk(&options.scratch_dir).limit_mib(note.disk_limit_mib()))
+            .vcpus(metadata.cpus)
+            .memory_mib(metadata.memory_mib)
+            .disk(disk.limit_mib(metadata.disk_limit_mib()))
             .net(Net::frames(socket).mtu(egressd::MTU))
             .balloon(true)
             .listen(READY_PORT);
-        let sandbox = Self::start(Plan::boot(config)?, link, note, options)?;
+        let (plan, contents) = Plan::boot(config)?;
+        let sandbox = Self::start_vm(plan, contents, link, metadata, options)?;
         let agent =
             sandbox.worker.accept(READY_PORT, BOOT_TIMEOUT).map_err(|error| sandbox.explain(error))?;
-        sandbox.wake(agent, setup, options).map(|()| sandbox)
+        sandbox.set_up_guest(agent, setup, options)?;
+        Ok(sandbox)
     }
 
-    fn start(
-        (plan, contents): (Plan, Contents),
+    /// `contents` are the memory and disks that the VM starts from, on which its snapshots will build.
+    fn start_vm(
+        plan: Plan,
+        contents: Contents,
         link: Link,
-        note: Note,
+        metadata: Metadata,
         options: &Options,
     ) -> Result<Self, Error> {
-        let worker =
-            Worker::start(&options.isolation, plan.disk_rate(options.disk_rate), note.cpus, note.memory_mib)?;
-        let (hostname, lineage) = (note.hostname.clone().unwrap_or_default(), Lineage::new(contents));
-        let lifecycle =
-            Lifecycle { lineage, note, options: options.clone(), paused: None, standstill: Duration::ZERO };
-        Ok(Self { worker, link, hostname, spare: Mutex::default(), lifecycle: Mutex::new(lifecycle) })
+        let worker = Worker::start(&options.isolation, plan.disk_rate(options.disk_rate), metadata.size())?;
+        let hostname = metadata.hostname.clone().unwrap_or_default();
+        let lifecycle = Lifecycle {
+            lineage: Lineage::new(contents),
+            metadata,
+            options: options.clone(),
+            paused: None,
+            last_standstill: Duration::ZERO,
+        };
+        Ok(Self {
+            worker,
+            link,
+            hostname,
+            spare_connection: Mutex::default(),
+            lifecycle: Mutex::new(lifecycle),
+        })
     }
 
-    /// The time goes last and apart, so that it does not age while the guest's first pages come in.
-    fn wake(&self, agent: UnixStream, setup: Setup, options: &Options) -> Result<(), Error> {
-        let setup = options.env.iter().fold(setup, |setup, (name, value)| setup.env(name, value));
-        let woken = (agent.set_read_timeout(Some(WAKE_TIMEOUT)).map_err(guest_kernel::Error::from))
-            .and_then(|()| setup.entropy(random::bytes()).apply(&agent))
-            .and_then(|()| Setup::new().clock(SystemTime::now()).thaw().apply(&agent))
-            .and_then(|()| Ok(agent.set_read_timeout(None)?));
-        *crate::lock(&self.spare) = Some(agent);
-        woken.map_err(|error| self.explain(error.into()))
+    fn set_up_guest(&self, agent: UnixStream, mut setup: Setup, options: &Options) -> Result<(), Error> {
+        for (name, value) in &options.env {
+            setup = setup.env(name, value);
+        }
+        let outcome = apply_and_thaw(&agent, setup);
+        *lock(&self.spare_connection) = Some(agent);
+        outcome.map_err(|error| self.explain(error.into()))
     }
 }
 
-/// Fills in what the note leaves open, and returns what the guest must be told of that.
-fn settle((mut note, mut setup): (Note, Setup), options: &Options) -> (Note, Setup) {
-    if let Some(name) = options.hostname.clone().or_else(|| note.hostname.is_none().then(random::id)) {
-        if note.lists_hostname && note.hostname.as_ref() != Some(&name) {
+fn apply_and_thaw(agent: &UnixStream, setup: Setup) -> Result<(), guest_kernel::Error> {
+    agent.set_read_timeout(Some(SETUP_TIMEOUT))?;
+    setup.entropy(random::bytes()).apply(agent)?;
+    // The time goes in a second request, so that it does not age while the guest's first pages are faulted in.
+    Setup::new().clock(SystemTime::now()).thaw().apply(agent)?;
+    agent.set_read_timeout(None)?;
+    Ok(())
+}
+
+/// Records the sandbox's hostname and disk quota in `metadata`, and adds to `setup` what the guest must be told.
+///
+/// A snapshot's hostname stays unless `options` has another. A snapshot's quota always stays.
+fn assign_hostname_and_quota(metadata: &mut Metadata, mut setup: Setup, options: &Options) -> Setup {
+    let new_hostname = match &options.hostname {
+        Some(name) => Some(name.clone()),
+        None if metadata.hostname.is_none() => Some(random::id()),
+        None => None,
+    };
+    if let Some(name) = new_hostname {
+        if metadata.lists_hostname && metadata.hostname.as_ref() != Some(&name) {
             setup = setup.append_to_file("/etc/hosts", format!("127.0.1.1 {name}\n"));
         }
-        setup = setup.hostname(note.hostname.insert(name).as_str());
+        setup = setup.hostname(name.as_str());
+        metadata.hostname = Some(name);
     }
-    if note.disk_mib.is_none() {
-        setup = setup.disk_quota_mib(*note.disk_mib.insert(options.disk_mib));
+    if metadata.disk_mib.is_none() {
+        metadata.disk_mib = Some(options.disk_mib);
+        setup = setup.disk_quota_mib(options.disk_mib);
     }
-    (note, setup)
+    setup
 }

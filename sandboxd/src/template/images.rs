@@ -1,6 +1,10 @@
-//! Container images as templates. Each is made into a disk once.
+//! Container images as templates. Each image is made into a disk once.
+//!
+//! `images/ID/` holds an image's disk and spec. `images/HASH.pulled` holds the ID that a registry last gave for the
+//! name with that hash.
 
 use std::fs;
+use std::path::{Path, PathBuf};
 
 use oci_disk::{Image, Source};
 
@@ -11,34 +15,59 @@ use crate::{Cache, Error, text};
 
 const DISK: &str = "disk.ext4";
 const SPEC: &str = "spec.json";
+const QUOTED_LINES: usize = 5;
 
 impl Cache {
-    /// With `fresh`, a registry is asked what the name means now.
+    /// Makes a template of a container image: a name in a registry, `oci:DIR[:TAG]`, or the path of a
+    /// `docker save` archive. A name that has been pulled before is not looked up again.
+    pub fn image(&self, reference: &str) -> Result<Template, Error> {
+        self.pull(reference, false)
+    }
+
+    /// With `fresh`, the registry is asked even for a name that has been pulled before.
     pub(crate) fn pull(&self, reference: &str, fresh: bool) -> Result<Template, Error> {
-        let blame = |error: oci_disk::Error| {
-            Error::Image(text::last_lines(&format!("cannot use the image {}: {error}", reference.trim()), 5))
-        };
-        let source: Source = reference.parse().map_err(blame)?;
-        let images = self.shelf.join("images");
-        let last_pull = source.remote_name().map(|name| images.join(text::hash(name) + ".pulled"));
-        let known = last_pull.as_ref().filter(|_| !fresh).and_then(|path| fs::read_to_string(path).ok());
-        let id = match known.filter(|id| images.join(id).join(DISK).exists()) {
-            Some(id) => id,
-            None => {
-                let image = Image::open(&source, self.registries.clone()).map_err(blame)?;
-                self.once(images.join(image.id()), |work| {
-                    let (dir, spec) = (work.join("image"), Spec::from(image.config()));
-                    fs::create_dir(&dir).on("create", &dir)?;
-                    let progress = |line: &str| self.report(&format!("{}: {line}", reference.trim()));
-                    image.write_disk(&dir.join(DISK), &progress).map_err(blame)?;
-                    write_private(&dir.join(SPEC), &spec.encode()).map(|()| dir)
-                })?;
-                last_pull.map_or(Ok(()), |path| write_private(&path, image.id().as_bytes()))?;
-                image.id()
-            }
-        };
-        let dir = images.join(&id);
-        let spec = Spec::decode(&fs::read(dir.join(SPEC)).on("read", &dir.join(SPEC))?)?;
+        let source: Source = reference.parse().map_err(|error| unusable(reference, &error))?;
+        let pull_record =
+            source.remote_name().map(|name| self.images_dir().join(text::hash(name) + ".pulled"));
+        if !fresh
+            && let Some(path) = &pull_record
+            && let Ok(id) = fs::read_to_string(path)
+            && self.images_dir().join(&id).join(DISK).exists()
+        {
+            return self.open_image(id);
+        }
+        let image =
+            Image::open(&source, self.registries.clone()).map_err(|error| unusable(reference, &error))?;
+        self.once(self.images_dir().join(image.id()), |work| self.unpack_image(&image, reference, work))?;
+        if let Some(path) = &pull_record {
+            write_private(path, image.id().as_bytes())?;
+        }
+        self.open_image(image.id())
+    }
+
+    pub(super) fn images_dir(&self) -> PathBuf {
+        self.catalog_dir.join("images")
+    }
+
+    /// Writes the image's disk and spec to a new directory in `work`, and returns that directory.
+    fn unpack_image(&self, image: &Image, reference: &str, work: &Path) -> Result<PathBuf, Error> {
+        let dir = work.join("image");
+        fs::create_dir(&dir).on("create", &dir)?;
+        let progress = |line: &str| self.report(&format!("{}: {line}", reference.trim()));
+        image.write_disk(&dir.join(DISK), &progress).map_err(|error| unusable(reference, &error))?;
+        write_private(&dir.join(SPEC), &Spec::from(image.config()).encode())?;
+        Ok(dir)
+    }
+
+    fn open_image(&self, id: String) -> Result<Template, Error> {
+        let dir = self.images_dir().join(&id);
+        let spec_path = dir.join(SPEC);
+        let spec = Spec::decode(&fs::read(&spec_path).on("read", &spec_path)?)?;
         Template::new(self, id, Root::Image(dir.join(DISK)), spec)
     }
+}
+
+fn unusable(reference: &str, error: &oci_disk::Error) -> Error {
+    let message = format!("cannot use the image {}: {error}", reference.trim());
+    Error::Image(text::last_lines(&message, QUOTED_LINES))
 }

@@ -1,138 +1,183 @@
-//! What sandboxes are made from.
+//! Templates: what sandboxes are made from.
+//!
+//! This module is built on `cache` and `sandbox`, and neither of those imports it. So the methods of [`Cache`] and
+//! of `Sandbox` that deal with templates are here.
 
 pub(crate) mod build;
 pub(crate) mod builtin;
+mod commands;
+mod create;
 mod images;
+pub(crate) mod names;
 mod servers;
-pub(crate) mod shelf;
 mod snapshots;
 mod spec;
+mod store;
 mod transfer;
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use guest_kernel::Setup;
 use snapshot::{Contents, Image};
 
 use self::builtin::Builtin;
+use self::snapshots::OpenSnapshots;
 pub(crate) use self::spec::Spec;
 use crate::error::Doing;
-use crate::sandbox::Note;
+use crate::sandbox::{Boot, Metadata};
 use crate::{Cache, Error, Options, Snapshot, text};
 
-/// A root disk and the kernel that boots it. No sandbox ever writes to it.
-/// Keep it, or a clone, for many creates: it holds its snapshots open.
+/// A root disk and the kernel that boots it. No sandbox ever writes to the disk.
+///
+/// Keep a `Template`, or a clone, for many creates, because it holds its snapshots open.
 #[derive(Clone, Debug)]
-pub struct Template(Arc<Files>);
+pub struct Template {
+    inner: Arc<Inner>,
+}
 
 #[derive(Debug)]
-struct Files {
+struct Inner {
     cache: Cache,
-    /// Names the folder of its snapshots.
+    /// The name of the directory of the template's snapshots.
     id: String,
     kernel: PathBuf,
     image: PathBuf,
     /// What a build's steps changed, as a snapshot of the disk alone.
     layers: Option<Snapshot>,
     spec: Spec,
-    /// By vCPUs and memory. Each has its own lock, so that making one holds up no other size.
-    snapshots: Mutex<BTreeMap<(u32, u32), Slot>>,
+    snapshots: OpenSnapshots,
 }
 
-/// With whether it has served more than once.
-type Slot = Arc<Mutex<Option<(Snapshot, bool)>>>;
-
+/// Where a template's root disk is.
 enum Root {
     Image(PathBuf),
     Layers(Snapshot),
 }
 
-impl Template {
-    fn new(cache: &Cache, id: String, root: Root, spec: Spec) -> Result<Self, Error> {
-        let (image, layers) = match root {
-            Root::Image(path) => (path, None),
-            Root::Layers(layers) => (layers.dir().join(snapshot::image_name(0)), Some(layers)),
-        };
-        let (kernel, cache, snapshots) = (cache.kernel()?, cache.clone(), Mutex::default());
-        Ok(Self(Arc::new(Files { cache, id, kernel, image, layers, spec, snapshots })))
-    }
-
-    pub(crate) fn find(cache: &Cache, name: &str) -> Result<Self, Error> {
+impl Cache {
+    /// Finds a template by its name. A name with a `/` is the path of an ext4 image.
+    ///
+    /// The kernel, `base` and `code-interpreter-v1` are built on first use, which takes minutes.
+    pub fn template(&self, name: &str) -> Result<Template, Error> {
         if name.contains('/') {
             let path = Path::new(name).canonicalize().on("find the image", name.as_ref())?;
             let id = text::hash(path.as_os_str().as_encoded_bytes());
-            return Self::new(cache, id, Root::Image(path), Spec::default());
+            return Template::new(self, id, Root::Image(path), Spec::default());
         }
         if let Some(builtin) = Builtin::called(name) {
-            return builtin.template(cache);
+            return builtin.template(self);
         }
         let advice = "`sandboxd template ls` lists them, and --image takes a container image";
-        cache.built(name)?.ok_or_else(|| Error::NotFound(format!("there is no template {name:?}; {advice}")))
+        self.built(name)?.ok_or_else(|| Error::NotFound(format!("there is no template {name:?}; {advice}")))
+    }
+}
+
+impl Template {
+    fn new(cache: &Cache, id: String, root: Root, spec: Spec) -> Result<Self, Error> {
+        let image = match &root {
+            Root::Image(path) => path.clone(),
+            Root::Layers(layers) => layers.dir().join(snapshot::image_name(0)),
+        };
+        let layers = match root {
+            Root::Image(_) => None,
+            Root::Layers(layers) => Some(layers),
+        };
+        let inner = Inner {
+            cache: cache.clone(),
+            id,
+            kernel: cache.kernel()?,
+            image,
+            layers,
+            spec,
+            snapshots: OpenSnapshots::default(),
+        };
+        Ok(Self { inner: Arc::new(inner) })
+    }
+
+    /// A template with the same disk and another spec.
+    fn with_spec(&self, spec: Spec) -> Result<Self, Error> {
+        let root = match self.layers() {
+            Some(layers) => Root::Layers(layers.clone()),
+            None => Root::Image(self.image().into()),
+        };
+        Self::new(self.cache(), self.id().into(), root, spec)
     }
 
     /// The uncompressed kernel.
     pub fn kernel(&self) -> &Path {
-        &self.0.kernel
+        &self.inner.kernel
     }
 
-    /// The ext4 image of a built-in template or a container image. One that was built has layers, and no such file.
+    /// The ext4 image of a built-in template or of a container image. `None` for a template that was built from
+    /// steps, since its disk is a stack of layers.
     pub fn disk(&self) -> Option<&Path> {
-        self.0.layers.is_none().then(|| self.image())
+        self.layers().is_none().then(|| self.image())
     }
 
-    /// What lies under its layers.
+    /// The ext4 image, without any layers that lie over it.
     pub(crate) fn image(&self) -> &Path {
-        &self.0.image
+        &self.inner.image
     }
 
     pub(crate) fn id(&self) -> &str {
-        &self.0.id
+        &self.inner.id
     }
 
     pub(crate) fn spec(&self) -> &Spec {
-        &self.0.spec
+        &self.inner.spec
     }
 
-    pub(crate) fn vm_disk(&self, scratch_dir: &Path) -> vmm::Disk {
-        match &self.0.layers {
-            Some(layers) => vmm::Disk::stored(layers, scratch_dir),
-            None => vmm::Disk::copy_on_write(self.image(), scratch_dir),
-        }
+    fn cache(&self) -> &Cache {
+        &self.inner.cache
     }
 
-    /// The note of a guest that is about to boot, and what that guest must be told.
-    pub(crate) fn outset(&self, options: &Options) -> (Note, Setup) {
-        let layers = self.0.layers.iter().flat_map(|layers| &layers.contents().disks);
-        let pieces = layers.flat_map(|disk| disk.changes.pieces(0..u64::MAX)).filter(|it| it.data.is_some());
-        let added: u64 = pieces.map(|piece| piece.range.end - piece.range.start).sum();
-        let note = Note {
-            lists_hostname: self.spec().from_image,
-            template_mib: added.div_ceil(1 << 20).try_into().unwrap_or(u32::MAX),
-            ..Note::new(options.cpus, options.memory_mib)
+    fn layers(&self) -> Option<&Snapshot> {
+        self.inner.layers.as_ref()
+    }
+
+    fn prepare_boot(&self, options: &Options) -> Boot<'_> {
+        let disk = match self.layers() {
+            Some(layers) => vmm::Disk::stored(layers, &options.scratch_dir),
+            None => vmm::Disk::copy_on_write(self.image(), &options.scratch_dir),
         };
-        (note, self.spec().setup())
+        let metadata = Metadata {
+            lists_hostname: self.spec().from_image,
+            template_mib: self.layers_mib(),
+            ..Metadata::new(options.size())
+        };
+        Boot { kernel: self.kernel(), disk, metadata, setup: self.spec().setup() }
     }
 
-    /// Its disk, as the parent of a snapshot.
+    /// How much data the build's steps added to the image.
+    fn layers_mib(&self) -> u32 {
+        let Some(layers) = self.layers() else {
+            return 0;
+        };
+        let pieces = layers.contents().disks.iter().flat_map(|disk| disk.changes.pieces(0..u64::MAX));
+        let with_data = pieces.filter(|piece| piece.data.is_some());
+        let bytes: u64 = with_data.map(|piece| piece.range.end - piece.range.start).sum();
+        bytes.div_ceil(1 << 20).try_into().unwrap_or(u32::MAX)
+    }
+
+    /// The template's disk, in the form that a snapshot can build on.
     fn contents(&self) -> Result<Contents, Error> {
-        if let Some(layers) = &self.0.layers {
+        if let Some(layers) = self.layers() {
             return Ok(layers.contents().clone());
         }
-        let image = File::open(self.image()).and_then(|file| Image::new(file, self.image()));
-        Ok(Contents::blank(0, vec![image.on("read", self.image())?.into()]))
+        let file = File::open(self.image()).on("read", self.image())?;
+        let image = Image::new(file, self.image()).on("read", self.image())?;
+        Ok(Contents::blank(0, vec![image.into()]))
     }
 
-    /// Changes whenever its disk or its spec does.
+    /// A hash that changes whenever the template's disk or spec does.
     fn fingerprint(&self) -> Result<String, Error> {
-        let disk = match &self.0.layers {
+        let disk = match self.layers() {
             Some(layers) => layers.id(),
             None => {
                 let file = fs::metadata(self.image()).on("find the image", self.image())?;
-                format!("{:?}", (self.image(), file.len(), file.mtime(), file.mtime_nsec()))
+                format!("({:?}, {}, {}, {})", self.image(), file.len(), file.mtime(), file.mtime_nsec())
             }
         };
         Ok(text::hash([disk.as_bytes(), &self.spec().encode()].concat()))

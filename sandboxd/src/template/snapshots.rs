@@ -1,8 +1,9 @@
 //! A template's snapshots: one of the booted guest for each size, made on first use.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use egressd::Access;
@@ -10,132 +11,186 @@ use snapshot::{BLOCK, Draft, Extent};
 
 use super::Template;
 use crate::files::remove_all_but;
-use crate::sandbox::{Note, network};
+use crate::sandbox::{Metadata, PageRun, network};
+use crate::worker::VmSize;
 use crate::{Command, Error, Options, Sandbox, Snapshot, lock, random};
 
-/// Changes with whatever else shapes the guest that is stored.
-const RECIPE: u32 = 2;
+/// Part of each snapshot's name. Raise it when this code changes the stored guest, so that snapshots are retaken.
+const RECIPE_VERSION: u32 = 2;
 
-/// What these read is then in the snapshot's page cache, which all its sandboxes share. After the sync,
-/// none of them has the boot's writes to make.
-const WARM_UP: [&[&str]; 4] = [&["/bin/bash", "-lc", ":"], &["python3", "-c", ""], &["sync"], &["/bin/true"]];
-/// A template whose servers are busy writes to more, and to other ones each time.
+/// Run before the snapshot, so that the files which they read are in the page cache that all its sandboxes share.
+/// The sync saves each sandbox from writing out what the boot changed.
+const WARM_UP_COMMANDS: [&[&str]; 4] =
+    [&["/bin/bash", "-lc", ":"], &["python3", "-c", ""], &["sync"], &["/bin/true"]];
+const WARM_UP_TIMEOUT: Duration = Duration::from_secs(120);
+/// A template whose servers are busy writes to more pages than this, and to different pages each time.
 const MAX_HOT_PAGES: u16 = 1024;
-/// Each holds files and huge pages. With more, those not in use are closed.
+/// An open snapshot holds files and huge pages. Beyond this many sizes, the snapshots not in use are closed.
 const MAX_OPEN_SIZES: usize = 16;
-/// Tenants choose sizes, and no quota counts these. With more, a daemon removes those that are closed.
+/// Tenants choose sizes, and no quota counts these snapshots. Beyond this many, a daemon removes the closed ones.
 const MAX_STORED_SIZES: usize = 32;
-const WARM_UP_PATIENCE: Duration = Duration::from_secs(120);
+
+/// The snapshots that a template holds open.
+#[derive(Debug, Default)]
+pub(super) struct OpenSnapshots {
+    /// Each slot has its own lock, so that taking one snapshot holds up no other size.
+    slots: Mutex<BTreeMap<VmSize, Arc<Mutex<Slot>>>>,
+}
+
+#[derive(Debug, Default)]
+enum Slot {
+    #[default]
+    Empty,
+    UsedOnce(Snapshot),
+    /// On huge pages, where the host has them.
+    Reused(Snapshot),
+}
+
+impl OpenSnapshots {
+    fn slot(&self, size: VmSize) -> Arc<Mutex<Slot>> {
+        let mut slots = lock(&self.slots);
+        if slots.len() >= MAX_OPEN_SIZES && !slots.contains_key(&size) {
+            slots.retain(|_, slot| Arc::strong_count(slot) > 1);
+        }
+        slots.entry(size).or_default().clone()
+    }
+
+    fn size_labels(&self) -> Vec<String> {
+        lock(&self.slots).keys().copied().map(size_label).collect()
+    }
+}
+
+/// The end of a snapshot's name.
+fn size_label(size: VmSize) -> String {
+    format!("{}x{}", size.cpus, size.memory_mib)
+}
 
 impl Template {
-    /// Calls `restore` with the snapshot for this size. One that this host cannot restore is made anew.
+    /// Calls `restore` with the snapshot for the size in `options`. A snapshot that this host cannot restore is
+    /// taken again.
     pub(crate) fn with_snapshot<T>(
         &self,
         options: &Options,
         restore: impl Fn(&Snapshot) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let slot = {
-            let (mut slots, size) = (lock(&self.0.snapshots), (options.cpus, options.memory_mib));
-            if slots.len() >= MAX_OPEN_SIZES && !slots.contains_key(&size) {
-                slots.retain(|_, slot| Arc::strong_count(slot) > 1);
-            }
-            slots.entry(size).or_default().clone()
-        };
-        let obtain = |stale: Option<&Snapshot>| {
+        let slot = self.inner.snapshots.slot(options.size());
+        let snapshot = self.use_slot(&mut lock(&slot), options)?;
+        let restored = restore(&snapshot);
+        if !matches!(restored, Err(Error::Incompatible(_))) {
+            return restored;
+        }
+        let retaken = {
             let mut slot = lock(&slot);
-            if let Some(stale) = stale {
-                *slot = None;
-                let _ = fs::remove_dir_all(stale.dir());
-            }
-            let (snapshot, is_reused) = match slot.take() {
-                None => (self.find_snapshot(options)?, false),
-                // Only for a second sandbox, as making the huge pages takes longer than one would gain.
-                Some((snapshot, false)) => {
-                    let faster = vmm::worker::on_huge_pages(&snapshot, &Note::of(&snapshot)?.hot_pages);
-                    (faster.unwrap_or(snapshot), true)
-                }
-                Some(reused) => reused,
-            };
-            Ok::<_, Error>(slot.insert((snapshot, is_reused)).0.clone())
+            *slot = Slot::Empty;
+            let _ = fs::remove_dir_all(snapshot.dir());
+            self.use_slot(&mut slot, options)?
         };
-        let snapshot = obtain(None)?;
-        match restore(&snapshot) {
-            Err(Error::Incompatible(_)) => restore(&obtain(Some(&snapshot))?),
-            result => result,
-        }
+        restore(&retaken)
     }
 
-    fn find_snapshot(&self, options: &Options) -> Result<Snapshot, Error> {
+    /// Returns the slot's snapshot, after filling the slot if it is empty.
+    fn use_slot(&self, slot: &mut Slot, options: &Options) -> Result<Snapshot, Error> {
+        let snapshot = match std::mem::take(slot) {
+            Slot::Empty => {
+                let snapshot = self.open_or_take_snapshot(options)?;
+                *slot = Slot::UsedOnce(snapshot.clone());
+                return Ok(snapshot);
+            }
+            // Huge pages wait for a second sandbox, as making them takes longer than one sandbox would gain.
+            Slot::UsedOnce(snapshot) => {
+                let hot_pages = Metadata::of(&snapshot)?.hot_pages;
+                vmm::worker::on_huge_pages(&snapshot, &hot_pages).unwrap_or(snapshot)
+            }
+            Slot::Reused(snapshot) => snapshot,
+        };
+        *slot = Slot::Reused(snapshot.clone());
+        Ok(snapshot)
+    }
+
+    fn open_or_take_snapshot(&self, options: &Options) -> Result<Snapshot, Error> {
         let dir = self.snapshot_dir(options)?;
-        Snapshot::open(&dir).or_else(|_| {
-            // Under another name first, as locks do not reach across emulated hosts.
-            let draft = dir.with_extension(random::id());
-            self.take_snapshot(options, &draft)?;
-            if Snapshot::open(&dir).is_err() {
-                let _ = fs::remove_dir_all(&dir);
-                let _ = fs::rename(&draft, &dir);
-            }
-            let _ = fs::remove_dir_all(&draft);
-            Ok(Snapshot::open(&dir)?)
-        })
+        if let Ok(snapshot) = Snapshot::open(&dir) {
+            return Ok(snapshot);
+        }
+        // The snapshot is taken under another name and then renamed, as locks do not reach across emulated hosts.
+        let draft = dir.with_extension(random::id());
+        self.take_snapshot(options, &draft)?;
+        if Snapshot::open(&dir).is_err() {
+            let _ = fs::remove_dir_all(&dir);
+            let _ = fs::rename(&draft, &dir);
+        }
+        let _ = fs::remove_dir_all(&draft);
+        Ok(Snapshot::open(&dir)?)
     }
 
+    /// Where the snapshot for `options` belongs. In a daemon, this also removes the template's unwanted snapshots.
     fn snapshot_dir(&self, options: &Options) -> Result<PathBuf, Error> {
-        let authority = network::authority_id(&options.chosen_gateway()?);
-        let guest = (RECIPE, authority, self.kernel(), guest_kernel::CMDLINE, guest_kernel::INITRD_CHECKSUM);
-        let inputs = format!("{guest:?}{}{}", self.fingerprint()?, vmm::worker::cpu_identity()?);
-        let name = format!(
-            "{}-{}x{}",
-            &blake3::hash(inputs.as_bytes()).to_hex()[..16],
-            options.cpus,
-            options.memory_mib
-        );
-        let dir = self.0.cache.snapshots_dir().join(&self.0.id);
-        if self.0.cache.own_snapshots.is_some() {
-            remove_all_but(&dir, |other| other.contains(&name[..16]));
-            if fs::read_dir(&dir).is_ok_and(|sizes| sizes.count() >= MAX_STORED_SIZES) {
-                let open =
-                    Vec::from_iter(lock(&self.0.snapshots).keys().map(|(cpus, mib)| format!("{cpus}x{mib}")));
-                remove_all_but(&dir, |other| {
-                    other.split(['-', '.']).any(|part| open.iter().any(|it| it == part))
-                });
-            }
+        let key = self.snapshot_key(options)?;
+        let parent = self.cache().snapshots_dir().join(self.id());
+        if self.cache().own_snapshots.is_some() {
+            self.remove_unwanted_snapshots(&parent, &key);
         }
-        Ok(dir.join(name))
+        Ok(parent.join(format!("{key}-{}", size_label(options.size()))))
+    }
+
+    /// A hash of all that shapes the stored guest, other than its size.
+    fn snapshot_key(&self, options: &Options) -> Result<String, Error> {
+        let authority = network::authority_id(&options.chosen_gateway()?);
+        let inputs = format!(
+            "({RECIPE_VERSION}, {authority:?}, {:?}, {:?}, {:?}){}{}",
+            self.kernel(),
+            guest_kernel::CMDLINE,
+            guest_kernel::INITRD_CHECKSUM,
+            self.fingerprint()?,
+            vmm::worker::cpu_identity()?,
+        );
+        Ok(blake3::hash(inputs.as_bytes()).to_hex()[..16].to_owned())
+    }
+
+    /// Removes the snapshots with another key and, if too many sizes remain, the sizes that are not open.
+    fn remove_unwanted_snapshots(&self, parent: &Path, key: &str) {
+        remove_all_but(parent, |name| name.contains(key));
+        if fs::read_dir(parent).is_ok_and(|sizes| sizes.count() >= MAX_STORED_SIZES) {
+            let open = self.inner.snapshots.size_labels();
+            let is_open = |part: &str| open.iter().any(|label| label == part);
+            remove_all_but(parent, |name| name.split(['-', '.']).any(is_open));
+        }
     }
 
     fn take_snapshot(&self, options: &Options, dir: &Path) -> Result<(), Error> {
-        self.0.cache.report("booting the template to take its snapshot, once for this size");
-        let (note, setup) = self.outset(options);
+        self.cache().report("booting the template to take its snapshot, once for this size");
         let options = options.for_template().access(Access::new(self.spec().policy.clone()));
-        let sandbox = Sandbox::boot(self, note, setup, &options)?;
+        let sandbox = Sandbox::boot_unassigned(self.prepare_boot(&options), &options)?;
         self.start_servers(&sandbox)?;
-        for argv in WARM_UP {
-            // An image need not have any of them, and may have one that never ends.
-            let _ = sandbox.call(Some(WARM_UP_PATIENCE), |agent| Command::default().args(argv).output(agent));
+        for argv in WARM_UP_COMMANDS {
+            // An image may lack any of these programs, or have a version that never ends.
+            let _ = sandbox.call(Some(WARM_UP_TIMEOUT), |agent| Command::default().args(argv).output(agent));
         }
         let booted = sandbox.transient_snapshot()?;
         drop(sandbox);
-        let note = Note { hot_pages: hot_pages(&booted, &options)?, ..Note::of(&booted)? };
-        Ok(Draft::new(dir, booted.contents().clone())?
-            .flat()
-            .publish(booted.state().into(), note.encode())
-            .map(drop)?)
+        let metadata = Metadata { hot_pages: find_hot_pages(&booted, &options)?, ..Metadata::of(&booted)? };
+        let draft = Draft::new(dir, booted.contents().clone())?.flat();
+        draft.publish(booted.state().into(), metadata.encode())?;
+        Ok(())
     }
 }
 
-/// What a sandbox writes to as it wakes and runs its first command.
-fn hot_pages(booted: &Snapshot, options: &Options) -> Result<Vec<(u32, u16)>, Error> {
+/// The pages that a trial sandbox writes to as it is restored and runs its first command.
+fn find_hot_pages(booted: &Snapshot, options: &Options) -> Result<Vec<PageRun>, Error> {
     let trial = Sandbox::restore(booted, options)?;
-    let _ = trial.call(Some(WARM_UP_PATIENCE), |agent| Command::new("/bin/true").output(agent));
+    let _ = trial.call(Some(WARM_UP_TIMEOUT), |agent| Command::new("/bin/true").output(agent));
     let after = trial.transient_snapshot()?;
-    let (new, mut left) =
-        (&after.contents().memory.layers()[booted.contents().memory.layers().len()..], MAX_HOT_PAGES);
-    let written = new.iter().flat_map(|layer| layer.extents()).filter(|extent| extent.offset.is_some());
+    let old_layers = booted.contents().memory.layers().len();
+    let new_layers = &after.contents().memory.layers()[old_layers..];
+    let written =
+        new_layers.iter().flat_map(|layer| layer.extents()).filter(|extent| extent.offset.is_some());
+    let mut pages_left = MAX_HOT_PAGES;
+    // The list ends at the first run that does not fit.
     let runs = written.map_while(|Extent { range, .. }| {
+        let first = u32::try_from(range.start / BLOCK).ok()?;
         let count = u16::try_from((range.end - range.start) / BLOCK).ok()?;
-        left = left.checked_sub(count)?;
-        Some((u32::try_from(range.start / BLOCK).ok()?, count))
+        pages_left = pages_left.checked_sub(count)?;
+        Some((first, count))
     });
     Ok(runs.collect())
 }

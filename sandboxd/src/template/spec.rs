@@ -22,52 +22,49 @@ pub(crate) struct Spec {
     /// As in Docker, `run` puts its own arguments, or else `cmd`, after `entrypoint`.
     pub entrypoint: Vec<String>,
     pub cmd: Vec<String>,
-    /// Runs in the snapshot, which is taken once `ready` has succeeded.
+    /// The command that starts the template's servers. It is still running in the template's snapshot.
     pub start: Vec<String>,
+    /// The command that is repeated until it succeeds, before the snapshot is taken.
     pub ready: Vec<String>,
-    /// What those two may reach.
+    /// What the start and ready commands may reach.
     pub policy: Policy,
-    /// Written at each boot, by their paths.
+    /// Files that are written at each boot: their contents, by their paths.
     pub files: BTreeMap<String, String>,
-    /// For a sandbox that asks for no size.
+    /// The vCPUs of a sandbox that asks for no number.
     pub cpus: Option<u32>,
+    /// The memory of a sandbox that asks for no size.
     pub memory_mib: Option<u32>,
-    /// Such a disk expects its runtime to write /etc/hosts.
+    /// Whether the disk comes from a container image, which expects its runtime to write /etc/hosts.
     pub from_image: bool,
 }
 
 impl Default for Spec {
     fn default() -> Self {
-        let (env, files, [entrypoint, cmd, start, ready]) = Default::default();
-        let (user, workdir, cpus, memory_mib, policy, from_image) = Default::default();
         Self {
             version: VERSION,
-            env,
-            user,
-            workdir,
-            entrypoint,
-            cmd,
-            start,
-            ready,
-            policy,
-            files,
-            cpus,
-            memory_mib,
-            from_image,
+            env: BTreeMap::new(),
+            user: None,
+            workdir: None,
+            entrypoint: Vec::new(),
+            cmd: Vec::new(),
+            start: Vec::new(),
+            ready: Vec::new(),
+            policy: Policy::default(),
+            files: BTreeMap::new(),
+            cpus: None,
+            memory_mib: None,
+            from_image: false,
         }
     }
 }
 
 impl From<&oci_disk::Config> for Spec {
     fn from(config: &oci_disk::Config) -> Self {
-        let or = |given: &Option<String>, default: &str| {
-            Some(given.clone().filter(|it| !it.is_empty()).unwrap_or(default.into()))
-        };
         let env = config.env.iter().flatten().filter_map(|variable| variable.split_once('='));
         Self {
             env: env.map(|(name, value)| (name.into(), value.into())).collect(),
-            user: or(&config.user, "root"),
-            workdir: or(&config.working_dir, "/"),
+            user: Some(non_empty_or(config.user.as_deref(), "root")),
+            workdir: Some(non_empty_or(config.working_dir.as_deref(), "/")),
             entrypoint: config.entrypoint.clone().unwrap_or_default(),
             cmd: config.cmd.clone().unwrap_or_default(),
             from_image: true,
@@ -76,45 +73,56 @@ impl From<&oci_disk::Config> for Spec {
     }
 }
 
+fn non_empty_or(given: Option<&str>, default: &str) -> String {
+    given.filter(|text| !text.is_empty()).unwrap_or(default).to_owned()
+}
+
 impl Spec {
     pub(super) fn decode(bytes: &[u8]) -> Result<Self, Error> {
-        match serde_json::from_slice::<Self>(bytes) {
-            Ok(spec) if spec.version <= VERSION => Ok(spec),
-            Ok(Self { version, .. }) => Err(Error::Invalid(format!(
-                "the template has the newer format {version}; upgrade to read it"
-            ))),
-            Err(error) => Err(Error::Invalid(format!("the template is damaged, so build it again: {error}"))),
+        let spec: Self = serde_json::from_slice(bytes).map_err(|error| {
+            Error::Invalid(format!("the template is damaged, so build it again: {error}"))
+        })?;
+        if spec.version > VERSION {
+            let message = format!("the template has the newer format {}; upgrade to read it", spec.version);
+            return Err(Error::Invalid(message));
         }
+        Ok(spec)
     }
 
     pub(super) fn encode(&self) -> Vec<u8> {
         serde_json::to_vec(self).expect("plain data always encodes")
     }
 
-    /// `options` with the sizes that were asked for, or else the template's.
+    /// `options` with the sizes that were asked for, or else the template's, or else its own.
     pub(crate) fn sized(&self, options: Options, cpus: Option<u32>, memory_mib: Option<u32>) -> Options {
         let cpus = cpus.or(self.cpus).unwrap_or(options.cpus);
         let memory_mib = memory_mib.or(self.memory_mib).unwrap_or(options.memory_mib);
         options.cpus(cpus).memory_mib(memory_mib)
     }
 
-    /// With the copy of PATH that E2B templates' login shells restore it from.
+    /// The template's variables, and a copy of PATH from which the login shells of E2B templates restore PATH.
     pub(super) fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
         let own = self.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         own.chain(self.env.get("PATH").map(|path| ("SANDBOXD_PATH", path.as_str())))
     }
 
+    /// What the agent of a newly booted guest is told.
     pub(super) fn setup(&self) -> Setup {
         let mut setup = Setup::new().defaults(self.user.clone(), self.workdir.clone());
         if self.from_image {
             setup = setup.write_file("/etc/hosts", "127.0.0.1 localhost\n::1 localhost\n");
         }
         if !self.start.is_empty() {
-            // Its servers start before any sandbox has variables of its own.
+            // The servers start before a sandbox has variables of its own, and read those from this file later.
             setup = setup.write_file(ENV_FILE, "");
         }
-        setup = self.files.iter().fold(setup, |setup, (path, text)| setup.write_file(path, text.as_str()));
-        self.variables().fold(setup, |setup, (name, value)| setup.env(name, value))
+        for (path, contents) in &self.files {
+            setup = setup.write_file(path, contents.as_str());
+        }
+        for (name, value) in self.variables() {
+            setup = setup.env(name, value);
+        }
+        setup
     }
 }
 
@@ -128,9 +136,11 @@ mod tests {
             "start":["s"],"ready":["r"],"policy":{"allow":["example.com"],"deny":[],"always":[]},"files":{"/f":"t"},
             "cpus":2,"memory_mib":256,"from_image":true}"#;
         let json = |bytes: &[u8]| serde_json::from_slice::<serde_json::Value>(bytes).unwrap();
-        let (before, after) =
-            (json(stored.as_bytes()), json(&Spec::decode(stored.as_bytes()).unwrap().encode()));
-        assert!(before.as_object().unwrap().iter().all(|(name, value)| after[name] == *value), "{after}");
+        let before = json(stored.as_bytes());
+        let after = json(&Spec::decode(stored.as_bytes()).unwrap().encode());
+        for (name, value) in before.as_object().unwrap() {
+            assert_eq!(after[name], *value, "{name}");
+        }
         assert!(Spec::decode(br#"{"version": 2}"#).unwrap_err().to_string().contains("newer format 2"));
     }
 }

@@ -1,75 +1,85 @@
-//! Templates as single files, for hosts that can reach nothing.
+//! Exports and imports templates as single files, for hosts that have no network.
 
 use std::fs;
 use std::io::{BufRead, Write};
 
-use parcel::{Bundle, Source};
+use parcel::{Bundle, SourceFile};
 use serde::{Deserialize, Serialize};
 
+use super::Spec;
 use super::build::new_id;
 use super::builtin::Builtin;
-use super::shelf::Name;
+use super::names::Name;
 use crate::error::Doing;
 use crate::{Cache, Error, Snapshot};
 
+/// The name of a built-in template's only file in a bundle.
 const DISK: &str = "disk";
 
-/// A field that is added needs a default.
+/// What a bundle says of its template. Stored as JSON. A field that is added needs a default.
 #[derive(Serialize, Deserialize)]
-struct Note {
+struct Metadata {
     /// `NAME[:TAG]`.
     template: String,
-    /// Then it is one disk, and otherwise a build's folder.
+    /// A built-in template's bundle holds one disk. Any other bundle holds a build's directory.
     built_in: bool,
 }
 
 impl Cache {
     pub(crate) fn export(&self, typed: &str, out: &mut dyn Write) -> Result<(), Error> {
-        let Name { name, tag } = Name::parse(typed)?;
-        let name = tag.map_or(name.clone(), |tag| format!("{name}:{tag}"));
-        let template = self.template(&name)?;
-        let sources = match &template.0.layers {
-            Some(build) => parcel::open_folder(build.dir()),
-            None => Source::open(DISK, template.image()).map(|disk| vec![disk]),
+        let name = match Name::parse(typed)? {
+            Name { name, tag: Some(tag) } => format!("{name}:{tag}"),
+            Name { name, tag: None } => name,
         };
-        let note = Note { template: name, built_in: template.0.layers.is_none() };
-        sources.and_then(|sources| parcel::write_bundle(out, note, sources)).doing("export the template")
+        let template = self.template(&name)?;
+        let sources = match template.layers() {
+            Some(build) => parcel::open_folder(build.dir()),
+            None => SourceFile::open(DISK, template.image()).map(|disk| vec![disk]),
+        };
+        let sources = sources.doing("export the template")?;
+        let metadata = Metadata { template: name, built_in: template.layers().is_none() };
+        parcel::write_bundle(out, metadata, sources).doing("export the template")
     }
 
-    /// Replaces any template of its name, which it returns. Sandboxes made from the old one go on.
+    /// Returns the imported template's name. Any template of that name is replaced, and its sandboxes continue.
     pub(crate) fn import(&self, from: impl BufRead, rename: Option<&str>) -> Result<String, Error> {
-        let bundle = Bundle::<_, Note>::open(from).doing("import the template")?;
-        let Note { template, built_in } = bundle.note();
-        let typed = rename.unwrap_or(template).trim().to_ascii_lowercase();
-        if *built_in {
-            let unknown = || {
-                Error::Invalid(format!(
-                    "the file holds the built-in template {template:?}, which must keep its name"
-                ))
-            };
-            let builtin = Builtin::called(template)
-                .filter(|it| typed.starts_with(it.name) && Builtin::called(&typed).is_some())
-                .ok_or_else(unknown)?;
-            let path = builtin.imported_path(self);
-            let parent = path.parent().unwrap_or(self.dir());
-            let work = fs::create_dir_all(parent)
-                .and_then(|()| tempfile::tempdir_in(parent))
-                .on("write in", parent)?;
-            let dir = work.path().join("files");
-            bundle
-                .unpack(&dir)
-                .and_then(|()| fs::rename(dir.join(DISK), &path))
-                .doing("import the template")?;
-            return Ok(builtin.name.into());
+        let bundle = Bundle::<_, Metadata>::open(from).doing("import the template")?;
+        let typed = rename.unwrap_or(&bundle.metadata().template).trim().to_ascii_lowercase();
+        if bundle.metadata().built_in {
+            return self.import_builtin(bundle, &typed);
         }
-        let ((name, tags), id, no_pruning) =
-            (Name::with_tags(&typed, &[])?, new_id(), self.lock_file("work")?);
-        no_pruning.lock_shared().on("lock", &self.shelf)?;
+        self.import_build(bundle, &typed)?;
+        Ok(typed)
+    }
+
+    fn import_builtin(&self, bundle: Bundle<impl BufRead, Metadata>, typed: &str) -> Result<String, Error> {
+        let exported = &bundle.metadata().template;
+        let keeps_name =
+            |builtin: &Builtin| Builtin::called(typed).is_some_and(|new| new.name == builtin.name);
+        let Some(builtin) = Builtin::called(exported).filter(keeps_name) else {
+            return Err(Error::Invalid(format!(
+                "the file holds the built-in template {exported:?}, which must keep its name"
+            )));
+        };
+        let path = builtin.imported_path(self);
+        let parent = path.parent().unwrap_or(self.dir());
+        fs::create_dir_all(parent).on("write in", parent)?;
+        let work = tempfile::tempdir_in(parent).on("write in", parent)?;
+        let unpacked = work.path().join("files");
+        bundle.unpack(&unpacked).doing("import the template")?;
+        fs::rename(unpacked.join(DISK), &path).doing("import the template")?;
+        Ok(builtin.name.into())
+    }
+
+    fn import_build(&self, bundle: Bundle<impl BufRead, Metadata>, typed: &str) -> Result<(), Error> {
+        let (name, tags) = Name::with_tags(typed, &[])?;
+        let id = new_id();
+        let _prune_guard = self.block_pruning()?;
         bundle.unpack(&self.build_dir(&id)).doing("import the template")?;
-        let finish = || {
-            super::Spec::decode(Snapshot::open(self.build_dir(&id))?.note())?;
+        let check_and_tag = || {
+            Spec::decode(Snapshot::open(self.build_dir(&id))?.note())?;
             self.retag(&name, &tags, Some(&id))
         };
-        finish().inspect_err(|_| self.discard(&id)).map(|()| typed)
+        check_and_tag().inspect_err(|_| self.remove_build(&id))
     }
 }

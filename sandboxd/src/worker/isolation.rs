@@ -1,4 +1,4 @@
-//! Where workers run.
+//! Where workers run: on threads of this process, or in processes of their own.
 
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
@@ -12,21 +12,72 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::process::Signal;
 use vmm::Protection;
 
-use super::Worker;
 use super::serve::serve;
 use super::zygote::Zygote;
+use super::{VmSize, Worker};
 use crate::error::Doing;
-use crate::{Error, lock};
+use crate::{Error, lock, text};
 
-/// Beside the guest's own: the devices' thread, buffers and page tables, and KVM's own task.
+// What a worker may use beyond its guest's share: for the devices' thread, buffers, page tables and KVM's task.
 const EXTRA_CPU_PERCENT: u32 = 50;
 const EXTRA_MEMORY_MIB: u64 = 384;
 const EXTRA_TASKS: u32 = 6;
 
-/// How strongly VMs are kept from this process. The default is [`thread`](Self::thread).
+/// How strongly VMs are isolated from this process. The default is [`thread`](Self::thread).
 #[derive(Clone, Debug, Default)]
-pub struct Isolation(Option<Arc<Forker>>);
+pub struct Isolation {
+    /// `None` if workers are threads.
+    forker: Option<Arc<Forker>>,
+}
 
+impl Isolation {
+    /// Each VM runs on jailed threads of this process, and so shares this process's memory.
+    pub fn thread() -> Self {
+        Self { forker: None }
+    }
+
+    /// Each VM runs in a jailed process of its own, forked from `program`, which is `sandboxd` of this
+    /// same version. Make one `Isolation` and clone it.
+    ///
+    /// If this process is alone in a cgroup that is delegated to it, it moves to a child of that cgroup.
+    pub fn process(program: impl Into<PathBuf>) -> Result<Self, Error> {
+        let program = program.into();
+        let cgroups = Cgroups::claim();
+        let zygote = Mutex::new(Zygote::start(&program)?);
+        Ok(Self { forker: Some(Arc::new(Forker { program, cgroups, zygote })) })
+    }
+
+    /// Tries the jail without a VM, and returns the protections that this host lacks.
+    pub fn missing_protections(&self) -> Result<Vec<Protection>, Error> {
+        if self.forker.is_none() {
+            return jailer::missing_protections().map_err(|error| Error::Vm(text::explain(&error)));
+        }
+        let mut worker = Worker::spawn(self, VmSize { cpus: 1, memory_mib: 0 })?;
+        worker.receive_jail_report()?;
+        Ok(worker.missing_protections.clone())
+    }
+
+    /// Starts a worker that serves `socket`.
+    pub(super) fn run(&self, socket: UnixStream, size: VmSize) -> Result<Runner, Error> {
+        match &self.forker {
+            Some(forker) => forker.fork(&socket, size),
+            None => spawn_thread(socket),
+        }
+    }
+}
+
+fn spawn_thread(socket: UnixStream) -> Result<Runner, Error> {
+    let pagemap = File::open("/proc/self/pagemap").doing("open /proc/self/pagemap")?;
+    let body = move || {
+        // A failure closes the socket, which is how the other end learns of it.
+        let _ = serve(&socket, &pagemap, Vec::new());
+    };
+    let thread =
+        thread::Builder::new().name("worker".into()).spawn(body).doing("start a thread for the VM")?;
+    Ok(Runner::Thread(Some(thread)))
+}
+
+/// Makes worker processes, each in a cgroup of its own where the host allows that.
 #[derive(Debug)]
 struct Forker {
     program: PathBuf,
@@ -34,80 +85,58 @@ struct Forker {
     zygote: Mutex<Zygote>,
 }
 
-impl Isolation {
-    /// Each VM runs on jailed threads of this process, and so shares its memory.
-    pub fn thread() -> Self {
-        Self(None)
-    }
-
-    /// Each VM runs in a jailed process of its own, forked from `program`, which is `sandboxd` of this
-    /// same version. Make one and clone it.
-    ///
-    /// If this process is alone in a cgroup that is delegated to it, it moves to a child of that cgroup.
-    pub fn process(program: impl Into<PathBuf>) -> Result<Self, Error> {
-        let (program, cgroups) = (program.into(), Cgroups::claim());
-        let zygote = Mutex::new(Zygote::start(&program)?);
-        Ok(Self(Some(Arc::new(Forker { program, cgroups, zygote }))))
-    }
-
-    /// Tries the jail without a VM, and returns the protections that this host lacks.
-    pub fn missing_protections(&self) -> Result<Vec<Protection>, Error> {
-        if self.0.is_none() {
-            return jailer::missing_protections().map_err(|error| Error::Vm(crate::text::explain(&error)));
-        }
-        Worker::spawn(self, 1, 0).and_then(|worker| worker.greeted()).map(|worker| worker.missing.clone())
-    }
-
-    /// Starts a worker on `socket`. Also returns the protections that are known to be missing.
-    pub(super) fn run(
-        &self,
-        socket: UnixStream,
-        cpus: u32,
-        memory_mib: u32,
-    ) -> Result<(Runner, Vec<Protection>), Error> {
-        let Some(forker) = &self.0 else {
-            let pagemap = File::open("/proc/self/pagemap").doing("open /proc/self/pagemap")?;
-            let body = move || drop(serve(&socket, &pagemap, Vec::new()));
-            let thread = thread::Builder::new()
-                .name("worker".into())
-                .spawn(body)
-                .doing("start a thread for the VM")?;
-            return Ok((Runner::Thread(Some(thread)), Vec::new()));
-        };
+impl Forker {
+    fn fork(&self, socket: &UnixStream, size: VmSize) -> Result<Runner, Error> {
         let limits = Limits {
-            cpu_percent: cpus.saturating_mul(100).saturating_add(EXTRA_CPU_PERCENT),
-            memory: (u64::from(memory_mib) * 101 / 100 + EXTRA_MEMORY_MIB) << 20,
-            tasks: cpus.saturating_add(EXTRA_TASKS),
+            cpu_percent: size.cpus.saturating_mul(100).saturating_add(EXTRA_CPU_PERCENT),
+            memory: (u64::from(size.memory_mib) * 101 / 100 + EXTRA_MEMORY_MIB) << 20,
+            tasks: size.cpus.saturating_add(EXTRA_TASKS),
         };
-        let cgroup = forker.cgroups.as_ref().map(|cgroups| cgroups.create(limits)).transpose();
-        let cgroup = cgroup.map_err(|error| Error::Vm(crate::text::explain(&error)))?;
-        let mut zygote = lock(&forker.zygote);
-        if zygote.is_spent() {
-            *zygote = Zygote::start(&forker.program)?;
+        let cgroup = match &self.cgroups {
+            Some(cgroups) => Some(cgroups.create(limits).map_err(|error| Error::Vm(text::explain(&error)))?),
+            None => None,
+        };
+        let mut zygote = lock(&self.zygote);
+        if zygote.needs_replacing() {
+            *zygote = Zygote::start(&self.program)?;
         }
-        let pidfd = zygote.fork(&socket, cgroup.as_ref().map(AsFd::as_fd))?;
-        let missing = Vec::from_iter(cgroup.is_none().then_some(Protection::Cgroup));
-        Ok((Runner::Process { pidfd, _cgroup: cgroup }, missing))
+        let pidfd = zygote.fork(socket, cgroup.as_ref().map(AsFd::as_fd))?;
+        Ok(Runner::Process { pidfd, cgroup })
     }
 }
 
-/// A worker's thread or process. Dropping this waits for its end, which a thread meets when its socket closes.
+/// A worker's thread or process.
+///
+/// Dropping a `Runner` waits for the worker to end. A process is killed, and a thread ends when its socket closes.
 #[derive(Debug)]
 pub(super) enum Runner {
     Thread(Option<JoinHandle<()>>),
-    Process { pidfd: OwnedFd, _cgroup: Option<Cgroup> },
+    Process { pidfd: OwnedFd, cgroup: Option<Cgroup> },
+}
+
+impl Runner {
+    /// The protections that are known to be missing before the worker has reported on its jail.
+    pub(super) fn missing_protections(&self) -> Vec<Protection> {
+        match self {
+            Self::Process { cgroup: None, .. } => vec![Protection::Cgroup],
+            Self::Process { .. } | Self::Thread(_) => Vec::new(),
+        }
+    }
 }
 
 impl Drop for Runner {
     fn drop(&mut self) {
         match self {
-            Self::Thread(thread) => drop(thread.take().map(JoinHandle::join)),
+            Self::Thread(thread) => {
+                if let Some(thread) = thread.take() {
+                    let _ = thread.join();
+                }
+            }
             Self::Process { pidfd, .. } => {
-                // It may have ended already.
+                // The process may have ended already.
                 let _ = rustix::process::pidfd_send_signal(&pidfd, Signal::KILL);
-                let _ = rustix::io::retry_on_intr(|| {
-                    rustix::event::poll(&mut [PollFd::new(pidfd, PollFlags::IN)], None)
-                });
+                let mut polled = [PollFd::new(pidfd, PollFlags::IN)];
+                let _ = rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None));
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Runs a VM behind a socket, on a thread or in a jailed process. A worker's answers are not trusted.
+//! Runs a VM behind a socket, on a thread or in a jailed process. A worker's replies are not trusted.
 
 mod isolation;
 mod serve;
@@ -6,6 +6,7 @@ mod wire;
 pub(crate) mod zygote;
 
 use std::io;
+use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
@@ -18,74 +19,93 @@ use vmm::{Exit, Protection};
 
 pub use self::isolation::Isolation;
 use self::isolation::Runner;
-use self::wire::{Change, Reply, Request};
+use self::wire::{Change, Message, Reply, Request};
 use crate::error::Doing;
 use crate::{Error, lock, text};
 
-/// The longest that a worker may be silent while it owes an answer.
-const PATIENCE: Duration = Duration::from_secs(600);
+/// The longest that a worker may be silent while it owes a reply.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(600);
+/// How many of the console's last lines an error quotes.
 const CONSOLE_LINES: usize = 30;
 
-/// Dropping it ends the VM.
+/// The vCPUs and memory of a VM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct VmSize {
+    pub cpus: u32,
+    pub memory_mib: u32,
+}
+
+/// The handle to one worker. Dropping the handle ends the VM.
 #[derive(Debug)]
 pub(crate) struct Worker {
     socket: UnixStream,
-    sending: Mutex<()>,
+    /// Held while a request is written, so that two requests do not interleave.
+    send_lock: Mutex<()>,
     /// Held from a request until its last reply.
-    calling: Mutex<()>,
+    call_lock: Mutex<()>,
     /// Hangs up when the guest stops or the worker dies.
-    pub(crate) bell: UnixStream,
-    pub(crate) missing: Vec<Protection>,
+    pub(crate) exit_notifier: UnixStream,
+    pub(crate) missing_protections: Vec<Protection>,
     runner: Mutex<Option<Runner>>,
 }
 
 impl Worker {
-    pub(crate) fn start(
-        isolation: &Isolation,
-        plan: Plan,
-        cpus: u32,
-        memory_mib: u32,
-    ) -> Result<Self, Error> {
-        let worker = Self::spawn(isolation, cpus, memory_mib)?;
+    /// Starts a worker, and the VM of `plan` in it.
+    pub(crate) fn start(isolation: &Isolation, plan: Plan, size: VmSize) -> Result<Self, Error> {
+        let mut worker = Self::spawn(isolation, size)?;
         let (bytes, files) = plan.into_message().doing("describe the VM to its worker")?;
-        worker.send(&Request::Start, &bytes, &files.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
-        worker.greeted()?.greeted()
+        let fds: Vec<_> = files.iter().map(AsFd::as_fd).collect();
+        worker.send(&Request::Start, &bytes, &fds)?;
+        // A worker reports first on its own jail, and then on the jail of its VM's threads.
+        worker.receive_jail_report()?;
+        worker.receive_jail_report()?;
+        Ok(worker)
     }
 
-    fn spawn(isolation: &Isolation, cpus: u32, memory_mib: u32) -> Result<Self, Error> {
-        let pair = || UnixStream::pair().doing("make a socket for the VM's worker");
-        let ((socket, theirs), (bell, their_bell)) = (pair()?, pair()?);
-        let limit = Some(PATIENCE);
-        socket.set_read_timeout(limit).and(socket.set_write_timeout(limit)).doing("set a time-out")?;
-        wire::send(&socket, &(), &[], &[their_bell.as_fd()]).doing("write to the VM's worker")?;
-        let (runner, missing) = isolation.run(theirs, cpus, memory_mib)?;
-        let runner = Mutex::new(Some(runner));
-        Ok(Self { socket, sending: Mutex::default(), calling: Mutex::default(), bell, missing, runner })
+    /// Starts a worker that has no VM yet.
+    fn spawn(isolation: &Isolation, size: VmSize) -> Result<Self, Error> {
+        let socket_pair = || UnixStream::pair().doing("make a socket for the VM's worker");
+        let (socket, workers_socket) = socket_pair()?;
+        let (exit_notifier, workers_notifier) = socket_pair()?;
+        socket.set_read_timeout(Some(REPLY_TIMEOUT)).doing("set a timeout")?;
+        socket.set_write_timeout(Some(REPLY_TIMEOUT)).doing("set a timeout")?;
+        wire::send(&socket, &(), &[], &[workers_notifier.as_fd()]).doing("write to the VM's worker")?;
+        let runner = isolation.run(workers_socket, size)?;
+        Ok(Self {
+            socket,
+            send_lock: Mutex::default(),
+            call_lock: Mutex::default(),
+            exit_notifier,
+            missing_protections: runner.missing_protections(),
+            runner: Mutex::new(Some(runner)),
+        })
     }
 
-    /// A worker reports on its own jail, and again on its VM's.
-    fn greeted(mut self) -> Result<Self, Error> {
-        let Reply::Jailed(missing) = self.receive(&mut Vec::new())?.0 else { return Err(out_of_turn()) };
-        self.missing.extend(missing);
-        self.missing.sort();
-        self.missing.dedup();
-        Ok(self)
+    fn receive_jail_report(&mut self) -> Result<(), Error> {
+        let Reply::Jailed(missing) = self.receive(&mut Vec::new())?.head else {
+            return Err(unexpected_reply());
+        };
+        self.missing_protections.extend(missing);
+        self.missing_protections.sort();
+        self.missing_protections.dedup();
+        Ok(())
     }
 
     fn send(&self, request: &Request, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> Result<(), Error> {
-        let _sending = lock(&self.sending);
+        let _send_guard = lock(&self.send_lock);
         wire::send(&self.socket, request, bytes, fds).map_err(|error| self.give_up(&error))
     }
 
-    fn receive<'a>(&self, buffer: &'a mut Vec<u8>) -> Result<(Reply, &'a [u8], Vec<OwnedFd>), Error> {
-        match wire::receive(&self.socket, buffer).map_err(|error| self.give_up(&error))? {
-            (Reply::Failed(why), ..) => Err(Error::Vm(text::last_lines(&why, 1))),
-            (Reply::Incompatible(why), ..) => Err(Error::Incompatible(text::last_lines(&why, 1))),
-            answer => Ok(answer),
+    fn receive<'a>(&self, buffer: &'a mut Vec<u8>) -> Result<Message<'a, Reply>, Error> {
+        let message = wire::receive(&self.socket, buffer).map_err(|error| self.give_up(&error))?;
+        match &message.head {
+            Reply::Failed(why) => Err(Error::Vm(text::last_lines(why, 1))),
+            Reply::Incompatible(why) => Err(Error::Incompatible(text::last_lines(why, 1))),
+            _ => Ok(message),
         }
     }
 
-    /// Once a message is cut short, no later one can be told from noise.
+    /// Stops the worker, since nobody can tell where the next message starts once one is cut short.
     fn give_up(&self, error: &io::Error) -> Error {
         self.stop();
         let why = match error.kind() {
@@ -97,69 +117,87 @@ impl Worker {
         Error::Stopped { exit: Exit::VmmError(why), console: String::new() }
     }
 
+    /// Sends a request that has one reply. Returns the reply and the descriptors that came with it.
     fn call(&self, request: &Request) -> Result<(Reply, Vec<OwnedFd>), Error> {
-        let _calling = lock(&self.calling);
+        let _call_guard = lock(&self.call_lock);
         self.send(request, &[], &[])?;
-        self.receive(&mut Vec::new()).map(|(reply, _, fds)| (reply, fds))
+        let mut buffer = Vec::new();
+        let message = self.receive(&mut buffer)?;
+        Ok((message.head, message.fds))
     }
 
+    /// Waits for the guest to connect to a vsock port of the host.
     pub(crate) fn accept(&self, port: u32, timeout: Duration) -> Result<UnixStream, Error> {
-        self.call(&Request::Accept { port, timeout })?.1.pop().map(UnixStream::from).ok_or_else(out_of_turn)
+        let (_, mut fds) = self.call(&Request::Accept { port, timeout })?;
+        fds.pop().map(UnixStream::from).ok_or_else(unexpected_reply)
     }
 
+    /// Connects to a vsock port of the guest, without waiting for the guest to accept.
     pub(crate) fn connect(&self, port: u32) -> Result<UnixStream, Error> {
         let (ours, theirs) = UnixStream::pair().doing("make a socket to the guest")?;
-        self.send(&Request::Attach { port }, &[], &[theirs.as_fd()]).map(|()| ours)
+        self.send(&Request::Attach { port }, &[], &[theirs.as_fd()])?;
+        Ok(ours)
     }
 
     pub(crate) fn pause(&self) -> Result<(), Error> {
-        self.call(&Request::Pause).map(drop)
+        self.call(&Request::Pause)?;
+        Ok(())
     }
 
     pub(crate) fn resume(&self) -> Result<(), Error> {
-        self.call(&Request::Resume).map(drop)
+        self.call(&Request::Resume)?;
+        Ok(())
     }
 
-    /// Returns the machine's state. If `sink` fails the rest is thrown away, and the VM is none the worse.
+    /// Writes the VM's changed memory and disk blocks to `sink`, and returns the state of its vCPUs and devices.
+    ///
+    /// If `sink` fails, the remaining changes are read and discarded, so that the VM stays usable.
     pub(crate) fn capture(&self, generations: (u64, u64), sink: &mut dyn Sink) -> Result<Vec<u8>, Error> {
-        let _calling = lock(&self.calling);
+        let _call_guard = lock(&self.call_lock);
         self.send(&Request::Capture { generations, with_memory: sink.wants_memory() }, &[], &[])?;
-        let (mut buffer, mut stored) = (Vec::new(), Ok(()));
+        let mut buffer = Vec::new();
+        let mut stored = Ok(());
         loop {
-            match self.receive(&mut buffer)? {
-                (Reply::Changes(changes), bytes, _) => {
-                    stored = stored.and_then(|()| store(changes, bytes, sink))
+            let message = self.receive(&mut buffer)?;
+            match message.head {
+                Reply::Changes(changes) => {
+                    if stored.is_ok() {
+                        stored = store_changes(changes, message.bytes, sink);
+                    }
                 }
-                (Reply::Done, state, _) => {
-                    return stored.map(|()| state.to_vec()).doing("store the snapshot");
+                Reply::Done => {
+                    stored.doing("store the snapshot")?;
+                    return Ok(message.bytes.to_vec());
                 }
-                _ => return Err(out_of_turn()),
+                _ => return Err(unexpected_reply()),
             }
         }
     }
 
-    /// Why the guest has stopped, if it does within `timeout`.
-    pub(crate) fn end(&self, timeout: Duration) -> Option<Error> {
-        let (mut bell, timeout) =
-            ([PollFd::new(&self.bell, PollFlags::IN)], Timespec::try_from(timeout).ok());
-        rustix::io::retry_on_intr(|| rustix::event::poll(&mut bell, timeout.as_ref()))
-            .ok()
-            .filter(|&ready| ready > 0)?;
-        Some(match self.call(&Request::Status) {
-            Ok((Reply::Status { exit: Some(exit @ (Exit::Shutdown | Exit::Reboot)), .. }, _)) => {
-                Error::Stopped { exit, console: String::new() }
-            }
+    /// Waits up to `timeout` for the guest to stop, and returns why it did. `None` if the guest still runs.
+    pub(crate) fn wait_for_exit(&self, timeout: Duration) -> Option<Error> {
+        let mut polled = [PollFd::new(&self.exit_notifier, PollFlags::IN)];
+        let timeout = Timespec::try_from(timeout).ok();
+        let ready = rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, timeout.as_ref()));
+        if !ready.is_ok_and(|count| count > 0) {
+            return None;
+        }
+        let reason = match self.call(&Request::Status) {
             Ok((Reply::Status { exit: Some(exit), console }, _)) => {
-                Error::Stopped { exit, console: text::last_lines(&console, CONSOLE_LINES) }
+                let is_orderly = matches!(exit, Exit::Shutdown | Exit::Reboot);
+                let console =
+                    if is_orderly { String::new() } else { text::last_lines(&console, CONSOLE_LINES) };
+                Error::Stopped { exit, console }
             }
-            Ok(_) => out_of_turn(),
+            Ok(_) => unexpected_reply(),
             Err(error) => error,
-        })
+        };
+        Some(reason)
     }
 
-    /// Returns once all that the VM held is released.
+    /// Ends the VM, and returns once all that the VM held is released.
     pub(crate) fn stop(&self) {
-        let _ = self.socket.shutdown(std::net::Shutdown::Both);
+        let _ = self.socket.shutdown(Shutdown::Both);
         *lock(&self.runner) = None;
     }
 }
@@ -170,17 +208,22 @@ impl Drop for Worker {
     }
 }
 
-fn store(changes: Vec<Change>, mut bytes: &[u8], sink: &mut dyn Sink) -> io::Result<()> {
-    changes.into_iter().try_for_each(|Change { space, range, has_data }| {
+/// `bytes` holds the data of the changes that have any, one after another.
+fn store_changes(changes: Vec<Change>, mut bytes: &[u8], sink: &mut dyn Sink) -> io::Result<()> {
+    for Change { space, range, has_data } in changes {
         if !has_data {
-            return sink.zeros(space, range);
+            sink.zeros(space, range)?;
+            continue;
         }
         let length = range.end.checked_sub(range.start).and_then(|length| usize::try_from(length).ok());
-        let data = length.and_then(|length| bytes.split_off(..length));
-        sink.data(space, range.start, data.ok_or_else(|| io::Error::other("the worker sent too little"))?)
-    })
+        let Some(data) = length.and_then(|length| bytes.split_off(..length)) else {
+            return Err(io::Error::other("the worker sent too little"));
+        };
+        sink.data(space, range.start, data)?;
+    }
+    Ok(())
 }
 
-fn out_of_turn() -> Error {
+fn unexpected_reply() -> Error {
     Error::Vm("the VM's worker answered out of turn".into())
 }

@@ -1,4 +1,6 @@
-//! Messages with descriptors, over a Unix stream: a postcard head, then raw bytes.
+//! The protocol with a worker, over a Unix stream.
+//!
+//! A message is its length in four bytes, a head encoded with postcard, and then raw bytes. It may carry descriptors.
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
@@ -17,19 +19,19 @@ use serde::{Deserialize, Serialize};
 use snapshot::Space;
 use vmm::{Exit, Protection};
 
-/// The kernel's limit for one message.
+/// The kernel's limit on the descriptors of one message.
 const MAX_FDS: usize = 253;
 const MAX_LENGTH: usize = 8 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Request {
-    /// With a plan and its files.
+    /// The message's bytes are the VM's plan, and its descriptors are the plan's files.
     Start,
     Accept {
         port: u32,
         timeout: Duration,
     },
-    /// With a socket. It has no reply: the socket closes if it fails.
+    /// Connects the socket in the message to a port of the guest. There is no reply: a failure closes the socket.
     Attach {
         port: u32,
     },
@@ -44,11 +46,11 @@ pub(super) enum Request {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Reply {
-    /// With the protections that are missing.
+    /// Lists the protections that the jail lacks.
     Jailed(Vec<Protection>),
-    /// With the socket that was accepted, or the state that was captured.
+    /// The request succeeded. The message holds the socket that was accepted, or the state that was captured.
     Done,
-    /// With the bytes of the parts that have data, one after another. More replies follow.
+    /// Part of a capture; more replies follow. The message's bytes are the changes' data, one after another.
     Changes(Vec<Change>),
     Status {
         exit: Option<Exit>,
@@ -58,11 +60,20 @@ pub(super) enum Reply {
     Failed(String),
 }
 
+/// A range of memory or of a disk that has changed.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Change {
     pub space: Space,
     pub range: Range<u64>,
+    /// Without data, the range is all zeros.
     pub has_data: bool,
+}
+
+/// A message that was received.
+pub(super) struct Message<'a, T> {
+    pub head: T,
+    pub bytes: &'a [u8],
+    pub fds: Vec<OwnedFd>,
 }
 
 pub(super) fn send(
@@ -81,27 +92,30 @@ pub(super) fn send(
     let mut parts = &mut [&length[..], &head, bytes].map(IoSlice::new)[..];
     let sent = retry_on_intr(|| rustix::net::sendmsg(stream, parts, &mut control, SendFlags::NOSIGNAL))?;
     IoSlice::advance_slices(&mut parts, sent);
-    parts.iter().try_for_each(|part| stream.write_all(part))
+    for unsent in parts.iter() {
+        stream.write_all(unsent)?;
+    }
+    Ok(())
 }
 
-/// The bytes are in `buffer`, which can serve again.
+/// The message's bytes borrow `buffer`, which the caller can reuse for the next message.
 pub(super) fn receive<'a, T: DeserializeOwned>(
     mut stream: &UnixStream,
     buffer: &'a mut Vec<u8>,
-) -> io::Result<(T, &'a [u8], Vec<OwnedFd>)> {
+) -> io::Result<Message<'a, T>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
-    let (mut control, mut length) = (RecvAncillaryBuffer::new(&mut space), [0; 4]);
-    let mut first = [IoSliceMut::new(&mut length)];
-    let got =
-        retry_on_intr(|| rustix::net::recvmsg(stream, &mut first, &mut control, RecvFlags::CMSG_CLOEXEC))?
-            .bytes;
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let mut length = [0; 4];
+    let mut parts = [IoSliceMut::new(&mut length)];
+    let received =
+        retry_on_intr(|| rustix::net::recvmsg(stream, &mut parts, &mut control, RecvFlags::CMSG_CLOEXEC))?;
     let mut fds = Vec::new();
     for message in control.drain() {
         if let RecvAncillaryMessage::ScmRights(rights) = message {
             fds.extend(rights);
         }
     }
-    stream.read_exact(&mut length[got..])?;
+    stream.read_exact(&mut length[received.bytes..])?;
     let length = u32::from_le_bytes(length) as usize;
     if length > MAX_LENGTH {
         return Err(io::Error::other(format!(
@@ -111,5 +125,5 @@ pub(super) fn receive<'a, T: DeserializeOwned>(
     buffer.resize(buffer.len().max(length), 0);
     stream.read_exact(&mut buffer[..length])?;
     let (head, bytes) = postcard::take_from_bytes(&buffer[..length]).map_err(io::Error::other)?;
-    Ok((head, bytes, fds))
+    Ok(Message { head, bytes, fds })
 }

@@ -1,5 +1,5 @@
-//! The small process that workers are forked from. It is exec'd with no environment, so that nothing of
-//! its parent's is in their memory.
+//! The small process that workers are forked from. The zygote is exec'd with no environment, so that
+//! workers' memory holds nothing of its parent's.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -17,13 +17,16 @@ use super::wire;
 use crate::error::Doing;
 use crate::{Error, text};
 
-/// The hidden subcommand.
+/// The hidden subcommand that runs [`main`].
 pub(crate) const ARGUMENT: &str = "zygote";
-/// Its forks share one address layout, so it is renewed after this many.
+/// A zygote's forks share one address layout, so the zygote is replaced after this many.
 const MAX_FORKS: u32 = 256;
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-type Answer = Result<(), String>;
+/// The zygote's reply. With `Ok`, the message holds a pidfd of the new worker.
+type Reply = Result<(), String>;
 
+/// The parent's handle to a zygote.
 #[derive(Debug)]
 pub(super) struct Zygote {
     socket: UnixStream,
@@ -36,14 +39,19 @@ impl Zygote {
         let (socket, theirs) = UnixStream::pair().doing("make a socket for the zygote")?;
         let mut command = Command::new(program);
         command.arg0("sandboxd").arg(ARGUMENT).env_clear().current_dir("/");
-        // Its own group, so that Ctrl-C reaches only us.
+        // The zygote gets its own process group, so that Ctrl-C reaches only this process.
         command.process_group(0).stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
-        Ok(Self { socket, process: Some(command.spawn().on("run", program)?), forks: 0 })
+        let process = command.spawn().on("run", program)?;
+        Ok(Self { socket, process: Some(process), forks: 0 })
     }
 
-    pub(super) fn is_spent(&mut self) -> bool {
-        self.forks >= MAX_FORKS
-            || !self.process.as_mut().is_some_and(|process| matches!(process.try_wait(), Ok(None)))
+    /// Whether the zygote has reached [`MAX_FORKS`], or has died.
+    pub(super) fn needs_replacing(&mut self) -> bool {
+        if self.forks >= MAX_FORKS {
+            return true;
+        }
+        let is_running = self.process.as_mut().is_some_and(|process| matches!(process.try_wait(), Ok(None)));
+        !is_running
     }
 
     /// Returns a pidfd of the new worker.
@@ -53,51 +61,64 @@ impl Zygote {
         cgroup: Option<BorrowedFd<'_>>,
     ) -> Result<OwnedFd, Error> {
         self.forks += 1;
-        let fds: Vec<_> = std::iter::once(socket.as_fd()).chain(cgroup).collect();
-        let ask = || {
-            wire::send(&self.socket, &env!("CARGO_PKG_VERSION"), &[], &fds)?;
-            let (answer, _, mut fds) = wire::receive::<Answer>(&self.socket, &mut Vec::new())?;
-            answer.map_err(io::Error::other)?;
-            fds.pop().ok_or_else(|| io::Error::other("too many descriptors are open"))
-        };
-        ask().doing("start a process for the VM")
+        let mut fds = vec![socket.as_fd()];
+        fds.extend(cgroup);
+        self.request_fork(&fds).doing("start a process for the VM")
+    }
+
+    fn request_fork(&self, fds: &[BorrowedFd<'_>]) -> io::Result<OwnedFd> {
+        wire::send(&self.socket, &VERSION, &[], fds)?;
+        let mut buffer = Vec::new();
+        let mut reply = wire::receive::<Reply>(&self.socket, &mut buffer)?;
+        reply.head.map_err(io::Error::other)?;
+        // The kernel drops a descriptor that this process has no room for.
+        reply.fds.pop().ok_or_else(|| io::Error::other("too many descriptors are open"))
     }
 }
 
 impl Drop for Zygote {
     fn drop(&mut self) {
-        // It ends after its last worker, which may be days from now.
+        // The zygote ends after its last worker, which may be days from now.
         if let Some(mut process) = self.process.take() {
             let _ = thread::Builder::new().name("zygote-reaper".into()).spawn(move || process.wait());
         }
     }
 }
 
-/// The zygote's own side: forks a worker for each request on stdin, until that closes.
+/// The zygote's own side: forks a worker for each request on stdin, until stdin closes.
 pub(crate) fn main() -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     // Workers keep the standard streams, and must not be able to ask for siblings.
     rustix::stdio::dup2_stdin(io::stdout())?;
     let nursery = Nursery::new(vmm::worker::allow_list()).map_err(|error| text::explain(&error));
-    while let Ok((version, mut fds)) =
-        wire::receive::<String>(&socket, &mut Vec::new()).map(|(a, _, fds)| (a, fds.into_iter()))
-    {
-        let forked = match (&nursery, fds.next()) {
-            _ if version != env!("CARGO_PKG_VERSION") => {
-                Err(format!("the program is not sandboxd {version}"))
-            }
-            (Err(why), _) => Err(why.clone()),
-            (_, None) => Err("no socket came".into()),
-            (Ok(nursery), Some(theirs)) => nursery
-                .fork(fds.next().as_ref().map(AsFd::as_fd), theirs, |socket, pagemap, missing| {
-                    drop(serve(&socket.into(), &pagemap, missing));
-                })
-                .map_err(|error| text::explain(&error)),
-        };
-        let pidfd = forked.as_ref().ok().map(AsFd::as_fd);
-        wire::send(&socket, &forked.as_ref().map(drop), &[], pidfd.as_slice())?;
+    let mut buffer = Vec::new();
+    while let Ok(request) = wire::receive::<String>(&socket, &mut buffer) {
+        match fork_worker(&nursery, &request.head, request.fds) {
+            Ok(pidfd) => wire::send(&socket, &Reply::Ok(()), &[], &[pidfd.as_fd()])?,
+            Err(why) => wire::send(&socket, &Reply::Err(why), &[], &[])?,
+        }
     }
-    // Staying keeps the workers from being left to a PID 1 that may not reap them.
+    // The zygote outlasts its workers, so that they are not left to a PID 1 that may not reap them.
     while rustix::process::wait(WaitOptions::empty()).is_ok() {}
     Ok(())
+}
+
+/// `fds` are the worker's socket and, if it has one, its cgroup. Returns a pidfd of the worker.
+fn fork_worker(
+    nursery: &Result<Nursery, String>,
+    parents_version: &str,
+    fds: Vec<OwnedFd>,
+) -> Result<OwnedFd, String> {
+    if parents_version != VERSION {
+        return Err(format!("the program is not sandboxd {parents_version}"));
+    }
+    let nursery = nursery.as_ref().map_err(String::clone)?;
+    let mut fds = fds.into_iter();
+    let socket = fds.next().ok_or("no socket came")?;
+    let cgroup = fds.next();
+    let forked = nursery.fork(cgroup.as_ref().map(AsFd::as_fd), socket, |socket, pagemap, missing| {
+        // A failure closes the socket, which is how the other end learns of it.
+        let _ = serve(&socket.into(), &pagemap, missing);
+    });
+    forked.map_err(|error| text::explain(&error))
 }

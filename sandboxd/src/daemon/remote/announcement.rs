@@ -11,7 +11,7 @@ use crate::daemon::admission::add;
 use crate::daemon::refusal::{Result, unsupported};
 use crate::daemon::store::Record;
 use crate::daemon::{Daemon, SnapshotRecord};
-use crate::template::shelf::{DEFAULT_TAG, Name};
+use crate::template::names::{DEFAULT_TAG, Name};
 
 /// An announcement goes to every node, so it names only the tenants with the most sandboxes.
 const MAX_TENANTS: usize = 256;

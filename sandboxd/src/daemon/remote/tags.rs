@@ -9,7 +9,7 @@ use super::Shared;
 use crate::daemon::Daemon;
 use crate::daemon::refusal::Result;
 use crate::daemon::store::{Record, Survive, Table};
-use crate::template::shelf::Tagged;
+use crate::template::names::{TagTarget, Tagged};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(in crate::daemon) struct SharedTag {
@@ -113,7 +113,8 @@ impl Daemon {
     /// Makes the tenant's folder say of a tag what the table does.
     fn align_tag(&self, tenant: &str, name: &str, tag: &str) -> Result<()> {
         let shared = self.shared_tags.get(&id_of(tenant, name, tag));
-        self.cache_of(tenant)?.point(name, tag, shared.as_ref().map(|it| (&*it.build, it.created)))?;
+        let target = shared.as_ref().map(|it| TagTarget { build: &it.build, created: it.created });
+        self.cache_of(tenant)?.mirror_tag(name, tag, target)?;
         self.close_removed_templates();
         Ok(())
     }

@@ -1,6 +1,6 @@
-//! Packs what a COPY names, without what .dockerignore leaves out.
+//! Packs the files that a COPY names into a tar archive, without those that .dockerignore leaves out.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
 use std::io::{self, BufWriter, Seek, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -12,56 +12,94 @@ use super::copy::{Job, pattern};
 use crate::error::Doing;
 use crate::{Error, text};
 
-/// Each pattern, and whether it brings files back. The last that matches decides.
-struct Ignored(Vec<(GlobMatcher, bool)>);
+/// A tar archive of the files to copy.
+pub(super) struct Archive {
+    pub file: File,
+    /// Text that changes whenever the files' names, modes or bytes do.
+    pub cache_key: String,
+}
 
-impl Ignored {
+pub(super) fn archive(files: &Files, job: &Job, scratch_dir: &Path) -> Result<Archive, Error> {
+    match files {
+        Files::Upload(path) => {
+            let file = File::open(path).doing("read the files, which must be uploaded first")?;
+            Ok(Archive { file, cache_key: format!("{path:?}") })
+        }
+        Files::Folder(folder) => {
+            let mut packer = Packer::new(scratch_dir)?;
+            packer.add_folder(folder, job, &DockerIgnore::read(folder)?)?;
+            packer.finish().on("write in", scratch_dir)
+        }
+        Files::Text(text) => {
+            let mut packer = Packer::new(scratch_dir)?;
+            packer.add_text(&job.source, text).on("write in", scratch_dir)?;
+            packer.finish().on("write in", scratch_dir)
+        }
+    }
+}
+
+/// The rules of a .dockerignore file. The last rule that matches a path decides.
+struct DockerIgnore {
+    rules: Vec<Rule>,
+}
+
+struct Rule {
+    matcher: GlobMatcher,
+    /// The line starts with `!`, and so brings files back.
+    is_exception: bool,
+}
+
+impl DockerIgnore {
     fn read(folder: &Path) -> Result<Self, Error> {
+        let mut rules = Vec::new();
         let path = folder.join(".dockerignore");
-        let text = if path.exists() { egressd::flags::read_text(&path) } else { Ok(String::new()) };
-        let text = text.map_err(|error| Error::Invalid(text::explain(&*error)))?;
-        let lines = text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
-        let rules =
-            lines.map(|line| Ok((pattern(line.trim_start_matches('!').trim())?, line.starts_with('!'))));
-        rules.collect::<Result<_, _>>().map(Self)
+        if !path.exists() {
+            return Ok(Self { rules });
+        }
+        let contents =
+            egressd::flags::read_text(&path).map_err(|error| Error::Invalid(text::explain(&*error)))?;
+        for line in contents.lines().map(str::trim) {
+            if line.is_empty() || line.starts_with('#') {
+                continue;
+            }
+            let matcher = pattern(line.trim_start_matches('!').trim())?;
+            rules.push(Rule { matcher, is_exception: line.starts_with('!') });
+        }
+        Ok(Self { rules })
     }
 
     fn hides(&self, path: &Path) -> bool {
-        let fits = |matcher: &GlobMatcher| {
-            path.ancestors().any(|it| it.file_name().is_some() && matcher.is_match(it))
+        let applies = |rule: &&Rule| {
+            path.ancestors().any(|ancestor| ancestor.file_name().is_some() && rule.matcher.is_match(ancestor))
         };
-        self.0.iter().rfind(|(matcher, _)| fits(matcher)).is_some_and(|(_, back)| !back)
+        self.rules.iter().rfind(applies).is_some_and(|rule| !rule.is_exception)
+    }
+
+    fn has_exceptions(&self) -> bool {
+        self.rules.iter().any(|rule| rule.is_exception)
     }
 }
 
-/// Returns a tar archive, and text that changes with its names, modes and bytes.
-pub(super) fn archive(files: &Files, job: &Job, scratch_dir: &Path) -> Result<(File, String), Error> {
-    if let Files::Upload(path) = files {
-        return Ok((
-            File::open(path).doing("read the files, which must be uploaded first")?,
-            format!("{path:?}"),
-        ));
-    }
-    let file = tempfile::tempfile_in(scratch_dir).on("write in", scratch_dir)?;
-    let writer = BufWriter::new(file.try_clone().on("write in", scratch_dir)?);
-    let mut packer = Packer { tar: tar::Builder::new(writer), hasher: blake3::Hasher::new() };
-    match files {
-        Files::Folder(folder) => packer.add_folder(folder, job, &Ignored::read(folder)?)?,
-        Files::Text(text) => packer.add_text(&job.source, text).on("write in", scratch_dir)?,
-        Files::Upload(_) => {}
-    }
-    let id = packer.hasher.finalize().to_string();
-    packer.tar.into_inner().and_then(|mut writer| writer.flush()).on("write in", scratch_dir)?;
-    (&file).rewind().on("read in", scratch_dir)?;
-    Ok((file, id))
-}
-
+/// Writes an [`Archive`].
 struct Packer {
     tar: tar::Builder<BufWriter<File>>,
     hasher: blake3::Hasher,
 }
 
 impl Packer {
+    fn new(scratch_dir: &Path) -> Result<Self, Error> {
+        let file = tempfile::tempfile_in(scratch_dir).on("write in", scratch_dir)?;
+        Ok(Self { tar: tar::Builder::new(BufWriter::new(file)), hasher: blake3::Hasher::new() })
+    }
+
+    fn finish(self) -> io::Result<Archive> {
+        let mut writer = self.tar.into_inner()?;
+        writer.flush()?;
+        let mut file = writer.into_inner()?;
+        file.rewind()?;
+        Ok(Archive { file, cache_key: self.hasher.finalize().to_string() })
+    }
+
     fn add_text(&mut self, name: &str, text: &str) -> io::Result<()> {
         let mut header = tar::Header::new_gnu();
         header.set_mode(0o644);
@@ -70,38 +108,58 @@ impl Packer {
         self.tar.append_data(&mut header, name, text.as_bytes())
     }
 
-    /// Nothing outside the folder gets in by a link.
-    fn add_folder(&mut self, folder: &Path, job: &Job, ignored: &Ignored) -> Result<(), Error> {
+    /// Adds the files that `job` names, in sorted order. No symlink brings in a file from outside `folder`.
+    fn add_folder(&mut self, folder: &Path, job: &Job, ignore: &DockerIgnore) -> Result<(), Error> {
         self.tar.follow_symlinks(false);
-        let folder = &folder.canonicalize().on("find", folder)?;
-        let depth = if job.source.contains("**") { usize::MAX } else { job.source.split('/').count() };
-        let (mut waiting, may_return) = (vec![PathBuf::new()], ignored.0.iter().any(|(_, back)| *back));
-        while let Some(path) = waiting.pop() {
-            let (full, named, hidden) =
-                (folder.join(&path), job.root_of(&path).is_some(), ignored.hides(&path));
-            // A link that the source itself names stands for what it points to.
-            let target = (job.root_of(&path) == Some(&path)).then(|| full.canonicalize().ok()).flatten();
-            let full = target.filter(|target| target.starts_with(folder)).unwrap_or(full);
-            let found = full.symlink_metadata().on("read", &full)?;
-            if found.is_dir() && (named || path.iter().count() < depth) && (!hidden || may_return) {
-                let entries = fs::read_dir(&full)
-                    .and_then(|it| it.map(|entry| Ok(path.join(entry?.file_name()))).collect());
-                let mut entries: Vec<_> = entries.on("read", &full)?;
-                entries.sort_by(|a, b| b.cmp(a));
-                waiting.extend(entries);
+        let folder = folder.canonicalize().on("find", folder)?;
+        let source_depth = if job.source.contains("**") { usize::MAX } else { job.source.split('/').count() };
+        let has_exceptions = ignore.has_exceptions();
+        // Paths from `folder`, with the next one last.
+        let mut stack = vec![PathBuf::new()];
+        while let Some(path) = stack.pop() {
+            let root = job.root_of(&path);
+            let is_named = root.is_some();
+            let is_hidden = ignore.hides(&path);
+            let mut host_path = folder.join(&path);
+            // A symlink that the source itself names stands for its target.
+            if root == Some(&path)
+                && let Ok(target) = host_path.canonicalize()
+                && target.starts_with(&folder)
+            {
+                host_path = target;
             }
-            if named && !hidden && (found.is_dir() || found.is_file() || found.is_symlink()) {
-                let size = if found.is_file() { found.len() } else { 0 };
-                self.hasher
-                    .update(format!("{:?}", (&path, found.mode(), size, full.read_link().ok())).as_bytes());
-                if found.is_file() {
-                    File::open(&full)
-                        .and_then(|file| self.hasher.update_reader(file).map(drop))
-                        .on("read", &full)?;
-                }
-                self.tar.append_path_with_name(&full, Path::new(".").join(&path)).on("pack", &full)?;
+            let metadata = host_path.symlink_metadata().on("read", &host_path)?;
+            let may_hold_named = is_named || path.iter().count() < source_depth;
+            if metadata.is_dir() && may_hold_named && (!is_hidden || has_exceptions) {
+                let children = sorted_children(&host_path, &path).on("read", &host_path)?;
+                stack.extend(children.into_iter().rev());
+            }
+            if is_named && !is_hidden && (metadata.is_dir() || metadata.is_file() || metadata.is_symlink()) {
+                self.add_entry(&host_path, &path, &metadata)?;
             }
         }
         Ok(())
     }
+
+    /// Adds the file, directory or symlink at `host_path` under the name `path`.
+    fn add_entry(&mut self, host_path: &Path, path: &Path, metadata: &Metadata) -> Result<(), Error> {
+        let size = if metadata.is_file() { metadata.len() } else { 0 };
+        let link_target = host_path.read_link().ok();
+        self.hasher.update(format!("({path:?}, {}, {size}, {link_target:?})", metadata.mode()).as_bytes());
+        if metadata.is_file() {
+            let file = File::open(host_path).on("read", host_path)?;
+            self.hasher.update_reader(file).on("read", host_path)?;
+        }
+        self.tar.append_path_with_name(host_path, Path::new(".").join(path)).on("pack", host_path)
+    }
+}
+
+/// The names in `dir`, each joined to `prefix`.
+fn sorted_children(dir: &Path, prefix: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut children = Vec::new();
+    for entry in fs::read_dir(dir)? {
+        children.push(prefix.join(entry?.file_name()));
+    }
+    children.sort();
+    Ok(children)
 }

@@ -10,10 +10,11 @@ pub(crate) struct Recipe {
     /// Ask the registry, even for a name that has been pulled before.
     pub pull: bool,
     pub steps: Vec<Step>,
-    /// The first step that may not come from the cache.
+    /// The index of the first step that must run even if it is cached.
     pub fresh_from: Option<usize>,
-    /// If both are empty, the origin's stay.
+    /// The start command. If both this and `ready` are empty, the origin's commands stay.
     pub start: Vec<String>,
+    /// The ready command.
     pub ready: Vec<String>,
     pub cpus: Option<u32>,
     pub memory_mib: Option<u32>,
@@ -26,7 +27,7 @@ pub(crate) enum Origin {
     Template(Template),
 }
 
-/// Outside commands, text may name variables, as `$NAME` or `${NAME}`.
+/// Text other than a command may name variables, as `$NAME` or `${NAME}`.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Step {
     Run {
@@ -41,8 +42,13 @@ pub(crate) enum Step {
         owner: Option<String>,
         mode: Option<u32>,
     },
+    /// The names and values of variables.
     Env(Vec<(String, String)>),
-    Argument(String, String),
+    /// A variable that only later steps see.
+    Argument {
+        name: String,
+        value: String,
+    },
     Workdir(String),
     User(String),
     Entrypoint(Vec<String>),
@@ -63,8 +69,17 @@ pub(crate) enum Files {
 
 impl Recipe {
     pub(crate) fn new(origin: Origin, steps: Vec<Step>) -> Self {
-        let (pull, fresh_from, start, ready, cpus, memory_mib) = Default::default();
-        Self { origin, pull, steps, fresh_from, start, ready, cpus, memory_mib, with_snapshot: true }
+        Self {
+            origin,
+            pull: false,
+            steps,
+            fresh_from: None,
+            start: Vec::new(),
+            ready: Vec::new(),
+            cpus: None,
+            memory_mib: None,
+            with_snapshot: true,
+        }
     }
 }
 
@@ -72,21 +87,13 @@ impl Recipe {
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Run { argv, .. } => {
-                let script = argv.iter().position(|word| word.starts_with('-') && word.ends_with('c'));
-                let line = argv[script.map_or(0, |at| at + 1)..].join(" ").replace("\\\n", " ");
-                let line = line.lines().find(|line| !line.starts_with("#!") && !line.trim().is_empty());
-                write!(
-                    f,
-                    "RUN {:.200}",
-                    line.unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(" ")
-                )
-            }
+            Self::Run { argv, .. } => write!(f, "RUN {:.200}", summarize_command(argv)),
             Self::Copy { source, destination, .. } => write!(f, "COPY {source:.200} {destination:.200}"),
-            Self::Env(pairs) => {
-                write!(f, "ENV {:.200}", Vec::from_iter(pairs.iter().map(|it| &*it.0)).join(" "))
+            Self::Env(variables) => {
+                let names: Vec<_> = variables.iter().map(|(name, _)| name.as_str()).collect();
+                write!(f, "ENV {:.200}", names.join(" "))
             }
-            Self::Argument(name, _) => write!(f, "ARG {name:.200}"),
+            Self::Argument { name, .. } => write!(f, "ARG {name:.200}"),
             Self::Workdir(dir) => write!(f, "WORKDIR {dir:.200}"),
             Self::User(user) => write!(f, "USER {user:.200}"),
             Self::Entrypoint(argv) => write!(f, "ENTRYPOINT {:.200}", argv.join(" ")),
@@ -94,4 +101,15 @@ impl fmt::Display for Step {
             Self::AsUserAtHome => f.write_str("USER user, unless the image names another"),
         }
     }
+}
+
+/// The first line of a command. For a shell with `-c`, that is the first line of the script.
+fn summarize_command(argv: &[String]) -> String {
+    let words = match argv.iter().position(|word| word.starts_with('-') && word.ends_with('c')) {
+        Some(flag) => &argv[flag + 1..],
+        None => argv,
+    };
+    let script = words.join(" ").replace("\\\n", " ");
+    let first_line = script.lines().find(|line| !line.starts_with("#!") && !line.trim().is_empty());
+    first_line.unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(" ")
 }

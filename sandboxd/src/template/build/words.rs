@@ -1,78 +1,145 @@
-//! A Dockerfile's quotes and variables. No shell reads either.
+//! The quotes and variables of a Dockerfile's instructions, in the places where no shell reads them.
 
 use crate::Error;
 
+/// The most bytes that a text may expand to.
 pub(super) const MAX_EXPANDED: usize = 1 << 20;
 const MAX_NESTING: usize = 16;
 
-fn invalid<T>(text: &str, why: &str) -> Result<T, Error> {
-    Err(Error::Invalid(format!("{:?} {why}", format!("{text:.100}"))))
+/// Looks up a variable's value by its name.
+type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+fn invalid(text: &str, why: &str) -> Error {
+    let start = format!("{text:.100}");
+    Error::Invalid(format!("{start:?} {why}"))
 }
 
-/// Splits at spaces and takes the quotes off. A `$` that is to stay itself comes back as `\$`.
+/// Splits at spaces and takes the quotes off. A `$` that is quoted or escaped comes back as `\$`.
 pub(super) fn split(text: &str, escape: char) -> Result<Vec<String>, Error> {
-    let (mut words, mut word, mut quote, mut braces) = (Vec::new(), None::<String>, None, 0_u32);
+    let mut words = Vec::new();
+    let mut current_word: Option<String> = None;
+    let mut open_quote = None;
+    // Spaces inside `${...}` do not end a word.
+    let mut open_braces = 0_u32;
     let mut characters = text.chars().peekable();
-    while let Some(c) = characters.next() {
-        if c.is_whitespace() && quote.is_none() && braces == 0 {
-            words.extend(word.take());
+    while let Some(character) = characters.next() {
+        if character.is_whitespace() && open_quote.is_none() && open_braces == 0 {
+            words.extend(current_word.take());
             continue;
         }
-        let word = word.get_or_insert_default();
-        let escapable =
-            |next: &char| quote.is_none() || quote == Some('"') && ['"', '$', escape].contains(next);
-        match (c, quote, if c == escape { characters.next_if(escapable) } else { None }) {
-            (_, _, Some('$')) | ('$', Some('\''), _) => word.push_str("\\$"),
-            (_, _, Some(escaped)) => word.push(escaped),
-            ('"' | '\'', None, _) => quote = Some(c),
-            _ if quote == Some(c) => quote = None,
-            _ => {
-                braces += u32::from(c == '{' && word.ends_with('$') && !word.ends_with("\\$"));
-                braces = braces.saturating_sub(u32::from(c == '}'));
-                word.push(c);
+        let word = current_word.get_or_insert_default();
+        let is_escapable = |next: &char| match open_quote {
+            None => true,
+            Some('"') => ['"', '$', escape].contains(next),
+            Some(_) => false,
+        };
+        if character == escape
+            && let Some(escaped) = characters.next_if(is_escapable)
+        {
+            push_literal(word, escaped);
+        } else if open_quote == Some(character) {
+            open_quote = None;
+        } else if open_quote.is_none() && matches!(character, '"' | '\'') {
+            open_quote = Some(character);
+        } else if open_quote == Some('\'') && character == '$' {
+            push_literal(word, character);
+        } else {
+            if character == '{' && word.ends_with('$') && !word.ends_with("\\$") {
+                open_braces += 1;
+            } else if character == '}' {
+                open_braces = open_braces.saturating_sub(1);
             }
+            word.push(character);
         }
     }
-    words.extend(word);
-    if quote.is_some() { invalid(text, "lacks a closing quote") } else { Ok(words) }
+    if open_quote.is_some() {
+        return Err(invalid(text, "lacks a closing quote"));
+    }
+    words.extend(current_word);
+    Ok(words)
+}
+
+/// Adds `character` in a form that [`expand`] leaves alone.
+fn push_literal(word: &mut String, character: char) {
+    if character == '$' {
+        word.push('\\');
+    }
+    word.push(character);
 }
 
 /// Replaces `$NAME`, `${NAME}`, `${NAME:-default}` and `${NAME:+instead}`. `\$` is a dollar sign.
-pub(super) fn expand(text: &str, known: &dyn Fn(&str) -> Option<String>) -> Result<String, Error> {
-    let (mut done, mut rest) = (String::new(), text);
-    let name_length =
-        |text: &str| text.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(text.len());
+pub(super) fn expand(text: &str, lookup: Lookup<'_>) -> Result<String, Error> {
+    let mut expanded = String::new();
+    let mut rest = text;
     while let Some((before, after)) = rest.split_once('$') {
-        done += before.strip_suffix('\\').unwrap_or(before);
-        rest = after;
-        if before.ends_with('\\') || !after.starts_with('{') && name_length(after) == 0 {
-            done.push('$');
+        expanded.push_str(before.strip_suffix('\\').unwrap_or(before));
+        let name = leading_name(after);
+        let is_literal = before.ends_with('\\') || (name.is_empty() && !after.starts_with('{'));
+        if is_literal {
+            expanded.push('$');
+            rest = after;
         } else if let Some(inside) = after.strip_prefix('{') {
-            let mut depth = 1;
-            let end = inside.find(|c| {
-                depth = depth + usize::from(c == '{') - usize::from(c == '}');
-                depth == 0 || depth > MAX_NESTING
-            });
-            let Some(end) = end.filter(|_| depth == 0) else { return invalid(text, "lacks a closing brace") };
-            let (name, modifier) = inside[..end].split_at(name_length(inside));
-            let value = known(name).filter(|value| !(value.is_empty() && modifier.starts_with(':')));
-            done += &match (modifier.strip_prefix(':').unwrap_or(modifier).split_at_checked(1), value) {
-                (Some(("-", other)), None) | (Some(("+", other)), Some(_)) => expand(other, known)?,
-                (Some(("-" | "+", _)), value) => value.unwrap_or_default(),
-                (_, value) if modifier.is_empty() => value.unwrap_or_default(),
-                _ => return invalid(text, "has a form of ${...} other than :- and :+"),
-            };
+            let end = closing_brace(inside).ok_or_else(|| invalid(text, "lacks a closing brace"))?;
+            expanded.push_str(&expand_braces(&inside[..end], text, lookup)?);
             rest = &inside[end + 1..];
         } else {
-            let name;
-            (name, rest) = after.split_at(name_length(after));
-            done += &known(name).unwrap_or_default();
+            expanded.push_str(&lookup(name).unwrap_or_default());
+            rest = &after[name.len()..];
         }
-        if done.len() > MAX_EXPANDED {
-            return invalid(text, "grows past the limit of 1 MiB");
+        if expanded.len() > MAX_EXPANDED {
+            return Err(invalid(text, "grows past the limit of 1 MiB"));
         }
     }
-    Ok(done + rest)
+    Ok(expanded + rest)
+}
+
+/// Expands what stands between `${` and `}`. An error quotes `whole_text`.
+fn expand_braces(inside: &str, whole_text: &str, lookup: Lookup<'_>) -> Result<String, Error> {
+    let name = leading_name(inside);
+    let mut modifier = &inside[name.len()..];
+    let mut value = lookup(name);
+    if modifier.is_empty() {
+        return Ok(value.unwrap_or_default());
+    }
+    // With a colon, an empty value counts as unset.
+    if let Some(after_colon) = modifier.strip_prefix(':') {
+        modifier = after_colon;
+        value = value.filter(|value| !value.is_empty());
+    }
+    if let Some(default) = modifier.strip_prefix('-') {
+        return match value {
+            Some(value) => Ok(value),
+            None => expand(default, lookup),
+        };
+    }
+    if let Some(instead) = modifier.strip_prefix('+') {
+        return match value {
+            Some(_) => expand(instead, lookup),
+            None => Ok(String::new()),
+        };
+    }
+    Err(invalid(whole_text, "has a form of ${...} other than :- and :+"))
+}
+
+/// The variable's name that `text` starts with, which may be empty.
+fn leading_name(text: &str) -> &str {
+    let end = text.find(|character: char| !character.is_ascii_alphanumeric() && character != '_');
+    &text[..end.unwrap_or(text.len())]
+}
+
+/// The offset of the `}` that matches a `{` just before `text`. `None` if there is none, or if braces nest too deep.
+fn closing_brace(text: &str) -> Option<usize> {
+    let mut depth = 1;
+    for (offset, character) in text.char_indices() {
+        match character {
+            '{' if depth == MAX_NESTING => return None,
+            '{' => depth += 1,
+            '}' if depth == 1 => return Some(offset),
+            '}' => depth -= 1,
+            _ => {}
+        }
+    }
+    None
 }
 
 #[cfg(test)]
@@ -80,9 +147,12 @@ mod tests {
     use super::*;
 
     fn words(text: &str) -> Result<Vec<String>, Error> {
-        let known =
-            |name: &str| [("A", "a $A"), ("E", "")].iter().find(|it| it.0 == name).map(|it| it.1.into());
-        split(text, '\\')?.iter().map(|word| expand(word, &known)).collect()
+        let lookup = |name: &str| match name {
+            "A" => Some("a $A".to_owned()),
+            "E" => Some(String::new()),
+            _ => None,
+        };
+        split(text, '\\')?.iter().map(|word| expand(word, &lookup)).collect()
     }
 
     #[test]

@@ -10,26 +10,32 @@ use crate::error::Doing;
 use crate::{Cache, Error};
 
 pub(super) const SCRIPT: &str = include_str!("debian.sh");
-/// For a host that is neither Debian nor able to run a sandbox, with mmdebstrap's own mirror.
+/// The release to build on a host that is not Debian and cannot run a sandbox. mmdebstrap then picks the mirror.
 const FALLBACK_SUITE: &str = "stable";
 const QUOTED_LINES: usize = 20;
 
-const TOOLS: [(&str, &str); 5] = [
-    ("debian-archive-keyring", "/usr/share/doc/debian-archive-keyring"),
-    ("e2fsprogs", "/sbin/mke2fs"),
-    ("fakeroot", "/usr/bin/fakeroot"),
-    ("mmdebstrap", "/usr/bin/mmdebstrap"),
-    ("fakechroot", "/usr/bin/fakechroot"),
+/// A Debian package that the build needs.
+struct Tool {
+    package: &'static str,
+    /// A path that exists if the package is installed.
+    path: &'static str,
+}
+
+const TOOLS: [Tool; 5] = [
+    Tool { package: "debian-archive-keyring", path: "/usr/share/doc/debian-archive-keyring" },
+    Tool { package: "e2fsprogs", path: "/sbin/mke2fs" },
+    Tool { package: "fakeroot", path: "/usr/bin/fakeroot" },
+    Tool { package: "mmdebstrap", path: "/usr/bin/mmdebstrap" },
+    Tool { package: "fakechroot", path: "/usr/bin/fakechroot" },
 ];
+const PIP: Tool = Tool { package: "python3-pip", path: "/usr/bin/pip3" };
 
 pub(super) fn missing_packages(builtin: &Builtin) -> Vec<&'static str> {
-    let pip = (!builtin.wheels.is_empty()).then_some(("python3-pip", "/usr/bin/pip3"));
-    TOOLS
-        .into_iter()
-        .chain(pip)
-        .filter(|(_, file)| !Path::new(file).exists())
-        .map(|(package, _)| package)
-        .collect()
+    let mut needed = Vec::from(TOOLS);
+    if !builtin.wheels.is_empty() {
+        needed.push(PIP);
+    }
+    needed.iter().filter(|tool| !Path::new(tool.path).exists()).map(|tool| tool.package).collect()
 }
 
 pub(super) fn build(builtin: &Builtin, cache: &Cache, work: &Path) -> Result<(), Error> {
@@ -37,16 +43,11 @@ pub(super) fn build(builtin: &Builtin, cache: &Cache, work: &Path) -> Result<(),
     if !missing.is_empty() {
         return Err(Error::MissingPackages(missing));
     }
-    let format = "$(ORIGIN)|$(CODENAME)|$(REPO_URI)";
-    let index =
-        Command::new("apt-get").args(["indextargets", "--format", format, "Created-By: Packages"]).output();
-    let (suite, sources) =
-        debian_sources(&String::from_utf8_lossy(&index.map(|index| index.stdout).unwrap_or_default()));
-
+    let release = Release::from_index(&apt_index());
     let (output, writer) = io::pipe().doing("make a pipe")?;
     let mut child = Command::new("sh")
-        .args(["-c", SCRIPT, "debian.sh", &suite])
-        .args(sources)
+        .args(["-c", SCRIPT, "debian.sh", &release.suite])
+        .args(release.sources)
         .envs(builtin.variables())
         .current_dir(work)
         .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
@@ -55,31 +56,55 @@ pub(super) fn build(builtin: &Builtin, cache: &Cache, work: &Path) -> Result<(),
         .stderr(writer)
         .spawn()
         .doing("run sh")?;
-    let mut last = VecDeque::new();
+    let mut last_lines = VecDeque::new();
     for line in BufReader::new(output).split(b'\n').map_while(Result::ok) {
         let line = String::from_utf8_lossy(&line).into_owned();
         if let Some(step) = line.strip_prefix("I: ").filter(|step| !step.contains('/')) {
             cache.report(&format!("building the template {}: {}", builtin.name, step.trim_end_matches('.')));
         }
-        last.push_back(line);
-        last.drain(..last.len().saturating_sub(QUOTED_LINES));
+        if last_lines.len() == QUOTED_LINES {
+            last_lines.pop_front();
+        }
+        last_lines.push_back(line);
     }
-    if child.wait().doing("wait for sh")?.success() {
-        return Ok(());
+    if !child.wait().doing("wait for sh")?.success() {
+        let quoted = Vec::from(last_lines).join("\n");
+        return Err(Error::Build(format!("{}'s script ended with:\n{quoted}", builtin.name)));
     }
-    Err(Error::Build(format!("{}'s script ended with:\n{}", builtin.name, Vec::from(last).join("\n"))))
+    Ok(())
 }
 
-/// The host's release of Debian and its sources, with updates but without backports or third parties.
-fn debian_sources(index: &str) -> (String, BTreeSet<String>) {
-    let listed = index.lines().filter_map(|line| line.strip_prefix("Debian|")?.split_once('|'));
-    let suite = listed.clone().map(|(codename, _)| codename).find(|codename| !codename.contains('-'));
-    let of_suite = listed.filter(|(codename, _)| {
-        let pocket = suite.and_then(|suite| codename.strip_prefix(suite));
-        matches!(pocket, Some("" | "-updates" | "-security"))
-    });
-    let sources = of_suite.map(|(codename, uri)| format!("deb {uri} {codename} main")).collect();
-    (suite.unwrap_or(FALLBACK_SUITE).to_owned(), sources)
+/// The host's package sources, as lines of `ORIGIN|CODENAME|URI`. Empty on a host without apt.
+fn apt_index() -> String {
+    let format = "$(ORIGIN)|$(CODENAME)|$(REPO_URI)";
+    match Command::new("apt-get").args(["indextargets", "--format", format, "Created-By: Packages"]).output()
+    {
+        Ok(output) => String::from_utf8_lossy(&output.stdout).into_owned(),
+        Err(_) => String::new(),
+    }
+}
+
+/// The host's release of Debian.
+struct Release {
+    suite: String,
+    /// Lines for sources.list, with updates but without backports or third parties.
+    sources: BTreeSet<String>,
+}
+
+impl Release {
+    fn from_index(index: &str) -> Self {
+        let listed = index.lines().filter_map(|line| line.strip_prefix("Debian|")?.split_once('|'));
+        let mut sources = BTreeSet::new();
+        let Some((suite, _)) = listed.clone().find(|(codename, _)| !codename.contains('-')) else {
+            return Self { suite: FALLBACK_SUITE.into(), sources };
+        };
+        for (codename, uri) in listed {
+            if matches!(codename.strip_prefix(suite), Some("" | "-updates" | "-security")) {
+                sources.insert(format!("deb {uri} {codename} main"));
+            }
+        }
+        Self { suite: suite.into(), sources }
+    }
 }
 
 #[cfg(test)]
@@ -93,16 +118,16 @@ mod tests {
                      Debian|bookworm|http://example.com/debian/\n\
                      Debian|bookworm|http://example.com/debian/\n\
                      Other|bookworm|http://example.com/other/\n";
-        let (suite, sources) = debian_sources(index);
-        assert_eq!(suite, "bookworm");
+        let release = Release::from_index(index);
+        assert_eq!(release.suite, "bookworm");
         let expected = [
             "deb http://example.com/debian/ bookworm main",
             "deb http://example.com/security/ bookworm-security main",
         ];
-        assert_eq!(Vec::from_iter(sources), expected);
-        assert_eq!(
-            debian_sources("Ubuntu|noble|http://example.com/\n"),
-            (FALLBACK_SUITE.into(), BTreeSet::new())
-        );
+        assert_eq!(Vec::from_iter(release.sources), expected);
+
+        let fallback = Release::from_index("Ubuntu|noble|http://example.com/\n");
+        assert_eq!(fallback.suite, FALLBACK_SUITE);
+        assert!(fallback.sources.is_empty());
     }
 }

@@ -1,4 +1,4 @@
-//! The templates that need no building by hand: `base`, a small Debian, and `code-interpreter-v1`.
+//! The built-in templates, which are built on first use: `base`, a small Debian, and `code-interpreter-v1`.
 
 mod debian;
 
@@ -15,11 +15,13 @@ const PACKAGES: &str = "bash ca-certificates curl git iproute2 less libnss-myhos
     python3 python3-pip python3-venv python-is-python3 nodejs";
 const FINISH: &str = include_str!("finish.sh");
 const PROVISION: &str = include_str!("provision.sh");
+/// The file that a build leaves in its working directory.
+const DISK: &str = "disk.ext4";
 const DEFAULT_IMAGE: &str = "debian:stable-slim";
 
 pub(crate) struct Builtin {
     pub name: &'static str,
-    /// For pip.
+    /// The Python packages to install with pip.
     wheels: &'static str,
     spec: fn() -> Spec,
 }
@@ -28,11 +30,11 @@ pub(crate) const BASE: Builtin = Builtin { name: "base", wheels: "", spec: Spec:
 pub(crate) const INTERPRETER: Builtin = Builtin {
     name: "code-interpreter-v1",
     wheels: "ipykernel==7.4.0 ipython==9.19.1 matplotlib==3.11.2 numpy==2.4.6 pandas==3.1.2",
-    spec: interpreter,
+    spec: interpreter_spec,
 };
 pub(crate) const ALL: [Builtin; 2] = [BASE, INTERPRETER];
 
-fn interpreter() -> Spec {
+fn interpreter_spec() -> Spec {
     let files = [
         ("server.py", include_str!("interpreter/server.py")),
         ("kernels.py", include_str!("interpreter/kernels.py")),
@@ -50,14 +52,20 @@ fn interpreter() -> Spec {
     }
 }
 
-/// The image to start from, where the host's own packages cannot serve.
-fn image() -> Option<String> {
-    let chosen = std::env::var("SANDBOXD_BASE_IMAGE").ok().filter(|image| !image.trim().is_empty());
+/// The container image to build from; `None` to build from the host's own package sources.
+fn base_image() -> Option<String> {
+    if let Ok(image) = std::env::var("SANDBOXD_BASE_IMAGE")
+        && !image.trim().is_empty()
+    {
+        return Some(image);
+    }
     let release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
     let is_debian = release.lines().any(|line| line == "ID=debian");
-    // The emulated host has no network to install packages through.
-    let can_run = || !crate::is_emulated() && emulator::probe_kvm() == emulator::Kvm::Usable;
-    chosen.or_else(|| (!is_debian && can_run()).then(|| DEFAULT_IMAGE.into()))
+    // Building from an image runs a sandbox that installs packages, and the emulated host has no network.
+    if is_debian || crate::is_emulated() || emulator::probe_kvm() != emulator::Kvm::Usable {
+        return None;
+    }
+    Some(DEFAULT_IMAGE.into())
 }
 
 impl Builtin {
@@ -66,59 +74,75 @@ impl Builtin {
         ALL.into_iter().find(|builtin| name.trim_end_matches(":default") == builtin.name)
     }
 
-    /// What building it on this host lacks.
+    /// The Debian packages that this host lacks to build the template.
     pub(crate) fn missing_packages(&self) -> Vec<&'static str> {
-        image().map_or_else(|| debian::missing_packages(self), |_| Vec::new())
+        match base_image() {
+            Some(_) => Vec::new(),
+            None => debian::missing_packages(self),
+        }
     }
 
-    /// One that was imported comes first, and outlasts changes to the recipe.
+    /// Where an imported disk is. An imported disk is preferred to a built one, even after the recipe changes.
     pub(super) fn imported_path(&self, cache: &Cache) -> PathBuf {
         cache.dir().join("templates").join(format!("{}-imported.ext4", self.name))
     }
 
     /// Where the disk is, once built.
     pub(crate) fn path(&self, cache: &Cache) -> PathBuf {
-        if self.imported_path(cache).exists() {
-            return self.imported_path(cache);
+        let imported = self.imported_path(cache);
+        if imported.exists() {
+            return imported;
         }
-        let recipe = image().map_or(debian::SCRIPT.into(), |image| image + PROVISION);
+        let recipe = match base_image() {
+            Some(image) => image + PROVISION,
+            None => debian::SCRIPT.to_owned(),
+        };
         let key = text::hash(format!("{recipe}{:?}", self.variables()));
         cache.dir().join("templates").join(format!("{}-{}.ext4", self.name, &key[..16]))
     }
 
     pub(super) fn template(&self, cache: &Cache) -> Result<Template, Error> {
         let disk = cache.once(self.path(cache), |work| {
-            match image() {
-                Some(image) => self.provision(image, cache, work)?,
+            match base_image() {
+                Some(image) => self.build_from_image(image, cache, work)?,
                 None => debian::build(self, cache, work)?,
             }
-            Ok(work.join("disk.ext4"))
+            Ok(work.join(DISK))
         })?;
         Template::new(cache, self.name.into(), Root::Image(disk), (self.spec)())
     }
 
+    /// The build script's environment.
     fn variables(&self) -> [(&'static str, &'static str); 3] {
         [("PACKAGES", PACKAGES), ("WHEELS", self.wheels), ("FINISH", FINISH)]
     }
 
-    fn provision(&self, image: String, cache: &Cache, work: &Path) -> Result<(), Error> {
+    /// Runs the provisioning script in a sandbox of `image`, and writes the resulting disk to `work`.
+    fn build_from_image(&self, image: String, cache: &Cache, work: &Path) -> Result<(), Error> {
         if emulator::probe_kvm() != emulator::Kvm::Usable {
             return Err(Error::Build(format!("making {} from an image needs a working KVM", self.name)));
         }
-        let variables = self.variables().map(|(name, value)| format!("{name}={value}"));
-        let argv =
-            ["env".into()].into_iter().chain(variables).chain(["sh", "-c", PROVISION].map(String::from));
-        let recipe = Recipe::new(
-            Origin::Image(image),
-            vec![Step::Run { argv: argv.collect(), user: Some("0".into()) }],
-        );
-        let mut own = Cache::new(cache.dir());
-        own.shelf = work.to_owned();
-        let (outer, name) = (cache.clone(), self.name);
-        let own = own.on_progress(move |line| outer.report(&format!("building the template {name}: {line}")));
-        let options = Options::new().memory_mib(1024).gateway(cache.gateway(egressd::Settings::new())?);
-        let options = options.access(Access::new(Policy::default().allow("public".parse()?)));
-        let (built, path) = (own.run_steps(&recipe, &options)?, work.join("disk.ext4"));
-        built.contents()?.disks.iter().try_for_each(|disk| disk.export(&path)).on("write", &path)
+        let mut argv = vec!["env".to_owned()];
+        argv.extend(self.variables().map(|(name, value)| format!("{name}={value}")));
+        argv.extend(["sh", "-c", PROVISION].map(String::from));
+        let recipe = Recipe::new(Origin::Image(image), vec![Step::Run { argv, user: Some("0".into()) }]);
+
+        let name = self.name;
+        let outer_cache = cache.clone();
+        let progress = move |line: &str| outer_cache.report(&format!("building the template {name}: {line}"));
+        let mut build_cache = Cache::new(cache.dir()).on_progress(progress);
+        // The pulled image and the step's layer are then removed with `work`.
+        build_cache.catalog_dir = work.to_owned();
+
+        let options = Options::new()
+            .memory_mib(1024)
+            .gateway(cache.gateway(egressd::Settings::new())?)
+            .access(Access::new(Policy::default().allow("public".parse()?)));
+        let built = build_cache.run_steps(&recipe, &options)?;
+        let path = work.join(DISK);
+        for disk in &built.contents()?.disks {
+            disk.export(&path).on("write", &path)?;
+        }
+        Ok(())
     }
 }

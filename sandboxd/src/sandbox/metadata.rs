@@ -1,0 +1,76 @@
+//! What a sandbox keeps in its snapshots, beside its VM.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::worker::VmSize;
+use crate::{Error, Snapshot};
+
+const VERSION: u32 = 1;
+
+/// The number of a page, and how many pages from there on. It is stored as this pair.
+pub(crate) type PageRun = (u32, u16);
+
+/// Stored as JSON, in [`Snapshot::note`]. A field that is added needs a default.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Metadata {
+    pub version: u32,
+    pub cpus: u32,
+    pub memory_mib: u32,
+    /// The disk quota. `None` in a template's snapshot, since each sandbox sets its own.
+    pub disk_mib: Option<u32>,
+    /// `None` in a template's snapshot, since each sandbox sets its own.
+    pub hostname: Option<String>,
+    /// The id of the certificate authority that the guest trusts. `None` until the guest's network is set up.
+    pub authority: Option<String>,
+    /// Each secret's placeholder, by the secret's name.
+    pub placeholders: BTreeMap<String, String>,
+    #[serde(flatten)]
+    pub network: egressd::Saved,
+    /// Whether the hostname goes in /etc/hosts. A container image has no other way to resolve its hostname.
+    #[serde(default)]
+    pub lists_hostname: bool,
+    /// What the template's build added to the image. It does not count against the disk quota.
+    #[serde(default)]
+    pub template_mib: u32,
+    /// The pages that a trial sandbox of the template wrote to, as it was restored and ran a command.
+    #[serde(default)]
+    pub hot_pages: Vec<PageRun>,
+}
+
+impl Metadata {
+    pub(crate) fn new(size: VmSize) -> Self {
+        Self { version: VERSION, cpus: size.cpus, memory_mib: size.memory_mib, ..Self::default() }
+    }
+
+    pub(crate) fn of(snapshot: &Snapshot) -> Result<Self, Error> {
+        let metadata: Self = serde_json::from_slice(snapshot.note()).map_err(|error| {
+            Error::Incompatible(format!("it is not of a sandbox that this version knows: {error}"))
+        })?;
+        let version = metadata.version;
+        if version > VERSION {
+            return Err(Error::Incompatible(format!(
+                "it has the newer format {version}; upgrade to read it"
+            )));
+        }
+        Ok(metadata)
+    }
+
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        serde_json::to_vec(self).expect("plain data always encodes")
+    }
+
+    pub(super) fn size(&self) -> VmSize {
+        VmSize { cpus: self.cpus, memory_mib: self.memory_mib }
+    }
+
+    /// The limit that the host enforces, for a guest that ignores its quota.
+    pub(super) fn disk_limit_mib(&self) -> u32 {
+        let Some(quota) = self.disk_mib else {
+            return u32::MAX;
+        };
+        let file_system_tables = quota / 4 + 32;
+        quota.saturating_add(file_system_tables).saturating_add(self.template_mib)
+    }
+}

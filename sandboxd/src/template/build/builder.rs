@@ -1,0 +1,206 @@
+//! Applies a recipe's steps, one after another, to a disk and a spec.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use guest_kernel::Setup;
+use snapshot::Draft;
+
+use super::{Step, context, copy, words};
+use crate::template::commands::{Outcome, run_with_progress};
+use crate::template::{Root, Spec, Template};
+use crate::{Cache, Command, Error, Options, Sandbox, Snapshot, random, text};
+
+const STEP_TIMEOUT: Duration = Duration::from_secs(3 * 3600);
+
+pub(super) struct Builder<'a> {
+    cache: &'a Cache,
+    options: Options,
+    /// The disk as the steps so far have left it.
+    disk: Template,
+    /// The spec as the steps so far have left it.
+    spec: Spec,
+    /// The values of ARGs: variables that only the steps see.
+    arguments: BTreeMap<String, String>,
+    /// Booted for the first step that is not cached.
+    sandbox: Option<Sandbox>,
+    /// Whether the next step may be taken from the cache.
+    uses_cache: bool,
+}
+
+impl<'a> Builder<'a> {
+    pub(super) fn new(cache: &'a Cache, origin: &Template, options: Options) -> Result<Self, Error> {
+        let spec = origin.spec().clone();
+        // The steps' sandbox gets a bare spec: each step brings its own user and variables, and no server starts.
+        let workdir = spec.workdir.clone().filter(|dir| dir != "/");
+        let disk = origin.with_spec(Spec { from_image: spec.from_image, workdir, ..Spec::default() })?;
+        Ok(Self { cache, options, disk, spec, arguments: BTreeMap::new(), sandbox: None, uses_cache: true })
+    }
+
+    /// Makes all later steps run, even if they are cached.
+    pub(super) fn stop_using_cache(&mut self) {
+        self.uses_cache = false;
+    }
+
+    pub(super) fn finish(self) -> Result<Template, Error> {
+        self.disk.with_spec(self.spec)
+    }
+
+    /// `title` is the step's line in the build's log.
+    pub(super) fn apply(&mut self, step: &Step, title: &str) -> Result<(), Error> {
+        match step {
+            Step::Run { argv, user } => return self.run(argv, user.as_ref(), title),
+            Step::Copy { files, source, destination, owner, mode } => {
+                let owner = match owner {
+                    Some(owner) => Some(self.expand(owner)?),
+                    None => self.spec.user.clone(),
+                };
+                let job = copy::Job::new(self.expand(source)?, self.expand_path(destination)?, owner, *mode)?;
+                let archive = context::archive(files, &job, &self.options.scratch_dir)?;
+                let inputs = job.cache_key() + &archive.cache_key;
+                return self.add_layer(title, &inputs, |sandbox| job.perform(sandbox, archive.file));
+            }
+            Step::Workdir(dir) => {
+                let dir = self.expand_path(dir)?;
+                let owner = self.spec.user.clone();
+                self.spec.workdir = Some(dir.clone());
+                let inputs = format!("({dir:?}, {owner:?})");
+                return self.add_layer(title, &inputs, |sandbox| copy::make_dir(sandbox, &dir, owner));
+            }
+            Step::Env(variables) => {
+                let expanded = self.expand_values(variables)?;
+                self.spec.env.extend(expanded);
+            }
+            Step::Argument { name, value } => {
+                let expanded = self.expand_values(&[(name.clone(), value.clone())])?;
+                self.arguments.extend(expanded);
+            }
+            Step::User(user) => self.spec.user = Some(self.expand(user)?),
+            Step::Entrypoint(argv) => self.spec.entrypoint = argv.clone(),
+            Step::Cmd(argv) => self.spec.cmd = argv.clone(),
+            Step::AsUserAtHome => {
+                if matches!(self.spec.user.as_deref(), Some("root" | "0")) {
+                    self.spec.user = None;
+                }
+                if self.spec.workdir.as_deref() == Some("/") {
+                    self.spec.workdir = None;
+                }
+            }
+        }
+        self.cache.report(title);
+        Ok(())
+    }
+
+    fn run(&mut self, argv: &[String], user: Option<&String>, title: &str) -> Result<(), Error> {
+        let mut command = Command::default().args(argv);
+        for (name, value) in &self.arguments {
+            command = command.env(name, value);
+        }
+        for (name, value) in self.spec.variables() {
+            command = command.env(name, value);
+        }
+        if let Some(user) = user.or(self.spec.user.as_ref()) {
+            command = command.user(user);
+        }
+        if let Some(dir) = &self.spec.workdir {
+            command = command.current_dir(dir);
+        }
+        let cache = self.cache;
+        let inputs = format!("{command:?}");
+        self.add_layer(title, &inputs, |sandbox| {
+            match run_with_progress(cache, command, sandbox.agent()?, STEP_TIMEOUT)? {
+                Outcome::Succeeded => Ok(()),
+                Outcome::Failed(how) => Err(Error::Build(how)),
+            }
+        })
+    }
+
+    fn expand(&self, text: &str) -> Result<String, Error> {
+        words::expand(text, &|name| self.variable(name))
+    }
+
+    fn variable(&self, name: &str) -> Option<String> {
+        match self.spec.env.get(name).or(self.arguments.get(name)) {
+            Some(value) => Some(value.clone()),
+            None if name == "PATH" => Some(guest_kernel::wire::PATH.into()),
+            None => None,
+        }
+    }
+
+    /// Expands the value of each variable. No value sees another of `variables`.
+    fn expand_values(&self, variables: &[(String, String)]) -> Result<Vec<(String, String)>, Error> {
+        let known = self.spec.env.iter().chain(&self.arguments);
+        let mut total_bytes: usize = known.map(|(name, value)| name.len() + value.len()).sum();
+        let mut expanded = Vec::new();
+        for (name, value) in variables {
+            let value = self.expand(value)?;
+            total_bytes += name.len() + value.len() + 1;
+            if total_bytes > words::MAX_EXPANDED {
+                return Err(Error::Invalid("the variables are over the limit of 1 MiB in all".into()));
+            }
+            expanded.push((name.clone(), value));
+        }
+        Ok(expanded)
+    }
+
+    /// A relative path starts from the working directory, or else from the user's home.
+    fn expand_path(&self, text: &str) -> Result<String, Error> {
+        let path = self.expand(text)?;
+        if path.starts_with(['/', '~']) {
+            return Ok(path);
+        }
+        let dir = self.spec.workdir.as_deref().unwrap_or("~");
+        Ok(format!("{}/{path}", dir.trim_end_matches('/')))
+    }
+
+    /// Adds what `work` changes to the disk as a layer, or takes that layer from the cache.
+    ///
+    /// `inputs` must hold all that `work` depends on, other than the disk.
+    fn add_layer(
+        &mut self,
+        title: &str,
+        inputs: &str,
+        work: impl FnOnce(&Sandbox) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let dir = self.cache.steps_dir().join(text::hash(self.disk.fingerprint()? + inputs));
+        let layers = if self.uses_cache
+            && let Ok(cached) = Snapshot::open(&dir)
+        {
+            self.cache.report(&format!("{title} (cached)"));
+            cached
+        } else {
+            self.cache.report(title);
+            // The sandbox would not see a later layer that came from the cache.
+            self.stop_using_cache();
+            self.make_layer(&dir, work)?
+        };
+        let spec = self.disk.spec().clone();
+        self.disk = Template::new(self.cache, self.disk.id().into(), Root::Layers(layers), spec)?;
+        Ok(())
+    }
+
+    /// Runs `work` in the build's sandbox, and stores the resulting disk in `dir`.
+    fn make_layer(
+        &mut self,
+        dir: &Path,
+        work: impl FnOnce(&Sandbox) -> Result<(), Error>,
+    ) -> Result<Snapshot, Error> {
+        let sandbox = match self.sandbox.take() {
+            Some(sandbox) => sandbox,
+            None => Sandbox::create(&self.disk, &self.options.clone().cold(true).hostname("build"))?,
+        };
+        work(&sandbox).map_err(|error| sandbox.explain(error))?;
+        sandbox.call(Some(copy::TIMEOUT), |agent| Setup::new().settle().apply(&agent))?;
+        let draft = dir.with_extension(random::id());
+        let layers = sandbox.snapshot_with(&draft, Draft::disks_only)?;
+        // Another build may have just stored the same step. This build continues with its own layer.
+        let _ = fs::remove_dir_all(dir);
+        if fs::rename(&draft, dir).is_err() {
+            let _ = fs::remove_dir_all(&draft);
+        }
+        self.sandbox = Some(sandbox);
+        Ok(layers)
+    }
+}
