@@ -18,7 +18,7 @@ const MAX_REPLACEMENTS: usize = 64;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Access {
-    /// Where it may connect. Secrets and header rules grant nothing.
+    /// Where the sandbox may connect. Secrets and header rules grant nothing.
     pub policy: Policy,
     /// Values that replace placeholders.
     pub secrets: Vec<Secret>,
@@ -57,33 +57,34 @@ impl Access {
 
     /// Edits the headers of a request that will go to `name` over verified TLS.
     pub(crate) fn inject(&self, name: &str, headers: &mut HeaderMap) -> Result<Injected, &'static str> {
-        let (mut injected, mut budget) = (Injected::default(), MAX_REPLACEMENTS);
+        let mut injected = Injected::default();
+        let mut replacements_left = MAX_REPLACEMENTS;
         for secret in self.secrets_for(name) {
-            // A server may give back later what it was sent earlier, so this does not wait for a use.
-            injected.hidden.push(secret.value.clone());
-            let before = budget;
+            // A server may echo what an earlier request sent, so the value is masked even if it is unused now.
+            injected.masked.push(secret.value.clone());
+            let left_before = replacements_left;
             for (_, value) in headers.iter_mut().filter(|(header, _)| !is_structural(header)) {
-                let mut edited = secret.replace(value.as_bytes(), &mut budget)?;
-                if let Some(plain) = basic_credentials(value.as_bytes())
-                    && let Some(plain) = secret.replace(&plain, &mut budget)?
+                let mut edited = secret.replace(value.as_bytes(), &mut replacements_left)?;
+                if let Some(credentials) = basic_credentials(value.as_bytes())
+                    && let Some(credentials) = secret.replace(&credentials, &mut replacements_left)?
                 {
-                    let encoded = STANDARD.encode(plain);
+                    let encoded = STANDARD.encode(credentials);
                     edited = Some(format!("Basic {encoded}").into());
-                    injected.hidden.push(encoded.trim_end_matches('=').to_owned().into());
+                    injected.masked.push(encoded.trim_end_matches('=').to_owned().into());
                 }
                 if let Some(edited) = edited {
-                    *value = sensitive(&edited).ok_or("a header cannot hold its secret")?;
+                    *value = sensitive_value(&edited).ok_or("a header cannot hold its secret")?;
                 }
             }
-            if budget < before {
+            if replacements_left < left_before {
                 injected.names.push(secret.name.clone());
             }
         }
         let rules = || self.header_rules.iter().filter(|rule| rule.host.matches(name));
-        let best = rules().map(|rule| rule.host.rank()).max();
-        for rule in rules().filter(|rule| Some(rule.host.rank()) == best) {
+        let narrowest = rules().map(|rule| rule.host.specificity()).max();
+        for rule in rules().filter(|rule| Some(rule.host.specificity()) == narrowest) {
             headers.try_insert(&rule.header, rule.value.clone()).map_err(|_| "it has too many headers")?;
-            injected.hidden.extend(rule.hidden.iter().cloned());
+            injected.masked.extend(rule.masked.iter().cloned());
         }
         Ok(injected)
     }
@@ -94,16 +95,23 @@ pub struct Injected {
     /// The secrets whose placeholders were found.
     pub names: Vec<String>,
     /// What the response must not show.
-    pub hidden: Vec<Bytes>,
+    pub masked: Vec<Bytes>,
 }
 
 fn basic_credentials(value: &[u8]) -> Option<Vec<u8>> {
     let (scheme, encoded) = value.split_at_checked(6)?;
-    scheme.eq_ignore_ascii_case(b"basic ").then(|| STANDARD.decode(encoded.trim_ascii()).ok())?
+    if !scheme.eq_ignore_ascii_case(b"basic ") {
+        return None;
+    }
+    STANDARD.decode(encoded.trim_ascii()).ok()
 }
 
-fn sensitive(bytes: &[u8]) -> Option<HeaderValue> {
-    let mut value = HeaderValue::from_bytes(bytes).ok().filter(|_| !bytes.is_empty())?;
+/// `None` if `bytes` is empty, or not valid in a header.
+fn sensitive_value(bytes: &[u8]) -> Option<HeaderValue> {
+    if bytes.is_empty() {
+        return None;
+    }
+    let mut value = HeaderValue::from_bytes(bytes).ok()?;
     value.set_sensitive(true);
     Some(value)
 }
@@ -132,19 +140,21 @@ impl Secret {
         value: impl AsRef<[u8]>,
         hosts: impl IntoIterator<Item = HostPattern>,
     ) -> Result<Self, Error> {
-        let (name, value) = (name.into(), value.as_ref().trim_ascii());
+        let name = name.into();
+        let value = value.as_ref().trim_ascii();
         let hosts: Vec<_> = hosts.into_iter().collect();
-        let advice = if !(1..=256).contains(&name.len()) {
-            "give it a name of 1 to 256 bytes"
-        } else if value.len() > MAX_VALUE || sensitive(value).is_none() {
-            "its value goes in a header, so give it one line of 1 to 16384 bytes"
-        } else if hosts.is_empty() || hosts.iter().any(HostPattern::is_everything) {
-            "name the hosts that may receive it, such as api.example.com"
-        } else {
-            let placeholder = format!("placeholder_{}", crate::hex(&crate::random::<16>()?));
-            return Ok(Self { name, value: Bytes::copy_from_slice(value), hosts, placeholder });
-        };
-        Err(Error::invalid("secret", &name, advice))
+        let invalid = |advice| Error::invalid("secret", &name, advice);
+        if !(1..=256).contains(&name.len()) {
+            return Err(invalid("give it a name of 1 to 256 bytes"));
+        }
+        if value.len() > MAX_VALUE || sensitive_value(value).is_none() {
+            return Err(invalid("its value goes in a header, so give it one line of 1 to 16384 bytes"));
+        }
+        if hosts.is_empty() || hosts.iter().any(HostPattern::is_everything) {
+            return Err(invalid("name the hosts that may receive it, such as api.example.com"));
+        }
+        let placeholder = format!("placeholder_{}", crate::hex(&crate::random::<16>()?));
+        Ok(Self { name, value: Bytes::copy_from_slice(value), hosts, placeholder })
     }
 
     /// Uses the placeholder that a resumed or forked guest already holds.
@@ -158,7 +168,7 @@ impl Secret {
         Ok(Self { placeholder, ..self })
     }
 
-    /// The name that the audit log knows it by.
+    /// The secret's name in the audit log.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -168,15 +178,22 @@ impl Secret {
         &self.placeholder
     }
 
-    fn replace(&self, text: &[u8], budget: &mut usize) -> Result<Option<Vec<u8>>, &'static str> {
-        let (mut out, mut done) = (Vec::new(), 0);
-        for at in memmem::find_iter(text, &self.placeholder) {
-            *budget = budget.checked_sub(1).ok_or("it has more than 64 placeholders")?;
-            out.extend(&text[done..at]);
-            out.extend(&self.value);
-            done = at + self.placeholder.len();
+    /// `text` with the value in place of each placeholder, or `None` if it holds no placeholder.
+    fn replace(&self, text: &[u8], replacements_left: &mut usize) -> Result<Option<Vec<u8>>, &'static str> {
+        let mut replaced = Vec::new();
+        let mut consumed = 0;
+        for start in memmem::find_iter(text, &self.placeholder) {
+            *replacements_left =
+                replacements_left.checked_sub(1).ok_or("it has more than 64 placeholders")?;
+            replaced.extend(&text[consumed..start]);
+            replaced.extend(&self.value);
+            consumed = start + self.placeholder.len();
         }
-        Ok((done > 0).then(|| [&out, &text[done..]].concat()))
+        if consumed == 0 {
+            return Ok(None);
+        }
+        replaced.extend(&text[consumed..]);
+        Ok(Some(replaced))
     }
 }
 
@@ -212,7 +229,7 @@ pub struct HeaderRule {
     host: HostPattern,
     header: HeaderName,
     value: HeaderValue,
-    hidden: Vec<Bytes>,
+    masked: Vec<Bytes>,
 }
 
 impl HeaderRule {
@@ -223,22 +240,27 @@ impl HeaderRule {
         parts: impl IntoIterator<Item = ValuePart>,
     ) -> Result<Self, Error> {
         let invalid = |advice| Error::invalid("header rule", header, advice);
-        let (mut value, mut hidden) = (String::new(), Vec::new());
+        let mut value = String::new();
+        let mut masked = Vec::new();
         for part in parts {
             let (ValuePart::Text(text) | ValuePart::Secret(text)) = &part;
             value.push_str(text);
             if matches!(part, ValuePart::Secret(_)) && !text.trim().is_empty() {
-                hidden.push(Bytes::from(text.trim().to_owned()));
+                masked.push(Bytes::from(text.trim().to_owned()));
             }
         }
-        if host.is_everything() && !hidden.is_empty() {
+        if host.is_everything() && !masked.is_empty() {
             return Err(invalid("name the hosts that may receive its secret, such as api.example.com"));
         }
-        let header = (header.trim().parse().ok().filter(|header| !is_structural(header)))
-            .ok_or_else(|| invalid("name a header that neither routes nor frames the request"))?;
-        let value = (sensitive(value.trim().as_bytes()).filter(|value| value.len() <= MAX_VALUE))
-            .ok_or_else(|| invalid("give it a value of one line, of 1 to 16384 bytes"))?;
-        Ok(Self { host, header, value, hidden })
+        let header = match header.trim().parse() {
+            Ok(header) if !is_structural(&header) => header,
+            _ => return Err(invalid("name a header that neither routes nor frames the request")),
+        };
+        let value = match sensitive_value(value.trim().as_bytes()) {
+            Some(value) if value.len() <= MAX_VALUE => value,
+            _ => return Err(invalid("give it a value of one line, of 1 to 16384 bytes")),
+        };
+        Ok(Self { host, header, value, masked })
     }
 }
 

@@ -13,8 +13,8 @@ use serde::Serialize;
 use crate::policy::{Query, Use};
 use crate::{Error, lock};
 
-const MAX_FIELD: usize = 1024;
-const MAX_FILE: u64 = 256 << 20;
+const MAX_FIELD_BYTES: usize = 1024;
+const MAX_FILE_BYTES: u64 = 256 << 20;
 
 /// What a decision was about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -36,13 +36,13 @@ pub enum AuditKind {
 #[non_exhaustive]
 pub struct AuditRecord {
     /// Written as RFC 3339, in UTC.
-    #[serde(serialize_with = "as_text")]
+    #[serde(serialize_with = "serialize_rfc3339")]
     pub time: SystemTime,
     /// The id that the link was attached with.
     pub sandbox: String,
     /// What was decided on.
     pub kind: AuditKind,
-    /// Whether it went ahead.
+    /// Whether the gateway let it through.
     pub allowed: bool,
     /// The name or bare address.
     pub host: String,
@@ -68,7 +68,7 @@ pub struct AuditRecord {
     pub omitted: Option<u64>,
 }
 
-fn as_text<S: serde::Serializer>(time: &SystemTime, out: S) -> Result<S::Ok, S::Error> {
+fn serialize_rfc3339<S: serde::Serializer>(time: &SystemTime, out: S) -> Result<S::Ok, S::Error> {
     let time = time::OffsetDateTime::from(*time);
     let (hour, minute, second, milli) = time.to_hms_milli();
     out.collect_str(&format_args!("{}T{hour:02}:{minute:02}:{second:02}.{milli:03}Z", time.date()))
@@ -76,15 +76,13 @@ fn as_text<S: serde::Serializer>(time: &SystemTime, out: S) -> Result<S::Ok, S::
 
 impl AuditRecord {
     pub(crate) fn new(sandbox: &str, query: &Query, allowed: bool, reason: &str) -> Self {
-        let cut = |text: &str| text[..text.floor_char_boundary(MAX_FIELD)].to_owned();
-        let (kind, method, path) = match &query.usage {
-            Use::Lookup => (AuditKind::Dns, None, None),
-            Use::SomeRequests | Use::Stream => (AuditKind::Connection, None, None),
-            Use::Request { method, path, .. } => {
-                (AuditKind::Request, Some(cut(method)), Some(cut(path.as_str())))
-            }
+        let truncate = |text: &str| text[..text.floor_char_boundary(MAX_FIELD_BYTES)].to_owned();
+        let kind = match query.usage {
+            Use::Lookup => AuditKind::Dns,
+            Use::SomeRequests | Use::Stream => AuditKind::Connection,
+            Use::Request { .. } => AuditKind::Request,
         };
-        Self {
+        let mut record = Self {
             time: SystemTime::now(),
             sandbox: sandbox.to_owned(),
             kind,
@@ -92,16 +90,21 @@ impl AuditRecord {
             host: query.host(),
             port: (query.port != 0).then_some(query.port),
             address: query.address,
-            method,
-            path,
-            reason: cut(reason),
+            method: None,
+            path: None,
+            reason: truncate(reason),
             secrets: Vec::new(),
             omitted: None,
+        };
+        if let Use::Request { method, path, .. } = &query.usage {
+            record.method = Some(truncate(method));
+            record.path = Some(truncate(path.as_str()));
         }
+        record
     }
 }
 
-/// A file of JSON lines. At 256 MiB it is renamed to `PATH.1`, replacing the one before.
+/// A file of JSON lines. At 256 MiB it is renamed to `PATH.1`, replacing any older file of that name.
 #[derive(Debug)]
 pub struct AuditLog {
     path: PathBuf,
@@ -114,7 +117,7 @@ impl AuditLog {
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref().to_owned();
         match append_to(&path) {
-            Ok(file) => Ok(Self { path, file: Mutex::new(file), max_size: MAX_FILE }),
+            Ok(file) => Ok(Self { path, file: Mutex::new(file), max_size: MAX_FILE_BYTES }),
             Err(source) => Err(Error::File { path, source }),
         }
     }
@@ -125,7 +128,7 @@ impl AuditLog {
         line.push(b'\n');
         let mut file = lock(&self.file);
         if file.metadata()?.len() + line.len() as u64 > self.max_size {
-            // Another process may have renamed it already.
+            // Another process may have rotated the file already.
             if let Ok(path) = fs::canonicalize(&self.path)
                 && fs::metadata(&path)?.len() + line.len() as u64 > self.max_size
             {

@@ -33,21 +33,23 @@ impl Authority {
 
     /// A new authority that lives only in memory.
     pub fn generate() -> Result<Self, Error> {
-        let key = KeyPair::generate().map_err(failed)?;
-        let certificate = own_params(&key).self_signed(&key).map_err(failed)?.pem();
-        Ok(Self { issuer: Arc::new(Issuer::new(own_params(&key), key)), certificate })
+        let key = KeyPair::generate().map_err(certificate_error)?;
+        let certificate = authority_params(&key).self_signed(&key).map_err(certificate_error)?.pem();
+        Ok(Self { issuer: Arc::new(Issuer::new(authority_params(&key), key)), certificate })
     }
 
-    /// Reads `authority.pem` in `dir`, having made it if it is absent. Processes that race get the same.
+    /// Reads `authority.pem` in `dir`, and creates the file if it is absent. Processes that race get
+    /// the same authority.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self, Error> {
-        let (dir, path) = (dir.as_ref(), dir.as_ref().join(Authority::FILE));
-        let unusable = |source| Error::File { path: path.clone(), source };
-        if !path.try_exists().map_err(unusable)? {
+        let dir = dir.as_ref();
+        let path = dir.join(Self::FILE);
+        let file_error = |source| Error::File { path: path.clone(), source };
+        if !path.try_exists().map_err(file_error)? {
             let new = Self::generate()?;
             let text = [FIRST_LINE, &new.certificate, &new.issuer.key().serialize_pem()].concat();
-            publish(dir, &text).map_err(unusable)?;
+            publish(dir, &text).map_err(file_error)?;
         }
-        let bytes = fs::read(&path).map_err(unusable)?;
+        let bytes = fs::read(&path).map_err(file_error)?;
         str::from_utf8(&bytes).ok().and_then(Self::parse).ok_or_else(|| {
             let advice = "it is damaged or from a later release; restore it, or delete it if no saved sandbox \
                           needs to trust the gateway";
@@ -59,12 +61,11 @@ impl Authority {
         let text = text.strip_prefix(FIRST_LINE)?;
         let (certificate, key) = text.split_at(text.find(KEY_START)?);
         let key = KeyPair::from_pem(key).ok()?;
-        memchr::memmem::find(
-            &CertificateDer::from_pem_slice(certificate.as_bytes()).ok()?,
-            key.public_key_raw(),
-        )?;
+        let der = CertificateDer::from_pem_slice(certificate.as_bytes()).ok()?;
+        // The certificate must be for this key.
+        memchr::memmem::find(&der, key.public_key_raw())?;
         Some(Self {
-            issuer: Arc::new(Issuer::new(own_params(&key), key)),
+            issuer: Arc::new(Issuer::new(authority_params(&key), key)),
             certificate: certificate.to_owned(),
         })
     }
@@ -74,35 +75,38 @@ impl Authority {
         &self.certificate
     }
 
+    /// A new leaf certificate for `name`, and its key.
     pub(crate) fn issue(
         &self,
         name: &str,
     ) -> Result<(CertificateDer<'static>, PrivateKeyDer<'static>), Error> {
-        let (key, now) = (KeyPair::generate().map_err(failed)?, OffsetDateTime::now_utc());
-        let mut params = CertificateParams::new([name.to_owned()]).map_err(failed)?;
+        let key = KeyPair::generate().map_err(certificate_error)?;
+        let now = OffsetDateTime::now_utc();
+        let mut params = CertificateParams::new([name.to_owned()]).map_err(certificate_error)?;
         params.distinguished_name = DistinguishedName::new();
         params.distinguished_name.push(DnType::OrganizationName, "egressd");
         params.serial_number = Some(SerialNumber::from_slice(&random::<16>()?));
         // A guest's clock may be far off, and some clients refuse more than 398 days in all.
-        (params.not_before, params.not_after) = (now - Duration::days(180), now + Duration::days(180));
+        params.not_before = now - Duration::days(180);
+        params.not_after = now + Duration::days(180);
         params.is_ca = IsCa::ExplicitNoCa;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
-        let certificate = params.signed_by(&key, &self.issuer).map_err(failed)?;
+        let certificate = params.signed_by(&key, &self.issuer).map_err(certificate_error)?;
         Ok((certificate.der().clone(), PrivateKeyDer::Pkcs8(key.serialize_der().into())))
     }
 }
 
 /// Part of the stored format: leaves name their issuer by what this derives from the key.
-fn own_params(key: &KeyPair) -> CertificateParams {
+fn authority_params(key: &KeyPair) -> CertificateParams {
     let digest = ring::digest::digest(&ring::digest::SHA256, key.public_key_raw());
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, format!("egressd {}", hex(&digest.as_ref()[..8])));
     params.key_identifier_method = rcgen::KeyIdMethod::PreSpecified(digest.as_ref()[..20].to_vec());
-    (params.not_before, params.not_after) =
-        (rcgen::date_time_ymd(2000, 1, 1), rcgen::date_time_ymd(2100, 1, 1));
+    params.not_before = rcgen::date_time_ymd(2000, 1, 1);
+    params.not_after = rcgen::date_time_ymd(2100, 1, 1);
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
     params
@@ -110,19 +114,20 @@ fn own_params(key: &KeyPair) -> CertificateParams {
 
 fn publish(dir: &Path, text: &str) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
-    let draft = dir.join(format!(".{}.{}", Authority::FILE, hex(&random::<8>().map_err(io::Error::other)?)));
-    let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
-    // Unlike a rename, a link never replaces the winner's file.
+    let temporary =
+        dir.join(format!(".{}.{}", Authority::FILE, hex(&random::<8>().map_err(io::Error::other)?)));
+    let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&temporary)?;
     let written = file.write_all(text.as_bytes()).and_then(|()| file.sync_all());
-    let linked = written.and_then(|()| fs::hard_link(&draft, dir.join(Authority::FILE)));
-    fs::remove_file(&draft)?;
+    // Unlike a rename, a hard link never replaces the file of a process that won the race.
+    let linked = written.and_then(|()| fs::hard_link(&temporary, dir.join(Authority::FILE)));
+    fs::remove_file(&temporary)?;
     match linked {
         Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
         _ => File::open(dir)?.sync_all(),
     }
 }
 
-pub fn failed(error: impl fmt::Display) -> Error {
+pub fn certificate_error(error: impl fmt::Display) -> Error {
     Error::Certificate(error.to_string())
 }
 

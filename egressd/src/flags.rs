@@ -12,7 +12,7 @@ use crate::{Access, AuditRecord, Cidr, HostPattern, Limits, Policy, Rule, Secret
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
-const MAX_FILE: u64 = 16 << 20;
+const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// What one guest may do.
 #[derive(clap::Args)]
@@ -21,10 +21,10 @@ pub struct AccessFlags {
     /// Allow a host, such as example.com or 'GET *.example.com/v1'
     #[arg(long, value_name = "RULE")]
     allow: Vec<Rule>,
-    /// Read rules from a TOML file
+    /// Read network rules from a TOML file
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
-    /// Let the guest use our variable NAME in requests to HOST, without seeing it
+    /// Let the guest use the environment variable NAME in requests to HOST, without seeing its value
     #[arg(long, value_name = "NAME@HOST[,HOST]")]
     secret: Vec<String>,
 }
@@ -32,9 +32,12 @@ pub struct AccessFlags {
 impl AccessFlags {
     /// `None` if no rule and no file was given.
     pub fn policy(&self) -> Result<Option<Policy>> {
-        let read = self.policy.as_deref().map(read_policy).transpose()?;
-        let given = read.or_else(|| (!self.allow.is_empty()).then(Policy::default));
-        Ok(given.map(|policy| self.allow.iter().cloned().fold(policy, Policy::allow)))
+        let policy = match &self.policy {
+            Some(path) => read_policy(path)?,
+            None if self.allow.is_empty() => return Ok(None),
+            None => Policy::default(),
+        };
+        Ok(Some(self.allow.iter().cloned().fold(policy, Policy::allow)))
     }
 
     /// Each secret's name and hosts.
@@ -42,8 +45,9 @@ impl AccessFlags {
         let mut secrets: Vec<(&str, Vec<HostPattern>)> = Vec::new();
         for secret in &self.secret {
             // Someone may have put the value here, so the message does not quote it.
-            let (name, hosts) = (secret.split_once('@').filter(|(name, _)| !name.contains('=')))
-                .ok_or("write --secret NAME@HOST, and put the value in the variable NAME")?;
+            let Some((name, hosts)) = secret.split_once('@').filter(|(name, _)| !name.contains('=')) else {
+                return Err("write --secret NAME@HOST, and put the value in the variable NAME".into());
+            };
             let hosts = hosts.split(',').map(str::parse).collect::<std::result::Result<Vec<_>, _>>()?;
             match secrets.iter_mut().find(|(known, _)| *known == name.trim()) {
                 Some((_, known)) => known.extend(hosts),
@@ -53,71 +57,71 @@ impl AccessFlags {
         Ok(secrets)
     }
 
-    /// With each secret's value from our environment.
+    /// The policy and the secrets, whose values come from this process's environment.
     pub fn access(&self) -> Result<Access> {
-        self.secrets()?.into_iter().try_fold(
-            Access::new(self.policy()?.unwrap_or_default()),
-            |access, (name, hosts)| {
-                let value =
-                    env::var_os(name).ok_or_else(|| format!("the variable {name} is not set; export it"))?;
-                Ok(access.secret(Secret::new(name, value.as_bytes(), hosts)?))
-            },
-        )
+        let secrets = self.secrets()?;
+        let mut access = Access::new(self.policy()?.unwrap_or_default());
+        for (name, hosts) in secrets {
+            let value =
+                env::var_os(name).ok_or_else(|| format!("the variable {name} is not set; export it"))?;
+            access = access.secret(Secret::new(name, value.as_bytes(), hosts)?);
+        }
+        Ok(access)
     }
 }
 
-/// What holds for every guest.
+/// Settings that apply to every guest.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Gateway")]
 pub struct OperatorFlags {
-    /// Append each decision to this file, as a line of JSON
+    /// Append each network decision to this file, as a line of JSON
     #[arg(long, value_name = "FILE")]
     audit_log: Option<PathBuf>,
-    /// Let rules reach a private range of addresses
+    /// Let network rules reach a private range of addresses
     #[arg(long, value_name = "CIDR")]
     allow_private: Vec<Cidr>,
-    /// Give a name a fixed address
+    /// Resolve a host name to a fixed address
     #[arg(long, value_name = "NAME=IP", value_parser = name_and_address)]
     resolve: Vec<(String, IpAddr)>,
-    /// Also trust these PEM certificates for upstream servers
+    /// Trust these PEM certificates for upstream servers, besides the system's
     #[arg(long, value_name = "FILE")]
     upstream_ca: Vec<PathBuf>,
-    /// A policy file that must also allow all that a guest does
+    /// A policy file that limits every guest: what it does not allow is refused
     #[arg(long, value_name = "FILE")]
     ceiling: Option<PathBuf>,
-    /// The most that each guest may send and receive in a second
+    /// Bandwidth limit of each guest, for both directions together, in MiB a second
     #[arg(long, default_value_t = 4096, value_name = "MIB", value_parser = clap::value_parser!(u32).range(1..))]
     network_rate: u32,
 }
 
 impl OperatorFlags {
-    /// `observer` sees each decision too. `warn` hears once if the audit log cannot be written.
+    /// `observer` sees each decision too. `warn` is called once if the audit log cannot be written.
     pub fn settings(
         &self,
         observer: impl Fn(&AuditRecord) + Send + Sync + 'static,
         warn: fn(&str),
     ) -> Result<Settings> {
         let limits = Limits { bytes_per_second: u64::from(self.network_rate) << 20, ..Limits::default() };
-        let mut settings =
-            self.allow_private.iter().copied().fold(Settings::new().limits(limits), Settings::allow_private);
+        let mut settings = Settings::new().limits(limits);
+        for range in &self.allow_private {
+            settings = settings.allow_private(*range);
+        }
         for (name, address) in &self.resolve {
             settings = settings.resolve(name, *address);
         }
         for path in &self.upstream_ca {
             settings = settings.upstream_ca_pem(read_text(path)?);
         }
-        settings = self
-            .ceiling
-            .as_deref()
-            .map(read_policy)
-            .transpose()?
-            .into_iter()
-            .fold(settings, Settings::ceiling);
-        let (log, warned) =
-            (self.audit_log.as_ref().map(AuditLog::open).transpose()?, std::sync::Once::new());
+        if let Some(path) = &self.ceiling {
+            settings = settings.ceiling(read_policy(path)?);
+        }
+        let log = self.audit_log.as_ref().map(AuditLog::open).transpose()?;
+        let warned = std::sync::Once::new();
         Ok(settings.on_audit(move |record| {
             observer(record);
-            if let Some(Err(error)) = log.as_ref().map(|log| log.write(record)) {
+            if let Some(log) = &log
+                && let Err(error) = log.write(record)
+            {
                 warned
                     .call_once(|| warn(&format!("cannot write the audit log, so records are lost: {error}")));
             }
@@ -126,34 +130,39 @@ impl OperatorFlags {
 }
 
 fn name_and_address(text: &str) -> std::result::Result<(String, IpAddr), &'static str> {
-    let pair = text.split_once('=').and_then(|(name, ip)| Some((name.to_owned(), ip.trim().parse().ok()?)));
-    pair.ok_or("write NAME=IP, as in example.com=192.0.2.1")
+    const ADVICE: &str = "write NAME=IP, as in example.com=192.0.2.1";
+    let (name, address) = text.split_once('=').ok_or(ADVICE)?;
+    let address = address.trim().parse().map_err(|_| ADVICE)?;
+    Ok((name.to_owned(), address))
 }
 
-/// A policy file.
+/// Reads a policy file.
 pub fn read_policy(path: &Path) -> Result<Policy> {
     Policy::from_toml(&read_text(path)?).map_err(|error| format!("{}: {error}", path.display()).into())
 }
 
-/// A text file of up to 16 MiB, as any editor saves it: UTF-8, or UTF-16 with a byte-order mark.
+/// Reads a text file of up to 16 MiB, as any editor saves it: UTF-8, or UTF-16 with a byte-order mark.
 pub fn read_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
-    (fs::File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes)))
+    fs::File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
         .map_err(|source| crate::Error::File { path: path.into(), source })?;
-    if bytes.len() as u64 > MAX_FILE {
+    if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err(format!("{} is over the limit of 16 MiB", path.display()).into());
     }
-    let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+    let decode_utf16 = |bytes: &[u8], to_unit: fn([u8; 2]) -> u16| {
+        let (pairs, _odd_byte) = bytes.as_chunks();
+        let units: Vec<_> = pairs.iter().copied().map(to_unit).collect();
+        String::from_utf16_lossy(&units)
     };
     Ok(match &bytes[..] {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
+        [0xff, 0xfe, rest @ ..] => decode_utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => decode_utf16(rest, u16::from_be_bytes),
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
     })
 }
 
-/// What both programs use for TLS.
+/// The TLS provider of both programs.
 pub fn cryptography() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
-    crate::gateway::provider()
+    crate::tls::provider()
 }

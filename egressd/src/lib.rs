@@ -1,6 +1,6 @@
 //! A sandbox's only network: Ethernet frames come in, and connections that a [`Policy`] allows go out.
 //!
-//! The gateway ends TCP in user space and answers DNS itself, so no packet of the guest's reaches the
+//! The gateway terminates TCP in user space and answers DNS itself, so no packet of the guest's reaches the
 //! host's network, and the guest never chooses the address behind a name. It can put a [`Secret`] that
 //! the guest never holds into requests.
 //!
@@ -16,13 +16,17 @@
 //! println!("the guest gets TOKEN={}", secret.placeholder());
 //!
 //! let gateway = Gateway::new(Authority::generate()?, Settings::default())?;
-//! let (ours, _for_the_vm) = egressd::socket_pair()?;
-//! let link = gateway.attach("first", ours, Access::new(policy).secret(secret), Saved::default())?;
+//! let (gateway_end, _vm_end) = egressd::socket_pair()?;
+//! let link = gateway.attach("first", gateway_end, Access::new(policy).secret(secret), Saved::default())?;
 //! link.update(Access::default());
 //! # Ok(())
 //! # }
 //! ```
 #![forbid(unsafe_code)]
+
+// Lets the unit tests include the integration tests' guest, which names this crate.
+#[cfg(test)]
+extern crate self as egressd;
 
 mod access;
 mod audit;
@@ -36,8 +40,11 @@ mod link;
 mod net;
 mod policy;
 mod rate;
+mod resolver;
+mod route;
 mod saved;
 mod settings;
+mod tls;
 
 pub use access::{Access, HeaderRule, Secret, ValuePart};
 pub use audit::{AuditKind, AuditRecord};
@@ -50,11 +57,12 @@ pub use policy::{Cidr, Decision, HostPattern, Policy, Rule};
 pub use saved::Saved;
 pub use settings::{Limits, Settings};
 
-/// A panic elsewhere must not take a sandbox's network with it.
+/// Ignores poisoning, as a panic in one task must not end a sandbox's network.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
+/// Up to 32 random bytes.
 fn random<const N: usize>() -> Result<[u8; N], Error> {
     let bytes = ring::rand::generate(&ring::rand::SystemRandom::new()).map_err(|_| Error::Random)?;
     let bytes: [u8; 32] = bytes.expose();

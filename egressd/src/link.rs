@@ -5,21 +5,20 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, watch};
 
 use crate::net::{self, Names, Stack};
 use crate::policy::Query;
 use crate::rate::Rate;
-use crate::{Access, AuditRecord, Decision, Gateway, Saved, lock};
-
-/// Each lookup holds a thread that all sandboxes share.
-const MAX_LOOKUPS: usize = 16;
+use crate::{Access, AuditRecord, Decision, Gateway, Policy, Saved, lock};
 
 /// A guest's network. Dropping it resets every connection and closes the socket.
 pub struct Link {
     sandbox: Arc<Sandbox>,
     stack: Arc<Mutex<Stack>>,
     driver: tokio::task::AbortHandle,
+    /// Closes when the driver ends.
     running: watch::Receiver<()>,
 }
 
@@ -29,24 +28,25 @@ impl Link {
         id: &str,
         socket: OwnedFd,
         access: Access,
-        Saved { names, connections, .. }: Saved,
+        saved: Saved,
     ) -> io::Result<Self> {
-        let runtime = tokio::runtime::Handle::try_current().map_err(|_| {
-            io::Error::other("cannot attach a guest outside a tokio runtime; enter one first")
-        })?;
-        let limits = gateway.settings().limits;
-        let budget = || (Rate::new(limits.audit_records_per_second, Duration::from_secs(60)), 0);
+        let Ok(runtime) = Handle::try_current() else {
+            return Err(io::Error::other("cannot attach a guest outside a tokio runtime; enter one first"));
+        };
+        let settings = gateway.settings();
+        let limits = settings.limits;
         let sandbox = Arc::new(Sandbox {
             id: id.to_owned(),
-            gateway,
             access: watch::Sender::new(Arc::new(access)),
-            names: Mutex::new(names),
-            lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)),
-            upstreams: Arc::new(Semaphore::new(limits.connections.min(1 << 20) * 2)),
-            audit_budgets: Mutex::new([budget(), budget()]),
+            names: Mutex::new(saved.names),
+            lookup_permits: settings.resolver.new_permits(),
+            upstream_permits: Arc::new(Semaphore::new(limits.connections.min(1 << 20) * 2)),
+            grant_budget: Mutex::new(AuditBudget::new(limits.audit_records_per_second)),
+            denial_budget: Mutex::new(AuditBudget::new(limits.audit_records_per_second)),
+            gateway,
         });
         let stack = Arc::new(Mutex::new(Stack::new(socket, limits)?));
-        lock(&stack).provoke(connections);
+        lock(&stack).reset_saved(saved.connections);
         let (alive, running) = watch::channel(());
         let driver = net::drive(stack.clone(), sandbox.clone());
         let driver = runtime.spawn(async move {
@@ -61,7 +61,7 @@ impl Link {
         self.sandbox.access.send_replace(Arc::new(access));
     }
 
-    /// What to store with the guest, once it is paused.
+    /// The state to store with the guest. Call it once the guest is paused.
     pub fn save(&self) -> Saved {
         let names = lock(&self.sandbox.names).clone();
         Saved::new(names, lock(&self.stack).connections())
@@ -92,10 +92,32 @@ pub struct Sandbox {
     pub gateway: Gateway,
     pub access: watch::Sender<Arc<Access>>,
     pub names: Mutex<Names>,
-    pub lookups: Arc<Semaphore>,
-    pub upstreams: Arc<Semaphore>,
-    /// One for denials and one for grants, so that neither can crowd out the other; and how many each lost.
-    audit_budgets: Mutex<[(Rate, u64); 2]>,
+    pub lookup_permits: Arc<Semaphore>,
+    pub upstream_permits: Arc<Semaphore>,
+    // Grants and denials have separate budgets, so that neither can crowd out the other.
+    grant_budget: Mutex<AuditBudget>,
+    denial_budget: Mutex<AuditBudget>,
+}
+
+/// A rate limit on audit records.
+struct AuditBudget {
+    rate: Rate,
+    omitted: u64,
+}
+
+impl AuditBudget {
+    fn new(records_per_second: u64) -> Self {
+        Self { rate: Rate::new(records_per_second, Duration::from_secs(60)), omitted: 0 }
+    }
+
+    /// `None` if this record must be omitted, or else how many were omitted since the last one written.
+    fn admit(&mut self) -> Option<u64> {
+        if !self.rate.admit(Instant::now()) {
+            self.omitted += 1;
+            return None;
+        }
+        Some(std::mem::take(&mut self.omitted))
+    }
 }
 
 impl Sandbox {
@@ -107,13 +129,10 @@ impl Sandbox {
         self.access().policy.decide_under(self.gateway.settings().ceiling.as_ref(), query)
     }
 
+    /// Whether the sandbox's policy or the ceiling has a deny rule for a name.
     pub fn denies_names(&self) -> bool {
-        self.gateway
-            .settings()
-            .ceiling
-            .iter()
-            .chain([&self.access().policy])
-            .any(|policy| policy.denies_names())
+        let ceiling = self.gateway.settings().ceiling.as_ref();
+        ceiling.is_some_and(Policy::denies_names) || self.access().policy.denies_names()
     }
 
     pub fn audit(&self, query: &Query, allowed: bool, reason: impl fmt::Display) {
@@ -128,13 +147,8 @@ impl Sandbox {
         edit: impl FnOnce(&mut AuditRecord),
     ) {
         let Some(auditor) = &self.gateway.settings().auditor else { return };
-        let omitted = {
-            let (rate, omitted) = &mut lock(&self.audit_budgets)[usize::from(allowed)];
-            if !rate.admit(Instant::now()) {
-                return *omitted += 1;
-            }
-            std::mem::take(omitted)
-        };
+        let budget = if allowed { &self.grant_budget } else { &self.denial_budget };
+        let Some(omitted) = lock(budget).admit() else { return };
         let mut record = AuditRecord::new(&self.id, query, allowed, &reason.to_string());
         record.omitted = (omitted > 0).then_some(omitted);
         edit(&mut record);

@@ -5,26 +5,26 @@ use std::time::{Duration, Instant};
 pub struct Rate {
     per_second: u64,
     burst: Duration,
-    /// When all that was taken will have been earned.
-    even_at: Instant,
+    /// When the rate will have paid for everything taken so far.
+    repaid_at: Instant,
 }
 
 impl Rate {
     /// Up to `burst` worth of the rate may be taken at once.
     pub fn new(per_second: u64, burst: Duration) -> Self {
-        Self { per_second: per_second.max(1), burst, even_at: Instant::now() }
+        Self { per_second: per_second.max(1), burst, repaid_at: Instant::now() }
     }
 
     /// Takes `amount`, on credit if need be, and says how long to wait before taking more.
     pub fn take(&mut self, amount: usize, now: Instant) -> Duration {
         let cost = Duration::from_nanos((amount as u64).saturating_mul(1_000_000_000) / self.per_second);
-        self.even_at = self.even_at.max(now) + cost;
-        self.even_at.saturating_duration_since(now + self.burst)
+        self.repaid_at = self.repaid_at.max(now) + cost;
+        self.repaid_at.saturating_duration_since(now + self.burst)
     }
 
-    /// Takes one, if there is one.
+    /// Takes one token, if the bucket has any.
     pub fn admit(&mut self, now: Instant) -> bool {
-        let admitted = self.even_at < now + self.burst;
+        let admitted = self.repaid_at < now + self.burst;
         if admitted {
             self.take(1, now);
         }
@@ -38,7 +38,8 @@ mod tests {
 
     #[test]
     fn a_burst_is_free_and_the_rest_is_earned() {
-        let (mut rate, second) = (Rate::new(10, Duration::from_secs(2)), Duration::from_secs(1));
+        let second = Duration::from_secs(1);
+        let mut rate = Rate::new(10, 2 * second);
         let now = Instant::now();
         assert_eq!((0..100).filter(|_| rate.admit(now)).count(), 20);
         assert_eq!((0..100).filter(|_| rate.admit(now + second)).count(), 10);

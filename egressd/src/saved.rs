@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::net::{Connections, Names};
 
-/// The addresses that a guest has been given, and the connections that it may think are open. The default is that
-/// of a new guest. Store it in any self-describing serde format; later releases read it.
+/// The addresses that a guest has been given, and the connections that it may think are open. The default value
+/// suits a new guest. Store it in any self-describing serde format; later releases can read it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Saved {
     #[serde(default)]
@@ -15,7 +15,7 @@ pub struct Saved {
     pub(crate) connections: Connections,
 }
 
-/// A later one is an unknown variant, which serde refuses by name.
+/// A later release's format is an unknown variant, which serde refuses by name.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 enum Format {
     #[default]

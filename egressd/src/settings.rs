@@ -1,18 +1,18 @@
 //! What the operator decides for all sandboxes.
 
-use std::collections::HashMap;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::{fmt, io};
 
 use crate::policy::is_public;
+use crate::resolver::Resolver;
 use crate::{AuditRecord, Cidr, Policy};
 
 /// What each sandbox may use.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Limits {
-    /// Open TCP connections: 512. The gateway opens at most twice as many for them.
+    /// Open TCP connections: 512. The gateway opens at most twice as many to servers.
     pub connections: usize,
     /// New connections a second: 2,000, with a burst of two seconds' worth.
     pub connections_per_second: u64,
@@ -20,9 +20,9 @@ pub struct Limits {
     pub bytes_per_second: u64,
     /// Frames a second from the guest, whatever they hold: 100,000, with a burst of a second's worth.
     pub frames_per_second: u64,
-    /// Names that are given an address, ever: 16,384. At most 65,535.
+    /// Names that are given an address over the sandbox's whole life: 16,384. At most 65,535.
     pub names: usize,
-    /// Audit records a second, for grants and denials apart: 200, with a burst of a minute's worth.
+    /// Audit records a second, for grants and for denials separately: 200, with a burst of a minute's worth.
     pub audit_records_per_second: u64,
 }
 
@@ -39,17 +39,15 @@ impl Default for Limits {
     }
 }
 
-type Resolver = dyn Fn(&str) -> io::Result<Vec<IpAddr>> + Send + Sync;
 type Auditor = dyn Fn(&AuditRecord) + Send + Sync;
 
 /// The operator's settings, which no sandbox's [`Access`](crate::Access) can widen.
 #[derive(Clone, Default)]
 pub struct Settings {
     pub(crate) ceiling: Option<Policy>,
-    private: Vec<Cidr>,
-    own: Vec<SocketAddr>,
-    pub(crate) fixed: HashMap<String, Vec<IpAddr>>,
-    resolver: Option<Arc<Resolver>>,
+    allowed_private: Vec<Cidr>,
+    own_addresses: Vec<SocketAddr>,
+    pub(crate) resolver: Resolver,
     pub(crate) upstream_cas: Vec<Vec<u8>>,
     pub(crate) limits: Limits,
     pub(crate) auditor: Option<Arc<Auditor>>,
@@ -70,25 +68,26 @@ impl Settings {
     /// Treats a private, loopback or link-local range as public. A sandbox still needs a rule.
     #[must_use]
     pub fn allow_private(mut self, range: Cidr) -> Self {
-        self.private.push(range);
+        self.allowed_private.push(range);
         self
     }
 
-    /// Gives `name` an address without asking a resolver. A private one needs [`Self::allow_private`].
+    /// Gives `name` an address without asking a resolver. A private address needs [`Self::allow_private`].
     #[must_use]
     pub fn resolve(mut self, name: impl AsRef<str>, address: impl Into<IpAddr>) -> Self {
         let name = name.as_ref().trim().trim_end_matches('.').to_ascii_lowercase();
-        self.fixed.entry(name).or_default().push(address.into());
+        self.resolver.fixed.entry(name).or_default().push(address.into());
         self
     }
 
     /// Replaces the system's resolver. The function may block.
     #[must_use]
     pub fn resolver(
-        self,
+        mut self,
         resolver: impl Fn(&str) -> io::Result<Vec<IpAddr>> + Send + Sync + 'static,
     ) -> Self {
-        Self { resolver: Some(Arc::new(resolver)), ..self }
+        self.resolver.custom = Some(Arc::new(resolver));
+        self
     }
 
     /// Trusts these certificates for upstream servers, besides the system's.
@@ -101,7 +100,7 @@ impl Settings {
     /// Names a socket that the daemon listens on, which is refused even within an allowed range.
     #[must_use]
     pub fn own_address(mut self, address: SocketAddr) -> Self {
-        self.own.push(address);
+        self.own_addresses.push(address);
         self
     }
 
@@ -117,53 +116,45 @@ impl Settings {
         Self { auditor: Some(Arc::new(auditor)), ..self }
     }
 
-    /// It blocks.
-    pub(crate) fn look_up(&self, name: &str) -> io::Result<Vec<IpAddr>> {
-        match (self.fixed.get(name), &self.resolver) {
-            (Some(addresses), _) => Ok(addresses.clone()),
-            (None, Some(resolver)) => resolver(name),
-            (None, None) => Ok((name, 0).to_socket_addrs()?.map(|found| found.ip()).collect()),
-        }
-    }
-
-    /// The last check before a dial.
+    /// The last check before a dial. `is_local` says whether an address belongs to this host.
     pub(crate) fn guard(&self, target: SocketAddr, is_local: impl Fn(IpAddr) -> bool) -> Result<(), String> {
         let ip = target.ip().to_canonical();
-        let is_own = |own: &SocketAddr| {
-            own.port() == target.port()
-                && (own.ip().to_canonical() == ip
-                    || ip.is_unspecified()
-                    || (own.ip().is_unspecified() && (ip.is_loopback() || is_local(ip))))
+        let reaches = |listener: IpAddr| {
+            listener.to_canonical() == ip
+                || ip.is_unspecified()
+                || (listener.is_unspecified() && (ip.is_loopback() || is_local(ip)))
         };
-        if self.own.iter().any(is_own) {
-            Err(format!("denied: {target} is the daemon's own address"))
-        } else if self.private.iter().any(|range| range.contains(ip)) || (is_public(ip) && !is_local(ip)) {
-            Ok(())
-        } else {
-            Err(format!("denied: {ip} is private or this host's; the operator can pass --allow-private {ip}"))
+        if self.own_addresses.iter().any(|own| own.port() == target.port() && reaches(own.ip())) {
+            return Err(format!("denied: {target} is the daemon's own address"));
         }
+        if self.allowed_private.iter().any(|range| range.contains(ip)) {
+            return Ok(());
+        }
+        if !is_public(ip) || is_local(ip) {
+            return Err(format!(
+                "denied: {ip} is private or this host's; the operator can pass --allow-private {ip}"
+            ));
+        }
+        Ok(())
     }
-}
-
-/// Whether this host has `address`. Connecting a UDP socket picks a route, and sends nothing.
-pub fn is_local(address: IpAddr) -> bool {
-    let any =
-        if address.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
-    let Ok(socket) = UdpSocket::bind((any, 0)) else { return true };
-    socket.connect((address, 9)).and_then(|()| socket.local_addr()).is_ok_and(|source| source.ip() == address)
 }
 
 impl fmt::Debug for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut fields = f.debug_struct("Settings");
-        fields.field("ceiling", &self.ceiling).field("private", &self.private).field("limits", &self.limits);
-        fields.finish_non_exhaustive()
+        f.debug_struct("Settings")
+            .field("ceiling", &self.ceiling)
+            .field("private", &self.allowed_private)
+            .field("limits", &self.limits)
+            .finish_non_exhaustive()
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::net::Ipv4Addr;
+
     use super::*;
+    use crate::route::is_local;
 
     fn passes(settings: &Settings, ip: &str, port: u16) -> bool {
         let local = |ip: IpAddr| ip == IpAddr::from([11, 0, 0, 7]);
@@ -188,7 +179,8 @@ mod tests {
         let settings = Settings::new().allow_private("0.0.0.0/0".parse().unwrap());
         let settings = settings.own_address("0.0.0.0:3000".parse().unwrap());
         for ip in ["127.0.0.2", "0.0.0.0", "11.0.0.7", "::ffff:127.0.0.1"] {
-            assert!(!passes(&settings, ip, 3000) && passes(&settings, ip, 3001), "{ip}");
+            assert!(!passes(&settings, ip, 3000), "{ip}");
+            assert!(passes(&settings, ip, 3001), "{ip}");
         }
         assert!(passes(&settings, "10.0.0.1", 3000));
         assert!(is_local(Ipv4Addr::LOCALHOST.into()));

@@ -1,4 +1,4 @@
-//! The only place that resolves a name or opens a socket to the outside.
+//! The only place that opens a connection to the outside.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -6,14 +6,16 @@ use std::time::Duration;
 
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::task::{JoinSet, spawn_blocking};
-use tokio::time::{sleep, timeout};
+use tokio::task::JoinSet;
+use tokio::time::sleep;
 
+use super::within;
 use crate::link::Sandbox;
 use crate::policy::Query;
-use crate::settings::is_local;
+use crate::route::is_local;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+/// For resolving a name, and again for connecting.
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// How long an address has to itself before the next is tried too.
 const HEAD_START: Duration = Duration::from_millis(250);
 const MAX_ADDRESSES: usize = 8;
@@ -29,27 +31,20 @@ pub struct Socket {
     pub permit: OwnedSemaphorePermit,
 }
 
-/// Connects to what `query` names. The caller has judged it, but for the address.
+/// Connects to what `query` names. The caller has checked the query, except for the addresses behind its name.
 pub async fn dial(sandbox: &Sandbox, query: &Query) -> Result<Socket, Failure> {
     let unreachable = |error: io::Error| {
         Failure::Unreachable(format!("cannot reach {}:{}: {error}", query.host(), query.port))
     };
-    let permit = (sandbox.upstreams.clone().try_acquire_owned())
-        .map_err(|_| unreachable(io::Error::other("the sandbox has too many connections; close some")))?;
-    let addresses = match &query.name {
-        Some(name) => {
-            async { timeout(PATIENCE, resolve(sandbox, name)).await? }.await.map_err(unreachable)?
-        }
-        None => query.address.into_iter().collect(),
+    let Ok(permit) = sandbox.upstream_permits.clone().try_acquire_owned() else {
+        return Err(unreachable(io::Error::other("the sandbox has too many connections; close some")));
     };
-    let (mut usable, mut failure) = (Vec::new(), unreachable(io::Error::other("the name has no address")));
-    for address in addresses.into_iter().map(|address| address.to_canonical()) {
-        let (target, decision) = (
-            SocketAddr::new(address, query.port),
-            sandbox.decide(&Query { address: Some(address), ..query.clone() }),
-        );
-        let allowed = if decision.is_allowed() { Ok(()) } else { Err(decision.to_string()) };
-        match allowed.and_then(|()| sandbox.gateway.settings().guard(target, is_local)) {
+    let addresses = resolve(sandbox, query).await.map_err(unreachable)?;
+    let mut usable = Vec::new();
+    let mut failure = unreachable(io::Error::other("the name has no address"));
+    for address in addresses {
+        let target = SocketAddr::new(address.to_canonical(), query.port);
+        match check_target(sandbox, query, target) {
             Ok(()) => usable.push(target),
             Err(reason) => failure = Failure::Denied(reason),
         }
@@ -60,29 +55,32 @@ pub async fn dial(sandbox: &Sandbox, query: &Query) -> Result<Socket, Failure> {
         usable.swap(1, other);
     }
     usable.truncate(MAX_ADDRESSES);
-    let (stream, address) = async { timeout(PATIENCE, race(usable)).await? }.await.map_err(unreachable)?;
+    let (stream, address) = within(TIMEOUT, race(usable)).await.map_err(unreachable)?;
     stream.set_nodelay(true).map_err(unreachable)?;
     rustix::net::sockopt::set_socket_keepalive(&stream, true).map_err(|error| unreachable(error.into()))?;
     Ok(Socket { stream, address, permit })
 }
 
-async fn resolve(sandbox: &Sandbox, name: &str) -> io::Result<Vec<IpAddr>> {
-    let settings = sandbox.gateway.settings();
-    if let Some(addresses) = settings.fixed.get(name) {
-        return Ok(addresses.clone());
-    }
-    // The permit goes with the thread, which runs on if the guest gives up.
-    let permit = sandbox.lookups.clone().acquire_owned().await;
-    let (name, gateway) = (name.to_owned(), sandbox.gateway.clone());
-    spawn_blocking(move || {
-        let _permit = permit;
-        gateway.settings().look_up(&name)
-    })
-    .await?
+async fn resolve(sandbox: &Sandbox, query: &Query) -> io::Result<Vec<IpAddr>> {
+    let Some(name) = &query.name else { return Ok(Vec::from_iter(query.address)) };
+    let resolver = &sandbox.gateway.settings().resolver;
+    // Boxed, so that a flow holds the resolver's large state only during the lookup.
+    within(TIMEOUT, Box::pin(resolver.look_up(name, &sandbox.lookup_permits))).await
 }
 
+/// Both the policy and the operator's guard must allow the address.
+fn check_target(sandbox: &Sandbox, query: &Query, target: SocketAddr) -> Result<(), String> {
+    let decision = sandbox.decide(&Query { address: Some(target.ip()), ..query.clone() });
+    if !decision.is_allowed() {
+        return Err(decision.to_string());
+    }
+    sandbox.gateway.settings().guard(target, is_local)
+}
+
+/// Tries the targets in order, each with a head start on the next, and returns the first connection made.
 async fn race(targets: Vec<SocketAddr>) -> io::Result<(TcpStream, IpAddr)> {
-    let (mut waiting, mut attempts) = (targets.into_iter(), JoinSet::new());
+    let mut waiting = targets.into_iter();
+    let mut attempts = JoinSet::new();
     loop {
         if let Some(target) = waiting.next() {
             attempts.spawn(async move { io::Result::Ok((TcpStream::connect(target).await?, target.ip())) });

@@ -17,7 +17,7 @@ const HOP_BY_HOP: [&str; 9] = [
     "upgrade",
 ];
 
-/// Some servers obey these in place of the host or path that was judged.
+/// Some servers obey these in place of the host or path that was checked.
 const ROUTING: [&str; 13] = [
     "forwarded",
     "x-envoy-original-dst-host",
@@ -36,10 +36,10 @@ const ROUTING: [&str; 13] = [
 
 const METHOD_OVERRIDES: [&str; 3] = ["x-http-method", "x-http-method-override", "x-method-override"];
 
-/// Gateways to CGI do not tell `_` from `-`.
+/// CGI gateways do not tell `_` from `-`.
 fn is_among(header: &HeaderName, list: &[&str]) -> bool {
-    let spelt = || header.as_str().bytes().map(|byte| if byte == b'_' { b'-' } else { byte });
-    list.iter().any(|listed| listed.len() == header.as_str().len() && spelt().eq(listed.bytes()))
+    let with_dashes = || header.as_str().bytes().map(|byte| if byte == b'_' { b'-' } else { byte });
+    list.iter().any(|listed| listed.len() == header.as_str().len() && with_dashes().eq(listed.bytes()))
 }
 
 fn tokens(headers: &HeaderMap, header: HeaderName) -> impl Iterator<Item = &str> {
@@ -74,6 +74,7 @@ pub fn authorities(head: &Parts) -> Result<Vec<&str>, &'static str> {
     Ok(head.uri.authority().map(|authority| authority.as_str()).into_iter().chain(host).collect())
 }
 
+/// Whether the headers give the body's length in at most one way.
 pub fn has_plain_framing(headers: &HeaderMap) -> bool {
     let codings: Vec<_> = headers.get_all(TRANSFER_ENCODING).into_iter().collect();
     match codings[..] {
@@ -86,7 +87,7 @@ pub fn has_plain_framing(headers: &HeaderMap) -> bool {
 }
 
 /// The methods that a server might take the request for, besides its own.
-pub fn other_methods(headers: &HeaderMap) -> impl Iterator<Item = String> {
+pub fn method_overrides(headers: &HeaderMap) -> impl Iterator<Item = String> {
     let overrides = headers.iter().filter(|(header, _)| is_among(header, &METHOD_OVERRIDES));
     overrides
         .flat_map(|(_, value)| value.as_bytes().split(|byte| *byte == b','))
@@ -103,19 +104,19 @@ pub fn clean_response(headers: &mut HeaderMap) {
     if headers.contains_key(TRANSFER_ENCODING) {
         headers.remove(CONTENT_LENGTH);
     }
-    let named: Vec<HeaderName> =
+    let named_in_connection: Vec<HeaderName> =
         tokens(headers, CONNECTION).take(64).filter_map(|token| token.parse().ok()).collect();
     // Alt-Svc would send the guest to UDP, or to another host.
     remove_where(headers, |header| {
-        is_among(header, &HOP_BY_HOP) || named.contains(header) || header == "alt-svc"
+        is_among(header, &HOP_BY_HOP) || named_in_connection.contains(header) || header == "alt-svc"
     });
 }
 
 pub fn clean_request(headers: &mut HeaderMap) {
-    let trailers = has_token(headers, TE, "trailers");
+    let accepts_trailers = has_token(headers, TE, "trailers");
     clean_response(headers);
     remove_where(headers, |header| is_among(header, &ROUTING) || header == "content_length");
-    if trailers {
+    if accepts_trailers {
         headers.insert(TE, HeaderValue::from_static("trailers"));
     }
 }

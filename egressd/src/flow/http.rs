@@ -1,4 +1,4 @@
-//! Requests: each is parsed, judged and written anew, so the server sees only what was judged.
+//! Requests: each is parsed, checked and written anew, so the server sees only what was checked.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -12,40 +12,57 @@ use hyper::rt::Executor;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper::upgrade::OnUpgrade;
-use hyper::{Method, Request, Response, StatusCode, Version};
+use hyper::{Method, Request, Response, StatusCode, Uri, Version};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::dial::{Failure, Socket};
 use super::mask::{Mask, Masked};
 use super::upstream::Upstream;
-use super::{Flow, headers};
+use super::{Claim, Flow, headers};
 use crate::access::Injected;
 use crate::policy::{Path, Query, Use, normal_name, split_port};
 
 pub const MAX_HEAD: u32 = 256 << 10;
 pub const MAX_HEADERS: usize = 256;
 const MAX_STREAMS: u32 = 128;
+const MAX_METHOD_OVERRIDES: usize = 4;
+
+/// What the guest speaks on a connection.
+#[derive(Clone, Copy)]
+pub struct Protocol {
+    pub tls: bool,
+    pub http2: bool,
+}
+
+impl Protocol {
+    /// HTTP/1 without TLS.
+    pub const PLAIN: Self = Self { tls: false, http2: false };
+}
 
 type Reply = Response<Either<Masked, Full<Bytes>>>;
 
-struct Refusal(StatusCode, String);
+struct Refusal {
+    status: StatusCode,
+    reason: String,
+}
 
 impl From<Failure> for Refusal {
     fn from(failure: Failure) -> Self {
         match failure {
             Failure::Denied(reason) => forbidden(reason),
-            Failure::Unreachable(reason) => Self(StatusCode::BAD_GATEWAY, reason),
+            Failure::Unreachable(reason) => Self { status: StatusCode::BAD_GATEWAY, reason },
         }
     }
 }
 
 fn forbidden(reason: String) -> Refusal {
-    Refusal(StatusCode::FORBIDDEN, reason)
+    Refusal { status: StatusCode::FORBIDDEN, reason }
 }
 
 fn malformed(reason: &str) -> Refusal {
-    Refusal(StatusCode::BAD_REQUEST, format!("denied: the request cannot be passed on, as {reason}"))
+    let reason = format!("denied: the request cannot be passed on, as {reason}");
+    Refusal { status: StatusCode::BAD_REQUEST, reason }
 }
 
 struct Proxy {
@@ -58,12 +75,12 @@ struct Proxy {
 pub async fn serve(
     flow: Arc<Flow>,
     query: Query,
-    first: Option<Socket>,
+    first_socket: Option<Socket>,
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    tls: bool,
-    http2: bool,
+    protocol: Protocol,
 ) {
-    let upstream = Upstream::new(flow.clone(), query.clone(), first, tls, http2);
+    let Protocol { tls, http2 } = protocol;
+    let upstream = Upstream::new(flow.clone(), query.clone(), first_socket, protocol);
     let proxy = Arc::new(Proxy { flow: flow.clone(), query: query.clone(), tls, upstream });
     let service = service_fn(move |request| {
         let proxy = proxy.clone();
@@ -81,23 +98,41 @@ pub async fn serve(
         server.half_close(!tls);
         server.max_buf_size(MAX_HEAD as usize).serve_connection(stream, service).with_upgrades().await
     };
-    if let Some(error) = served.err().filter(hyper::Error::is_parse) {
+    if let Err(error) = served
+        && error.is_parse()
+    {
         let advice = format!("other protocols need the rule `tcp://{}:{}`", query.host(), query.port);
         flow.sandbox.audit(&query, false, format_args!("denied: not valid HTTP: {error}; {advice}"));
     }
 }
 
+/// The request's path, without dot segments, and its query string.
+fn target_to_send(head: &Parts, path: &Path) -> Result<Uri, Refusal> {
+    let path = path.rewritten().unwrap_or(head.uri.path());
+    let is_server_wide = path == "*" && head.method == Method::OPTIONS;
+    if !path.starts_with('/') && !is_server_wide {
+        return Err(malformed("its target is not a path"));
+    }
+    let target = match head.uri.query() {
+        Some(query_string) => format!("{path}?{query_string}"),
+        None => path.to_owned(),
+    };
+    target.parse().map_err(|_| malformed("its path is invalid"))
+}
+
 impl Proxy {
     async fn answer(&self, request: Request<Incoming>) -> Reply {
-        let (method, path) = (request.method().to_string(), Path::new(request.uri().path()));
+        let method = request.method().to_string();
+        let path = Path::new(request.uri().path());
         let mut query = self.query.with(Use::Request { tls: self.tls, method, path: path.clone() });
-        let (version, is_head) = (request.version(), request.method() == "HEAD");
-        let Refusal(status, reason) = match self.forward(&mut query, &path, request).await {
+        let version = request.version();
+        let is_head = request.method() == Method::HEAD;
+        let Refusal { status, reason } = match self.forward(&mut query, &path, request).await {
             Ok(reply) => return reply,
             Err(refusal) => refusal,
         };
         self.flow.sandbox.audit(&query, false, &reason);
-        // hyper leaves it out only in HTTP/1.
+        // hyper drops the body of an answer to HEAD only in HTTP/1.
         let text = if is_head { String::new() } else { format!("egressd: {reason}\n") };
         let mut reply = Response::new(Either::Right(Full::from(text)));
         *reply.status_mut() = status;
@@ -116,7 +151,7 @@ impl Proxy {
         }
         let first = *authorities.first().ok_or_else(|| malformed("it names no host"))?;
         let Some(name) = &query.name else {
-            // A bare address was allowed whatever it serves, but for names that are denied.
+            // A bare address was allowed whatever it serves, except for names that are denied.
             let (host, _) = split_port(first).ok_or_else(|| malformed("its host is invalid"))?;
             query.claimed = normal_name(host);
             if query.claimed.is_none() && host.parse::<std::net::IpAddr>().is_err() {
@@ -155,16 +190,11 @@ impl Proxy {
             return Err(malformed("its length is ambiguous"));
         }
         let host = self.host(&head, query)?;
-        let target = path.rewritten().unwrap_or(head.uri.path());
-        if !target.starts_with('/') && (target, &head.method) != ("*", &Method::OPTIONS) {
-            return Err(malformed("its target is not a path"));
-        }
-        let target = head.uri.query().map_or_else(|| target.to_owned(), |text| format!("{target}?{text}"));
-        head.uri = target.parse().map_err(|_| malformed("its path is invalid"))?;
+        head.uri = target_to_send(&head, path)?;
 
         let (claim, decision) = self.flow.claim(query.clone()).map_err(forbidden)?;
-        for (index, method) in headers::other_methods(&head.headers).enumerate() {
-            if index >= 4 {
+        for (index, method) in headers::method_overrides(&head.headers).enumerate() {
+            if index >= MAX_METHOD_OVERRIDES {
                 return Err(malformed("it overrides its method more than four times"));
             }
             let other = query.with(Use::Request { tls: self.tls, method, path: path.clone() });
@@ -181,31 +211,34 @@ impl Proxy {
         let sender = self.upstream.sender().await?;
         let carries_secrets =
             self.tls && decision.grant().is_some_and(|rule| rule.is_inspected() || rule.is_public());
-        let Injected { names, hidden } = match query.name.as_ref().filter(|_| carries_secrets) {
+        let Injected { names, masked } = match query.name.as_ref().filter(|_| carries_secrets) {
             Some(name) => self.flow.sandbox.access().inject(name, &mut head.headers).map_err(malformed)?,
             None => Injected::default(),
         };
         self.flow.sandbox.audit_with(query, true, decision, |record| record.secrets = names);
-        let (mut head, body) =
-            self.upstream.send(sender, Request::from_parts(head, body)).await?.into_parts();
+        let response = self.upstream.send(sender, Request::from_parts(head, body)).await?;
+        let (mut head, body) = response.into_parts();
 
-        let mask = Mask::new(&hidden);
+        let mask = Mask::new(&masked);
         headers::clean_response(&mut head.headers);
         mask.headers(&mut head.headers);
-        if !hidden.is_empty() {
+        if !masked.is_empty() {
             head.extensions.remove::<hyper::ext::ReasonPhrase>();
         }
         head.version = Version::HTTP_11;
         if head.status == StatusCode::SWITCHING_PROTOCOLS {
-            let ends = upgrade.zip(head.extensions.remove::<OnUpgrade>());
-            let unasked = || Failure::Unreachable("the server switched protocols unasked".into());
-            self.splice(ends.ok_or_else(unasked)?, claim.clone());
+            let server_upgrade = head.extensions.remove::<OnUpgrade>();
+            let Some((guest, server)) = upgrade.zip(server_upgrade) else {
+                return Err(Failure::Unreachable("the server switched protocols unasked".into()).into());
+            };
+            self.splice(guest, server, claim.clone());
             headers::set_websocket(&mut head.headers);
         }
         Ok(Response::from_parts(head, Either::Left(Masked::new(body, mask, claim))))
     }
 
-    fn splice(&self, (guest, server): (OnUpgrade, OnUpgrade), claim: Arc<Query>) {
+    /// Copies a WebSocket's bytes both ways, once both sides have upgraded.
+    fn splice(&self, guest: OnUpgrade, server: OnUpgrade, claim: Claim) {
         self.flow.tasks.execute(async move {
             let _claim = claim;
             if let Ok((guest, server)) = tokio::try_join!(guest, server) {

@@ -1,7 +1,7 @@
 //! Hides secrets that a server echoes. Each byte becomes a `*`, so lengths stay true.
 
+use std::ops::Range;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -9,7 +9,7 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::header::{HeaderMap, HeaderValue};
 use memchr::memmem::Finder;
 
-use crate::policy::Query;
+use super::Claim;
 
 pub struct Mask {
     secrets: Vec<Finder<'static>>,
@@ -26,12 +26,13 @@ impl Mask {
     }
 
     /// Where secrets start and end, even where they overlap.
-    fn find(&self, data: &[u8]) -> Vec<(usize, usize)> {
+    fn find(&self, data: &[u8]) -> Vec<Range<usize>> {
         let mut found = Vec::new();
         for secret in &self.secrets {
             let mut from = 0;
-            while let Some(start) = data.get(from..).and_then(|rest| secret.find(rest)).map(|at| from + at) {
-                found.push((start, start + secret.needle().len()));
+            while let Some(offset) = data.get(from..).and_then(|rest| secret.find(rest)) {
+                let start = from + offset;
+                found.push(start..start + secret.needle().len());
                 from = start + 1;
             }
         }
@@ -49,11 +50,12 @@ impl Mask {
                 *value = HeaderValue::from_bytes(&hidden).unwrap_or(HeaderValue::from_static("*"));
             }
         }
+        // A header's name has been lowercased, and cannot be masked in place.
         let lowered: Vec<_> =
             self.secrets.iter().map(|secret| secret.needle().to_ascii_lowercase()).collect();
-        let tells =
+        let holds_secret =
             |name: &str| lowered.iter().any(|secret| memchr::memmem::find(name.as_bytes(), secret).is_some());
-        for name in headers.keys().filter(|name| tells(name.as_str())).cloned().collect::<Vec<_>>() {
+        for name in headers.keys().filter(|name| holds_secret(name.as_str())).cloned().collect::<Vec<_>>() {
             headers.remove(name);
         }
     }
@@ -62,38 +64,43 @@ impl Mask {
     fn push(&mut self, data: Bytes) -> Bytes {
         let mut data = if self.held.is_empty() { data } else { [&self.held[..], &data].concat().into() };
         let mut found = self.find(&data);
-        found.extend((self.held_hidden > 0).then_some((0, self.held_hidden)));
-        let begins = |secret: &[u8]| {
-            let earliest = data.len().saturating_sub(secret.len() - 1);
-            (earliest..data.len()).find(|&at| secret.starts_with(&data[at..]))
-        };
-        let safe =
-            self.secrets.iter().filter_map(|secret| begins(secret.needle())).min().unwrap_or(data.len());
+        if self.held_hidden > 0 {
+            found.push(0..self.held_hidden);
+        }
+        let safe = self.safe_length(&data);
         self.held = data.split_off(safe);
-        self.held_hidden = found
-            .iter()
-            .filter(|(start, _)| *start <= safe)
-            .map(|(_, end)| end.saturating_sub(safe))
-            .max()
-            .unwrap_or(0);
+        let overhangs =
+            found.iter().filter(|range| range.start <= safe).map(|range| range.end.saturating_sub(safe));
+        self.held_hidden = overhangs.max().unwrap_or(0);
         hide(data, &found)
     }
 
+    /// How much of `data` comes before the earliest place where an unfinished secret may begin.
+    fn safe_length(&self, data: &[u8]) -> usize {
+        let unfinished_start = |secret: &[u8]| {
+            let earliest = data.len().saturating_sub(secret.len() - 1);
+            (earliest..data.len()).find(|&start| secret.starts_with(&data[start..]))
+        };
+        self.secrets.iter().filter_map(|secret| unfinished_start(secret.needle())).min().unwrap_or(data.len())
+    }
+
+    /// Returns what was held back, once the body has ended.
     fn finish(&mut self) -> Bytes {
         let data = std::mem::take(&mut self.held);
         let mut found = self.find(&data);
-        found.push((0, std::mem::take(&mut self.held_hidden)));
+        found.push(0..std::mem::take(&mut self.held_hidden));
         hide(data, &found)
     }
 }
 
-fn hide(data: Bytes, ranges: &[(usize, usize)]) -> Bytes {
+fn hide(data: Bytes, ranges: &[Range<usize>]) -> Bytes {
     if ranges.is_empty() {
         return data;
     }
-    let (length, mut data) = (data.len(), Vec::from(data));
-    for &(start, end) in ranges {
-        data[start.min(length)..end.min(length)].fill(b'*');
+    let length = data.len();
+    let mut data = Vec::from(data);
+    for range in ranges {
+        data[range.start.min(length)..range.end.min(length)].fill(b'*');
     }
     data.into()
 }
@@ -104,11 +111,11 @@ pub struct Masked {
     mask: Mask,
     ended: bool,
     trailers: Option<HeaderMap>,
-    _claim: Arc<Query>,
+    _claim: Claim,
 }
 
 impl Masked {
-    pub fn new(body: Incoming, mask: Mask, claim: Arc<Query>) -> Self {
+    pub fn new(body: Incoming, mask: Mask, claim: Claim) -> Self {
         Self { body, mask, ended: false, trailers: None, _claim: claim }
     }
 }
@@ -122,24 +129,26 @@ impl Body for Masked {
         context: &mut Context<'_>,
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         while !self.ended {
-            let data =
-                match ready!(Pin::new(&mut self.body).poll_frame(context)).transpose()?.map(Frame::into_data)
-                {
-                    Some(Ok(data)) => self.mask.push(data),
-                    last => {
-                        self.ended = true;
-                        self.trailers = last.and_then(|frame| frame.err()?.into_trailers().ok());
-                        self.mask.finish()
-                    }
-                };
+            let frame = ready!(Pin::new(&mut self.body).poll_frame(context)).transpose()?;
+            let data = match frame.map(Frame::into_data) {
+                Some(Ok(data)) => self.mask.push(data),
+                Some(Err(last_frame)) => {
+                    self.trailers = last_frame.into_trailers().ok();
+                    self.ended = true;
+                    self.mask.finish()
+                }
+                None => {
+                    self.ended = true;
+                    self.mask.finish()
+                }
+            };
             if !data.is_empty() {
                 return Poll::Ready(Some(Ok(Frame::data(data))));
             }
         }
-        Poll::Ready(self.trailers.take().map(|mut trailers| {
-            self.mask.headers(&mut trailers);
-            Ok(Frame::trailers(trailers))
-        }))
+        let Some(mut trailers) = self.trailers.take() else { return Poll::Ready(None) };
+        self.mask.headers(&mut trailers);
+        Poll::Ready(Some(Ok(Frame::trailers(trailers))))
     }
 
     fn is_end_stream(&self) -> bool {
@@ -147,9 +156,10 @@ impl Body for Masked {
     }
 
     fn size_hint(&self) -> SizeHint {
-        let exact =
-            self.body.size_hint().exact().map(|left| left.saturating_add(self.mask.held.len() as u64));
-        exact.map(SizeHint::with_exact).unwrap_or_default()
+        match self.body.size_hint().exact() {
+            Some(left) => SizeHint::with_exact(left.saturating_add(self.mask.held.len() as u64)),
+            None => SizeHint::default(),
+        }
     }
 }
 

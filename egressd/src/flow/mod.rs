@@ -1,4 +1,4 @@
-//! The life of one connection: judged, dialled, and then relayed or read request by request.
+//! The life of one connection: checked, dialled, and then relayed or read request by request.
 
 mod dial;
 mod headers;
@@ -17,6 +17,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use self::dial::{Failure, Socket};
+use self::http::Protocol;
 use self::opening::Opening;
 use crate::link::Sandbox;
 use crate::net::Stream;
@@ -24,20 +25,22 @@ use crate::policy::{Query, Use};
 use crate::{Decision, Rule, lock};
 
 /// For a TLS handshake, on either side.
-const HANDSHAKE: Duration = Duration::from_secs(60);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
 const RELAY_BUFFER: usize = 64 << 10;
 
 /// Starts tasks that end with their flow.
 #[derive(Clone)]
-struct Tasks(watch::Receiver<()>);
+struct Tasks {
+    flow_alive: watch::Receiver<()>,
+}
 
 impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Tasks {
     fn execute(&self, task: F) {
-        let mut flow = self.0.clone();
+        let mut flow_alive = self.flow_alive.clone();
         tokio::spawn(async move {
             tokio::select! {
                 biased;
-                _ = flow.changed() => {}
+                _ = flow_alive.changed() => {}
                 _ = task => {}
             }
         });
@@ -47,21 +50,40 @@ impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Tasks 
 struct Flow {
     sandbox: Arc<Sandbox>,
     tasks: Tasks,
-    /// What is in use, and so must stay allowed.
+    /// What the flow is doing now, all of which must stay allowed.
     claims: Mutex<Vec<Weak<Query>>>,
+}
+
+/// An allowed query. While any clone is kept, a policy update that forbids the query ends the flow.
+#[derive(Clone)]
+struct Claim {
+    query: Arc<Query>,
+}
+
+/// Why a relay ended early.
+enum RelayError {
+    Denied(String),
+    /// A connection broke, which is no decision and is not audited.
+    Broken,
+}
+
+impl From<io::Error> for RelayError {
+    fn from(_: io::Error) -> Self {
+        Self::Broken
+    }
 }
 
 /// Serves `stream` until it is `gone`, or a new policy forbids something that it is doing.
 pub fn spawn(sandbox: Arc<Sandbox>, query: Query, stream: Stream, gone: oneshot::Receiver<()>) {
     let mut updates = sandbox.access.subscribe();
     tokio::spawn(async move {
-        let (_alive, tasks) = watch::channel(());
-        let flow = Arc::new(Flow { sandbox, tasks: Tasks(tasks), claims: Mutex::default() });
+        let (_alive, flow_alive) = watch::channel(());
+        let flow = Arc::new(Flow { sandbox, tasks: Tasks { flow_alive }, claims: Mutex::default() });
         let handle = stream.handle.clone();
         let revoked = async { while updates.changed().await.is_ok() && flow.is_still_allowed() {} };
         let work = async {
-            // A WebSocket, or data that the guest has yet to read, outlasts the serving.
-            let _claims = flow.serve(query, stream).await;
+            // A WebSocket, or data that the guest has yet to read, outlasts `serve`.
+            let _claim = flow.serve(query, stream).await;
             std::future::pending().await
         };
         tokio::select! {
@@ -74,8 +96,8 @@ pub fn spawn(sandbox: Arc<Sandbox>, query: Query, stream: Stream, gone: oneshot:
 }
 
 impl Flow {
-    /// Judges `query` now, and again on every update for as long as the result is kept.
-    fn claim(&self, query: Query) -> Result<(Arc<Query>, Decision), String> {
+    /// Checks `query` against the policy now, and again on every update for as long as the claim is kept.
+    fn claim(&self, query: Query) -> Result<(Claim, Decision), String> {
         let query = Arc::new(query);
         let mut claims = lock(&self.claims);
         let decision = self.sandbox.decide(&query);
@@ -84,22 +106,23 @@ impl Flow {
         }
         claims.retain(|claim| claim.strong_count() > 0);
         claims.push(Arc::downgrade(&query));
-        Ok((query, decision))
+        Ok((Claim { query }, decision))
     }
 
     fn is_still_allowed(&self) -> bool {
         let claims: Vec<_> = lock(&self.claims).iter().filter_map(Weak::upgrade).collect();
-        claims.iter().all(|query| {
-            let decision = self.sandbox.decide(query);
+        for query in claims {
+            let decision = self.sandbox.decide(&query);
             if !decision.is_allowed() {
-                self.sandbox.audit(query, false, format_args!("ended by an update: {decision}"));
+                self.sandbox.audit(&query, false, format_args!("ended by an update: {decision}"));
+                return false;
             }
-            decision.is_allowed()
-        })
+        }
+        true
     }
 
     /// Returns the claim on the connection as a whole.
-    async fn serve(self: &Arc<Self>, mut query: Query, stream: Stream) -> Option<Arc<Query>> {
+    async fn serve(self: &Arc<Self>, mut query: Query, stream: Stream) -> Option<Claim> {
         let mut claim = None;
         if let Err(reason) = self.connect(&mut query, stream, &mut claim).await {
             self.sandbox.audit(&query, false, reason);
@@ -107,13 +130,21 @@ impl Flow {
         claim
     }
 
+    /// Claims `query` in place of what `slot` held. A refusal leaves the old claim in force.
+    fn replace_claim(&self, slot: &mut Option<Claim>, query: Query) -> Result<Decision, String> {
+        let (claim, decision) = self.claim(query)?;
+        *slot = Some(claim);
+        Ok(decision)
+    }
+
+    /// Dials the server, answers the guest's SYN, and then relays or inspects, as the first bytes and the rule ask.
     async fn connect(
         self: &Arc<Self>,
         query: &mut Query,
         mut stream: Stream,
-        claim: &mut Option<Arc<Query>>,
+        claim: &mut Option<Claim>,
     ) -> Result<(), String> {
-        *claim = Some(self.claim(query.clone())?.0);
+        self.replace_claim(claim, query.clone())?;
         let mut socket = match dial::dial(&self.sandbox, query).await {
             Ok(socket) => Some(socket),
             // Where requests are expected, a response can tell the guest why.
@@ -122,14 +153,16 @@ impl Flow {
             }
             Err(Failure::Denied(reason) | Failure::Unreachable(reason)) => return Err(reason),
         };
-        query.address = socket.as_ref().map(|socket| socket.address).or(query.address);
-        let (held, decision) = self.claim(query.clone())?;
-        *claim = Some(held);
+        if let Some(socket) = &socket {
+            query.address = Some(socket.address);
+        }
+        let decision = self.replace_claim(claim, query.clone())?;
         stream.accept();
 
         let may_relay = socket.is_some() && self.sandbox.decide(&query.with(Use::Stream)).is_allowed();
-        let wary = self.sandbox.denies_names();
-        let mut reader = opening::Reader::new(may_relay && wary);
+        // Plain HTTP in a relay could name a denied host.
+        let find_http = may_relay && self.sandbox.denies_names();
+        let mut reader = opening::Reader::new(find_http);
         let opening = match &socket {
             // In some protocols the server speaks first.
             Some(upstream) if may_relay => tokio::select! {
@@ -137,26 +170,28 @@ impl Flow {
                 opening = reader.read(&mut stream) => Some(opening?),
                 _ = async { upstream.stream.peek(&mut [0]).await } => None,
             },
-            _ => Some(
-                timeout(HANDSHAKE, reader.read(&mut stream))
-                    .await
-                    .map_err(|_| "the guest sent nothing")??,
-            ),
+            _ => match timeout(HANDSHAKE_TIMEOUT, reader.read(&mut stream)).await {
+                Ok(opening) => Some(opening?),
+                Err(_) => return Err("the guest sent nothing".into()),
+            },
         };
         let inspect = match (&opening, &query.name) {
-            (Some(Opening::Closed), _) if !may_relay => return stream.shutdown().await.or(Ok(())),
+            (Some(Opening::Closed), _) if !may_relay => {
+                _ = stream.shutdown().await;
+                return Ok(());
+            }
             (Some(Opening::Http), _) => true,
             (Some(Opening::Tls(_)), Some(name)) if may_relay => decision.grant().is_some_and(|rule| {
                 rule.is_inspected() || (rule.is_public() && self.sandbox.access().edits_requests_to(name))
             }),
             _ => !may_relay,
         };
-        if let Some(socket) = socket.take_if(|_| !inspect) {
+        if !inspect && let Some(socket) = socket.take() {
             return self.relay(query, stream, socket, reader, claim).await;
         }
         stream.put_back(reader.into_bytes());
         let Some(Opening::Tls(server_name)) = opening else {
-            http::serve(self.clone(), query.clone(), socket, stream, false, false).await;
+            http::serve(self.clone(), query.clone(), socket, stream, Protocol::PLAIN).await;
             return Ok(());
         };
         let name =
@@ -164,44 +199,47 @@ impl Flow {
         if server_name.as_ref() != Some(name) {
             return Err(wrong_name(server_name.as_deref(), name));
         }
-        let config = self.sandbox.gateway.server_config(name).map_err(|error| error.to_string())?;
-        let handshake = async { timeout(HANDSHAKE, TlsAcceptor::from(config).accept(stream)).await? };
-        let stream = (handshake.await).map_err(|error| {
-            format!("TLS with the guest failed: {error}; it must trust the gateway's authority")
-        })?;
-        let http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-        http::serve(self.clone(), query.clone(), socket, stream, true, http2).await;
+        let config = self.sandbox.gateway.guest_tls().config(name).map_err(|error| error.to_string())?;
+        let stream =
+            within(HANDSHAKE_TIMEOUT, TlsAcceptor::from(config).accept(stream)).await.map_err(|error| {
+                format!("TLS with the guest failed: {error}; it must trust the gateway's authority")
+            })?;
+        let (_, session) = stream.get_ref();
+        let http2 = session.alpn_protocol() == Some(b"h2");
+        http::serve(self.clone(), query.clone(), socket, stream, Protocol { tls: true, http2 }).await;
         Ok(())
     }
 
-    /// Copies bytes both ways, though none of the guest's before its opening has been judged.
+    /// Copies bytes both ways, though none of the guest's before its opening has been checked.
     async fn relay(
         &self,
         query: &Query,
         stream: Stream,
         mut socket: Socket,
         mut reader: opening::Reader,
-        claim: &mut Option<Arc<Query>>,
+        claim: &mut Option<Claim>,
     ) -> Result<(), String> {
-        let (held, decision) = self.claim(query.with(Use::Stream))?;
-        *claim = Some(held);
+        let decision = self.replace_claim(claim, query.with(Use::Stream))?;
         let (mut from_guest, to_guest) = tokio::io::split(stream);
         let (from_server, mut to_server) = socket.stream.split();
-        // An error of `None` is a broken connection, which is no decision.
         let outward = async {
-            let opening = reader.read(&mut from_guest).await?;
-            let claimed = self.judge_opening(query, &decision, opening)?;
-            *claim = Some(self.claim(Query { claimed, ..query.with(Use::Stream) })?.0);
+            let opening = reader.read(&mut from_guest).await.map_err(RelayError::Denied)?;
+            let claimed = self.check_opening(query, &decision, opening).map_err(RelayError::Denied)?;
+            self.replace_claim(claim, Query { claimed, ..query.with(Use::Stream) })
+                .map_err(RelayError::Denied)?;
             self.sandbox.audit(query, true, format_args!("{decision}, not inspected"));
-            to_server.write_all(&reader.into_bytes()).await.map_err(|_| None)?;
-            pour(from_guest, to_server).await.map_err(|_| None::<String>)
+            to_server.write_all(&reader.into_bytes()).await?;
+            copy_and_shut_down(from_guest, to_server).await
         };
-        let inward = async { pour(from_server, to_guest).await.map_err(|_| None) };
-        tokio::try_join!(outward, inward).err().flatten().map_or(Ok(()), Err)
+        let inward = copy_and_shut_down(from_server, to_guest);
+        match tokio::try_join!(outward, inward) {
+            Err(RelayError::Denied(reason)) => Err(reason),
+            Ok(_) | Err(RelayError::Broken) => Ok(()),
+        }
     }
 
     /// Returns the name that a relayed connection claims to be for.
-    fn judge_opening(
+    fn check_opening(
         &self,
         query: &Query,
         decision: &Decision,
@@ -230,7 +268,15 @@ fn wrong_name(sent: Option<&str>, dialled: &str) -> String {
     )
 }
 
-async fn pour(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
+async fn copy_and_shut_down(
+    from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
+) -> Result<(), RelayError> {
     copy_buf(&mut BufReader::with_capacity(RELAY_BUFFER, from), &mut to).await?;
-    to.shutdown().await
+    Ok(to.shutdown().await?)
+}
+
+/// Runs an I/O operation with a timeout, which becomes an I/O error.
+async fn within<T>(limit: Duration, operation: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    timeout(limit, operation).await?
 }

@@ -1,4 +1,4 @@
-//! The HTTP connections that serve one connection of the guest's. They are never shared with another.
+//! The HTTP connections that serve one connection of the guest. No other connection shares them.
 
 use std::error::Error;
 use std::net::IpAddr;
@@ -14,21 +14,22 @@ use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::timeout;
+
 use tokio_rustls::TlsConnector;
 
 use super::dial::{Failure, Socket, dial};
-use super::http::{MAX_HEAD, MAX_HEADERS};
-use super::{Flow, HANDSHAKE};
+use super::http::{MAX_HEAD, MAX_HEADERS, Protocol};
+use super::{Claim, Flow, HANDSHAKE_TIMEOUT, within};
 use crate::lock;
 use crate::policy::Query;
 
 const ATTEMPTS: u32 = 3;
 const MAX_IDLE: usize = 8;
+const MAX_DIALLED: usize = 256;
 
 pub enum Sender {
-    One(http1::SendRequest<Incoming>),
-    Two(http2::SendRequest<Incoming>),
+    Http1(http1::SendRequest<Incoming>),
+    Http2(http2::SendRequest<Incoming>),
 }
 
 pub struct Upstream {
@@ -38,69 +39,71 @@ pub struct Upstream {
     /// Whether the guest may have several requests under way.
     concurrent: bool,
     /// The socket that was dialled before the guest's SYN was answered.
-    first: Mutex<Option<Socket>>,
+    first_socket: Mutex<Option<Socket>>,
+    /// Cleared once the server has declined HTTP/2.
     try_http2: AtomicBool,
-    shared: tokio::sync::Mutex<Option<http2::SendRequest<Incoming>>>,
-    pool: Mutex<Vec<http1::SendRequest<Incoming>>>,
+    http2_sender: tokio::sync::Mutex<Option<http2::SendRequest<Incoming>>>,
+    http1_pool: Mutex<Vec<http1::SendRequest<Incoming>>>,
     /// Every address that has been dialled must stay allowed.
-    dialled: Mutex<Vec<Arc<Query>>>,
+    dialled: Mutex<Vec<Claim>>,
 }
 
 impl Upstream {
-    pub fn new(flow: Arc<Flow>, query: Query, first: Option<Socket>, tls: bool, http2: bool) -> Self {
-        let (shared, pool, dialled) = Default::default();
+    /// `protocol` is what the guest speaks.
+    pub fn new(flow: Arc<Flow>, query: Query, first_socket: Option<Socket>, protocol: Protocol) -> Self {
         Self {
             flow,
             query,
-            tls,
-            concurrent: http2,
-            first: Mutex::new(first),
-            try_http2: http2.into(),
-            shared,
-            pool,
-            dialled,
+            tls: protocol.tls,
+            concurrent: protocol.http2,
+            first_socket: Mutex::new(first_socket),
+            try_http2: AtomicBool::new(protocol.http2),
+            http2_sender: tokio::sync::Mutex::default(),
+            http1_pool: Mutex::default(),
+            dialled: Mutex::default(),
         }
     }
 
     /// A connection that is ready for a request.
     pub async fn sender(&self) -> Result<Sender, Failure> {
         if self.try_http2.load(Ordering::Relaxed) {
-            let mut shared = self.shared.lock().await;
+            let mut shared = self.http2_sender.lock().await;
             if let Some(sender) = shared.clone().filter(|sender| !sender.is_closed()) {
-                return Ok(Sender::Two(sender));
+                return Ok(Sender::Http2(sender));
             }
             if self.try_http2.load(Ordering::Relaxed) {
                 let sender = self.connect(true).await?;
                 match &sender {
-                    Sender::Two(sender) => *shared = Some(sender.clone()),
-                    Sender::One(_) => self.try_http2.store(false, Ordering::Relaxed),
+                    Sender::Http2(sender) => *shared = Some(sender.clone()),
+                    Sender::Http1(_) => self.try_http2.store(false, Ordering::Relaxed),
                 }
                 return Ok(sender);
             }
         }
         let idle = {
-            let mut pool = lock(&self.pool);
+            let mut pool = lock(&self.http1_pool);
             pool.retain(|sender| !sender.is_closed());
-            // A lone request's forerunner has ended, so its connection is about to be ready.
+            // Without concurrency the previous request has ended, so its connection is about to be ready.
             let index = pool.iter().position(|sender| sender.is_ready() || !self.concurrent);
             index.map(|index| pool.swap_remove(index))
         };
         if let Some(mut sender) = idle
             && sender.ready().await.is_ok()
         {
-            return Ok(Sender::One(sender));
+            return Ok(Sender::Http1(sender));
         }
         self.connect(false).await
     }
 
     async fn connect(&self, offer_http2: bool) -> Result<Sender, Failure> {
+        // A server that has closed the socket, or sent something unasked, needs a new one.
         let is_quiet = |socket: &Socket| {
             socket
                 .stream
                 .try_read(&mut [0])
                 .is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
         };
-        let first = lock(&self.first).take().filter(is_quiet);
+        let first = lock(&self.first_socket).take().filter(is_quiet);
         let Socket { stream, address, permit } = match first {
             Some(socket) => socket,
             None => dial(&self.flow.sandbox, &self.query).await?,
@@ -111,26 +114,29 @@ impl Upstream {
         }
         let name = ServerName::try_from(self.query.host()).map_err(|error| self.failure(&error))?;
         let handshake = async {
-            let config = self.flow.sandbox.gateway.client_config(offer_http2).await?;
-            timeout(HANDSHAKE, TlsConnector::from(config).connect(name, stream)).await?
+            let config = self.flow.sandbox.gateway.upstream_tls().config(offer_http2).await?;
+            within(HANDSHAKE_TIMEOUT, TlsConnector::from(config).connect(name, stream)).await
         };
         let stream = handshake.await.map_err(|error| {
             let advice = "if it has a private authority, the operator can pass --upstream-ca";
             Failure::Unreachable(format!("TLS with {} failed: {error}; {advice}", self.query.host()))
         })?;
-        let http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+        let (_, session) = stream.get_ref();
+        let http2 = session.alpn_protocol() == Some(b"h2");
         self.start(stream, permit, http2).await
     }
 
     fn claim(&self, address: IpAddr) -> Result<(), Failure> {
         let mut dialled = lock(&self.dialled);
-        if !dialled.iter().any(|query| query.address == Some(address)) {
-            if dialled.len() >= 256 {
-                dialled.remove(0);
-            }
-            let query = Query { address: Some(address), ..self.query.clone() };
-            dialled.push(self.flow.claim(query).map_err(Failure::Denied)?.0);
+        if dialled.iter().any(|claim| claim.query.address == Some(address)) {
+            return Ok(());
         }
+        if dialled.len() >= MAX_DIALLED {
+            dialled.remove(0);
+        }
+        let query = Query { address: Some(address), ..self.query.clone() };
+        let (claim, _) = self.flow.claim(query).map_err(Failure::Denied)?;
+        dialled.push(claim);
         Ok(())
     }
 
@@ -140,40 +146,54 @@ impl Upstream {
         permit: OwnedSemaphorePermit,
         http2: bool,
     ) -> Result<Sender, Failure> {
-        let (stream, tasks) = (TokioIo::new(stream), &self.flow.tasks);
+        let stream = TokioIo::new(stream);
+        let tasks = &self.flow.tasks;
         if http2 {
             let handshake =
                 http2::Builder::new(tasks.clone()).max_header_list_size(MAX_HEAD).handshake(stream);
             let (sender, connection) = handshake.await.map_err(|error| self.failure(&error))?;
-            tasks.execute(async move { drop((connection.await, permit)) });
-            return Ok(Sender::Two(sender));
+            tasks.execute(async move {
+                let _permit = permit;
+                _ = connection.await;
+            });
+            return Ok(Sender::Http2(sender));
         }
         let handshake =
             http1::Builder::new().preserve_header_case(true).max_headers(MAX_HEADERS).handshake(stream);
         let (sender, connection) = handshake.await.map_err(|error| self.failure(&error))?;
-        tasks.execute(async move { drop((connection.with_upgrades().await, permit)) });
-        Ok(Sender::One(sender))
+        tasks.execute(async move {
+            let _permit = permit;
+            _ = connection.with_upgrades().await;
+        });
+        Ok(Sender::Http1(sender))
     }
 
     /// Sends a request whose target is a path and whose `Host` is set.
     pub async fn send(
         &self,
-        sender: Sender,
-        request: Request<Incoming>,
+        mut sender: Sender,
+        mut request: Request<Incoming>,
     ) -> Result<Response<Incoming>, Failure> {
-        let (host, target) = (request.headers().get(HOST).cloned(), request.uri().clone());
-        let (mut attempt, mut left) = (self.send_once(sender, request).await?, ATTEMPTS - 1);
+        // Sending over HTTP/2 rewrites both, so a retry must put them back.
+        let host = request.headers().get(HOST).cloned();
+        let target = request.uri().clone();
+        let mut attempts_left = ATTEMPTS;
         loop {
-            let mut error = match attempt {
+            let mut error = match self.send_once(sender, request).await? {
                 Ok(response) => return Ok(response),
                 Err(error) => error,
             };
+            attempts_left -= 1;
             // A connection that the server is closing, as after a GOAWAY, hands back what it has not sent.
-            let unsent = error.take_message().filter(|_| left > 0);
-            let mut request = unsent.ok_or_else(|| self.failure(&error.into_error()))?;
-            request.headers_mut().extend(host.clone().map(|host| (HOST, host)));
+            request = match error.take_message() {
+                Some(unsent) if attempts_left > 0 => unsent,
+                _ => return Err(self.failure(&error.into_error())),
+            };
+            if let Some(host) = &host {
+                request.headers_mut().insert(HOST, host.clone());
+            }
             *request.uri_mut() = target.clone();
-            (attempt, left) = (self.send_once(self.sender().await?, request).await?, left - 1);
+            sender = self.sender().await?;
         }
     }
 
@@ -183,7 +203,7 @@ impl Upstream {
         mut request: Request<Incoming>,
     ) -> Result<Result<Response<Incoming>, TrySendError<Request<Incoming>>>, Failure> {
         match sender {
-            Sender::Two(mut sender) => {
+            Sender::Http2(mut sender) => {
                 let host = request.headers_mut().remove(HOST).unwrap_or(HeaderValue::from_static(""));
                 let target = request.uri().path_and_query().map_or("/", |target| target.as_str());
                 let uri =
@@ -192,7 +212,7 @@ impl Upstream {
                 *request.version_mut() = Version::HTTP_2;
                 Ok(sender.try_send_request(request).await)
             }
-            Sender::One(mut sender) => {
+            Sender::Http1(mut sender) => {
                 *request.version_mut() = Version::HTTP_11;
                 if !request.body().is_end_stream() && !request.headers().contains_key(CONTENT_LENGTH) {
                     request.headers_mut().insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
@@ -206,7 +226,7 @@ impl Upstream {
                     request.headers_mut().insert(COOKIE, joined);
                 }
                 let response = sender.try_send_request(request).await;
-                let mut pool = lock(&self.pool);
+                let mut pool = lock(&self.http1_pool);
                 if response.is_ok() && pool.len() < MAX_IDLE {
                     pool.push(sender);
                 }

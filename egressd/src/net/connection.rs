@@ -15,17 +15,18 @@ use super::{GUEST_ADDRESS, MTU};
 
 const BUFFER: usize = 256 << 10;
 /// A whole buffer at the usual MTU. A guest that asks for tiny segments must not keep the thread.
-const SEGMENTS_A_TURN: usize = 256;
+const SEGMENTS_PER_TURN: usize = 256;
 /// How long the guest may keep its half open once nothing reads it.
 const LINGER: Duration = Duration::from_secs(10);
 
 pub struct Connection {
     pub id: u64,
-    pub first: TcpSeqNumber,
-    /// The SYN, which is not answered until the upstream has.
+    pub syn_sequence: TcpSeqNumber,
+    /// The SYN, which is not answered until the upstream connection is made.
     pub syn: Vec<u8>,
+    /// `None` until the SYN is answered.
     pub tcp: Option<Tcp>,
-    /// Whether its stream has been dropped.
+    /// Whether the connection's `Stream` has been dropped.
     pub orphaned: bool,
     pub reader: Option<Waker>,
     pub writer: Option<Waker>,
@@ -36,14 +37,25 @@ pub struct Connection {
 impl Connection {
     pub fn wake(&mut self) {
         let Some(socket) = self.tcp.as_mut().map(Tcp::socket) else { return };
-        let reader = self.reader.take_if(|_| socket.can_recv() || !socket.may_recv());
-        reader.into_iter().chain(self.writer.take_if(|_| socket.can_send())).for_each(Waker::wake);
+        if socket.can_recv() || !socket.may_recv() {
+            wake(&mut self.reader);
+        }
+        if socket.can_send() {
+            wake(&mut self.writer);
+        }
+    }
+}
+
+fn wake(waker: &mut Option<Waker>) {
+    if let Some(waker) = waker.take() {
+        waker.wake();
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.reader.take().into_iter().chain(self.writer.take()).for_each(Waker::wake);
+        wake(&mut self.reader);
+        wake(&mut self.writer);
     }
 }
 
@@ -57,26 +69,35 @@ pub struct Tcp {
     finished: bool,
 }
 
+/// What to do with a connection after it has transmitted.
 pub enum Next {
+    /// Poll it again at this time, if nothing happens to it before.
     Wait(Option<Instant>),
+    /// Remove it from the table.
     Forget,
 }
 
 impl Tcp {
-    pub fn accept(key: Key, syn: &[u8], first: TcpSeqNumber, wire: &mut Wire, now: Instant) -> Option<Self> {
+    pub fn accept(
+        key: Key,
+        syn: &[u8],
+        syn_sequence: TcpSeqNumber,
+        wire: &mut Wire,
+        now: Instant,
+    ) -> Option<Self> {
         let mut socket = Socket::new(SocketBuffer::new(vec![0; BUFFER]), SocketBuffer::new(vec![0; BUFFER]));
         socket.set_nagle_enabled(false);
         socket.set_ack_delay(None);
         socket.listen(key.remote.port()).ok()?;
         let mut config = Config::new(HardwareAddress::Ip);
         config.random_seed = u64::from_ne_bytes(crate::random().ok()?);
-        let mut acknowledged = first;
-        let mut interface = Interface::new(config, &mut Port::new(wire, &mut acknowledged), now);
+        let mut acknowledged = syn_sequence;
+        let mut interface = Interface::new(config, &mut Device::new(wire, &mut acknowledged), now);
         interface.set_any_ip(true);
         let mut sockets = SocketSet::new(Vec::new());
         let handle = sockets.add(socket);
         let mut tcp = Self { interface, sockets, handle, acknowledged, linger_until: None, finished: false };
-        tcp.receive(syn, first, wire, now);
+        tcp.receive(syn, syn_sequence, wire, now);
         (tcp.socket().state() == State::SynReceived).then_some(tcp)
     }
 
@@ -87,29 +108,28 @@ impl Tcp {
     pub fn receive(&mut self, packet: &[u8], sequence: TcpSeqNumber, wire: &mut Wire, now: Instant) {
         // smoltcp's sequence arithmetic holds only for numbers that are near each other.
         if sequence.0.wrapping_sub(self.acknowledged.0).unsigned_abs() < 1 << 30 {
-            let mut port = Port { incoming: Some(packet), ..Port::new(wire, &mut self.acknowledged) };
-            self.interface.poll_ingress_single(now, &mut port, &mut self.sockets);
+            let mut device = Device { incoming: Some(packet), ..Device::new(wire, &mut self.acknowledged) };
+            self.interface.poll_ingress_single(now, &mut device, &mut self.sockets);
         }
     }
 
     pub fn abort(&mut self, wire: &mut Wire, now: Instant) {
         if self.socket().is_open() {
             self.socket().abort();
-            let mut port = Port { urgent: true, ..Port::new(wire, &mut self.acknowledged) };
-            self.interface.poll_egress(now, &mut port, &mut self.sockets);
+            let mut device = Device { urgent: true, ..Device::new(wire, &mut self.acknowledged) };
+            self.interface.poll_egress(now, &mut device, &mut self.sockets);
         }
     }
 
     /// Sends what there is to send, until the wire is blocked.
     pub fn transmit(&mut self, orphaned: bool, wire: &mut Wire, now: Instant) -> Next {
-        while orphaned
-            && self.socket().recv(|unread| (unread.len(), unread.len())).is_ok_and(|count| count > 0)
-        {
+        if orphaned {
+            self.discard_unread();
         }
-        let mut port = Port::new(wire, &mut self.acknowledged);
-        for _ in 0..SEGMENTS_A_TURN {
+        let mut device = Device::new(wire, &mut self.acknowledged);
+        for _ in 0..SEGMENTS_PER_TURN {
             if self.finished
-                || self.interface.poll_egress(now, &mut port, &mut self.sockets) == PollResult::None
+                || self.interface.poll_egress(now, &mut device, &mut self.sockets) == PollResult::None
             {
                 break;
             }
@@ -131,28 +151,37 @@ impl Tcp {
                 return Next::Forget;
             }
         }
-        Next::Wait(self.interface.poll_at(now, &self.sockets).into_iter().chain(self.linger_until).min())
+        let poll_at = self.interface.poll_at(now, &self.sockets);
+        Next::Wait([poll_at, self.linger_until].into_iter().flatten().min())
+    }
+
+    fn discard_unread(&mut self) {
+        while let Ok(1..) = self.socket().recv(|unread| (unread.len(), unread.len())) {}
     }
 }
 
 /// The wire, as smoltcp sees it for one call.
-struct Port<'a> {
+struct Device<'a> {
     wire: &'a mut Wire,
     acknowledged: &'a mut TcpSeqNumber,
     incoming: Option<&'a [u8]>,
+    /// Whether to send even though the wire is blocked.
     urgent: bool,
 }
 
-impl<'a> Port<'a> {
+impl<'a> Device<'a> {
     fn new(wire: &'a mut Wire, acknowledged: &'a mut TcpSeqNumber) -> Self {
         Self { wire, acknowledged, incoming: None, urgent: false }
     }
 }
 
 struct Incoming<'a>(&'a [u8]);
-struct Outgoing<'a>(&'a mut Wire, &'a mut TcpSeqNumber);
+struct Outgoing<'a> {
+    wire: &'a mut Wire,
+    acknowledged: &'a mut TcpSeqNumber,
+}
 
-impl phy::Device for Port<'_> {
+impl phy::Device for Device<'_> {
     type RxToken<'a>
         = Incoming<'a>
     where
@@ -163,11 +192,12 @@ impl phy::Device for Port<'_> {
         Self: 'a;
 
     fn receive(&mut self, _: Instant) -> Option<(Incoming<'_>, Outgoing<'_>)> {
-        Some((Incoming(self.incoming.take()?), Outgoing(self.wire, self.acknowledged)))
+        Some((Incoming(self.incoming.take()?), Outgoing { wire: self.wire, acknowledged: self.acknowledged }))
     }
 
     fn transmit(&mut self, _: Instant) -> Option<Outgoing<'_>> {
-        (self.urgent || !self.wire.is_blocked()).then_some(Outgoing(self.wire, self.acknowledged))
+        (self.urgent || !self.wire.is_blocked())
+            .then_some(Outgoing { wire: self.wire, acknowledged: self.acknowledged })
     }
 
     fn capabilities(&self) -> DeviceCapabilities {
@@ -188,12 +218,12 @@ impl phy::RxToken for Incoming<'_> {
 
 impl phy::TxToken for Outgoing<'_> {
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, length: usize, write: F) -> R {
-        self.0.send(IPV4, length, |packet| {
+        self.wire.send(IPV4, length, |packet| {
             let result = write(packet);
             let source = Ipv4Packet::new_unchecked(&*packet).src_addr();
             if let Some(Ok(mut tcp)) = packet.get_mut(20..).map(TcpPacket::new_checked) {
                 if tcp.ack() {
-                    *self.1 = tcp.ack_number();
+                    *self.acknowledged = tcp.ack_number();
                 }
                 // smoltcp rounds a scaled window down, which can pull its edge back and cut off data that
                 // is on its way. Offering one unit less keeps the guest inside every later edge.

@@ -1,6 +1,6 @@
-//! The task that reads a guest's frames and sorts them.
+//! The task that reads a guest's frames and dispatches them.
 
-use std::net::SocketAddrV4;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -12,45 +12,53 @@ use tokio::time::sleep_until;
 
 use super::packet::{self, Key};
 use super::stack::Arrival;
-use super::wire::{ARP, HEADER, IPV4};
+use super::wire::{ARP, ETHERNET_HEADER, IPV4};
 use super::{GUEST_ADDRESS, Stack, Stream, dns};
 use crate::link::Sandbox;
 use crate::policy::{Query, Use};
 use crate::rate::Rate;
 use crate::{AuditKind, flow, lock};
 
-const FRAMES_A_TURN: usize = 32;
+const FRAMES_PER_TURN: usize = 32;
+const MIN_IP_HEADER: u8 = 20;
+const ICMP_ECHO_REQUEST: u8 = 8;
 
 /// Runs until the guest's end closes.
 pub async fn drive(stack: Arc<Mutex<Stack>>, sandbox: Arc<Sandbox>) {
     let Some(socket) = lock(&stack).wire.socket.clone() else { return };
     let work = lock(&stack).work.clone();
-    let mut frames = Rate::new(sandbox.gateway.settings().limits.frames_per_second, Duration::from_secs(1));
-    let (mut frame, mut rest) = (Vec::new(), Duration::ZERO);
+    let mut frame_rate =
+        Rate::new(sandbox.gateway.settings().limits.frames_per_second, Duration::from_secs(1));
+    let mut frame = Vec::new();
+    let mut pause = Duration::ZERO;
     'link: loop {
-        if !rest.is_zero() {
+        if !pause.is_zero() {
             // The gateway's threads are outside the guest's cgroup, so this is what bounds a flood's cost.
-            tokio::time::sleep(std::mem::take(&mut rest)).await;
+            tokio::time::sleep(std::mem::take(&mut pause)).await;
         }
-        let (timer, blocked, swamped) = {
+        let timer;
+        let blocked;
+        let backlog_full;
+        {
             let mut stack = lock(&stack);
-            let timer = stack.transmit();
+            timer = stack.transmit();
             if stack.is_idle() {
                 frame = Vec::new();
             }
-            (timer, stack.wire.is_blocked(), stack.wire.is_swamped())
-        };
+            blocked = stack.wire.is_blocked();
+            backlog_full = stack.wire.is_backlog_full();
+        }
         tokio::select! {
-            ready = socket.readable(), if !swamped => {
+            ready = socket.readable(), if !backlog_full => {
                 let Ok(mut ready) = ready else { break };
-                for _ in 0..FRAMES_A_TURN {
+                for _ in 0..FRAMES_PER_TURN {
                     frame.clear();
-                    frame.reserve_exact(HEADER + usize::from(u16::MAX));
+                    frame.reserve_exact(ETHERNET_HEADER + usize::from(u16::MAX));
                     match recv(socket.as_fd(), rustix::buffer::spare_capacity(&mut frame), RecvFlags::DONTWAIT) {
                         Ok((0, _)) | Err(Errno::AGAIN) if ready.ready().is_read_closed() => break 'link,
                         Ok(_) | Err(Errno::INTR) => {
-                            sort(&stack, &sandbox, &frame);
-                            rest = frames.take(1, Instant::now());
+                            dispatch(&stack, &sandbox, &frame);
+                            pause = frame_rate.take(1, Instant::now());
                         }
                         Err(Errno::AGAIN) => {
                             ready.clear_ready();
@@ -69,7 +77,7 @@ pub async fn drive(stack: Arc<Mutex<Stack>>, sandbox: Arc<Sandbox>) {
                 }
             }
             () = work.notified() => {}
-            () = async { if let Some(timer) = timer { sleep_until(timer.into()).await } }, if timer.is_some() => {}
+            () = wait_for(timer) => {}
         }
         // A guest that never stops sending must not keep the thread.
         tokio::task::coop::consume_budget().await;
@@ -77,77 +85,98 @@ pub async fn drive(stack: Arc<Mutex<Stack>>, sandbox: Arc<Sandbox>) {
     lock(&stack).close();
 }
 
-/// `None` for a frame that is dropped without a word.
-fn sort(stack: &Arc<Mutex<Stack>>, sandbox: &Arc<Sandbox>, frame: &[u8]) -> Option<()> {
-    let (header, payload) = frame.split_at_checked(HEADER)?;
-    lock(stack).wire.guest_mac.copy_from_slice(&header[6..12]);
-    if header[12..] == ARP {
-        let reply = packet::arp_reply(payload)?;
+async fn wait_for(timer: Option<Instant>) {
+    match timer {
+        Some(deadline) => sleep_until(deadline.into()).await,
+        None => std::future::pending().await,
+    }
+}
+
+/// Handles one frame. What is malformed, or neither ARP nor IPv4, is dropped silently.
+fn dispatch(stack: &Arc<Mutex<Stack>>, sandbox: &Arc<Sandbox>, frame: &[u8]) {
+    let Some((header, payload)) = frame.split_at_checked(ETHERNET_HEADER) else { return };
+    let source_mac = &header[6..12];
+    let ether_type = &header[12..];
+    lock(stack).wire.guest_mac.copy_from_slice(source_mac);
+    if ether_type == IPV4 {
+        dispatch_ip(stack, sandbox, payload);
+    } else if ether_type == ARP
+        && let Some(reply) = packet::arp_reply(payload)
+    {
         lock(stack).wire.send(ARP, reply.len(), |payload| payload.copy_from_slice(&reply));
-        return Some(());
     }
-    let ip = Ipv4Packet::new_checked(payload).ok().filter(|ip| header[12..] == IPV4 && ip.version() == 4)?;
-    let to = ip.dst_addr();
-    if ip.header_len() < 20 || to.is_multicast() || to.is_broadcast() || to.is_unspecified() {
-        return None;
+}
+
+fn dispatch_ip(stack: &Arc<Mutex<Stack>>, sandbox: &Arc<Sandbox>, bytes: &[u8]) {
+    let Ok(ip) = Ipv4Packet::new_checked(bytes) else { return };
+    let destination = ip.dst_addr();
+    if ip.version() != 4 || ip.header_len() < MIN_IP_HEADER {
+        return;
     }
-    let query = |port| {
-        let name = lock(&sandbox.names).name(to).map(str::to_owned);
-        let address = name.is_none().then_some(to.into());
-        Query { name, claimed: None, address, port, usage: Use::SomeRequests }
+    if destination.is_multicast() || destination.is_broadcast() || destination.is_unspecified() {
+        return;
+    }
+    let audit_denial = |port, reason: &str| {
+        let query = query_for(sandbox, destination, port);
+        sandbox.audit_with(&query, false, reason, |record| record.kind = AuditKind::Packet);
     };
-    let refuse = |port, reason: &str| {
-        sandbox.audit_with(&query(port), false, reason, |record| record.kind = AuditKind::Packet);
-        Some(())
+    let prohibit = |port| {
+        lock(stack).wire.send_ip(&packet::prohibited(bytes));
+        audit_denial(port, "denied: only TCP and DNS are carried");
     };
     if ip.src_addr() != GUEST_ADDRESS {
-        return refuse(0, "denied: the source address is not the guest's");
+        audit_denial(0, "denied: the source address is not the guest's");
+        return;
     }
     if ip.more_frags() || ip.frag_offset() != 0 {
-        return refuse(0, "denied: fragments are not put together");
+        audit_denial(0, "denied: fragments are not put together");
+        return;
     }
-    let port = match ip.next_header() {
-        IpProtocol::Tcp => {
-            let tcp = TcpPacket::new_checked(ip.payload())
-                .ok()
-                .filter(|tcp| tcp.src_port() != 0 && tcp.dst_port() != 0)?;
-            let key = Key { guest_port: tcp.src_port(), remote: SocketAddrV4::new(to, tcp.dst_port()) };
-            let arrival = lock(stack).receive(key, payload, &tcp);
-            match arrival {
-                Arrival::Handled => {}
-                Arrival::New(id, gone) => {
-                    flow::spawn(
-                        sandbox.clone(),
-                        query(tcp.dst_port()),
-                        Stream::new(stack.clone(), key, id),
-                        gone,
-                    );
-                }
-                Arrival::OverLimit(limit) => {
-                    sandbox.audit(
-                        &query(tcp.dst_port()),
-                        false,
-                        format_args!("denied: the limit of {limit} is reached"),
-                    );
-                }
-            }
-            return Some(());
-        }
+    match ip.next_header() {
+        IpProtocol::Tcp => dispatch_tcp(stack, sandbox, &ip, bytes),
         IpProtocol::Udp => {
-            let udp = UdpPacket::new_checked(ip.payload()).ok()?;
-            // Whichever server the guest asks, it is answered here.
-            if udp.dst_port() == 53 {
-                let key = Key { guest_port: udp.src_port(), remote: SocketAddrV4::new(to, 53) };
-                let reply = packet::datagram(key, &dns::answer(sandbox, udp.payload())?);
-                lock(stack).wire.send_ip(&reply);
-                return Some(());
+            let Ok(udp) = UdpPacket::new_checked(ip.payload()) else { return };
+            if udp.dst_port() != dns::PORT {
+                prohibit(udp.dst_port());
+                return;
             }
-            udp.dst_port()
+            // Whichever server the guest asks, the gateway answers.
+            if let Some(answer) = dns::answer(sandbox, udp.payload()) {
+                let key =
+                    Key { guest_port: udp.src_port(), remote: SocketAddrV4::new(destination, dns::PORT) };
+                let reply = packet::datagram(key, &answer);
+                lock(stack).wire.send_ip(&reply);
+            }
         }
-        // Only an echo request deserves an error; an error never does.
-        IpProtocol::Icmp if ip.payload().first() != Some(&8) => return None,
-        _ => 0,
-    };
-    lock(stack).wire.send_ip(&packet::prohibited(payload));
-    refuse(port, "denied: only TCP and DNS are carried")
+        // An ICMP error must never be answered with another.
+        IpProtocol::Icmp if ip.payload().first() != Some(&ICMP_ECHO_REQUEST) => {}
+        _ => prohibit(0),
+    }
+}
+
+/// `bytes` is the whole of the packet `ip`.
+fn dispatch_tcp(stack: &Arc<Mutex<Stack>>, sandbox: &Arc<Sandbox>, ip: &Ipv4Packet<&[u8]>, bytes: &[u8]) {
+    let Ok(tcp) = TcpPacket::new_checked(ip.payload()) else { return };
+    if tcp.src_port() == 0 || tcp.dst_port() == 0 {
+        return;
+    }
+    let key = Key { guest_port: tcp.src_port(), remote: SocketAddrV4::new(ip.dst_addr(), tcp.dst_port()) };
+    let query = || query_for(sandbox, ip.dst_addr(), tcp.dst_port());
+    let arrival = lock(stack).receive(key, bytes, &tcp);
+    match arrival {
+        Arrival::Handled => {}
+        Arrival::New { id, gone } => {
+            flow::spawn(sandbox.clone(), query(), Stream::new(stack.clone(), key, id), gone)
+        }
+        Arrival::OverLimit(limit) => {
+            sandbox.audit(&query(), false, format_args!("denied: the limit of {limit} is reached"));
+        }
+    }
+}
+
+/// An address that the gateway's DNS gave out stands for its name. Any other is a bare address.
+fn query_for(sandbox: &Sandbox, destination: Ipv4Addr, port: u16) -> Query {
+    let name = lock(&sandbox.names).name(destination).map(str::to_owned);
+    let address = if name.is_some() { None } else { Some(destination.into()) };
+    Query { name, claimed: None, address, port, usage: Use::SomeRequests }
 }

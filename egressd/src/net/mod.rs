@@ -3,6 +3,7 @@
 mod connection;
 mod dns;
 mod driver;
+mod names;
 mod packet;
 mod stack;
 mod stream;
@@ -10,8 +11,8 @@ mod wire;
 
 use std::net::Ipv4Addr;
 
-pub use dns::Names;
 pub use driver::drive;
+pub use names::Names;
 pub use stack::{Connections, Stack};
 pub use stream::Stream;
 pub use wire::socket_pair;
@@ -22,5 +23,5 @@ pub const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 2);
 pub const GATEWAY_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 1);
 /// The length of the guest's subnet prefix.
 pub const PREFIX: u8 = 30;
-/// The MTU to give the guest. A smaller one works, but costs more CPU.
+/// The MTU to give the guest. A smaller MTU works, but costs more CPU.
 pub const MTU: u16 = 65520;

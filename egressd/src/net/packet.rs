@@ -9,6 +9,17 @@ use smoltcp::wire::{Icmpv4Packet, IpProtocol, Ipv4Packet, Ipv4Repr, TcpPacket, T
 use super::wire::GATEWAY_MAC;
 use super::{GATEWAY_ADDRESS, GUEST_ADDRESS};
 
+const TCP_HEADER: u8 = 20;
+const UDP_HEADER: usize = 8;
+const ICMP_HEADER: usize = 8;
+/// How much of a refused packet an ICMP error quotes: the longest IP header, and 8 bytes more.
+const ICMP_QUOTE: usize = 68;
+/// The ICMP type "destination unreachable", and its code "administratively prohibited".
+const ICMP_PROHIBITED: [u8; 2] = [3, 13];
+/// The start of an ARP packet: Ethernet, IPv4, the lengths of their addresses, and the operation.
+const ARP_REQUEST: [u8; 8] = [0, 1, 8, 0, 6, 4, 0, 1];
+const ARP_REPLY: [u8; 8] = [0, 1, 8, 0, 6, 4, 0, 2];
+
 /// Tells a link's connections apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Key {
@@ -31,22 +42,22 @@ fn to_guest(source: Ipv4Addr, protocol: IpProtocol, length: usize, fill: impl Fn
 }
 
 fn segment(key: Key, fill: impl FnOnce(&mut TcpPacket<&mut [u8]>)) -> Vec<u8> {
-    to_guest(*key.remote.ip(), IpProtocol::Tcp, 20, |bytes| {
+    to_guest(*key.remote.ip(), IpProtocol::Tcp, TCP_HEADER.into(), |bytes| {
         let mut tcp = TcpPacket::new_unchecked(bytes);
         tcp.set_src_port(key.remote.port());
         tcp.set_dst_port(key.guest_port);
-        tcp.set_header_len(20);
+        tcp.set_header_len(TCP_HEADER);
         fill(&mut tcp);
         tcp.fill_checksum(&(*key.remote.ip()).into(), &GUEST_ADDRESS.into());
     })
 }
 
 /// The reset that answers a SYN.
-pub fn refusal(key: Key, first: TcpSeqNumber) -> Vec<u8> {
+pub fn refusal(key: Key, syn_sequence: TcpSeqNumber) -> Vec<u8> {
     segment(key, |tcp| {
         tcp.set_rst(true);
         tcp.set_ack(true);
-        tcp.set_ack_number(first + 1);
+        tcp.set_ack_number(syn_sequence + 1);
     })
 }
 
@@ -63,8 +74,8 @@ pub fn challenge(key: Key) -> Vec<u8> {
 }
 
 pub fn datagram(key: Key, payload: &[u8]) -> Vec<u8> {
-    to_guest(*key.remote.ip(), IpProtocol::Udp, 8 + payload.len(), |bytes| {
-        bytes[8..].copy_from_slice(payload);
+    to_guest(*key.remote.ip(), IpProtocol::Udp, UDP_HEADER + payload.len(), |bytes| {
+        bytes[UDP_HEADER..].copy_from_slice(payload);
         let length = u16::try_from(bytes.len()).unwrap_or(8);
         let mut udp = UdpPacket::new_unchecked(bytes);
         udp.set_src_port(key.remote.port());
@@ -76,18 +87,21 @@ pub fn datagram(key: Key, payload: &[u8]) -> Vec<u8> {
 
 /// "Administratively prohibited", so that the sender need not wait for a timeout.
 pub fn prohibited(packet: &[u8]) -> Vec<u8> {
-    let quote = &packet[..packet.len().min(68)];
-    to_guest(GATEWAY_ADDRESS, IpProtocol::Icmp, 8 + quote.len(), |bytes| {
-        bytes[..2].copy_from_slice(&[3, 13]);
-        bytes[8..].copy_from_slice(quote);
+    let quote = &packet[..packet.len().min(ICMP_QUOTE)];
+    to_guest(GATEWAY_ADDRESS, IpProtocol::Icmp, ICMP_HEADER + quote.len(), |bytes| {
+        bytes[..2].copy_from_slice(&ICMP_PROHIBITED);
+        bytes[ICMP_HEADER..].copy_from_slice(quote);
         Icmpv4Packet::new_unchecked(bytes).fill_checksum();
     })
 }
 
 /// The answer to an ARP request for the gateway.
 pub fn arp_reply(request: &[u8]) -> Option<Vec<u8>> {
-    let (asker, target) = request.strip_prefix(&[0, 1, 8, 0, 6, 4, 0, 1])?.split_at_checked(10)?;
+    // The sender and the target are each a MAC address and an IPv4 address.
+    let (sender, target) = request.strip_prefix(&ARP_REQUEST)?.split_at_checked(10)?;
     let address = GATEWAY_ADDRESS.octets();
-    (target.get(6..10)? == address)
-        .then(|| [&[0, 1, 8, 0, 6, 4, 0, 2], &GATEWAY_MAC[..], &address, asker].concat())
+    if target.get(6..10)? != address {
+        return None;
+    }
+    Some([&ARP_REPLY[..], &GATEWAY_MAC, &address, sender].concat())
 }

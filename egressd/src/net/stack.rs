@@ -25,9 +25,15 @@ pub struct Connections {
     keys: Vec<Key>,
 }
 
+/// What came of a TCP segment.
 pub enum Arrival {
     Handled,
-    New(u64, oneshot::Receiver<()>),
+    /// The segment opens a connection. `gone` resolves when the connection leaves the table.
+    New {
+        id: u64,
+        gone: oneshot::Receiver<()>,
+    },
+    /// The connection was refused, because of the limit that this text describes.
     OverLimit(String),
 }
 
@@ -40,11 +46,12 @@ pub struct Stack {
     /// Connections that may have something to send, in turn.
     due: VecDeque<Key>,
     /// Connections whose reset a paused guest may not have read.
-    lately_reset: VecDeque<Key>,
+    recently_reset: VecDeque<Key>,
+    /// The earliest timeout of any connection.
     timer: Option<Instant>,
     epoch: Instant,
     last_id: u64,
-    openings: Rate,
+    connection_rate: Rate,
     limits: Limits,
 }
 
@@ -56,11 +63,11 @@ impl Stack {
             work: Arc::default(),
             table: HashMap::new(),
             due: VecDeque::new(),
-            lately_reset: VecDeque::new(),
+            recently_reset: VecDeque::new(),
             timer: None,
             epoch: Instant::now(),
             last_id: 0,
-            openings: Rate::new(limits.connections_per_second, Duration::from_secs(2)),
+            connection_rate: Rate::new(limits.connections_per_second, Duration::from_secs(2)),
             limits,
         })
     }
@@ -84,20 +91,23 @@ impl Stack {
     }
 
     /// Asks the driver to look at a connection.
-    pub(super) fn touch(&mut self, key: Key) {
+    pub(super) fn schedule(&mut self, key: Key) {
         self.enqueue(key);
         self.work.notify_one();
     }
 
     pub(super) fn receive(&mut self, key: Key, packet: &[u8], segment: &TcpPacket<&[u8]>) -> Arrival {
-        let (now, sequence) = (self.now(), segment.seq_number());
-        let opens = segment.syn() && !segment.ack() && !segment.rst();
+        let now = self.now();
+        let sequence = segment.seq_number();
+        let is_syn = segment.syn() && !segment.ack() && !segment.rst();
         match self.table.get_mut(&key) {
-            Some(known) if opens && known.first == sequence => {}
-            _ if opens => return self.open(key, packet, segment),
+            // A retransmitted SYN.
+            Some(known) if is_syn && known.syn_sequence == sequence => {}
+            _ if is_syn => return self.open(key, packet, segment),
             Some(Connection { tcp: Some(tcp), .. }) => {
-                let sound = survives(|| tcp.receive(packet, sequence, &mut self.wire, now)).is_some();
-                if !sound || (segment.rst() && matches!(tcp.socket().state(), State::Closed | State::Listen))
+                let panicked = catch_panic(|| tcp.receive(packet, sequence, &mut self.wire, now)).is_none();
+                if panicked
+                    || (segment.rst() && matches!(tcp.socket().state(), State::Closed | State::Listen))
                 {
                     self.forget(key);
                 } else {
@@ -113,21 +123,36 @@ impl Stack {
 
     fn open(&mut self, key: Key, packet: &[u8], segment: &TcpPacket<&[u8]>) -> Arrival {
         self.forget(key);
-        let first = segment.seq_number();
-        let limit = if self.table.len() >= self.limits.connections {
-            format!("{} open connections", self.limits.connections)
-        } else if !self.openings.admit(Instant::now()) {
-            format!("{} new connections a second", self.limits.connections_per_second)
-        } else {
-            self.last_id += 1;
-            let (id, syn, (_alive, gone)) = (self.last_id, packet.to_vec(), oneshot::channel());
-            let new =
-                Connection { id, first, syn, tcp: None, orphaned: false, reader: None, writer: None, _alive };
-            self.table.insert(key, new);
-            return Arrival::New(id, gone);
+        let syn_sequence = segment.seq_number();
+        if let Err(limit) = self.admit_connection() {
+            self.wire.send_ip(&packet::refusal(key, syn_sequence));
+            return Arrival::OverLimit(limit);
+        }
+        self.last_id += 1;
+        let (alive, gone) = oneshot::channel();
+        let connection = Connection {
+            id: self.last_id,
+            syn_sequence,
+            syn: packet.to_vec(),
+            tcp: None,
+            orphaned: false,
+            reader: None,
+            writer: None,
+            _alive: alive,
         };
-        self.wire.send_ip(&packet::refusal(key, first));
-        Arrival::OverLimit(limit)
+        self.table.insert(key, connection);
+        Arrival::New { id: self.last_id, gone }
+    }
+
+    /// The error describes the limit that a new connection would exceed.
+    fn admit_connection(&mut self) -> Result<(), String> {
+        if self.table.len() >= self.limits.connections {
+            return Err(format!("{} open connections", self.limits.connections));
+        }
+        if !self.connection_rate.admit(Instant::now()) {
+            return Err(format!("{} new connections a second", self.limits.connections_per_second));
+        }
+        Ok(())
     }
 
     fn forget(&mut self, key: Key) {
@@ -142,28 +167,31 @@ impl Stack {
             return;
         };
         let syn = std::mem::take(&mut connection.syn);
-        connection.tcp = Tcp::accept(key, &syn, connection.first, &mut self.wire, now);
-        if connection.tcp.is_some() { self.touch(key) } else { self.abort(key) }
+        connection.tcp = Tcp::accept(key, &syn, connection.syn_sequence, &mut self.wire, now);
+        if connection.tcp.is_some() { self.schedule(key) } else { self.abort(key) }
     }
 
     pub(super) fn abort(&mut self, key: Key) {
         let now = self.now();
         match self.table.get_mut(&key) {
-            Some(Connection { tcp: Some(tcp), .. }) => drop(survives(|| tcp.abort(&mut self.wire, now))),
-            Some(held) => self.wire.send_ip(&packet::refusal(key, held.first)),
+            Some(Connection { tcp: Some(tcp), .. }) => {
+                catch_panic(|| tcp.abort(&mut self.wire, now));
+            }
+            Some(unanswered) => self.wire.send_ip(&packet::refusal(key, unanswered.syn_sequence)),
             None => return,
         }
         self.retire(key);
         self.work.notify_one();
     }
 
+    /// Removes a connection from the table, but remembers it for `connections`.
     fn retire(&mut self, key: Key) {
         self.forget(key);
-        self.lately_reset.push_front(key);
-        self.lately_reset.truncate(self.limits.connections);
+        self.recently_reset.push_front(key);
+        self.recently_reset.truncate(self.limits.connections);
     }
 
-    /// Lets the connections that are due send, and says when to come back unasked.
+    /// Lets the connections that are due send, and returns when the next timeout is.
     pub(super) fn transmit(&mut self) -> Option<Instant> {
         if self.timer.take_if(|timer| *timer <= Instant::now()).is_some() {
             self.due = self.table.keys().copied().collect();
@@ -174,16 +202,17 @@ impl Stack {
             let Some(connection) = self.table.get_mut(&key) else { continue };
             let Some(tcp) = &mut connection.tcp else { continue };
             let was_blocked = self.wire.is_blocked();
-            let (orphaned, wire) = (connection.orphaned, &mut self.wire);
-            match survives(|| tcp.transmit(orphaned, wire, now)) {
+            match catch_panic(|| tcp.transmit(connection.orphaned, &mut self.wire, now)) {
                 Some(Next::Wait(until)) => {
                     connection.wake();
-                    let until =
-                        until.map(|at| Duration::from_micros(at.total_micros().try_into().unwrap_or(0)));
-                    self.timer = self.timer.into_iter().chain(until.map(|at| self.epoch + at)).min();
+                    if let Some(until) = until {
+                        let since_epoch = Duration::from_micros(until.total_micros().try_into().unwrap_or(0));
+                        let deadline = self.epoch + since_epoch;
+                        self.timer = Some(self.timer.map_or(deadline, |timer| timer.min(deadline)));
+                    }
                     if self.wire.is_blocked() {
                         self.due.push_back(key);
-                        // Stopping here leaves the one that filled the wire last in line.
+                        // Stopping here leaves the connection that filled the wire last in line.
                         if !was_blocked {
                             break;
                         }
@@ -200,17 +229,18 @@ impl Stack {
     }
 
     pub fn connections(&self) -> Connections {
-        let unread = self.lately_reset.iter().filter(|key| !self.table.contains_key(key));
+        let unread = self.recently_reset.iter().filter(|key| !self.table.contains_key(key));
         Connections {
             guest_mac: self.wire.guest_mac,
             keys: self.table.keys().chain(unread).copied().collect(),
         }
     }
 
-    pub fn provoke(&mut self, old: Connections) {
+    /// Challenges each connection of a restored guest. The guest's answer gets a reset in `receive`.
+    pub fn reset_saved(&mut self, old: Connections) {
         for key in old.keys.into_iter().take(self.limits.connections.saturating_mul(2)) {
             self.wire.guest_mac = old.guest_mac;
-            // The guest may have made a new connection from the same port by now, and that one is sound.
+            // The guest may have made a new connection from the same port by now, which must not be reset.
             if !self.table.contains_key(&key) {
                 self.wire.send_ip(&packet::challenge(key));
                 self.retire(key);
@@ -228,6 +258,6 @@ impl Stack {
 }
 
 /// smoltcp asserts its invariants. Should a guest break one, it loses that connection and no more.
-fn survives<T>(call: impl FnOnce() -> T) -> Option<T> {
+fn catch_panic<T>(call: impl FnOnce() -> T) -> Option<T> {
     catch_unwind(AssertUnwindSafe(call)).ok()
 }

@@ -37,8 +37,8 @@ impl Handle {
 pub struct Stream {
     pub handle: Handle,
     put_back: Bytes,
-    read_pause: Pause,
-    write_pause: Pause,
+    read_throttle: Throttle,
+    write_throttle: Throttle,
 }
 
 impl Stream {
@@ -46,8 +46,8 @@ impl Stream {
         Self {
             handle: Handle { stack, key, id },
             put_back: Bytes::new(),
-            read_pause: Pause(None),
-            write_pause: Pause(None),
+            read_throttle: Throttle::default(),
+            write_throttle: Throttle::default(),
         }
     }
 
@@ -63,24 +63,27 @@ impl Stream {
 }
 
 /// The wait that keeps a sandbox within its bandwidth.
-struct Pause(Option<Pin<Box<Sleep>>>);
+#[derive(Default)]
+struct Throttle {
+    pause: Option<Pin<Box<Sleep>>>,
+}
 
-impl Pause {
+impl Throttle {
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<()> {
-        if let Some(sleep) = &mut self.0 {
+        if let Some(sleep) = &mut self.pause {
             ready!(sleep.as_mut().poll(context));
-            self.0 = None;
+            self.pause = None;
         }
         Poll::Ready(())
     }
 
     fn charge(&mut self, stack: &mut Stack, count: usize) {
         let wait = stack.bandwidth.take(count, Instant::now());
-        self.0 = (!wait.is_zero()).then(|| Box::pin(sleep(wait)));
+        self.pause = (!wait.is_zero()).then(|| Box::pin(sleep(wait)));
     }
 }
 
-fn reset() -> io::Error {
+fn reset_error() -> io::Error {
     ErrorKind::ConnectionReset.into()
 }
 
@@ -90,17 +93,17 @@ impl AsyncRead for Stream {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let Self { handle, put_back, read_pause, .. } = self.get_mut();
+        let Self { handle, put_back, read_throttle, .. } = self.get_mut();
         if !put_back.is_empty() || buffer.remaining() == 0 {
             let count = put_back.len().min(buffer.remaining());
             buffer.put_slice(&put_back[..count]);
             put_back.advance(count);
             return Poll::Ready(Ok(()));
         }
-        ready!(read_pause.poll(context));
+        ready!(read_throttle.poll(context));
         let mut stack = lock(&handle.stack);
-        let connection = stack.get(handle.key, handle.id).ok_or_else(reset)?;
-        let socket = connection.tcp.as_mut().ok_or_else(reset)?.socket();
+        let connection = stack.get(handle.key, handle.id).ok_or_else(reset_error)?;
+        let socket = connection.tcp.as_mut().ok_or_else(reset_error)?.socket();
         let read = socket.recv(|data| {
             let count = data.len().min(buffer.remaining());
             buffer.put_slice(&data[..count]);
@@ -108,12 +111,12 @@ impl AsyncRead for Stream {
         });
         match read {
             Ok(count @ 1..) => {
-                read_pause.charge(&mut stack, count);
-                stack.touch(handle.key);
+                read_throttle.charge(&mut stack, count);
+                stack.schedule(handle.key);
                 Poll::Ready(Ok(()))
             }
             Err(RecvError::Finished) => Poll::Ready(Ok(())),
-            Err(_) if socket.state() != State::SynReceived => Poll::Ready(Err(reset())),
+            Err(_) if socket.state() != State::SynReceived => Poll::Ready(Err(reset_error())),
             _ => {
                 connection.reader = Some(context.waker().clone());
                 Poll::Pending
@@ -132,20 +135,22 @@ impl AsyncWrite for Stream {
         context: &mut Context<'_>,
         parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let Self { handle, write_pause, .. } = self.get_mut();
-        ready!(write_pause.poll(context));
+        let Self { handle, write_throttle, .. } = self.get_mut();
+        ready!(write_throttle.poll(context));
         let mut stack = lock(&handle.stack);
-        let connection = stack.get(handle.key, handle.id).ok_or_else(reset)?;
-        let socket = connection.tcp.as_mut().ok_or_else(reset)?.socket();
+        let connection = stack.get(handle.key, handle.id).ok_or_else(reset_error)?;
+        let socket = connection.tcp.as_mut().ok_or_else(reset_error)?.socket();
         if socket.state() == State::SynReceived || (socket.may_send() && !socket.can_send()) {
             connection.writer = Some(context.waker().clone());
             return Poll::Pending;
         }
         // Once one part has filled the buffer, the rest add nothing.
-        let count =
-            parts.iter().map(|part| socket.send_slice(part).map_err(|_| reset())).sum::<io::Result<_>>()?;
-        write_pause.charge(&mut stack, count);
-        stack.touch(handle.key);
+        let mut count = 0;
+        for part in parts {
+            count += socket.send_slice(part).map_err(|_| reset_error())?;
+        }
+        write_throttle.charge(&mut stack, count);
+        stack.schedule(handle.key);
         Poll::Ready(Ok(count))
     }
 
@@ -159,14 +164,14 @@ impl AsyncWrite for Stream {
 
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         let mut stack = lock(&self.handle.stack);
-        let connection = stack.get(self.handle.key, self.handle.id).ok_or_else(reset)?;
-        let socket = connection.tcp.as_mut().ok_or_else(reset)?.socket();
+        let connection = stack.get(self.handle.key, self.handle.id).ok_or_else(reset_error)?;
+        let socket = connection.tcp.as_mut().ok_or_else(reset_error)?.socket();
         if socket.state() == State::SynReceived {
             connection.writer = Some(context.waker().clone());
             return Poll::Pending;
         }
         socket.close();
-        stack.touch(self.handle.key);
+        stack.schedule(self.handle.key);
         Poll::Ready(Ok(()))
     }
 }
@@ -176,6 +181,6 @@ impl Drop for Stream {
         let mut stack = lock(&self.handle.stack);
         let Some(connection) = stack.get(self.handle.key, self.handle.id) else { return };
         connection.orphaned = true;
-        if connection.tcp.is_some() { stack.touch(self.handle.key) } else { stack.abort(self.handle.key) }
+        if connection.tcp.is_some() { stack.schedule(self.handle.key) } else { stack.abort(self.handle.key) }
     }
 }

@@ -9,12 +9,12 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, send, socketpair, sockopt};
 use tokio::io::unix::AsyncFd;
 
-pub const HEADER: usize = 14;
+pub const ETHERNET_HEADER: usize = 14;
 pub const IPV4: [u8; 2] = [8, 0];
 pub const ARP: [u8; 2] = [8, 6];
 pub const GATEWAY_MAC: [u8; 6] = [0x02, 0x73, 0x62, 0x78, 0x00, 0x01];
 const SEND_BUFFER: usize = 1 << 20;
-/// With this many replies waiting, the guest is not read.
+/// With this many replies waiting, the guest's frames are not read.
 const MAX_BACKLOG: usize = 256;
 
 /// The two ends of a link: one for [`Gateway::attach`](crate::Gateway::attach), one for the VM.
@@ -51,20 +51,20 @@ impl Wire {
         !self.backlog.is_empty()
     }
 
-    pub fn is_swamped(&self) -> bool {
+    pub fn is_backlog_full(&self) -> bool {
         self.backlog.len() >= MAX_BACKLOG
     }
 
     /// Sends a frame whose payload `fill` writes.
-    pub fn send<R>(&mut self, kind: [u8; 2], length: usize, fill: impl FnOnce(&mut [u8]) -> R) -> R {
-        let length = HEADER + length;
+    pub fn send<R>(&mut self, ether_type: [u8; 2], length: usize, fill: impl FnOnce(&mut [u8]) -> R) -> R {
+        let length = ETHERNET_HEADER + length;
         if self.frame.len() < length {
             self.frame.resize(length, 0);
         }
         self.frame[..6].copy_from_slice(&self.guest_mac);
         self.frame[6..12].copy_from_slice(&GATEWAY_MAC);
-        self.frame[12..HEADER].copy_from_slice(&kind);
-        let result = fill(&mut self.frame[HEADER..length]);
+        self.frame[12..ETHERNET_HEADER].copy_from_slice(&ether_type);
+        let result = fill(&mut self.frame[ETHERNET_HEADER..length]);
         if self.is_blocked() || !self.try_send(&self.frame[..length]) {
             self.backlog.push_back(self.frame[..length].to_vec());
         }
@@ -88,8 +88,7 @@ impl Wire {
     /// False if the frame must wait. A peer that has gone shows on the reading side.
     fn try_send(&self, frame: &[u8]) -> bool {
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        self.socket
-            .as_ref()
-            .is_none_or(|socket| retry_on_intr(|| send(socket.as_fd(), frame, flags)) != Err(Errno::AGAIN))
+        let Some(socket) = &self.socket else { return true };
+        retry_on_intr(|| send(socket.as_fd(), frame, flags)) != Err(Errno::AGAIN)
     }
 }

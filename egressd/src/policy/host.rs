@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
+use std::num::NonZeroU16;
 use std::str::FromStr;
 
 use ipnet::IpNet;
@@ -12,15 +13,15 @@ use crate::Error;
 /// The one spelling of a host name: lower case, with no final dot. An address is not a name.
 pub fn normal_name(text: &str) -> Option<String> {
     let name = text.strip_suffix('.').unwrap_or(text);
-    let label = |label: &str| {
+    let is_valid_label = |label: &str| {
         (1..=63).contains(&label.len())
             && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
     };
     let numeric = name.rsplit('.').next()?.bytes().all(|byte| byte.is_ascii_digit());
-    (name.len() <= 253 && name.split('.').all(label) && !numeric).then(|| name.to_ascii_lowercase())
+    (name.len() <= 253 && name.split('.').all(is_valid_label) && !numeric).then(|| name.to_ascii_lowercase())
 }
 
-/// `None` if it has none, though its path may hold a URL that does.
+/// Splits `scheme://rest`. A `://` inside the path does not count.
 pub(super) fn split_scheme(url: &str) -> Option<(&str, &str)> {
     url.split_once("://").filter(|(scheme, _)| !scheme.contains('/'))
 }
@@ -35,7 +36,8 @@ pub fn split_port(text: &str) -> Option<(&str, Option<u16>)> {
         return Some((host, None));
     }
     let digits = port.strip_prefix(':').filter(|port| port.bytes().all(|byte| byte.is_ascii_digit()))?;
-    Some((host, Some(digits.parse().ok().filter(|&port| port != 0)?)))
+    let port: NonZeroU16 = digits.parse().ok()?;
+    Some((host, Some(port.get())))
 }
 
 /// `example.com`; `*.example.com` for names below it, at any depth; or `*` for every name.
@@ -45,17 +47,30 @@ pub struct HostPattern(String);
 
 impl HostPattern {
     pub(crate) fn matches(&self, name: &str) -> bool {
-        self.0.strip_prefix('*').map_or(self.0 == name, |suffix| name.ends_with(suffix))
+        match self.0.strip_prefix('*') {
+            Some(suffix) => name.ends_with(suffix),
+            None => self.0 == name,
+        }
     }
 
     pub(crate) fn is_everything(&self) -> bool {
         self.0 == "*"
     }
 
-    /// Of two patterns that match one name, the narrower ranks higher.
-    pub(crate) fn rank(&self) -> (bool, usize) {
-        (!self.0.starts_with('*'), self.0.len())
+    pub(crate) fn specificity(&self) -> Specificity {
+        if self.0.starts_with('*') {
+            Specificity::Wildcard { length: self.0.len() }
+        } else {
+            Specificity::Exact
+        }
     }
+}
+
+/// Of two patterns that match one name, the narrower is the greater.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Specificity {
+    Wildcard { length: usize },
+    Exact,
 }
 
 impl FromStr for HostPattern {
@@ -87,7 +102,7 @@ pub struct Cidr(IpNet);
 
 impl Cidr {
     pub(crate) fn contains(self, address: IpAddr) -> bool {
-        self.0.contains(&address) || self.0.contains(&unwrapped(address))
+        self.0.contains(&address) || self.0.contains(&unwrap_ipv4(address))
     }
 
     /// Whoever denies `0.0.0.0/0` means IPv6 too, and names that are not resolved yet.
@@ -117,7 +132,7 @@ impl fmt::Display for Cidr {
 }
 
 /// The IPv4 address that a mapped or NAT64 address leads to.
-fn unwrapped(address: IpAddr) -> IpAddr {
+fn unwrap_ipv4(address: IpAddr) -> IpAddr {
     match address {
         IpAddr::V6(v6) if v6.segments()[..6] == [0x64, 0xff9b, 0, 0, 0, 0] => {
             let [.., a, b, c, d] = v6.octets();
@@ -129,7 +144,7 @@ fn unwrapped(address: IpAddr) -> IpAddr {
 
 /// Whether an address belongs to the public internet.
 pub fn is_public(address: IpAddr) -> bool {
-    match unwrapped(address) {
+    match unwrap_ipv4(address) {
         IpAddr::V4(v4) => !matches!(
             v4.octets(),
             [0 | 10 | 127 | 224..=255, ..]

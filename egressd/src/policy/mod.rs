@@ -36,19 +36,17 @@ stored_as_text!(Cidr, HostPattern, Rule);
 /// What the guest wants of a destination.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Use {
-    /// Its address, for any port.
+    /// The destination's address, for any port.
     Lookup,
-    /// A connection whose requests will each be judged.
+    /// A connection whose requests will each be checked.
     SomeRequests,
-    /// A connection that is not read.
+    /// A connection that is relayed without inspection.
     Stream,
-    Request {
-        tls: bool,
-        method: String,
-        path: Path,
-    },
+    /// One HTTP request.
+    Request { tls: bool, method: String, path: Path },
 }
 
+/// What a policy is asked to allow.
 #[derive(Clone, Debug)]
 pub struct Query {
     /// The name that the gateway dials.
@@ -66,16 +64,23 @@ impl Query {
     }
 
     pub fn host(&self) -> String {
-        self.name.clone().or(self.address.map(|address| address.to_string())).unwrap_or_default()
+        match (&self.name, self.address) {
+            (Some(name), _) => name.clone(),
+            (None, Some(address)) => address.to_string(),
+            (None, None) => String::new(),
+        }
     }
 
-    /// A rule that would allow this.
+    /// A rule that would allow this query, in backquotes.
     fn missing_rule(&self) -> String {
-        let (host, port) = (self.host(), self.port);
+        let host = self.host();
+        let port = self.port;
+        if self.name.is_none() {
+            let is_ipv6 = host.contains(':');
+            return if is_ipv6 { format!("`[{host}]:{port}`") } else { format!("`{host}:{port}`") };
+        }
         let suffix = if matches!(port, 0 | 80 | 443) { String::new() } else { format!(":{port}") };
         match &self.usage {
-            _ if self.name.is_none() && host.contains(':') => format!("`[{host}]:{port}`"),
-            _ if self.name.is_none() => format!("`{host}:{port}`"),
             Use::Stream => format!("`tcp://{host}:{port}`"),
             Use::SomeRequests if !suffix.is_empty() => format!("`{host}:{port}` or `tcp://{host}:{port}`"),
             Use::Request { method, path, .. } if !path.is_ambiguous() => {
@@ -164,25 +169,19 @@ impl Policy {
             "tcp" => (Use::Stream, port.ok_or_else(invalid)?),
             _ => return Err(invalid()),
         };
-        let (name, address) = (normal_name(host), host.parse().ok());
+        let name = normal_name(host);
+        let address = host.parse().ok();
         if name.is_none() && address.is_none() {
             return Err(invalid());
         }
         let mut decision = self.decide(&Query { name, claimed: None, address, port, usage });
-        if let Some(rule) = decision.grant().filter(|rule| !rule.is_inspected()).cloned() {
-            decision.warnings.push(match rule.is_public() {
-                true => {
-                    "`public` is not inspected: the guest can send anything to any server, and can reach \
-                         a denied name through another name on the same server"
-                        .into()
-                }
-                false => format!(
-                    "`{rule}` is not inspected: it never carries secrets, and it can reach other sites that \
-                     share the address"
-                ),
-            });
+        if let Some(warning) = decision.grant().and_then(warning_if_not_inspected) {
+            decision.warnings.push(warning);
         }
-        if let Some(address) = address.filter(|&address| decision.is_allowed() && !is_public(address)) {
+        if let Some(address) = address
+            && decision.is_allowed()
+            && !is_public(address)
+        {
             decision.warnings.push(format!("{address} is private: it also needs --allow-private {address}"));
         }
         Ok(decision)
@@ -199,11 +198,15 @@ impl Policy {
         } else if let Some(rule) = self.deny.iter().find(|rule| rule.denies(query)) {
             Verdict::Denied(rule.clone())
         } else {
-            // As a grant, `public` takes in the private ranges that the operator has opened.
-            let is_void = |rule: &Rule| rule.is_public() && self.deny.contains(rule);
-            grant(&self.allow)
-                .filter(|rule| !is_void(rule))
-                .map_or_else(|| Verdict::Missing(query.missing_rule()), Verdict::Allowed)
+            match grant(&self.allow) {
+                // Allowing `public` covers the private ranges that the operator has opened, and denying it does
+                // not. A policy that does both must not be left with those ranges.
+                Some(rule) if rule.is_public() && self.deny.contains(&rule) => {
+                    Verdict::Missing(query.missing_rule())
+                }
+                Some(rule) => Verdict::Allowed(rule),
+                None => Verdict::Missing(query.missing_rule()),
+            }
         };
         Decision { verdict, by_ceiling: false, warnings: Vec::new() }
     }
@@ -211,10 +214,15 @@ impl Policy {
     /// Both this policy and the operator's must agree.
     pub(crate) fn decide_under(&self, ceiling: Option<&Self>, query: &Query) -> Decision {
         let own = self.decide(query);
-        match ceiling.filter(|_| own.is_allowed()).map(|ceiling| ceiling.decide(query)) {
-            Some(refusal) if !refusal.is_allowed() => Decision { by_ceiling: true, ..refusal },
-            _ => own,
+        if own.is_allowed()
+            && let Some(ceiling) = ceiling
+        {
+            let operators = ceiling.decide(query);
+            if !operators.is_allowed() {
+                return Decision { by_ceiling: true, ..operators };
+            }
         }
+        own
     }
 
     pub(crate) fn denies_names(&self) -> bool {
@@ -222,10 +230,25 @@ impl Policy {
     }
 }
 
+fn warning_if_not_inspected(rule: &Rule) -> Option<String> {
+    if rule.is_inspected() {
+        return None;
+    }
+    if rule.is_public() {
+        let warning = "`public` is not inspected: the guest can send anything to any server, and can reach \
+                       a denied name through another name on the same server";
+        return Some(warning.into());
+    }
+    Some(format!(
+        "`{rule}` is not inspected: it never carries secrets, and it can reach other sites that share the address"
+    ))
+}
+
 #[derive(Clone, Debug)]
 enum Verdict {
     Allowed(Rule),
     Denied(Rule),
+    /// No rule matched. The text is a rule that would.
     Missing(String),
 }
 
@@ -251,8 +274,12 @@ impl Decision {
         }
     }
 
+    /// The rule that allowed the query, if any did.
     pub(crate) fn grant(&self) -> Option<&Rule> {
-        self.rule().filter(|_| matches!(self.verdict, Verdict::Allowed(_)))
+        match &self.verdict {
+            Verdict::Allowed(rule) => Some(rule),
+            Verdict::Denied(_) | Verdict::Missing(_) => None,
+        }
     }
 }
 
@@ -264,6 +291,9 @@ impl fmt::Display for Decision {
             Verdict::Denied(rule) => write!(f, "denied by the deny rule `{rule}`{place}"),
             Verdict::Missing(rule) => write!(f, "denied: no rule{place} allows it; add {rule}"),
         }?;
-        self.warnings.iter().try_for_each(|warning| write!(f, "\nwarning: {warning}"))
+        for warning in &self.warnings {
+            write!(f, "\nwarning: {warning}")?;
+        }
+        Ok(())
     }
 }

@@ -6,7 +6,7 @@ pub struct Path {
     /// Without dot segments, and with only the escapes that change its meaning.
     normal: String,
     had_dots: bool,
-    /// The segments as the most lenient server sees them. `None` if it might climb out of a folder.
+    /// The segments as the most lenient server sees them. `None` if it might climb out of a directory.
     lenient: Option<Vec<Vec<u8>>>,
 }
 
@@ -15,17 +15,23 @@ impl Path {
         let decoded =
             unescape(raw.as_bytes(), |byte| byte.is_ascii_alphanumeric() || b"-._~".contains(&byte));
         let decoded = String::from_utf8_lossy(&decoded);
-        let (mut kept, mut had_dots, mut ends_in_dots) = (Vec::new(), false, false);
+        let mut kept = Vec::new();
+        let mut had_dots = false;
+        let mut ends_in_dots = false;
         for segment in decoded.strip_prefix('/').unwrap_or(&decoded).split('/') {
             ends_in_dots = matches!(segment, "." | "..");
             had_dots |= ends_in_dots;
             match segment {
                 "." => {}
-                ".." => drop(kept.pop()),
+                ".." => {
+                    kept.pop();
+                }
                 _ => kept.push(segment),
             }
         }
-        kept.extend(ends_in_dots.then_some(""));
+        if ends_in_dots {
+            kept.push("");
+        }
         let normal = format!("/{}", kept.join("/"));
         Self { lenient: lenient(&normal), normal, had_dots }
     }
@@ -49,15 +55,16 @@ impl Path {
     }
 
     pub fn may_be_under(&self, prefix: &Self) -> bool {
-        self.lenient
-            .as_ref()
-            .zip(prefix.lenient.as_ref())
-            .is_none_or(|(path, prefix)| path.starts_with(prefix))
+        match (&self.lenient, &prefix.lenient) {
+            (Some(path), Some(prefix)) => path.starts_with(prefix),
+            _ => true,
+        }
     }
 }
 
 fn lenient(path: &str) -> Option<Vec<Vec<u8>>> {
     let decode = |bytes: &[u8]| unescape(bytes, |_| true);
+    // A chain of servers may decode a path several times. More than three layers count as ambiguous.
     let decoded = decode(&decode(&decode(path.as_bytes())));
     // 0xc0 and 0xc1 start overlong spellings of ASCII.
     if decode(&decoded) != decoded || decoded.iter().any(|byte| matches!(byte, 0 | 0xc0 | 0xc1)) {
@@ -74,19 +81,25 @@ fn lenient(path: &str) -> Option<Vec<Vec<u8>>> {
     Some(segments)
 }
 
+fn hex_byte(high: u8, low: u8) -> Option<u8> {
+    let high = char::from(high).to_digit(16)?;
+    let low = char::from(low).to_digit(16)?;
+    u8::try_from(high * 16 + low).ok()
+}
+
 /// Decodes the escapes of `wanted` bytes, and puts the others in upper case.
 fn unescape(mut rest: &[u8], wanted: impl Fn(u8) -> bool) -> Vec<u8> {
-    let digit = |byte: &u8| char::from(*byte).to_digit(16);
     let mut out = Vec::with_capacity(rest.len());
     while let [first, tail @ ..] = rest {
         rest = tail;
         if let (b'%', [high, low, tail @ ..]) = (first, tail)
-            && let Some(byte) = digit(high).zip(digit(low)).and_then(|(h, l)| u8::try_from(h * 16 + l).ok())
+            && let Some(byte) = hex_byte(*high, *low)
         {
             rest = tail;
-            match wanted(byte) {
-                true => out.push(byte),
-                false => out.extend([b'%', high.to_ascii_uppercase(), low.to_ascii_uppercase()]),
+            if wanted(byte) {
+                out.push(byte);
+            } else {
+                out.extend([b'%', high.to_ascii_uppercase(), low.to_ascii_uppercase()]);
             }
         } else {
             out.push(*first);

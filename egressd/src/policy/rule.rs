@@ -19,10 +19,10 @@ const MAX_LENGTH: usize = 4096;
 /// - `public`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub struct Rule(pub(super) Kind);
+pub struct Rule(Kind);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+enum Kind {
     Http(Http),
     Public,
     Tcp(HostPattern, u16),
@@ -30,8 +30,10 @@ pub(super) enum Kind {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Http {
+struct Http {
+    /// Empty for every method.
     methods: Vec<String>,
+    /// `None` for a rule without a scheme, which matches with and without TLS.
     tls: Option<bool>,
     host: HostPattern,
     port: Option<u16>,
@@ -53,21 +55,22 @@ impl Rule {
     }
 
     pub(super) fn grants(&self, query: &Query) -> bool {
-        let named = |host: &HostPattern| query.name.as_ref().is_some_and(|name| host.matches(name));
-        let on = |port| query.usage == Use::Lookup || port == query.port;
+        let names_host = |host: &HostPattern| query.name.as_ref().is_some_and(|name| host.matches(name));
+        let is_port = |port| query.usage == Use::Lookup || port == query.port;
         match &self.0 {
             Kind::Public => true,
-            Kind::Tcp(host, port) => named(host) && on(*port),
-            // To see whether a name is in the range would be to leak that name to a resolver.
+            Kind::Tcp(host, port) => names_host(host) && is_port(*port),
+            // Checking whether a name is in the range would leak that name to a resolver.
             Kind::Range(range, port) => {
                 query.name.is_none()
-                    && query.address.is_some_and(|a| range.contains(a))
-                    && port.is_none_or(on)
+                    && query.address.is_some_and(|address| range.contains(address))
+                    && port.is_none_or(is_port)
             }
             Kind::Http(rule) => {
-                let usual = (rule.tls != Some(true) && on(80)) || (rule.tls != Some(false) && on(443));
-                named(&rule.host)
-                    && rule.port.map_or(usual, on)
+                let is_default_port =
+                    (rule.tls != Some(true) && is_port(80)) || (rule.tls != Some(false) && is_port(443));
+                names_host(&rule.host)
+                    && rule.port.map_or(is_default_port, is_port)
                     && match &query.usage {
                         Use::Lookup | Use::SomeRequests => true,
                         Use::Stream => false,
@@ -82,19 +85,19 @@ impl Rule {
     }
 
     pub(super) fn denies(&self, query: &Query) -> bool {
-        let named =
+        let names_host =
             |host: &HostPattern| query.name.iter().chain(&query.claimed).any(|name| host.matches(name));
-        let on = |port| query.usage != Use::Lookup && port == query.port;
+        let is_port = |port| query.usage != Use::Lookup && port == query.port;
         match &self.0 {
             Kind::Public => query.address.is_none_or(super::is_public),
-            Kind::Tcp(host, port) => named(host) && on(*port),
+            Kind::Tcp(host, port) => names_host(host) && is_port(*port),
             Kind::Range(range, port) => {
-                (range.is_everything() || query.address.is_some_and(|a| range.contains(a)))
-                    && port.is_none_or(on)
+                (range.is_everything() || query.address.is_some_and(|address| range.contains(address)))
+                    && port.is_none_or(is_port)
             }
             Kind::Http(rule) => {
-                named(&rule.host)
-                    && rule.port.is_none_or(on)
+                names_host(&rule.host)
+                    && rule.port.is_none_or(is_port)
                     && match &query.usage {
                         Use::Lookup | Use::SomeRequests => {
                             rule.tls.is_none() && rule.methods.is_empty() && rule.prefix.is_none()
@@ -114,7 +117,7 @@ impl Rule {
 }
 
 fn parse(text: &str) -> Result<Kind, &'static str> {
-    const HOST: &str = "write [METHOD ]HOST[:PORT][/PATH], tcp://HOST:PORT, an address range or `public`, \
+    const SYNTAX: &str = "write [METHOD ]HOST[:PORT][/PATH], tcp://HOST:PORT, an address range or `public`, \
                         where HOST is like example.com or *.example.com and PORT is 1 to 65535";
     if text.len() > MAX_LENGTH {
         return Err("keep it within 4096 bytes");
@@ -125,7 +128,9 @@ fn parse(text: &str) -> Result<Kind, &'static str> {
     if let Ok(range) = text.parse() {
         return Ok(Kind::Range(range, None));
     }
-    if let Some((Ok(range), port)) = split_port(text).map(|(range, port)| (range.parse(), port)) {
+    if let Some((host, port)) = split_port(text)
+        && let Ok(range) = host.parse()
+    {
         return Ok(Kind::Range(range, port));
     }
     let (methods, target) = text.rsplit_once(char::is_whitespace).unwrap_or(("", text));
@@ -139,11 +144,11 @@ fn parse(text: &str) -> Result<Kind, &'static str> {
     }
     let (scheme, target) = split_scheme(target).unwrap_or(("", target));
     let (authority, path) = target.split_at(target.find('/').unwrap_or(target.len()));
-    let (host, port) = split_port(authority).ok_or(HOST)?;
+    let (host, port) = split_port(authority).ok_or(SYNTAX)?;
     if host.parse::<Cidr>().is_ok() {
         return Err("an address takes only a port, as in 192.0.2.1:443 or 10.0.0.0/8:443");
     }
-    let host = host.parse().map_err(|_| HOST)?;
+    let host = host.parse().map_err(|_| SYNTAX)?;
     let tls = match (scheme.to_ascii_lowercase().as_str(), port) {
         ("", _) => None,
         ("http" | "ws", _) => Some(false),
@@ -180,7 +185,11 @@ impl fmt::Display for Rule {
             Kind::Range(range, Some(port)) => write!(f, "{range}:{port}"),
             Kind::Http(Http { methods, tls, host, port, prefix }) => {
                 let gap = if methods.is_empty() { "" } else { " " };
-                let scheme = tls.map_or("", |tls| if tls { "https://" } else { "http://" });
+                let scheme = match tls {
+                    Some(true) => "https://",
+                    Some(false) => "http://",
+                    None => "",
+                };
                 let port = port.map(|port| format!(":{port}")).unwrap_or_default();
                 let path = prefix.as_ref().map_or("", Path::as_str);
                 // A host of that name must not read back as the keyword.

@@ -20,17 +20,25 @@ pub const SYN: u8 = 2;
 pub const RST: u8 = 4;
 pub const ACK: u8 = 16;
 pub const MAC: [u8; 6] = [2, 0, 0, 0, 0, 7];
+/// Where the IP header starts in a frame, and where its payload starts.
+const IP_START: usize = 14;
+pub const PAYLOAD_START: usize = IP_START + 20;
+const UDP_HEADER: usize = 8;
+/// The header of a DNS query: ID 7, recursion desired, one question.
+pub const DNS_HEADER: [u8; 12] = [0, 7, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0];
 const MSS: u16 = MTU - 40;
 static NEXT_PORT: AtomicU16 = AtomicU16::new(1024);
 
 #[derive(Clone)]
-pub struct Guest(pub Arc<UnixDatagram>);
+pub struct Guest {
+    pub socket: Arc<UnixDatagram>,
+}
 
 impl Guest {
     pub fn new(socket: OwnedFd) -> Self {
         let socket = UnixDatagram::from(socket);
         socket.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
-        Self(Arc::new(socket))
+        Self { socket: Arc::new(socket) }
     }
 
     pub fn send(&self, to: Ipv4Addr, protocol: IpProtocol, parts: &[&[u8]]) {
@@ -43,37 +51,59 @@ impl Guest {
             payload_len,
             hop_limit: 64,
         };
-        header.emit(&mut Ipv4Packet::new_unchecked(&mut frame[14..]), &ChecksumCapabilities::default());
-        parts.iter().for_each(|part| frame.extend_from_slice(part));
-        if protocol == IpProtocol::Tcp && payload_len >= 20 {
-            TcpPacket::new_unchecked(&mut frame[34..]).fill_checksum(&GUEST_ADDRESS.into(), &to.into());
+        header.emit(&mut Ipv4Packet::new_unchecked(&mut frame[IP_START..]), &ChecksumCapabilities::default());
+        for part in parts {
+            frame.extend_from_slice(part);
         }
-        self.0.send(&frame).unwrap();
+        if protocol == IpProtocol::Tcp && payload_len >= 20 {
+            TcpPacket::new_unchecked(&mut frame[PAYLOAD_START..])
+                .fill_checksum(&GUEST_ADDRESS.into(), &to.into());
+        }
+        self.socket.send(&frame).unwrap();
     }
 
     pub fn receive(&self, protocol: IpProtocol) -> Vec<u8> {
         let mut frame = vec![0; 1 << 16];
         loop {
-            let length = self.0.recv(&mut frame).unwrap();
-            if frame[12..14] == [8, 0] && frame[23] == u8::from(protocol) {
+            let length = self.socket.recv(&mut frame).unwrap();
+            if carries(&frame, protocol) {
                 return frame[..length].to_vec();
             }
         }
     }
 
+    /// Sends a DNS message to the gateway, and returns the reply.
+    pub fn ask_dns(&self, message: &[u8]) -> Vec<u8> {
+        let length = u16::try_from(UDP_HEADER + message.len()).unwrap();
+        // The source port, the destination port, the length and no checksum.
+        let udp_header = [1024, 53, length, 0].map(u16::to_be_bytes);
+        self.send(GATEWAY_ADDRESS, IpProtocol::Udp, &[udp_header.as_flattened(), message]);
+        self.receive(IpProtocol::Udp).split_off(PAYLOAD_START + UDP_HEADER)
+    }
+
     pub fn lookup(&self, name: &str) -> Option<Ipv4Addr> {
-        let mut query = vec![0, 7, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0];
+        let mut query = DNS_HEADER.to_vec();
         for label in name.split('.') {
-            query.extend([label.len().try_into().unwrap()].into_iter().chain(label.bytes()));
+            query.push(label.len().try_into().unwrap());
+            query.extend(label.bytes());
         }
+        // The end of the name, type A and class IN.
         query.extend([0, 0, 1, 0, 1]);
-        let length = u16::try_from(query.len() + 8).unwrap().to_be_bytes();
-        self.send(GATEWAY_ADDRESS, IpProtocol::Udp, &[&[4, 0, 0, 53], &length, &[0, 0], &query]);
-        let frame = self.receive(IpProtocol::Udp);
-        (frame[42 + 7] == 1).then(|| Ipv4Addr::from(*frame.last_chunk::<4>().unwrap()))
+        let reply = self.ask_dns(&query);
+        let answer_count = reply[7];
+        (answer_count == 1).then(|| Ipv4Addr::from(*reply.last_chunk::<4>().unwrap()))
     }
 
     pub fn connect(&self, name: &str, port: u16) -> io::Result<Tcp> {
+        let mut tcp = self.send_syn(name, port)?;
+        while tcp.scale.is_none() {
+            tcp.step()?;
+        }
+        Ok(tcp)
+    }
+
+    /// Starts a connection, and does not wait for the answer.
+    pub fn send_syn(&self, name: &str, port: u16) -> io::Result<Tcp> {
         let address = name.parse().ok().or_else(|| self.lookup(name)).ok_or(ErrorKind::NotFound)?;
         let mut tcp = Tcp {
             guest: self.clone(),
@@ -89,22 +119,29 @@ impl Guest {
             ended: false,
         };
         let [high, low] = MSS.to_be_bytes();
+        // The options: the maximum segment size, padding, and a window scale of 4.
         tcp.emit(SYN, &[2, 4, high, low, 1, 3, 3, 4], &[]);
         tcp.next += 1;
-        while tcp.scale.is_none() {
-            tcp.step()?;
-        }
         Ok(tcp)
     }
+}
+
+fn carries(frame: &[u8], protocol: IpProtocol) -> bool {
+    let is_ipv4 = frame[12..IP_START] == [8, 0];
+    is_ipv4 && Ipv4Packet::new_unchecked(&frame[IP_START..]).next_header() == protocol
 }
 
 pub struct Tcp {
     guest: Guest,
     port: u16,
     remote: SocketAddrV4,
+    /// The next sequence number to send.
     pub next: TcpSeqNumber,
+    /// The next sequence number to receive.
     pub expected: TcpSeqNumber,
+    /// The end of the gateway's window.
     limit: TcpSeqNumber,
+    /// The gateway's window scale; `None` until it has answered the SYN.
     scale: Option<u8>,
     frame: Vec<u8>,
     unread: Vec<u8>,
@@ -133,22 +170,21 @@ impl Tcp {
 
     /// Takes one frame, as Linux would.
     fn step(&mut self) -> io::Result<()> {
-        let length = self.guest.0.recv(&mut self.frame)?;
+        let length = self.guest.socket.recv(&mut self.frame)?;
         if length == 0 {
             return Err(ErrorKind::BrokenPipe.into());
         }
-        let Some(tcp) = TcpPacket::new_checked(&self.frame[34..length])
-            .ok()
-            .filter(|tcp| self.frame[23] == 6 && tcp.dst_port() == self.port)
-        else {
-            return Ok(());
+        let tcp = match TcpPacket::new_checked(&self.frame[PAYLOAD_START..length]) {
+            Ok(tcp) if carries(&self.frame, IpProtocol::Tcp) && tcp.dst_port() == self.port => tcp,
+            _ => return Ok(()),
         };
         assert_eq!(self.frame[..6], MAC);
         match self.scale {
             None if tcp.rst() => return Err(ErrorKind::ConnectionRefused.into()),
             None => {
                 let scale = tcp.options().windows(3).find(|option| option[..2] == [3, 3]).unwrap()[2];
-                (self.scale, self.expected) = (Some(scale), tcp.seq_number() + 1);
+                self.scale = Some(scale);
+                self.expected = tcp.seq_number() + 1;
                 self.limit = tcp.ack_number() + usize::from(tcp.window_len());
             }
             Some(_) if tcp.syn() || tcp.seq_number() != self.expected => {}
@@ -158,7 +194,8 @@ impl Tcp {
                 if tcp.segment_len() == 0 {
                     return Ok(());
                 }
-                self.unread.extend_from_slice(&self.frame[34 + usize::from(tcp.header_len())..length]);
+                self.unread
+                    .extend_from_slice(&self.frame[PAYLOAD_START + usize::from(tcp.header_len())..length]);
                 self.expected += tcp.segment_len();
                 self.ended |= tcp.fin();
             }
@@ -212,7 +249,8 @@ pub fn tls<S: Read + Write>(stream: S, name: &str, authority: &str) -> Tls<S> {
 }
 
 pub fn read_until(stream: &mut impl Read, end: &str) -> io::Result<String> {
-    let (mut text, mut byte) = (Vec::new(), [0]);
+    let mut text = Vec::new();
+    let mut byte = [0];
     while !text.ends_with(end.as_bytes()) {
         stream.read_exact(&mut byte)?;
         text.extend(byte);

@@ -10,7 +10,7 @@ use proptest::prelude::*;
 use proptest::test_runner::TestRunner;
 use smoltcp::wire::IpProtocol;
 
-use crate::client::{ACK, RST, read_until};
+use crate::client::{ACK, DNS_HEADER, PAYLOAD_START, RST, read_until};
 use crate::policy::seeded;
 use crate::rig::*;
 
@@ -28,7 +28,7 @@ fn limited(rules: &[&str], edit: impl FnOnce(&mut Limits)) -> Rig {
 fn a_name_is_resolved_only_for_an_allowed_connection() {
     let rig = Rig::new(&["*.a.test:PORT", "!y.a.test"]);
     assert_eq!(rig.guest.lookup("b.test"), None);
-    has(rig.last_reason(), "add `b.test`");
+    assert_contains(rig.last_reason(), "add `b.test`");
     assert_eq!(rig.guest.lookup("y.a.test"), None);
     assert_eq!(rig.guest.lookup("X.a.test"), rig.guest.lookup("x.a.test"));
     for (name, port) in [("x.a.test", 1), ("127.0.0.1", rig.mock.port)] {
@@ -40,15 +40,44 @@ fn a_name_is_resolved_only_for_an_allowed_connection() {
 }
 
 #[test]
+fn a_dns_reply_echoes_the_question_and_odd_questions_get_no_address() {
+    const FORMAT_ERROR: u8 = 1;
+    const NO_SUCH_NAME: u8 = 3;
+    let rig = Rig::new(&["*.test"]);
+    let ask = |question: &[u8]| rig.guest.ask_dns(&[&DNS_HEADER, question].concat());
+    let reply_header =
+        |code, questions, answers| [0, 7, 0x81, 0x80 | code, 0, questions, 0, answers, 0, 0, 0, 0];
+
+    let question = b"\x01A\x04tEst\0\0\x01\0\x01";
+    let record = [0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 60, 0, 4, 198, 18, 0, 1];
+    assert_eq!(ask(question), [&reply_header(0, 1, 1)[..], question, &record].concat());
+
+    let unknown_type_and_class = b"\x01a\x04test\0\xfe\xdc\xfe\xdc";
+    assert_eq!(ask(unknown_type_and_class), [&reply_header(0, 1, 0)[..], unknown_type_and_class].concat());
+
+    let dot_in_a_label = b"\x06a.test\0\0\x01\0\x01";
+    assert_eq!(ask(dot_in_a_label), [&reply_header(NO_SUCH_NAME, 1, 0)[..], dot_in_a_label].concat());
+
+    for offset in [0, 2, 4, 12, 20] {
+        let with_pointer = [b"\x01a\xc0", &[offset][..], b"\0\x01\0\x01\x04test\0"].concat();
+        assert_eq!(ask(&with_pointer), reply_header(FORMAT_ERROR, 0, 0));
+    }
+    assert_eq!(ask(b"\x01a\x04test\0\0\x01"), reply_header(FORMAT_ERROR, 0, 0));
+}
+
+#[test]
 fn a_relay_lets_the_server_speak_first_and_carries_each_half_close() {
     let rig = Rig::new(&[]);
     let mut stream = rig.raw_server("tcp://", |mut server| {
         let mut all = Vec::new();
-        server.write_all(b"hello\n").and_then(|()| server.read_to_end(&mut all)).unwrap();
-        server.write_all(&all).and_then(|()| server.shutdown(Shutdown::Write)).unwrap();
+        server.write_all(b"hello\n").unwrap();
+        server.read_to_end(&mut all).unwrap();
+        server.write_all(&all).unwrap();
+        server.shutdown(Shutdown::Write).unwrap();
     });
     read_until(&mut stream, "hello\n").unwrap();
-    let (data, mut back) = ((0..2 << 20).flat_map(u32::to_le_bytes).collect::<Vec<_>>(), Vec::new());
+    let data: Vec<_> = (0..2 << 20).flat_map(u32::to_le_bytes).collect();
+    let mut back = Vec::new();
     stream.write_all(&data).unwrap();
     stream.shutdown();
     stream.read_to_end(&mut back).unwrap();
@@ -63,7 +92,9 @@ fn a_window_that_was_offered_is_honoured_when_the_sandbox_is_slowed() {
         writeln!(server, "{count}").unwrap();
     });
     // This client never sends anything twice, and these sizes are no multiple of the window's unit.
-    (0..200).for_each(|_| stream.write_all(&[0; 10_001]).unwrap());
+    for _ in 0..200 {
+        stream.write_all(&[0; 10_001]).unwrap();
+    }
     stream.shutdown();
     assert_eq!(read_until(&mut stream, "\n").unwrap(), "2000200\n");
 }
@@ -79,24 +110,26 @@ fn a_servers_reset_is_not_taken_for_an_end() {
 #[test]
 fn a_tcp_rule_checks_the_server_name() {
     let rig = Rig::new(&["tcp://a.test:PORT"]);
-    assert!(rig.relayed("a.test", "b.test").is_err() && rig.relayed("a.test", "127.0.0.1").is_err());
+    assert!(rig.relayed("a.test", "b.test").is_err());
+    assert!(rig.relayed("a.test", "127.0.0.1").is_err());
     assert!(rig.mock.heads().is_empty());
-    has(rig.relayed("a.test", "a.test").unwrap(), "200 OK");
+    assert_contains(rig.relayed("a.test", "a.test").unwrap(), "200 OK");
 }
 
 #[test]
 fn public_ends_tls_only_for_names_of_concern_and_keeps_denials() {
     let rig = Rig::new(&["public"]);
-    has(rig.relayed("127.0.0.1", "127.0.0.1").unwrap(), "200 OK");
+    assert_contains(rig.relayed("127.0.0.1", "127.0.0.1").unwrap(), "200 OK");
     let secret = Secret::new("TOKEN", "the-value", ["x.a.test".parse().unwrap()]).unwrap();
     rig.link.update(rig.access(&["public", "!b.test", "!y.x.a.test/admin"]).secret(secret));
     for dialled in ["a.test", "127.0.0.1"] {
-        has(rig.relayed(dialled, "a.test").unwrap(), "200 OK");
-        assert!(rig.relayed(dialled, "b.test").is_err() && rig.relayed(dialled, "127.0.0.1").is_err());
-        has(get(&mut rig.tcp(dialled), "b.test", "/", "").unwrap(), "403");
+        assert_contains(rig.relayed(dialled, "a.test").unwrap(), "200 OK");
+        assert!(rig.relayed(dialled, "b.test").is_err());
+        assert!(rig.relayed(dialled, "127.0.0.1").is_err());
+        assert_contains(get(&mut rig.tcp(dialled), "b.test", "/", "").unwrap(), "403");
     }
-    has(get(&mut rig.https("x.a.test"), "x.a.test", "/", "").unwrap(), "200 OK");
-    has(get(&mut rig.https("y.x.a.test"), "y.x.a.test", "/admin", "").unwrap(), "403");
+    assert_contains(get(&mut rig.https("x.a.test"), "x.a.test", "/", "").unwrap(), "200 OK");
+    assert_contains(get(&mut rig.https("y.x.a.test"), "y.x.a.test", "/admin", "").unwrap(), "403");
     assert_eq!(rig.mock.heads().len(), 4);
     rig.link.update(rig.access(&["public", "!127.0.0.0/8"]));
     assert_eq!(failure(rig.guest.connect("a.test", rig.mock.port)), Some(ErrorKind::ConnectionRefused));
@@ -112,16 +145,18 @@ fn an_update_or_a_drop_ends_a_waiting_connection() {
     let mut stream = rig.tcp("a.test");
     drop(rig.link);
     assert_eq!(failure(stream.read(&mut [0])), Some(ErrorKind::ConnectionReset));
-    // A segment of ours that crossed the reset gets another.
-    let end = std::iter::repeat_with(|| rig.guest.0.recv(&mut [0; 99])).find(|it| !matches!(it, Ok(1..)));
+    // A segment of the guest's that crossed the reset gets another reset, so read until the socket ends.
+    let end =
+        std::iter::repeat_with(|| rig.guest.socket.recv(&mut [0; 99])).find(|read| !matches!(read, Ok(1..)));
     assert!(matches!(failure(end.unwrap()), None | Some(ErrorKind::ConnectionReset)));
 }
 
 #[test]
 fn a_restored_guest_keeps_its_addresses_and_loses_its_connections() {
     let rig = Rig::new(&["*.test:PORT"]);
-    let (waiting, writing, address) =
-        (rig.tcp("b.test"), rig.tcp("b.test"), rig.guest.lookup("a.test").unwrap());
+    let waiting = rig.tcp("b.test");
+    let writing = rig.tcp("b.test");
+    let address = rig.guest.lookup("a.test").unwrap();
     let saved = serde_json::from_str(&serde_json::to_string(&rig.link.save()).unwrap()).unwrap();
     let (_link, guest) = attach(&rig.gateway, rig.access(&["*.test:PORT"]), saved);
     assert_eq!(failure(waiting.moved_to(&guest).read(&mut [0])), Some(ErrorKind::ConnectionReset));
@@ -129,32 +164,35 @@ fn a_restored_guest_keeps_its_addresses_and_loses_its_connections() {
         failure(get(&mut writing.moved_to(&guest), "b.test", "/", "")),
         Some(ErrorKind::ConnectionReset)
     );
-    has(
+    assert_contains(
         get(&mut guest.connect(&address.to_string(), rig.mock.port).unwrap(), "a.test", "/", "").unwrap(),
         "200 OK",
     );
-    let is_read = |text: &str| serde_json::from_str::<Saved>(text).is_ok();
+    let is_accepted = |text: &str| serde_json::from_str::<Saved>(text).is_ok();
     let connections = r#""connections": {"guest_mac": [2,0,0,0,0,1], "keys": [{"guest_port": 1, "remote": "198.18.0.1:80"}]}"#;
-    assert!(is_read(&format!(r#"{{"network_format": "1", "names": ["a.test"], {connections}}}"#)));
-    assert!(
-        !is_read(r#"{"names": ["a.test", "a.test"]}"#) && !is_read(r#"{"network_format": "2", "names": []}"#)
-    );
+    assert!(is_accepted(&format!(r#"{{"network_format": "1", "names": ["a.test"], {connections}}}"#)));
+    assert!(!is_accepted(r#"{"names": ["a.test", "a.test"]}"#));
+    assert!(!is_accepted(r#"{"network_format": "2", "names": []}"#));
 }
 
 #[test]
 fn connections_and_names_are_limited_and_closed_connections_do_not_count() {
-    let rig = limited(&["*.test:PORT"], |limits| (limits.connections, limits.names) = (2, 1));
+    let rig = limited(&["*.test:PORT"], |limits| {
+        limits.connections = 2;
+        limits.names = 1;
+    });
     // A connection's place is freed a moment after its last segment.
-    let once_there_is_room = |rig: &Rig| {
-        let attempt = || {
-            rig.guest
-                .connect("a.test", rig.mock.port)
-                .inspect_err(|_| std::thread::sleep(Duration::from_millis(10)))
-        };
-        (0..1000).find_map(|_| attempt().ok()).unwrap()
+    let connect_when_there_is_room = |rig: &Rig| {
+        for _ in 0..1000 {
+            if let Ok(stream) = rig.guest.connect("a.test", rig.mock.port) {
+                return stream;
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        panic!("no connection's place was freed");
     };
     for _ in 0..20 {
-        let mut stream = once_there_is_room(&rig);
+        let mut stream = connect_when_there_is_room(&rig);
         get(&mut stream, "a.test", "/", "Connection: close\r\n").unwrap();
         assert_eq!(stream.read(&mut [0]).unwrap(), 0);
         stream.shutdown();
@@ -166,12 +204,13 @@ fn connections_and_names_are_limited_and_closed_connections_do_not_count() {
     assert_eq!(failure(rig.guest.connect("a.test", rig.mock.port)), Some(ErrorKind::ConnectionRefused));
     rig.wait_for("limit of 2 open connections");
     open[0].emit(RST, &[], &[]);
-    once_there_is_room(&rig);
+    connect_when_there_is_room(&rig);
 }
 
 #[test]
 fn bandwidth_is_limited() {
-    let (rig, start) = (limited(&[], |limits| limits.bytes_per_second = 2 << 20), Instant::now());
+    let rig = limited(&[], |limits| limits.bytes_per_second = 2 << 20);
+    let start = Instant::now();
     let mut stream = rig.raw_server("tcp://", |mut server| server.write_all(&vec![0; 1 << 20]).unwrap());
     assert_eq!(io::copy(&mut stream, &mut io::sink()).unwrap(), 1 << 20);
     assert!(start.elapsed() > Duration::from_millis(300));
@@ -183,7 +222,7 @@ fn a_flood_of_denials_is_cut_short_and_hides_no_grant() {
     assert!((0..1000).all(|_| rig.guest.lookup("b.test").is_none()));
     rig.guest.lookup("a.test").unwrap();
     assert!((60..200).contains(&rig.records.lock().unwrap().len()));
-    has(rig.last_reason(), "allowed by");
+    assert_contains(rig.last_reason(), "allowed by");
 }
 
 #[test]
@@ -191,7 +230,7 @@ fn udp_and_ping_are_refused_at_once() {
     let rig = Rig::new(&["public"]);
     for protocol in [IpProtocol::Udp, IpProtocol::Icmp] {
         rig.guest.send([127, 0, 0, 1].into(), protocol, &[&[8, 0, 1, 187, 0, 8, 0, 0]]);
-        assert_eq!(rig.guest.receive(IpProtocol::Icmp)[34..36], [3, 13]);
+        assert_eq!(rig.guest.receive(IpProtocol::Icmp)[PAYLOAD_START..][..2], [3, 13]);
     }
 }
 
@@ -202,44 +241,22 @@ fn the_link_outlives_any_frames() {
     let segment = (number(), number(), prop_oneof![Just(ACK), 0..64_u8], any::<[u8; 8]>(), 0..3000_usize);
     let inputs = (vec(any::<u8>(), 0..90), vec(segment, 0..12));
     let checked = TestRunner::new(seeded(300)).run(&inputs, |(noise, segments)| {
-        rig.guest.0.send(&noise).unwrap();
+        rig.guest.socket.send(&noise).unwrap();
         for kind in [[8, 0, 0x45], [8, 6, 0]] {
-            rig.guest.0.send(&[&[2; 12][..], &kind, &noise].concat()).unwrap();
+            rig.guest.socket.send(&[&[2; 12][..], &kind, &noise].concat()).unwrap();
         }
-        let dns = [
-            4,
-            0,
-            0,
-            53,
-            0,
-            u8::try_from(noise.len() + 20).unwrap(),
-            0,
-            0,
-            0,
-            7,
-            1,
-            0,
-            0,
-            1,
-            0,
-            0,
-            0,
-            0,
-            0,
-            0,
-        ];
-        rig.guest.send(GATEWAY_ADDRESS, IpProtocol::Udp, &[&dns, &noise]);
-        rig.guest.receive(IpProtocol::Udp);
+        rig.guest.ask_dns(&[&DNS_HEADER[..], &noise].concat());
         rig.guest.send(GATEWAY_ADDRESS, IpProtocol::Tcp, &[&noise]);
         let mut stream = rig.tcp("a.test");
-        let (next, expected) = (stream.next.0, stream.expected.0);
+        let next = stream.next.0;
+        let expected = stream.expected.0;
         for (ahead, acknowledged, flags, options, length) in segments {
-            (stream.next.0, stream.expected.0) =
-                (next.wrapping_add(ahead), expected.wrapping_add(acknowledged));
+            stream.next.0 = next.wrapping_add(ahead);
+            stream.expected.0 = expected.wrapping_add(acknowledged);
             stream.emit(flags, &options[..length % 2 * 8], &vec![0x16; length]);
         }
         Ok(())
     });
     checked.unwrap();
-    has(get(&mut rig.https("a.test"), "a.test", "/", "").unwrap(), "200 OK");
+    assert_contains(get(&mut rig.https("a.test"), "a.test", "/", "").unwrap(), "200 OK");
 }

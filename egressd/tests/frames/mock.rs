@@ -46,7 +46,10 @@ impl Mock {
         let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
         #[allow(deprecated, reason = "ring is the only provider")]
         let mut config = ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key).unwrap();
-        config.alpn_protocols = http2.then(|| b"h2".into()).into_iter().chain([b"http/1.1".into()]).collect();
+        config.alpn_protocols = vec![b"http/1.1".into()];
+        if http2 {
+            config.alpn_protocols.insert(0, b"h2".into());
+        }
         let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
         let listener = TcpListener::bind(address).unwrap();
         listener.set_nonblocking(true).unwrap();
@@ -55,12 +58,16 @@ impl Mock {
         RUNTIME.spawn(async move {
             let listener = tokio::net::TcpListener::from_std(listener).unwrap();
             while let Ok((stream, _)) = listener.accept().await {
-                let (server, acceptor, mut first) = (server.clone(), acceptor.clone(), [0]);
+                let server = server.clone();
+                let acceptor = acceptor.clone();
                 tokio::spawn(async move {
-                    if stream.peek(&mut first).await.is_err() || first != [0x16] {
+                    let mut first_byte = [0];
+                    let is_tls = stream.peek(&mut first_byte).await.is_ok() && first_byte == [0x16];
+                    if !is_tls {
                         server.serve(stream, false).await;
                     } else if let Ok(stream) = acceptor.accept(stream).await {
-                        let http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+                        let (_, session) = stream.get_ref();
+                        let http2 = session.alpn_protocol() == Some(b"h2");
                         server.serve(stream, http2).await;
                     }
                 });
@@ -76,16 +83,12 @@ impl Mock {
 
     async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, http2: bool) {
         let service = hyper::service::service_fn(move |request| self.clone().answer(request));
-        _ = match http2 {
-            true => {
-                http2::Builder::new(TokioExecutor::new())
-                    .serve_connection(TokioIo::new(stream), service)
-                    .await
-            }
-            false => {
-                http1::Builder::new().serve_connection(TokioIo::new(stream), service).with_upgrades().await
-            }
-        };
+        let stream = TokioIo::new(stream);
+        if http2 {
+            _ = http2::Builder::new(TokioExecutor::new()).serve_connection(stream, service).await;
+        } else {
+            _ = http1::Builder::new().serve_connection(stream, service).with_upgrades().await;
+        }
     }
 
     async fn answer(self, mut request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
@@ -110,8 +113,8 @@ impl Mock {
             return Ok(response.header("sec-websocket-accept", proof).body(Full::default()).unwrap());
         }
         let (parts, body) = request.into_parts();
-        let request =
-            Request::from_parts(parts, body.collect().await.map(|body| body.to_bytes()).unwrap_or_default());
+        let body = body.collect().await.map(|body| body.to_bytes()).unwrap_or_default();
+        let request = Request::from_parts(parts, body);
         let response = (self.site)(&request).unwrap_or_else(|| {
             let body = if request.body().is_empty() { head.clone().into() } else { request.into_body() };
             Response::builder().header("x-echo", head).body(body).unwrap()
@@ -122,12 +125,16 @@ impl Mock {
 
 /// Sends back WebSocket messages of up to 125 bytes.
 async fn echo_messages(upgrade: hyper::upgrade::OnUpgrade) -> std::io::Result<()> {
-    let (mut stream, mut head) = (TokioIo::new(upgrade.await.map_err(std::io::Error::other)?), [0; 6]);
+    let mut stream = TokioIo::new(upgrade.await.map_err(std::io::Error::other)?);
+    // The opcode, the length and four bytes of mask.
+    let mut head = [0; 6];
     loop {
         stream.read_exact(&mut head).await?;
         let mut data = vec![0; usize::from(head[1] & 0x7f)];
         stream.read_exact(&mut data).await?;
-        data.iter_mut().zip(head[2..].iter().cycle()).for_each(|(byte, mask)| *byte ^= mask);
+        for (byte, mask) in data.iter_mut().zip(head[2..].iter().cycle()) {
+            *byte ^= mask;
+        }
         stream.write_all(&[&[head[0], head[1] & 0x7f], &data[..]].concat()).await?;
         stream.flush().await?;
     }

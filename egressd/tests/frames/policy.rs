@@ -4,12 +4,13 @@ use egressd::{Policy, Rule};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::rig::{has, policy};
+use crate::rig::{assert_contains, policy};
 
 pub fn seeded(cases: u32) -> Config {
     Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::with_cases(cases) }
 }
 
+/// `allowed` and `denied` are lists of URLs, each with an optional `METHOD|` in front.
 #[track_caller]
 fn check(rules: &[&str], allowed: &str, denied: &str) {
     for (urls, expected) in [(allowed, true), (denied, false)] {
@@ -69,8 +70,11 @@ fn a_decision_names_its_rule_and_warns_of_what_is_not_inspected() {
     assert_eq!(explain(&["a.test"], "a.test"), "allowed by the rule `a.test`");
     assert_eq!(explain(&[], "a.test:8443/x?y"), "denied: no rule allows it; add `POST a.test:8443/x`");
     assert_eq!(explain(&["public", "!*.test"], "a.test"), "denied by the deny rule `*.test`");
-    has(explain(&["tcp://a.test:443"], "a.test"), "\nwarning: `tcp://a.test:443` is not inspected");
-    has(explain(&["10.0.0.0/8"], "10.0.0.1"), "--allow-private 10.0.0.1");
+    assert_contains(
+        explain(&["tcp://a.test:443"], "a.test"),
+        "\nwarning: `tcp://a.test:443` is not inspected",
+    );
+    assert_contains(explain(&["10.0.0.0/8"], "10.0.0.1"), "--allow-private 10.0.0.1");
 }
 
 #[test]
@@ -91,7 +95,7 @@ fn rules_that_would_mislead_are_refused() {
         "https://192.0.2.1",
         "bücher.test",
     ] {
-        has(rule.parse::<Rule>().unwrap_err().to_string(), "invalid rule");
+        assert_contains(rule.parse::<Rule>().unwrap_err().to_string(), "invalid rule");
     }
 }
 
@@ -106,7 +110,7 @@ fn a_file_may_be_untidy_but_not_unknown() {
     for (text, advice) in
         [("alow = []", "unknown key `alow`"), ("version = 2", "version = 1"), ("deny = 'a.test'", "a list")]
     {
-        has(Policy::from_toml(text).unwrap_err().to_string(), advice);
+        assert_contains(Policy::from_toml(text).unwrap_err().to_string(), advice);
     }
 }
 

@@ -21,24 +21,34 @@ fn secret(host: &str) -> Secret {
 fn each_request_of_a_connection_is_judged() {
     let rig = Rig::new(&["GET a.test:PORT/v1", "b.test:PORT"]);
     let mut stream = rig.https("a.test");
-    has(get(&mut stream, "A.test.", "/x/../v1/y?z", "X_Forwarded_Host: b.test\r\n").unwrap(), "200 OK");
-    has(get(&mut stream, "a.test", "/v2", "").unwrap(), &format!("add `GET a.test:{}/v2`", rig.mock.port));
-    has(get(&mut stream, "b.test", "/v1", "").unwrap(), "the request is for b.test");
-    has(get(&mut stream, "a.test:1", "/v1", "").unwrap(), "403");
-    has(get(&mut stream, "a.test", "https://b.test/v1", "").unwrap(), "403");
-    has(get(&mut stream, "a.test", "/v1", "X-HTTP-Method-Override: DELETE\r\n").unwrap(), "`DELETE a.test");
-    has(
+    assert_contains(
+        get(&mut stream, "A.test.", "/x/../v1/y?z", "X_Forwarded_Host: b.test\r\n").unwrap(),
+        "200 OK",
+    );
+    assert_contains(
+        get(&mut stream, "a.test", "/v2", "").unwrap(),
+        &format!("add `GET a.test:{}/v2`", rig.mock.port),
+    );
+    assert_contains(get(&mut stream, "b.test", "/v1", "").unwrap(), "the request is for b.test");
+    assert_contains(get(&mut stream, "a.test:1", "/v1", "").unwrap(), "403");
+    assert_contains(get(&mut stream, "a.test", "https://b.test/v1", "").unwrap(), "403");
+    assert_contains(
+        get(&mut stream, "a.test", "/v1", "X-HTTP-Method-Override: DELETE\r\n").unwrap(),
+        "`DELETE a.test",
+    );
+    assert_contains(
         get(&mut stream, "a.test", "/v1", "Upgrade: h2c\r\nConnection: upgrade, host\r\n").unwrap(),
         "200 OK",
     );
-    has(get(&mut stream, "a.test", "/v1", "Host: b.test\r\n").unwrap(), "several Host headers");
+    assert_contains(get(&mut stream, "a.test", "/v1", "Host: b.test\r\n").unwrap(), "several Host headers");
     assert_eq!(rig.mock.heads(), ["GET /v1/y?z HTTP/1.1 | host: a.test", "GET /v1 HTTP/1.1 | host: a.test"]);
     assert_eq!(*rig.resolved.lock().unwrap(), ["a.test"]);
 }
 
 #[test]
 fn a_plain_request_is_answered_after_the_guest_has_closed_its_half() {
-    let (rig, (closed, wait)) = (Rig::new(&[]), std::sync::mpsc::channel());
+    let rig = Rig::new(&[]);
+    let (closed, wait) = std::sync::mpsc::channel();
     let mut stream = rig.raw_server("", move |mut server| {
         read_until(&mut server, "\r\n\r\n").unwrap();
         wait.recv().unwrap();
@@ -49,25 +59,18 @@ fn a_plain_request_is_answered_after_the_guest_has_closed_its_half() {
     // Frames are taken in order, so the gateway has the FIN once it has answered this.
     rig.guest.lookup("a.test").unwrap();
     closed.send(()).unwrap();
-    has(read_until(&mut stream, "late").unwrap(), "200 OK");
+    assert_contains(read_until(&mut stream, "late").unwrap(), "200 OK");
 }
 
 #[test]
 fn tls_needs_the_dialled_name_and_a_verified_server() {
     let rig = Rig::new(&["*.test:PORT"]);
     for (name, reason) in [("b.test", "name is b.test"), ("127.0.0.1", "name is missing")] {
-        assert!(
-            get(
-                &mut tls(rig.tcp("a.test"), name, rig.gateway.authority().certificate_pem()),
-                "a.test",
-                "/",
-                ""
-            )
-            .is_err()
-        );
+        let mut stream = tls(rig.tcp("a.test"), name, rig.gateway.authority().certificate_pem());
+        assert!(get(&mut stream, "a.test", "/", "").is_err());
         rig.wait_for(reason);
     }
-    has(
+    assert_contains(
         get(&mut rig.https("uncertified.test"), "uncertified.test", "/", "").unwrap(),
         "invalid peer certificate",
     );
@@ -76,7 +79,8 @@ fn tls_needs_the_dialled_name_and_a_verified_server() {
 
 #[test]
 fn a_secret_goes_only_to_its_hosts_over_tls_and_its_echo_is_masked() {
-    let (rig, secret) = (Rig::new(&[]), secret("a.test"));
+    let rig = Rig::new(&[]);
+    let secret = secret("a.test");
     let access = rig.access(&["*.test:PORT"]).secret(secret.clone());
     rig.link.update(access.clone());
     let basic = |password| STANDARD.encode(format!("me:{password}"));
@@ -86,13 +90,13 @@ fn a_secret_goes_only_to_its_hosts_over_tls_and_its_echo_is_masked() {
         basic(secret.placeholder())
     );
     let response = get(&mut rig.https("a.test"), "a.test", "/?private", &headers).unwrap();
-    has(&rig.mock.heads()[0], &format!("<{VALUE}> | authorization: Basic {} ", basic(VALUE)));
+    assert_contains(&rig.mock.heads()[0], &format!("<{VALUE}> | authorization: Basic {} ", basic(VALUE)));
     assert_eq!(response.matches(&format!("<{}>", "*".repeat(VALUE.len()))).count(), 2);
-    let told = format!("{response} {access:?} {:?}", rig.records);
-    assert!(!told.contains(VALUE) && !told.contains(basic(VALUE).trim_end_matches('=')), "{told}");
+    let visible = format!("{response} {access:?} {:?}", rig.records);
+    assert!(!visible.contains(VALUE) && !visible.contains(basic(VALUE).trim_end_matches('=')), "{visible}");
     let record = serde_json::to_string(rig.records.lock().unwrap().last().unwrap()).unwrap();
-    has(&record, r#""sandbox":"one","kind":"request","allowed":true,"host":"a.test""#);
-    has(&record, r#""secrets":["TOKEN"]"#);
+    assert_contains(&record, r#""sandbox":"one","kind":"request","allowed":true,"host":"a.test""#);
+    assert_contains(&record, r#""secrets":["TOKEN"]"#);
     assert!(!record.contains("private"));
 
     get(&mut rig.https("b.test"), "b.test", "/", &headers).unwrap();
@@ -122,14 +126,13 @@ fn the_narrowest_header_rule_wins() {
         let parts = [ValuePart::Text(format!("{host} ")), ValuePart::Secret(VALUE.into())];
         HeaderRule::new(host.parse().unwrap(), "X-Key", parts).unwrap()
     };
-    rig.link.update(
-        ["*.test", "x.a.test", "*.a.test"]
-            .map(rule)
-            .into_iter()
-            .fold(rig.access(&["public"]), egressd::Access::header_rule),
-    );
+    let mut access = rig.access(&["public"]);
+    for host in ["*.test", "x.a.test", "*.a.test"] {
+        access = access.header_rule(rule(host));
+    }
+    rig.link.update(access);
     for (name, winner) in [("x.a.test", "x.a.test"), ("y.x.a.test", "*.a.test"), ("b.test", "*.test")] {
-        has(
+        assert_contains(
             get(&mut rig.https(name), name, "/", "x-key: mine\r\n").unwrap(),
             &format!("x-key: {winner} ****"),
         );
@@ -150,8 +153,8 @@ fn a_bad_secret_is_refused_without_being_quoted() {
 #[test]
 fn large_and_chunked_bodies_arrive_whole() {
     let rig = Rig::new(&["a.test:PORT"]);
-    let (mut stream, body) =
-        (rig.https("a.test"), (0..1 << 20).map(|n: u32| n.to_string()).collect::<String>());
+    let mut stream = rig.https("a.test");
+    let body: String = (0..1 << 20).map(|number: u32| number.to_string()).collect();
     let request = format!("PUT / HTTP/1.1\r\nHost: a.test\r\nContent-Length: {}\r\n\r\n{body}", body.len());
     assert!(exchange(&mut stream, &request).unwrap().ends_with(&body));
     let request =
@@ -168,7 +171,7 @@ fn an_event_arrives_before_its_response_ends() {
         _ = server.read(&mut [0]);
     });
     stream.write_all(b"GET / HTTP/1.1\r\nHost: a.test\r\n\r\n").unwrap();
-    has(read_until(&mut stream, "data: one\n\n").unwrap(), "text/event-stream");
+    assert_contains(read_until(&mut stream, "data: one\n\n").unwrap(), "text/event-stream");
 }
 
 #[test]
@@ -176,13 +179,13 @@ fn a_websocket_lasts_until_its_path_is_no_longer_allowed() {
     let rig = Rig::new(&["a.test:PORT"]);
     let mut stream = rig.https("a.test");
     let headers = "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Key: a2V5\r\n";
-    has(get(&mut stream, "a.test", "/chat", headers).unwrap(), "101 Switching");
+    assert_contains(get(&mut stream, "a.test", "/chat", headers).unwrap(), "101 Switching");
     rig.link.update(rig.access(&["a.test:PORT/chat"]));
     stream.write_all(b"\x01\x82\0\0\0\0hi").unwrap();
     assert_eq!(read_until(&mut stream, "hi").unwrap(), "\x01\x02hi");
     rig.link.update(rig.access(&["a.test:PORT/other"]));
     assert_eq!(stream.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
-    has(rig.last_reason(), "ended by an update");
+    assert_contains(rig.last_reason(), "ended by an update");
 }
 
 #[test]
@@ -190,11 +193,11 @@ fn the_ceiling_and_the_address_guard_explain_themselves() {
     let rig = Rig::with(&["*.test:PORT"], |settings| {
         settings.ceiling(policy(&["public", "!a.test/admin"], 0)).resolve("b.test", [127, 0, 0, 2])
     });
-    has(
+    assert_contains(
         get(&mut rig.https("a.test"), "a.test", "/admin", "").unwrap(),
         "`a.test/admin` in the operator's ceiling",
     );
-    has(get(&mut rig.https("b.test"), "b.test", "/", "").unwrap(), "--allow-private 127.0.0.2");
+    assert_contains(get(&mut rig.https("b.test"), "b.test", "/", "").unwrap(), "--allow-private 127.0.0.2");
     assert!(rig.mock.heads().is_empty());
 }
 
@@ -206,22 +209,17 @@ fn racing_openers_share_one_private_authority_that_lasts() {
         std::thread::scope(|scope| [(); 8].map(|()| scope.spawn(open)).map(|thread| thread.join().unwrap()));
     assert!(pems.iter().all(|pem| *pem == pems[0]));
     let file = dir.path().join("authority.pem");
-    assert_eq!(
-        (dir.path().read_dir().unwrap().count(), file.metadata().unwrap().permissions().mode() & 0o777),
-        (1, 0o600)
-    );
+    assert_eq!(dir.path().read_dir().unwrap().count(), 1);
+    assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600);
 
     let rig = Rig::new(&[]);
     let gateway =
         Gateway::new(Authority::open(dir.path()).unwrap(), Settings::new().resolve("a.test", [127, 0, 0, 1]))
             .unwrap();
     let (_link, guest) = attach(&gateway, rig.access(&["a.test:PORT"]), Saved::default());
-    has(
-        get(&mut tls(guest.connect("a.test", rig.mock.port).unwrap(), "a.test", &pems[0]), "a.test", "/", "")
-            .unwrap(),
-        "403",
-    );
+    let mut stream = tls(guest.connect("a.test", rig.mock.port).unwrap(), "a.test", &pems[0]);
+    assert_contains(get(&mut stream, "a.test", "/", "").unwrap(), "403");
 
     std::fs::write(&file, "egressd authority 2\n").unwrap();
-    has(Authority::open(dir.path()).unwrap_err().to_string(), "later release");
+    assert_contains(Authority::open(dir.path()).unwrap_err().to_string(), "later release");
 }

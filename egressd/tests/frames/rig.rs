@@ -21,19 +21,23 @@ pub struct Rig {
 
 /// Rules are allowed, or denied after `!`, or always allowed after `+`.
 pub fn policy(rules: &[&str], port: u16) -> Policy {
-    rules.iter().fold(Policy::default(), |policy, rule| {
+    let mut policy = Policy::default();
+    for rule in rules {
         let parsed = rule.trim_start_matches(['!', '+']).replace("PORT", &port.to_string()).parse().unwrap();
-        match &rule[..1] {
+        policy = match &rule[..1] {
             "!" => policy.deny(parsed),
             "+" => policy.always(parsed),
             _ => policy.allow(parsed),
-        }
-    })
+        };
+    }
+    policy
 }
 
 pub fn attach(gateway: &Gateway, access: Access, saved: Saved) -> (Link, Guest) {
-    let (_context, (ours, theirs)) = (RUNTIME.enter(), egressd::socket_pair().unwrap());
-    (gateway.attach("one", ours, access, saved).unwrap(), Guest::new(theirs))
+    let _context = RUNTIME.enter();
+    let (gateway_end, guest_end) = egressd::socket_pair().unwrap();
+    let link = gateway.attach("one", gateway_end, access, saved).unwrap();
+    (link, Guest::new(guest_end))
 }
 
 impl Rig {
@@ -44,8 +48,10 @@ impl Rig {
     pub fn with(rules: &[&str], edit: impl FnOnce(Settings) -> Settings) -> Self {
         let names = ["a.test", "b.test", "x.a.test", "y.x.a.test", "127.0.0.1"];
         let mock = Mock::start((Ipv4Addr::LOCALHOST, 0).into(), &names, true, |_| None);
-        let (resolved, records) = (Arc::<Mutex<Vec<_>>>::default(), Arc::<Mutex<Vec<_>>>::default());
-        let (asked, log) = (resolved.clone(), records.clone());
+        let resolved = Arc::new(Mutex::new(Vec::new()));
+        let records = Arc::new(Mutex::new(Vec::new()));
+        let asked = resolved.clone();
+        let log = records.clone();
         let settings = Settings::new()
             .allow_private("127.0.0.1".parse().unwrap())
             .upstream_ca_pem(AUTHORITY.pem())
@@ -67,7 +73,7 @@ impl Rig {
         self.guest.connect(name, self.mock.port).unwrap()
     }
 
-    /// Trusts only the gateway, so it works only if TLS is ended.
+    /// Trusts only the gateway, so it works only if the gateway terminates TLS.
     pub fn https(&self, name: &str) -> Tls<Tcp> {
         tls(self.tcp(name), name, self.gateway.authority().certificate_pem())
     }
@@ -95,7 +101,10 @@ impl Rig {
     pub fn raw_server(&self, scheme: &str, serve: impl FnOnce(TcpStream) + Send + 'static) -> Tcp {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let port = listener.local_addr().unwrap().port();
-        std::thread::spawn(move || serve(listener.accept().unwrap().0));
+        std::thread::spawn(move || {
+            let (stream, _) = listener.accept().unwrap();
+            serve(stream);
+        });
         self.link.update(Access::new(policy(&[&format!("{scheme}a.test:PORT")], port)));
         self.guest.connect("a.test", port).unwrap()
     }
@@ -106,7 +115,7 @@ pub fn exchange(stream: &mut (impl Read + Write), request: &str) -> io::Result<S
     stream.write_all(request.as_bytes())?;
     let mut response = read_until(stream, "\r\n\r\n")?;
     stream.take(content_length(&response) as u64).read_to_string(&mut response)?;
-    Ok(response.split_off(9))
+    Ok(response.split_off("HTTP/1.1 ".len()))
 }
 
 pub fn get(stream: &mut (impl Read + Write), host: &str, path: &str, headers: &str) -> io::Result<String> {
@@ -114,6 +123,6 @@ pub fn get(stream: &mut (impl Read + Write), host: &str, path: &str, headers: &s
 }
 
 #[track_caller]
-pub fn has(text: impl AsRef<str>, part: &str) {
+pub fn assert_contains(text: impl AsRef<str>, part: &str) {
     assert!(text.as_ref().contains(part), "no {part:?} in {:?}", text.as_ref());
 }
