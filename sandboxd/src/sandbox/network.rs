@@ -1,18 +1,19 @@
 //! Joins a sandbox to the egress gateway, and tells its guest what it needs to use that.
 
+use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::{LazyLock, OnceLock};
+use std::sync::{Mutex, OnceLock};
 
-use egressd::{Access, Authority, GATEWAY_ADDRESS, GUEST_ADDRESS, Gateway, Link, PREFIX, Secret, Settings};
+use egressd::{Access, Authority, GATEWAY_ADDRESS, GUEST_ADDRESS, Gateway, Link, PREFIX, Settings};
 use guest_kernel::Setup;
 use tokio::runtime::{Builder, Handle, Runtime};
 
 use super::Note;
 use crate::error::Doing;
-use crate::{Cache, Error};
+use crate::{Cache, Error, lock};
 
 const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
-/// Here it outlasts `update-ca-certificates`.
+/// A certificate in this directory stays in the bundle when `update-ca-certificates` runs.
 const OWN_CERTIFICATE: &str = "/usr/local/share/ca-certificates/sandboxd.crt";
 /// For the programs that bring their own list of authorities.
 const TRUST_VARIABLES: [(&str, &str); 4] = [
@@ -22,10 +23,27 @@ const TRUST_VARIABLES: [(&str, &str); 4] = [
     ("SSL_CERT_FILE", BUNDLE),
 ];
 
-/// For callers that have none.
-static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
-    Builder::new_multi_thread().worker_threads(2).thread_name("egress").enable_all().build()
-});
+const THREAD_NAME: &str = "egress";
+const MIN_THREADS: usize = 2;
+
+/// The runtime that carries every sandbox's traffic, started when the first sandbox is attached.
+///
+/// It is never the caller's runtime, so that guests' traffic and the caller's tasks cannot starve each other.
+/// It gets as many threads as the caller's, since that shows how much of the host the program means to use.
+fn gateway_runtime() -> io::Result<Handle> {
+    static RUNTIME: Mutex<Option<Runtime>> = Mutex::new(None);
+    let mut slot = lock(&RUNTIME);
+    if let Some(runtime) = &*slot {
+        return Ok(runtime.handle().clone());
+    }
+    let callers_threads = Handle::try_current().map_or(0, |caller| caller.metrics().num_workers());
+    let runtime = Builder::new_multi_thread()
+        .worker_threads(callers_threads.max(MIN_THREADS))
+        .thread_name(THREAD_NAME)
+        .enable_all()
+        .build()?;
+    Ok(slot.insert(runtime).handle().clone())
+}
 
 impl Cache {
     /// A gateway whose certificate authority is kept in this cache.
@@ -56,45 +74,86 @@ pub(super) fn attach(
     mut setup: Setup,
 ) -> Result<(Link, OwnedFd, Setup), Error> {
     if note.authority.is_none() {
-        let resolver = format!("nameserver {GATEWAY_ADDRESS}\n");
-        setup =
-            setup.network(GUEST_ADDRESS, PREFIX, GATEWAY_ADDRESS).write_file("/etc/resolv.conf", resolver);
-        setup = TRUST_VARIABLES.into_iter().fold(setup, |setup, (name, value)| setup.env(name, value));
+        setup = setup
+            .network(GUEST_ADDRESS, PREFIX, GATEWAY_ADDRESS)
+            .write_file("/etc/resolv.conf", format!("nameserver {GATEWAY_ADDRESS}\n"));
+        for (name, value) in TRUST_VARIABLES {
+            setup = setup.env(name, value);
+        }
     }
-    if note.authority.replace(authority_id(gateway)) != note.authority {
+    let authority = Some(authority_id(gateway));
+    if note.authority != authority {
+        note.authority = authority;
         let certificate = gateway.authority().certificate_pem();
         setup =
             setup.write_file(OWN_CERTIFICATE, certificate).append_to_file(BUNDLE, format!("\n{certificate}"));
     }
     let (access, setup) = keep_placeholders(access.clone(), note, setup)?;
-    let runtime = Handle::try_current().or_else(|_| match &*RUNTIME {
-        Ok(runtime) => Ok(runtime.handle().clone()),
-        Err(error) => Err(std::io::Error::from(error.kind())),
-    });
-    let runtime = runtime.doing("start the gateway's threads")?;
-    let (_context, (ours, theirs)) =
-        (runtime.enter(), egressd::socket_pair().doing("make the network's socket")?);
-    let link = gateway.attach(
-        note.hostname.as_deref().unwrap_or_default(),
-        ours,
-        access,
-        std::mem::take(&mut note.network),
-    );
-    Ok((link.doing("join the gateway")?, theirs, setup))
+
+    let runtime = gateway_runtime().doing("start the gateway's threads")?;
+    let _context = runtime.enter();
+    let (gateway_end, vm_end) = egressd::socket_pair().doing("make the network's socket")?;
+    let id = note.hostname.as_deref().unwrap_or_default();
+    let saved = std::mem::take(&mut note.network);
+    let link = gateway.attach(id, gateway_end, access, saved).doing("join the gateway")?;
+    Ok((link, vm_end, setup))
 }
 
-/// Running programs hold the placeholders that they were first given, so a name keeps its own.
+/// Running programs hold the placeholders that they were first given, so each secret keeps its placeholder.
 pub(super) fn keep_placeholders(
     mut access: Access,
     note: &mut Note,
     mut setup: Setup,
 ) -> Result<(Access, Setup), Error> {
-    let keep = |secret: Secret| {
+    for secret in std::mem::take(&mut access.secrets) {
         let known =
             note.placeholders.entry(secret.name().into()).or_insert_with(|| secret.placeholder().into());
-        secret.with_placeholder(known.as_str())
-    };
-    access.secrets = access.secrets.into_iter().map(keep).collect::<Result<_, _>>()?;
-    setup = access.secrets.iter().fold(setup, |setup, secret| setup.env(secret.name(), secret.placeholder()));
+        let secret = secret.with_placeholder(known.as_str())?;
+        setup = setup.env(secret.name(), secret.placeholder());
+        access.secrets.push(secret);
+    }
     Ok((access, setup))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixDatagram;
+    use std::sync::mpsc;
+    use std::thread;
+    use std::time::Duration;
+
+    use egressd::Policy;
+
+    use super::*;
+
+    /// The frame in which a guest asks for the address of `a.test`. The gateway needs no checksums.
+    fn dns_query() -> Vec<u8> {
+        let ethernet = [[2; 12].as_slice(), &[8, 0]].concat();
+        let ip = [0x45, 0, 0, 52, 0, 0, 0, 0, 64, 17, 0, 0];
+        let udp = [4, 0, 0, 53, 0, 32, 0, 0];
+        let dns = b"\0\x07\x01\0\0\x01\0\0\0\0\0\0\x01a\x04test\0\0\x01\0\x01";
+        [&ethernet[..], &ip, &GUEST_ADDRESS.octets(), &GATEWAY_ADDRESS.octets(), &udp, dns].concat()
+    }
+
+    #[test]
+    fn the_gateway_serves_on_its_own_threads_while_the_callers_runtime_is_blocked() {
+        let (sender, serving_threads) = mpsc::channel();
+        let settings = Settings::new()
+            .on_audit(move |_| sender.send(thread::current().name().map(String::from)).unwrap());
+        let gateway = Gateway::new(Authority::generate().unwrap(), settings).unwrap();
+        let access = Access::new(Policy::default().allow("a.test".parse().unwrap()));
+
+        let callers_runtime = Builder::new_current_thread().enable_all().build().unwrap();
+        // Nothing in this block yields, so the caller's only thread runs no other task.
+        callers_runtime.block_on(async {
+            let (_link, vm_end, _) = attach(&gateway, &access, &mut Note::default(), Setup::new()).unwrap();
+            let guest = UnixDatagram::from(vm_end);
+            guest.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+            guest.send(&dns_query()).unwrap();
+            let mut reply = [0; 512];
+            let length = guest.recv(&mut reply).unwrap();
+            assert_eq!(reply[..length].last_chunk(), Some(&[198, 18, 0, 1]));
+        });
+        assert_eq!(serving_threads.try_recv().unwrap().as_deref(), Some(THREAD_NAME));
+    }
 }
