@@ -7,6 +7,18 @@ use std::{env, fs};
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
+const DIRECTORY: usize = 0o040_755;
+const EXECUTABLE: usize = 0o100_755;
+const CHARACTER_DEVICE: usize = 0o020_666;
+
+struct DeviceNumber {
+    major: usize,
+    minor: usize,
+}
+
+const NO_DEVICE: DeviceNumber = DeviceNumber { major: 0, minor: 0 };
+const NULL_DEVICE: DeviceNumber = DeviceNumber { major: 1, minor: 3 };
+
 fn main() -> Result<(), Box<dyn Error>> {
     for path in ["agent", "protocol", "../Cargo.toml"] {
         println!("cargo::rerun-if-changed={path}");
@@ -32,18 +44,20 @@ fn main() -> Result<(), Box<dyn Error>> {
     let agent = fs::read(out.join("target").join(TARGET).join("agent/guest-agent"))?;
 
     let mut archive = Vec::new();
-    append(&mut archive, "dev", 0o040_755, [0, 0], &[]);
-    // Rust's runtime opens it for any standard stream that is closed, as all are without a console.
-    append(&mut archive, "dev/null", 0o020_666, [1, 3], &[]);
-    append(&mut archive, "root", 0o040_755, [0, 0], &[]);
-    append(&mut archive, "init", 0o100_755, [0, 0], &agent);
-    append(&mut archive, "TRAILER!!!", 0, [0, 0], &[]);
+    append(&mut archive, "dev", DIRECTORY, NO_DEVICE, &[]);
+    // Rust's runtime opens /dev/null for any standard stream that is closed, as all are without a console.
+    append(&mut archive, "dev/null", CHARACTER_DEVICE, NULL_DEVICE, &[]);
+    append(&mut archive, "root", DIRECTORY, NO_DEVICE, &[]);
+    append(&mut archive, "init", EXECUTABLE, NO_DEVICE, &agent);
+    append(&mut archive, "TRAILER!!!", 0, NO_DEVICE, &[]);
     println!("cargo::rustc-env=INITRD_CHECKSUM={}", blake3::hash(&archive));
     Ok(fs::write(out.join("initrd.cpio"), archive)?)
 }
 
 /// Adds an entry in cpio's "newc" format.
-fn append(archive: &mut Vec<u8>, name: &str, mode: usize, [major, minor]: [usize; 2], data: &[u8]) {
+fn append(archive: &mut Vec<u8>, name: &str, mode: usize, device: DeviceNumber, data: &[u8]) {
+    let DeviceNumber { major, minor } = device;
+    // Inode, mode, uid, gid, links, mtime, size, the file system's device, the node's device, name size, checksum.
     let fields = [archive.len(), mode, 0, 0, 1, 0, data.len(), 0, 0, major, minor, name.len() + 1, 0];
     let header = fields.map(|field| format!("{field:08x}")).concat();
     for part in [format!("070701{header}{name}\0").as_bytes(), data] {

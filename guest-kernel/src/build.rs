@@ -3,14 +3,16 @@
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 
-use crate::source::{self, CHECKSUM_VARIABLE, TARBALL_VARIABLE};
+use crate::source::{self, CHECKSUM_VARIABLE, Source, TARBALL_VARIABLE};
 
 const CONFIG: &str = include_str!("../linux.config");
 
-/// Headers of ours that shorten the boot or suit the emulated host, each compiled ahead of the kernel's file of that name.
-/// Unlike patches, they need no upkeep when a stable release moves the lines around them.
+/// Our headers, which shorten the boot or suit the emulated host. Each is compiled ahead of the kernel's source
+/// file of that name. Unlike patches, they need no upkeep when a stable release moves the lines around them.
+///
+/// The `Debug` form of this table and the next is part of the cache key, so changing their types forces a rebuild.
 const TUNING: [(&str, &str); 6] = [
     ("alternative", include_str!("../tuning/decode-once.h")),
     ("apic", include_str!("../tuning/pause-on-interrupt.h")),
@@ -20,7 +22,7 @@ const TUNING: [(&str, &str); 6] = [
     ("slub", include_str!("../tuning/no-late-initcall.h")),
 ];
 
-/// All that would otherwise differ between two builds of one source with one compiler.
+/// Everything that would otherwise differ between two builds of one source with one compiler.
 const FIXED_ENVIRONMENT: [(&str, &str); 5] = [
     ("KBUILD_BUILD_TIMESTAMP", "Thu Jan  1 00:00:00 UTC 1970"),
     ("KBUILD_BUILD_USER", "sandboxd"),
@@ -56,7 +58,7 @@ pub enum BuildError {
          tarball of it and {CHECKSUM_VARIABLE} to its checksum"
     )]
     NoSource(#[source] Box<BuildError>),
-    /// The tarball that was given is not the one that was meant.
+    /// The tarball does not have the checksum that was given for it.
     #[error("{} has the SHA-256 {actual}, but {CHECKSUM_VARIABLE} is {expected:?}", tarball.display())]
     #[non_exhaustive]
     Checksum {
@@ -64,7 +66,7 @@ pub enum BuildError {
         tarball: PathBuf,
         /// The SHA-256 that was given.
         expected: String,
-        /// The one that it has.
+        /// The file's SHA-256.
         actual: String,
     },
     /// The source lacks these options.
@@ -74,20 +76,20 @@ pub enum BuildError {
     #[error("{program} failed with {last_line:?}; all its output is in {}", log.display())]
     #[non_exhaustive]
     Step {
-        /// Its name.
+        /// The program's name.
         program: String,
-        /// What it said last.
+        /// The last line of its output.
         last_line: String,
-        /// The file with all that it said.
+        /// The file that holds all its output.
         log: PathBuf,
     },
     /// The host refused a read or a write.
     #[error("cannot use {}", path.display())]
     #[non_exhaustive]
     File {
-        /// The file or folder.
+        /// The file or directory.
         path: PathBuf,
-        /// The host's answer.
+        /// The system's error.
         source: io::Error,
     },
 }
@@ -121,11 +123,12 @@ pub fn kernel(cache_dir: &Path, progress: &dyn Fn(&str)) -> Result<PathBuf, Buil
     if vmlinux.exists() {
         return Ok(vmlinux);
     }
-    if let missing @ [_, ..] = &missing_packages()[..] {
-        return Err(BuildError::MissingPackages(missing.to_vec()));
+    let missing = missing_packages();
+    if !missing.is_empty() {
+        return Err(BuildError::MissingPackages(missing));
     }
-    let lock =
-        fs::create_dir_all(&dir).and_then(|()| File::create(dir.join("lock"))).map_err(file_error(&dir))?;
+    fs::create_dir_all(&dir).map_err(file_error(&dir))?;
+    let lock = File::create(dir.join("lock")).map_err(file_error(&dir))?;
     if lock.try_lock().is_err() {
         progress("waiting for another process that builds it");
         lock.lock().map_err(file_error(&dir))?;
@@ -146,17 +149,13 @@ fn build(dir: &Path, vmlinux: &Path, progress: &dyn Fn(&str)) -> Result<(), Buil
     let parent =
         if dir.to_string_lossy().contains([' ', ':']) { std::env::temp_dir() } else { dir.join("work") };
     let _ = fs::remove_dir_all(dir.join("work"));
-    let work = fs::create_dir_all(&parent)
-        .and_then(|()| tempfile::tempdir_in(&parent))
-        .map_err(file_error(&parent))?;
+    fs::create_dir_all(&parent).map_err(file_error(&parent))?;
+    let work = tempfile::tempdir_in(&parent).map_err(file_error(&parent))?;
     let tree = work.path();
-    let (tarball, checksum) = source::obtain(tree, &log, progress)?;
+    let Source { tarball, sha256 } = source::obtain(tree, &log, progress)?;
     progress("unpacking the source");
     let mut tar = Command::new("tar");
-    log.run(
-        tar.args(["--strip-components=1", "--no-same-owner", "-xf"]).arg(tarball).arg("-C").arg(tree),
-        &mut |_| (),
-    )?;
+    log.run(tar.args(["--strip-components=1", "--no-same-owner", "-xf"]).arg(tarball).arg("-C").arg(tree))?;
 
     let make = || {
         let mut make = Command::new("make");
@@ -165,9 +164,9 @@ fn build(dir: &Path, vmlinux: &Path, progress: &dyn Fn(&str)) -> Result<(), Buil
     };
     progress("configuring");
     fs::write(tree.join("wanted.config"), CONFIG).map_err(file_error(tree))?;
-    log.run(make().args(["KCONFIG_ALLCONFIG=wanted.config", "allnoconfig"]), &mut |_| ())?;
-    let taken = fs::read_to_string(tree.join(".config")).map_err(file_error(tree))?;
-    if let Some(refused) = settings().find(|&setting| !taken.lines().any(|line| line == setting)) {
+    log.run(make().args(["KCONFIG_ALLCONFIG=wanted.config", "allnoconfig"]))?;
+    let full_config = fs::read_to_string(tree.join(".config")).map_err(file_error(tree))?;
+    if let Some(refused) = settings().find(|&setting| !full_config.lines().any(|line| line == setting)) {
         return Err(BuildError::Config(refused.to_owned()));
     }
 
@@ -175,21 +174,22 @@ fn build(dir: &Path, vmlinux: &Path, progress: &dyn Fn(&str)) -> Result<(), Buil
     let mut compile = make();
     for (file, header) in TUNING {
         fs::write(tree.join(format!("tuning-{file}.h")), header).map_err(file_error(tree))?;
-        // This replaces the kernel's own flags for the file, of which only irq.o has any: that folder.
+        // This replaces the kernel's own flags for the file. Only irq.o has any: this include path.
         compile.arg(format!("CFLAGS_{file}.o=-include tuning-{file}.h -Iarch/x86/include/asm/trace"));
     }
     let mut compiled = 0;
-    log.run(compile.arg(format!("-j{jobs}")).arg("vmlinux"), &mut |line| {
+    log.run_watching(compile.arg(format!("-j{jobs}")).arg("vmlinux"), &mut |line| {
         if line.starts_with("  CC ") {
             compiled += 1;
-            progress(&format!("compiling, {}%", (compiled * 20 / OBJECTS).min(19) * 5));
+            let twentieths = (compiled * 20 / OBJECTS).min(19);
+            progress(&format!("compiling, {}%", twentieths * 5));
         }
     })?;
 
     let partial = dir.join("vmlinux.partial");
     let publish = || {
-        fs::write(dir.join("source.sha256"), checksum + "\n")?;
-        fs::write(dir.join("config"), taken)?;
+        fs::write(dir.join("source.sha256"), sha256 + "\n")?;
+        fs::write(dir.join("config"), full_config)?;
         fs::copy(tree.join("vmlinux"), &partial)?;
         File::open(&partial)?.sync_all()?;
         fs::rename(&partial, vmlinux)
@@ -209,23 +209,32 @@ impl Log {
         Ok(Self { path, file })
     }
 
-    pub(crate) fn run(&self, command: &mut Command, on_line: &mut dyn FnMut(&str)) -> Result<(), BuildError> {
+    pub(crate) fn run(&self, command: &mut Command) -> Result<(), BuildError> {
+        self.run_watching(command, &mut |_| ())
+    }
+
+    /// `on_line` gets each line of the program's stdout.
+    fn run_watching(&self, command: &mut Command, on_line: &mut dyn FnMut(&str)) -> Result<(), BuildError> {
         let program = command.get_program().to_string_lossy().into_owned();
-        let mut run = || {
-            let mut child =
-                command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(self.file.try_clone()?).spawn()?;
-            for line in child.stdout.take().into_iter().flat_map(|output| BufReader::new(output).lines()) {
+        let status = self.record(command, on_line).map_err(file_error(program.as_ref()))?;
+        if status.success() {
+            return Ok(());
+        }
+        let output = fs::read_to_string(&self.path).unwrap_or_default();
+        let last_line = output.lines().last().unwrap_or_default().to_owned();
+        Err(BuildError::Step { program, last_line, log: self.path.clone() })
+    }
+
+    fn record(&self, command: &mut Command, on_line: &mut dyn FnMut(&str)) -> io::Result<ExitStatus> {
+        let mut child =
+            command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(self.file.try_clone()?).spawn()?;
+        if let Some(stdout) = child.stdout.take() {
+            for line in BufReader::new(stdout).lines() {
                 let line = line?;
                 writeln!(&self.file, "{line}")?;
                 on_line(&line);
             }
-            child.wait()
-        };
-        if run().map_err(file_error(program.as_ref()))?.success() {
-            return Ok(());
         }
-        let last_line =
-            fs::read_to_string(&self.path).unwrap_or_default().lines().last().unwrap_or_default().to_owned();
-        Err(BuildError::Step { program, last_line, log: self.path.clone() })
+        child.wait()
     }
 }

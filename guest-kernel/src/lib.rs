@@ -30,9 +30,10 @@ pub const INITRD_CHECKSUM: &str = env!("INITRD_CHECKSUM");
 
 /// The kernel parameters that go with our kernel, on any VMM.
 ///
-/// Expedited RCU keeps the boot from idling through grace periods. The TSC is KVM's, so the checks of
-/// it, which wake an idle guest, are off. A lone vCPU keeps its `lock` prefixes, which cost far less to run
-/// than to patch out, and per-CPU data takes small pages. Free memory is reported in pieces of
-/// 512 KiB, as with larger ones the first 128 MiB never would be.
+/// - Expedited RCU keeps the boot from idling through grace periods.
+/// - The TSC is KVM's, so the kernel's checks of the TSC, which wake an idle guest, are off.
+/// - A lone vCPU keeps its `lock` prefixes, which cost far less to run than to patch out.
+/// - Per-CPU data takes small pages.
+/// - Free memory is reported in pieces of 512 KiB. With larger pieces, the first 128 MiB would never be reported.
 pub const CMDLINE: &str = "rcupdate.rcu_expedited=1 tsc=reliable no_timer_check noreplace-smp percpu_alloc=page \
     page_reporting.page_reporting_order=7";

@@ -10,7 +10,7 @@ use rustix::process::{Resource, Rlimit};
 
 use crate::{Doing, network};
 
-/// Every command runs in this cgroup, apart from the agent.
+/// The cgroup of every command. The agent stays outside it.
 pub const WORKLOAD: &str = "/sys/fs/cgroup/workload";
 
 const ROOT_DISK: &str = "/dev/vda";

@@ -13,7 +13,7 @@ use rustix::termios::Winsize;
 use crate::{Doing, sys};
 
 struct Child {
-    /// Gets the exit code and the signal, a byte each.
+    /// When the process ends, this pipe gets its exit code and its signal, a byte each.
     ended: PipeWriter,
     terminal: Option<Arc<File>>,
 }
@@ -24,7 +24,7 @@ fn table() -> MutexGuard<'static, BTreeMap<u32, Child>> {
     crate::lock(&CHILDREN)
 }
 
-/// Returns the process's ID, and a pipe on which its end is told.
+/// Returns the process's ID, and a pipe that becomes readable when the process ends.
 pub fn spawn(command: &mut Command, terminal: Option<Arc<File>>) -> io::Result<(u32, PipeReader)> {
     let (reader, ended) = io::pipe()?;
     // Held across the spawn, so that the reaper cannot take the child before it is listed.
@@ -40,9 +40,11 @@ pub fn reap_forever() -> ! {
         let mut children = table();
         while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
             if let Some(mut child) = children.remove(&pid.as_raw_pid().cast_unsigned()) {
-                let bytes = [status.exit_status(), status.terminating_signal()];
+                let low_byte = |value: Option<i32>| value.unwrap_or(0).to_le_bytes()[0];
+                let code = low_byte(status.exit_status());
+                let signal = low_byte(status.terminating_signal());
                 // Nobody listens if the host has hung up.
-                let _ = child.ended.write_all(&bytes.map(|value| value.unwrap_or(0).to_le_bytes()[0]));
+                let _ = child.ended.write_all(&[code, signal]);
             }
         }
     }
@@ -55,15 +57,19 @@ pub fn not_running(pid: u32) -> io::Error {
 pub fn signal(pid: u32, number: i32) -> io::Result<()> {
     let signal =
         Signal::from_named_raw(number).ok_or_else(|| io::Error::other(format!("unknown signal {number}")))?;
+    // Held until the signal is sent, so that the process cannot be reaped and its ID reused meanwhile.
     let children = table();
-    let group = Pid::from_raw(pid.cast_signed())
-        .filter(|_| children.contains_key(&pid) || crate::jobs::find(pid).is_ok());
-    rustix::process::kill_process_group(group.ok_or_else(|| not_running(pid))?, signal)
-        .doing("send the signal")
+    let group = Pid::from_raw(pid.cast_signed()).ok_or_else(|| not_running(pid))?;
+    if !children.contains_key(&pid) && crate::jobs::find(pid).is_err() {
+        return Err(not_running(pid));
+    }
+    rustix::process::kill_process_group(group, signal).doing("send the signal")
 }
 
 pub fn resize(pid: u32, size: WindowSize) -> io::Result<()> {
-    match &table().get(&pid).ok_or_else(|| not_running(pid))?.terminal {
+    let children = table();
+    let child = children.get(&pid).ok_or_else(|| not_running(pid))?;
+    match &child.terminal {
         Some(terminal) => set_size(terminal, size),
         None => Err(io::Error::other(format!("process {pid} has no terminal"))),
     }

@@ -21,34 +21,45 @@ const ENTRIES_PER_REPLY: usize = 256;
 
 /// Returns the last reply, and sends any before it.
 pub fn perform(host: &File, account: &Account, path: &Path, op: FileOp) -> io::Result<Reply> {
+    apply(host, account, path, op).doing(&format!("use {}", path.display()))
+}
+
+fn apply(host: &File, account: &Account, path: &Path, op: FileOp) -> io::Result<Reply> {
     let names = Names::read();
-    let described = |path: &Path| Ok(Reply::Entries(vec![describe(path, &names)?]));
-    let outcome = match op {
-        FileOp::Stat => described(path),
+    let entry_reply = |path: &Path| Ok(Reply::Entries(vec![describe(path, &names)?]));
+    match op {
+        FileOp::Stat => entry_reply(path),
         FileOp::List { depth } => list(host, path, depth, &names).map(|()| Reply::Done),
         FileOp::MakeDir if path.is_dir() => Err(ErrorKind::AlreadyExists.into()),
-        FileOp::MakeDir => make_dirs(path, account).and_then(|()| described(path)),
+        FileOp::MakeDir => {
+            make_dirs(path, account)?;
+            entry_reply(path)
+        }
         FileOp::Move { to } => {
             let to = account.resolve(to.as_ref());
-            let moved = path
-                .symlink_metadata()
-                .and_then(|_| make_parents(&to, account))
-                .and_then(|()| fs::rename(path, &to));
-            moved.and_then(|()| described(&to))
+            // A missing source must fail before any directory is made.
+            path.symlink_metadata()?;
+            make_parents(&to, account)?;
+            fs::rename(path, &to)?;
+            entry_reply(&to)
         }
-        FileOp::Remove => match path.symlink_metadata() {
-            Ok(found) if found.is_dir() => fs::remove_dir_all(path),
-            Ok(_) => fs::remove_file(path),
-            Err(_) => Ok(()),
-        }
-        .map(|()| Reply::Done),
+        FileOp::Remove => remove(path).map(|()| Reply::Done),
         FileOp::Read { offset } => read(host, path, offset, &names).map(|()| Reply::Done),
         FileOp::Write { mode, metadata } => {
-            write(host, path, account, mode, &metadata).and_then(|()| described(path))
+            write(host, path, account, mode, &metadata)?;
+            entry_reply(path)
         }
         FileOp::Watch { recursive } => watch::run(host, path, recursive).map(|()| Reply::Done),
-    };
-    outcome.doing(&format!("use {}", path.display()))
+    }
+}
+
+/// Removing what does not exist succeeds.
+fn remove(path: &Path) -> io::Result<()> {
+    match path.symlink_metadata() {
+        Ok(found) if found.is_dir() => fs::remove_dir_all(path),
+        Ok(_) => fs::remove_file(path),
+        Err(_) => Ok(()),
+    }
 }
 
 pub fn describe(path: &Path, names: &Names) -> io::Result<Entry> {
@@ -56,10 +67,8 @@ pub fn describe(path: &Path, names: &Names) -> io::Result<Entry> {
     let metadata = metadata_names(path).into_iter().filter_map(|name| {
         let mut value = [0; MAX_ATTRIBUTE];
         let length = rustix::fs::getxattr(path, &name, &mut value).ok()?;
-        Some((
-            name[METADATA_PREFIX.len()..].to_owned(),
-            String::from_utf8_lossy(&value[..length]).into_owned(),
-        ))
+        let key = name[METADATA_PREFIX.len()..].to_owned();
+        Some((key, String::from_utf8_lossy(&value[..length]).into_owned()))
     });
     Ok(Entry {
         path: path.to_string_lossy().into_owned(),
@@ -80,17 +89,21 @@ fn metadata_names(path: &Path) -> Vec<String> {
     list.split('\0').filter(|name| name.starts_with(METADATA_PREFIX)).map(String::from).collect()
 }
 
-/// Each folder comes before what it holds. Links are not followed.
+/// Each directory comes before its contents. Symlinks are not followed.
 fn list(host: &File, dir: &Path, depth: u32, names: &Names) -> io::Result<()> {
     let children = |dir: &Path, depth: u32| {
         let mut paths: Vec<_> = fs::read_dir(dir)?.flatten().map(|entry| (entry.path(), depth)).collect();
+        // In reverse, as they are popped from the end.
         paths.sort_by(|a, b| b.cmp(a));
         io::Result::Ok(paths)
     };
-    let (mut waiting, mut batch) = (children(dir, 1)?, Vec::new());
+    let mut waiting = children(dir, 1)?;
+    let mut batch = Vec::new();
     while let Some((path, level)) = waiting.pop() {
-        // It may have been removed meanwhile.
-        batch.extend(describe(&path, names));
+        // The file may have been removed meanwhile.
+        if let Ok(entry) = describe(&path, names) {
+            batch.push(entry);
+        }
         if level < depth && !path.is_symlink() {
             waiting.extend(children(&path, level + 1).unwrap_or_default());
         }
@@ -103,26 +116,35 @@ fn list(host: &File, dir: &Path, depth: u32, names: &Names) -> io::Result<()> {
 
 fn make_dirs(dir: &Path, account: &Account) -> io::Result<()> {
     let missing: Vec<_> = dir.ancestors().take_while(|dir| !dir.is_dir()).collect();
-    missing.into_iter().rev().try_for_each(|dir| match fs::create_dir(dir) {
-        Ok(()) => chown(dir, Some(account.uid), Some(account.gid)),
-        Err(_) if dir.is_dir() => Ok(()),
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => Err(ErrorKind::NotADirectory.into()),
-        Err(error) => Err(error),
-    })
+    for dir in missing.into_iter().rev() {
+        match fs::create_dir(dir) {
+            Ok(()) => chown(dir, Some(account.uid), Some(account.gid))?,
+            Err(_) if dir.is_dir() => {}
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                return Err(ErrorKind::NotADirectory.into());
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
 }
 
 fn make_parents(path: &Path, account: &Account) -> io::Result<()> {
-    path.parent().map_or(Ok(()), |parent| make_dirs(parent, account))
+    match path.parent() {
+        Some(parent) => make_dirs(parent, account),
+        None => Ok(()),
+    }
 }
 
-/// Opening a FIFO would otherwise wait for its other end.
+/// Opens without blocking, since opening a FIFO would otherwise wait for its other end.
 fn open(path: &Path, options: &mut fs::OpenOptions) -> io::Result<File> {
     let file = options.custom_flags(libc::O_NONBLOCK).open(path)?;
     if file.metadata()?.is_dir() { Err(ErrorKind::IsADirectory.into()) } else { Ok(file) }
 }
 
 fn read(host: &File, path: &Path, offset: u64, names: &Names) -> io::Result<()> {
-    let (mut file, mut buffer) = (open(path, File::options().read(true))?, vec![0; wire::CHUNK]);
+    let mut file = open(path, File::options().read(true))?;
+    let mut buffer = vec![0; wire::CHUNK];
     if offset > 0 {
         file.seek(SeekFrom::Start(offset))?;
     }
@@ -148,15 +170,15 @@ fn write(
     if file.metadata()?.is_file() {
         fchown(&file, Some(account.uid), Some(account.gid))?;
     }
-    mode.map_or(Ok(()), |mode| file.set_permissions(fs::Permissions::from_mode(mode)))?;
-    metadata_names(path).iter().try_for_each(|name| rustix::fs::fremovexattr(&file, name))?;
+    if let Some(mode) = mode {
+        file.set_permissions(fs::Permissions::from_mode(mode))?;
+    }
+    for name in metadata_names(path) {
+        rustix::fs::fremovexattr(&file, &name)?;
+    }
     for (key, value) in metadata {
-        rustix::fs::fsetxattr(
-            &file,
-            format!("{METADATA_PREFIX}{key}"),
-            value.as_bytes(),
-            XattrFlags::empty(),
-        )?;
+        let name = format!("{METADATA_PREFIX}{key}");
+        rustix::fs::fsetxattr(&file, name, value.as_bytes(), XattrFlags::empty())?;
     }
     wire::send(host, &Reply::Done)?;
     receive_bytes(host, &file)
@@ -164,10 +186,11 @@ fn write(
 
 fn receive_bytes(host: &File, mut file: &File) -> io::Result<()> {
     loop {
-        match wire::read_frame(host)? {
-            (_, bytes) if bytes.is_empty() => return Ok(()),
-            (_, bytes) => file.write_all(&bytes)?,
+        let (_, bytes) = wire::read_frame(host)?;
+        if bytes.is_empty() {
+            return Ok(());
         }
+        file.write_all(&bytes)?;
     }
 }
 
@@ -185,22 +208,26 @@ fn place(host: &File, account: &Account, path: &Path, item: Item) -> io::Result<
     if !path.is_dir() {
         let _ = fs::remove_file(path);
     }
-    let own = || lchown(path, Some(account.uid), Some(account.gid));
+    let set_owner = || lchown(path, Some(account.uid), Some(account.gid));
     match item.body {
         Body::Dir { is_kept } if path.is_dir() && (is_kept || path.is_symlink()) => return Ok(()),
         Body::Dir { .. } => fs::create_dir_all(path)?,
         Body::File => {
             let file = File::create_new(path)?;
             receive_bytes(host, &file)?;
-            SystemTime::UNIX_EPOCH
-                .checked_add(item.modified)
-                .map_or(Ok(()), |time| file.set_modified(time))?;
+            if let Some(time) = SystemTime::UNIX_EPOCH.checked_add(item.modified) {
+                file.set_modified(time)?;
+            }
         }
-        Body::Symlink(target) => return symlink(OsStr::from_bytes(&target), path).and_then(|()| own()),
+        Body::Symlink(target) => {
+            symlink(OsStr::from_bytes(&target), path)?;
+            return set_owner();
+        }
         Body::HardLink(other) => {
             return fs::hard_link(account.resolve(OsStr::from_bytes(&other).as_ref()), path);
         }
     }
-    // In this order, as a change of owner clears the set-user bit.
-    own().and_then(|()| fs::set_permissions(path, fs::Permissions::from_mode(item.mode)))
+    // In this order, as a change of owner clears the setuid bit.
+    set_owner()?;
+    fs::set_permissions(path, fs::Permissions::from_mode(item.mode))
 }

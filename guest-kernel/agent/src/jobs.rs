@@ -17,7 +17,7 @@ pub struct Job {
     pid: u32,
     label: String,
     stdin: Mutex<Option<Arc<File>>>,
-    /// `None` once the end has been told.
+    /// The host's connections that get the job's output. `None` once they have been sent its exit status.
     listeners: Mutex<Option<Vec<File>>>,
 }
 
@@ -38,7 +38,7 @@ pub fn list() -> Vec<(u32, String)> {
 }
 
 impl Job {
-    /// Sends `host` all that the job does from now on.
+    /// Sends `host` the job's output from now on, and then its exit status.
     pub fn attach(&self, host: &File) -> io::Result<()> {
         let mut listeners = lock(&self.listeners);
         let listeners = listeners.as_mut().ok_or_else(|| not_running(self.pid))?;
@@ -57,18 +57,23 @@ impl Job {
         Ok(())
     }
 
-    pub fn tell(&self, send: impl Fn(&File) -> io::Result<()>) {
-        lock(&self.listeners).iter_mut().for_each(|listeners| listeners.retain(|host| send(host).is_ok()));
+    /// Calls `send` for each listener, and drops those for which it fails.
+    pub fn broadcast(&self, send: impl Fn(&File) -> io::Result<()>) {
+        let mut listeners = lock(&self.listeners);
+        if let Some(listeners) = listeners.as_mut() {
+            listeners.retain(|host| send(host).is_ok());
+        }
     }
 
     pub fn finish(&self, end: &Reply) {
         lock(&JOBS).remove(&self.pid);
-        for host in lock(&self.listeners).take().unwrap_or_default() {
+        let mut listeners = lock(&self.listeners);
+        for host in listeners.take().unwrap_or_default() {
             let _ = wire::send(host, end);
         }
     }
 
-    /// Waits until the job has taken all of `bytes`. None at all ends its input.
+    /// Waits until the job has taken all of `bytes`. Empty `bytes` close its stdin.
     pub fn feed(&self, mut bytes: &[u8]) -> io::Result<()> {
         if bytes.is_empty() {
             *lock(&self.stdin) = None;
@@ -83,8 +88,9 @@ impl Job {
                 return Err(closed());
             }
             match (&*stdin).write(bytes) {
+                Ok(written) => bytes = &bytes[written..],
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                written => bytes = &bytes[written?..],
+                Err(error) => return Err(error),
             }
         }
         Ok(())

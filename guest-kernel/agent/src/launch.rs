@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, PipeReader};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process;
 use std::sync::Arc;
 
@@ -23,8 +23,15 @@ use crate::{Doing, children, sys};
 pub struct Streams {
     pub stdin: Arc<File>,
     pub stdout: Arc<File>,
-    /// A terminal has none.
+    /// `None` on a terminal, where all output arrives on `stdout`.
     pub stderr: Option<Arc<File>>,
+}
+
+/// The command's ends of its standard streams.
+struct ChildStreams {
+    stdin: OwnedFd,
+    stdout: OwnedFd,
+    stderr: OwnedFd,
 }
 
 pub struct Running {
@@ -38,27 +45,30 @@ pub fn start(request: &Command) -> Result<Running, Box<Reply>> {
     let refusal = |error: io::Error| Reply::Refused { fault: Fault::Invalid, why: error.to_string() };
     let (mut command, streams) = prepare(request, account).map_err(refusal)?;
     let terminal = request.terminal.map(|_| Arc::clone(&streams.stdout));
-    let (pid, ended) = children::spawn(&mut command, terminal).map_err(|error| {
-        let program = command.get_program().display();
-        match Errno::from_io_error(&error) {
-            Some(Errno::NOENT) => Reply::NotFound(format!("{program}: command not found")),
-            Some(Errno::AGAIN | Errno::NOMEM | Errno::MFILE) | None => {
-                Reply::Failed(format!("cannot start {program}: {error}"))
-            }
-            Some(sys::CANNOT_ENTER) => {
-                let dir = command.get_current_dir().unwrap_or(Path::new("")).display();
-                Reply::Failed(format!("the command's user may not enter the folder {dir}"))
-            }
-            Some(_) => Reply::NotExecutable(format!("{program}: {error}")),
-        }
-    })?;
+    let (pid, ended) =
+        children::spawn(&mut command, terminal).map_err(|error| spawn_failure(&command, &error))?;
     Ok(Running { pid, streams, ended })
+}
+
+fn spawn_failure(command: &process::Command, error: &io::Error) -> Reply {
+    let program = command.get_program().display();
+    match Errno::from_io_error(error) {
+        Some(Errno::NOENT) => Reply::NotFound(format!("{program}: command not found")),
+        Some(Errno::AGAIN | Errno::NOMEM | Errno::MFILE) | None => {
+            Reply::Failed(format!("cannot start {program}: {error}"))
+        }
+        Some(sys::CANNOT_ENTER) => {
+            let dir = command.get_current_dir().unwrap_or(Path::new("")).display();
+            Reply::Failed(format!("the command's user may not enter the folder {dir}"))
+        }
+        Some(_) => Reply::NotExecutable(format!("{program}: {error}")),
+    }
 }
 
 fn prepare(request: &Command, account: Account) -> io::Result<(process::Command, Streams)> {
     let mut argv = request.argv.iter().map(|argument| OsStr::from_bytes(argument));
-    let mut command =
-        process::Command::new(argv.next().ok_or_else(|| io::Error::other("the command is empty"))?);
+    let program = argv.next().ok_or_else(|| io::Error::other("the command is empty"))?;
+    let mut command = process::Command::new(program);
     command.args(argv).env_clear().envs([
         ("PATH", PATH),
         ("HOME", &account.home),
@@ -73,43 +83,67 @@ fn prepare(request: &Command, account: Account) -> io::Result<(process::Command,
     command.envs(&*crate::lock(&crate::settings::ENV));
     command.envs(request.env.iter().map(|(name, value)| (OsStr::from_bytes(name), OsStr::from_bytes(value))));
 
-    let home = Some(Path::new(&account.home)).filter(|home| home.is_dir()).unwrap_or(Path::new("/"));
-    let dir =
-        request.dir.clone().or_else(|| crate::lock(&crate::settings::DEFAULT_DIR).clone().map(Vec::from));
-    let dir = dir.map_or(home.to_owned(), |dir| account.resolve(OsStr::from_bytes(&dir).as_ref()));
+    let dir = working_dir(request, &account);
     std::fs::read_dir(&dir).doing(&format!("run in the folder {}", dir.display()))?;
 
-    let (theirs, ours) = request.terminal.map_or_else(pipes, terminal)?;
-    for end in &theirs {
+    let (child, streams) = match request.terminal {
+        Some(size) => terminal(size)?,
+        None => pipes()?,
+    };
+    for end in [&child.stdin, &child.stdout, &child.stderr] {
         // So that the command can open /dev/stdout and the like.
         rustix::fs::fchown(end, Some(Uid::from_raw(account.uid)), None::<Gid>)?;
     }
-    let [stdin, stdout, stderr] = theirs;
-    command.current_dir(dir).stdin(stdin).stdout(stdout).stderr(stderr);
+    command.current_dir(dir).stdin(child.stdin).stdout(child.stdout).stderr(child.stderr);
     // If root has removed the cgroup, commands still run.
     let cgroup = File::options().write(true).open(format!("{WORKLOAD}/cgroup.procs")).ok();
     sys::before_exec(&mut command, &account, cgroup, request.terminal.is_some());
-    Ok((command, ours))
+    Ok((command, streams))
 }
 
-fn ours(end: impl Into<OwnedFd>) -> io::Result<Arc<File>> {
+/// The request's directory, else the default directory, else the account's home, else `/`.
+fn working_dir(request: &Command, account: &Account) -> PathBuf {
+    let home = Path::new(&account.home);
+    let fallback = if home.is_dir() { home } else { Path::new("/") };
+    if let Some(dir) = &request.dir {
+        return account.resolve(OsStr::from_bytes(dir).as_ref());
+    }
+    match &*crate::lock(&crate::settings::DEFAULT_DIR) {
+        Some(dir) => account.resolve(dir.as_ref()),
+        None => fallback.to_owned(),
+    }
+}
+
+fn nonblocking(end: impl Into<OwnedFd>) -> io::Result<Arc<File>> {
     let end = end.into();
     rustix::io::ioctl_fionbio(&end, true)?;
     Ok(Arc::new(end.into()))
 }
 
-fn pipes() -> io::Result<([OwnedFd; 3], Streams)> {
-    let (stdin, stdout, stderr) = (io::pipe()?, io::pipe()?, io::pipe()?);
-    let streams = Streams { stdin: ours(stdin.1)?, stdout: ours(stdout.0)?, stderr: Some(ours(stderr.0)?) };
-    Ok(([stdin.0.into(), stdout.1.into(), stderr.1.into()], streams))
+fn pipes() -> io::Result<(ChildStreams, Streams)> {
+    let (stdin_reader, stdin_writer) = io::pipe()?;
+    let (stdout_reader, stdout_writer) = io::pipe()?;
+    let (stderr_reader, stderr_writer) = io::pipe()?;
+    let streams = Streams {
+        stdin: nonblocking(stdin_writer)?,
+        stdout: nonblocking(stdout_reader)?,
+        stderr: Some(nonblocking(stderr_reader)?),
+    };
+    let child = ChildStreams {
+        stdin: stdin_reader.into(),
+        stdout: stdout_writer.into(),
+        stderr: stderr_writer.into(),
+    };
+    Ok((child, streams))
 }
 
-fn terminal(size: WindowSize) -> io::Result<([OwnedFd; 3], Streams)> {
+fn terminal(size: WindowSize) -> io::Result<(ChildStreams, Streams)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let master = ours(rustix::pty::openpt(flags).doing("open a terminal")?)?;
+    let master = nonblocking(rustix::pty::openpt(flags).doing("open a terminal")?)?;
     rustix::pty::unlockpt(&master)?;
     children::set_size(&master, size)?;
     let slave = rustix::pty::ioctl_tiocgptpeer(&master, flags)?;
     let streams = Streams { stdin: Arc::clone(&master), stdout: master, stderr: None };
-    Ok(([slave.try_clone()?, slave.try_clone()?, slave], streams))
+    let child = ChildStreams { stdin: slave.try_clone()?, stdout: slave.try_clone()?, stderr: slave };
+    Ok((child, streams))
 }

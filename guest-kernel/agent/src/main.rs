@@ -43,15 +43,15 @@ fn main() -> ExitCode {
         eprintln!("this program runs only as a guest's PID 1");
         return ExitCode::FAILURE;
     }
-    std::panic::set_hook(Box::new(|panic| last_words(panic)));
+    std::panic::set_hook(Box::new(|panic| log_fatal(panic)));
     if let Err(error) = boot::prepare().and_then(|()| serve::forever()) {
-        last_words(&error);
+        log_fatal(&error);
     }
-    // The kernel panics, which the host sees.
+    // When PID 1 exits the kernel panics, which the host sees.
     ExitCode::FAILURE
 }
 
-/// At emergency level, the only one that reaches the host when the console is off.
-fn last_words(why: &dyn std::fmt::Display) {
+/// Logs at emergency level, the only level that reaches the host when the console is off.
+fn log_fatal(why: &dyn std::fmt::Display) {
     let _ = std::fs::write("/dev/kmsg", format!("<0>agent: {why}\n"));
 }

@@ -13,15 +13,19 @@ pub fn dial(host: &File, port: u16) -> io::Result<()> {
     server.set_nodelay(true)?;
     wire::send(host, &Reply::Done)?;
     thread::scope(|scope| {
-        let upstream = thread::Builder::new().spawn_scoped(scope, || {
-            let broken = io::copy(&mut { host }, &mut &server).is_err();
-            server.shutdown(if broken { Shutdown::Both } else { Shutdown::Write })
-        });
-        let broken = upstream.is_err() || io::copy(&mut &server, &mut { host }).is_err();
-        let _ = rustix::net::shutdown(
-            host,
-            if broken { rustix::net::Shutdown::Both } else { rustix::net::Shutdown::Write },
-        );
+        let to_server = thread::Builder::new().spawn_scoped(scope, || copy_to_server(host, &server));
+        let broken = to_server.is_err() || copy_to_host(&server, host).is_err();
+        let how = if broken { rustix::net::Shutdown::Both } else { rustix::net::Shutdown::Write };
+        let _ = rustix::net::shutdown(host, how);
     });
     Ok(())
+}
+
+fn copy_to_server(mut host: &File, mut server: &TcpStream) -> io::Result<()> {
+    let broken = io::copy(&mut host, &mut server).is_err();
+    server.shutdown(if broken { Shutdown::Both } else { Shutdown::Write })
+}
+
+fn copy_to_host(mut server: &TcpStream, mut host: &File) -> io::Result<u64> {
+    io::copy(&mut server, &mut host)
 }

@@ -25,19 +25,28 @@ struct Relay {
     pid: u32,
     deadline: Option<Instant>,
     job: Option<Arc<Job>>,
-    /// A job that has exited is told so only at the end of its output, as E2B's SDKs expect.
+    /// The exit status. A job's listeners get it only after all its output, as E2B's SDKs expect.
     end: Option<Reply>,
-    /// `None` once the host has hung up or has been told the end.
+    /// `None` once the host has hung up or has been sent the exit status.
     host: Option<File>,
     stdin: Option<Arc<File>>,
     on_terminal: bool,
     /// Input that the command has not taken yet. No more is read from the host meanwhile.
     pending: VecDeque<u8>,
     at_line_start: bool,
-    outputs: [(Kind, Option<Arc<File>>); 2],
+    /// Each of these is `None` once it has ended.
+    stdout: Option<Arc<File>>,
+    stderr: Option<Arc<File>>,
+    /// Becomes readable when the process ends, and is `None` once it has been read.
     ended: Option<PipeReader>,
     oom_kills_before: u64,
     buffer: Vec<u8>,
+}
+
+#[derive(Clone, Copy)]
+enum Output {
+    Stdout,
+    Stderr,
 }
 
 /// What makes a command a [job](crate::jobs).
@@ -55,59 +64,70 @@ pub fn run(host: File, command: &Command, detached: Option<Detached>) -> io::Res
         Err(refusal) => return wire::send(&host, &refusal),
     };
     let deadline = detached.as_ref().and_then(|job| Instant::now().checked_add(job.timeout?));
-    let (host, stdin, job) = match detached {
-        None => {
-            (wire::send(&host, &Reply::Started { pid }).is_ok().then_some(host), Some(streams.stdin), None)
-        }
-        Some(Detached { label, stdin, .. }) => {
-            let job = jobs::add(pid, label, Some(streams.stdin).filter(|_| stdin));
-            // The job goes on even if the host has hung up already.
-            let _ = job.attach(&{ host });
-            (None, None, Some(job))
-        }
-    };
     let mut relay = Relay {
         pid,
         deadline,
-        job,
+        job: None,
         end: None,
-        host,
-        stdin,
+        host: None,
+        stdin: None,
         on_terminal: command.terminal.is_some(),
         pending: VecDeque::new(),
         at_line_start: true,
-        outputs: [(Kind::Stdout, Some(streams.stdout)), (Kind::Stderr, streams.stderr)],
+        stdout: Some(streams.stdout),
+        stderr: streams.stderr,
         ended: Some(ended),
         oom_kills_before,
-        buffer: vec![0; wire::CHUNK],
+        buffer: Vec::new(),
     };
-    while relay.ended.is_some() || relay.outputs.iter().any(|(_, output)| output.is_some()) {
+    if let Some(detached) = detached {
+        // This closes the command's stdin, unless the job is to keep it.
+        let stdin = detached.stdin.then_some(streams.stdin);
+        let job = jobs::add(pid, detached.label, stdin);
+        // The job goes on even if the host has hung up already.
+        let _ = job.attach(&host);
+        drop(host);
+        relay.job = Some(job);
+    } else {
+        let is_listening = wire::send(&host, &Reply::Started { pid }).is_ok();
+        relay.host = is_listening.then_some(host);
+        relay.stdin = Some(streams.stdin);
+    }
+    // Allocated only now, so that the host does not wait for it.
+    relay.buffer = vec![0; wire::CHUNK];
+    while relay.ended.is_some() || relay.stdout.is_some() || relay.stderr.is_some() {
         relay.step()?;
     }
-    relay.job.zip(relay.end).inspect(|(job, end)| job.finish(end));
+    if let Some(job) = &relay.job
+        && let Some(end) = &relay.end
+    {
+        job.finish(end);
+    }
     Ok(())
 }
 
 impl Relay {
+    /// Waits until a stream is ready or the deadline comes, and serves every stream that is ready.
     fn step(&mut self) -> io::Result<()> {
-        let waiting = !self.pending.is_empty();
+        let has_pending = !self.pending.is_empty();
         let sources = [
-            (self.host.as_ref().filter(|_| !waiting).map(AsFd::as_fd), PollFlags::IN),
-            (self.stdin.as_ref().filter(|_| waiting).map(AsFd::as_fd), PollFlags::OUT),
-            (self.outputs[0].1.as_ref().map(AsFd::as_fd), PollFlags::IN),
-            (self.outputs[1].1.as_ref().map(AsFd::as_fd), PollFlags::IN),
+            (self.host.as_ref().filter(|_| !has_pending).map(AsFd::as_fd), PollFlags::IN),
+            (self.stdin.as_ref().filter(|_| has_pending).map(AsFd::as_fd), PollFlags::OUT),
+            (self.stdout.as_ref().map(AsFd::as_fd), PollFlags::IN),
+            (self.stderr.as_ref().map(AsFd::as_fd), PollFlags::IN),
             (self.ended.as_ref().map(AsFd::as_fd), PollFlags::IN),
         ];
         let mut polled: Vec<_> =
             sources.iter().filter_map(|&(fd, flags)| Some(PollFd::from_borrowed_fd(fd?, flags))).collect();
         if self.deadline.take_if(|deadline| *deadline <= Instant::now()).is_some() {
-            // It may have just ended by itself.
+            // The command may have just ended by itself.
             let _ = children::signal(self.pid, SIGKILL.into());
         }
         let left = self
             .deadline
             .and_then(|deadline| deadline.saturating_duration_since(Instant::now()).try_into().ok());
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, left.as_ref()))?;
+        // A source that was not polled has no events.
         let mut results = polled.iter().map(PollFd::revents);
         let [host, stdin, stdout, stderr, ended] =
             sources.map(|(fd, _)| fd.and_then(|_| results.next()).unwrap_or(PollFlags::empty()));
@@ -121,33 +141,40 @@ impl Relay {
         } else if !stdin.is_empty() {
             self.give_input();
         }
-        for (index, events) in [stdout, stderr].into_iter().enumerate() {
-            if !events.is_empty() {
-                self.forward(index);
-            }
+        if !stdout.is_empty() {
+            self.forward(Output::Stdout);
+        }
+        if !stderr.is_empty() {
+            self.forward(Output::Stderr);
         }
         if ended.is_empty() { Ok(()) } else { self.finish() }
     }
 
     fn take_input(&mut self) {
-        match self.host.as_ref().map(wire::read_frame) {
-            Some(Ok((Kind::Stdin, _))) if self.stdin.is_none() => {}
-            // A terminal cannot be half closed. Its key ends an unfinished line first, and only then the input.
-            Some(Ok((Kind::Stdin, bytes))) if bytes.is_empty() && self.on_terminal => {
-                self.pending = vec![END_OF_FILE_KEY; if self.at_line_start { 1 } else { 2 }].into();
-            }
-            Some(Ok((Kind::Stdin, bytes))) if bytes.is_empty() => self.close_input(),
-            Some(Ok((Kind::Stdin, bytes))) => {
-                self.at_line_start = matches!(bytes.last(), Some(b'\n' | b'\r'));
-                self.pending = bytes.into();
-            }
-            _ => self.hang_up(),
+        let Some(Ok((Kind::Stdin, bytes))) = self.host.as_ref().map(wire::read_frame) else {
+            self.hang_up();
+            return;
+        };
+        if self.stdin.is_none() {
+            return;
+        }
+        if !bytes.is_empty() {
+            self.at_line_start = matches!(bytes.last(), Some(b'\n' | b'\r'));
+            self.pending = bytes.into();
+        } else if self.on_terminal {
+            // A terminal cannot be half closed. Ctrl-D ends an unfinished line first, and only then the input.
+            let presses = if self.at_line_start { 1 } else { 2 };
+            self.pending = vec![END_OF_FILE_KEY; presses].into();
+        } else {
+            self.close_input();
         }
     }
 
     fn give_input(&mut self) {
         match self.stdin.as_deref().map(|mut stdin| stdin.write(self.pending.make_contiguous())) {
-            Some(Ok(written)) => drop(self.pending.drain(..written)),
+            Some(Ok(written)) => {
+                self.pending.drain(..written);
+            }
             Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => {}
             _ => self.close_input(),
         }
@@ -165,53 +192,65 @@ impl Relay {
     }
 
     /// Passes on one read's worth of output, and returns its length.
-    fn forward(&mut self, index: usize) -> usize {
-        let (kind, output) = &mut self.outputs[index];
-        match output.as_deref().map(|mut output| output.read(&mut self.buffer)) {
-            Some(Ok(length @ 1..)) => {
-                if let Some(job) = &self.job {
-                    job.tell(|host| wire::write_frame(host, *kind, &self.buffer[..length]));
-                }
-                if self
-                    .host
-                    .as_ref()
-                    .is_some_and(|host| wire::write_frame(host, *kind, &self.buffer[..length]).is_err())
-                {
-                    self.hang_up();
-                }
-                return length;
+    fn forward(&mut self, output: Output) -> usize {
+        let (kind, source) = match output {
+            Output::Stdout => (Kind::Stdout, &mut self.stdout),
+            Output::Stderr => (Kind::Stderr, &mut self.stderr),
+        };
+        let Some(mut file) = source.as_deref() else { return 0 };
+        let length = match file.read(&mut self.buffer) {
+            Ok(length @ 1..) => length,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return 0,
+            _ => {
+                *source = None;
+                return 0;
             }
-            Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => {}
-            _ => *output = None,
+        };
+        let send = |host: &File| wire::write_frame(host, kind, &self.buffer[..length]);
+        if let Some(job) = &self.job {
+            job.broadcast(send);
         }
-        0
+        if let Some(host) = &self.host
+            && send(host).is_err()
+        {
+            self.hang_up();
+        }
+        length
+    }
+
+    /// Passes on what the command wrote before it ended.
+    fn forward_left_over(&mut self, output: Output) {
+        let mut taken = 0;
+        while taken < MAX_LEFT_OVER {
+            match self.forward(output) {
+                0 => return,
+                length => taken += length,
+            }
+        }
     }
 
     fn finish(&mut self) -> io::Result<()> {
         let mut bytes = [0; 2];
-        self.ended.take().map_or(Ok(()), |mut ended| ended.read_exact(&mut bytes))?;
-        for index in 0..self.outputs.len() {
-            let mut taken = 0;
-            while let length @ 1.. = self.forward(index) {
-                taken += length;
-                if taken >= MAX_LEFT_OVER {
-                    break;
-                }
-            }
+        if let Some(mut ended) = self.ended.take() {
+            ended.read_exact(&mut bytes)?;
         }
+        self.forward_left_over(Output::Stdout);
+        self.forward_left_over(Output::Stderr);
         let status = match bytes {
             [code, 0] => Status::Exited(code),
             [_, signal] => Status::Signalled(signal),
         };
-        let starved =
+        let out_of_memory =
             status.code() == Status::Signalled(SIGKILL).code() && oom_kills() > self.oom_kills_before;
-        let end = Reply::Exited(if starved { Status::OutOfMemory } else { status });
+        let end = Reply::Exited(if out_of_memory { Status::OutOfMemory } else { status });
         if let Some(host) = &self.host {
             // The host may have just hung up.
             let _ = wire::send(host, &end);
         }
         if self.on_terminal || matches!(status, Status::Signalled(_)) {
-            self.job.take().inspect(|job| job.finish(&end));
+            if let Some(job) = self.job.take() {
+                job.finish(&end);
+            }
             self.deadline = None;
         }
         self.end = Some(end);

@@ -15,22 +15,31 @@ use crate::{Doing, children, files, jobs, ports, settings, sys, usage};
 const STACK_SIZE: usize = 256 * 1024;
 
 fn spawn(body: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    thread::Builder::new().stack_size(STACK_SIZE).spawn(body).map(drop)
+    thread::Builder::new().stack_size(STACK_SIZE).spawn(body)?;
+    Ok(())
+}
+
+fn serve_on_new_thread(host: File) -> io::Result<()> {
+    spawn(move || {
+        // Whatever error ends a connection, the host sees it close.
+        let _ = answer(host);
+    })
 }
 
 pub fn forever() -> io::Result<()> {
     sys::block_child_signal();
     let listener = sys::listen_on_vsock(AGENT_PORT).doing("listen on vsock")?;
     spawn(|| children::reap_forever())?;
-    // A host that does not listen has its own way to know.
+    // A host that does not listen there has another way to learn that the agent is ready.
     if let Ok(connection) = sys::connect_to_host(READY_PORT) {
-        spawn(move || drop(answer(connection.into())))?;
+        serve_on_new_thread(connection.into())?;
     }
     loop {
-        let accepted = sys::accept_from_host(&listener).and_then(|connection| {
-            // Whatever ends a connection, the host sees it close.
-            connection.map_or(Ok(()), |connection| spawn(move || drop(answer(connection))))
-        });
+        let accepted = match sys::accept_from_host(&listener) {
+            Ok(Some(connection)) => serve_on_new_thread(connection),
+            Ok(None) => Ok(()),
+            Err(error) => Err(error),
+        };
         if accepted.is_err() {
             // Out of memory or descriptors, for now.
             thread::sleep(Duration::from_millis(50));
@@ -56,17 +65,22 @@ fn answer(host: File) -> io::Result<()> {
                 Err(error) => Err(error),
             },
             Ok(Request::File { user, path, op }) => {
-                let reply = Account::find(user.as_deref()).map(|account| {
-                    files::perform(&host, &account, &account.resolve(path.as_ref()), op)
-                        .unwrap_or_else(refusal)
-                });
-                // After a failed write, the rest of its data is still on its way.
-                return wire::send(&host, &reply.unwrap_or_else(|refusal| *refusal));
+                let reply = match Account::find(user.as_deref()) {
+                    Ok(account) => {
+                        let path = account.resolve(path.as_ref());
+                        files::perform(&host, &account, &path, op).unwrap_or_else(refusal)
+                    }
+                    Err(unknown_user) => *unknown_user,
+                };
+                // The connection ends here: after a failed write, the rest of the data is still on its way.
+                return wire::send(&host, &reply);
             }
             Ok(Request::Unpack { owner }) => {
-                let reply = Account::find(owner.as_deref())
-                    .map(|account| files::unpack(&host, &account).map_or_else(refusal, done));
-                return wire::send(&host, &reply.unwrap_or_else(|refusal| *refusal));
+                let reply = match Account::find(owner.as_deref()) {
+                    Ok(account) => files::unpack(&host, &account).map_or_else(refusal, done),
+                    Err(unknown_user) => *unknown_user,
+                };
+                return wire::send(&host, &reply);
             }
             Ok(Request::Setup(settings)) => settings::apply_all(settings).map(done),
             Ok(Request::Signal { pid, signal }) => children::signal(pid, signal).map(done),
@@ -75,10 +89,8 @@ fn answer(host: File) -> io::Result<()> {
             Ok(Request::Jobs) => Ok(Reply::Jobs(jobs::list())),
             Ok(Request::Usage) => usage::measure().map(Reply::Usage),
             Err(error) if error.kind() == ErrorKind::InvalidData => {
-                return wire::send(
-                    &host,
-                    &Reply::Failed(format!("the agent cannot read the request: {error}")),
-                );
+                let reply = Reply::Failed(format!("the agent cannot read the request: {error}"));
+                return wire::send(&host, &reply);
             }
             Err(error) => return Err(error),
         };

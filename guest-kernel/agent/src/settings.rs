@@ -15,8 +15,9 @@ use rustix::time::ClockId;
 use crate::boot::WORKLOAD;
 use crate::{Doing, lock, network, sys};
 
-/// A task in a long wait for I/O stops only when that ends, but before it runs any code of its own.
-const FREEZE_PATIENCE: Duration = Duration::from_secs(2);
+/// How long to wait for the workload's cgroup to freeze or to empty. Going on after that is safe: a task in a long
+/// wait for I/O stops only when the wait ends, but before it runs any code of its own.
+const CGROUP_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The variables that every command gets.
 pub static ENV: Mutex<BTreeMap<String, String>> = Mutex::new(BTreeMap::new());
@@ -26,14 +27,23 @@ pub static DEFAULT_DIR: Mutex<Option<String>> = Mutex::new(None);
 
 pub fn apply_all(settings: Vec<Setting>) -> io::Result<()> {
     let has_variables = settings.iter().any(|setting| matches!(setting, Setting::Env { .. }));
-    settings.into_iter().try_for_each(apply)?;
+    for setting in settings {
+        apply(setting)?;
+    }
     if has_variables && Path::new(ENV_FILE).exists() {
-        // Renamed into place, so that no reader sees a part.
-        let (variables, draft) = (lock(&ENV), format!("{ENV_FILE}.new"));
-        let text: String = variables.iter().map(|(name, value)| format!("{name}={value}\0")).collect();
-        fs::write(&draft, text).and_then(|()| fs::rename(&draft, ENV_FILE)).doing("publish the variables")?;
+        publish_variables().doing("publish the variables")?;
     }
     Ok(())
+}
+
+/// The file is renamed into place, so that no reader sees a part of it.
+fn publish_variables() -> io::Result<()> {
+    // Held until the rename, as all writers share one temporary file.
+    let variables = lock(&ENV);
+    let temporary = format!("{ENV_FILE}.new");
+    let text: String = variables.iter().map(|(name, value)| format!("{name}={value}\0")).collect();
+    fs::write(&temporary, text)?;
+    fs::rename(&temporary, ENV_FILE)
 }
 
 fn apply(setting: Setting) -> io::Result<()> {
@@ -55,22 +65,30 @@ fn apply(setting: Setting) -> io::Result<()> {
             Ok(())
         }
         Setting::Defaults { user, dir } => {
-            // An image may name one that it lacks. If it cannot be made, each command says so.
-            let _ = dir.as_ref().filter(|dir| dir.starts_with('/')).map(fs::create_dir_all);
-            (*lock(&DEFAULT_USER), *lock(&DEFAULT_DIR)) = (user, dir);
+            // An image may name a directory that it lacks. If it cannot be made, each command says so.
+            if let Some(dir) = &dir
+                && dir.starts_with('/')
+            {
+                let _ = fs::create_dir_all(dir);
+            }
+            *lock(&DEFAULT_USER) = user;
+            *lock(&DEFAULT_DIR) = dir;
             Ok(())
         }
         Setting::Settle => {
-            fs::write(format!("{WORKLOAD}/cgroup.kill"), "1").and_then(|()| await_event(b"populated 0\n"))?;
+            fs::write(format!("{WORKLOAD}/cgroup.kill"), "1")?;
+            await_event(b"populated 0\n")?;
             rustix::fs::syncfs(File::open("/")?).doing("write the files to the disk")
         }
     }
 }
 
 fn write(path: &Path, bytes: &[u8], append: bool) -> io::Result<()> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    if let Some(parent) = path.parent() {
+        fs::create_dir_all(parent)?;
+    }
     if !append {
-        // It may be a link to nowhere.
+        // Removed and not truncated, as it may be a dangling symlink.
         let _ = fs::remove_file(path);
     }
     File::options().create(true).append(true).open(path)?.write_all(bytes)
@@ -79,16 +97,18 @@ fn write(path: &Path, bytes: &[u8], append: bool) -> io::Result<()> {
 fn freeze(frozen: bool) -> io::Result<()> {
     match fs::write(format!("{WORKLOAD}/cgroup.freeze"), if frozen { "1" } else { "0" }) {
         // Root may have removed the cgroup, and the sandbox must still wake.
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-        written if !frozen => return written,
-        written => written?,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        Err(error) => Err(error),
+        Ok(()) if frozen => await_event(b"frozen 1\n"),
+        Ok(()) => Ok(()),
     }
-    await_event(b"frozen 1\n")
 }
 
+/// Waits until the workload's `cgroup.events` has this line. A timeout is no error.
 fn await_event(line: &[u8]) -> io::Result<()> {
-    let (events, start) = (File::open(format!("{WORKLOAD}/cgroup.events"))?, Instant::now());
-    while let Some(left) = FREEZE_PATIENCE.checked_sub(start.elapsed()) {
+    let events = File::open(format!("{WORKLOAD}/cgroup.events"))?;
+    let start = Instant::now();
+    while let Some(left) = CGROUP_TIMEOUT.checked_sub(start.elapsed()) {
         let mut text = [0; 64];
         let length = events.read_at(&mut text, 0)?;
         if text[..length].windows(line.len()).any(|found| found == line) {
@@ -105,7 +125,8 @@ fn await_event(line: &[u8]) -> io::Result<()> {
 /// ext4 keeps its reserved clusters even from root, so programs meet an ordinary full disk.
 fn limit_disk(mib: u32) -> io::Result<()> {
     let disk = rustix::fs::statvfs("/")?;
-    match disk.f_bfree.checked_sub((u64::from(mib) << 20) / disk.f_bsize.max(1)) {
+    let allowed_blocks = (u64::from(mib) << 20) / disk.f_bsize.max(1);
+    match disk.f_bfree.checked_sub(allowed_blocks) {
         Some(excess) => fs::write("/sys/fs/ext4/vda/reserved_clusters", excess.to_string()),
         None => Ok(()),
     }

@@ -17,7 +17,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use crate::account::Account;
 
-/// What a spawn fails with when its user may not enter its folder. `execve` never gives this one.
+/// What a spawn fails with when its user may not enter its directory. `execve` never gives this errno.
 pub const CANNOT_ENTER: Errno = Errno::NOTEMPTY;
 
 const ADDRESS_LENGTH: libc::socklen_t = 16;
@@ -37,7 +37,8 @@ fn address(cid: u32, port: u32) -> libc::sockaddr_vm {
 }
 
 pub fn listen_on_vsock(port: u32) -> io::Result<OwnedFd> {
-    let (socket, address) = (vsock()?, address(libc::VMADDR_CID_ANY, port));
+    let socket = vsock()?;
+    let address = address(libc::VMADDR_CID_ANY, port);
     // SAFETY: the address is live and of the length given.
     check(unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), ADDRESS_LENGTH) })?;
     rustix::net::listen(&socket, 1024)?;
@@ -45,7 +46,8 @@ pub fn listen_on_vsock(port: u32) -> io::Result<OwnedFd> {
 }
 
 pub fn connect_to_host(port: u32) -> io::Result<OwnedFd> {
-    let (socket, address) = (vsock()?, address(libc::VMADDR_CID_HOST, port));
+    let socket = vsock()?;
+    let address = address(libc::VMADDR_CID_HOST, port);
     // SAFETY: the address is live and of the length given.
     check(unsafe { libc::connect(socket.as_raw_fd(), (&raw const address).cast(), ADDRESS_LENGTH) })?;
     Ok(socket)
@@ -53,7 +55,8 @@ pub fn connect_to_host(port: u32) -> io::Result<OwnedFd> {
 
 /// `None` for a peer in the guest, which could otherwise make itself root.
 pub fn accept_from_host(listener: &OwnedFd) -> io::Result<Option<File>> {
-    let (mut peer, mut length) = (address(0, 0), ADDRESS_LENGTH);
+    let mut peer = address(0, 0);
+    let mut length = ADDRESS_LENGTH;
     // SAFETY: the kernel writes at most `length` bytes to `peer`, and the new descriptor is ours alone.
     let connection = unsafe {
         let fd =
@@ -72,8 +75,9 @@ pub fn reseed(seed: [u8; 32]) -> io::Result<()> {
     // SAFETY: the first call reads a count of bits, a length and that many bytes. The second takes nothing.
     unsafe {
         check(libc::ioctl(device.as_raw_fd(), RNDADDENTROPY, pool.as_ptr()))?;
-        check(libc::ioctl(device.as_raw_fd(), RNDRESEEDCRNG, 0)).map(drop)
+        check(libc::ioctl(device.as_raw_fd(), RNDRESEEDCRNG, 0))?;
     }
+    Ok(())
 }
 
 fn child_signal() -> libc::sigset_t {
@@ -91,7 +95,7 @@ fn mask_child_signal(how: i32) {
     unsafe { libc::pthread_sigmask(how, &child_signal(), ptr::null_mut()) };
 }
 
-/// Call before the first thread, so that all inherit it.
+/// Call before the first thread, so that every thread inherits the mask.
 pub fn block_child_signal() {
     mask_child_signal(libc::SIG_BLOCK);
 }
@@ -103,13 +107,16 @@ pub fn wait_for_child_signal() {
 
 /// Gives the child its cgroup, its own session and its user.
 pub fn before_exec(command: &mut Command, account: &Account, cgroup: Option<File>, on_terminal: bool) {
-    let (uid, gid) = (Uid::from_raw(account.uid), Gid::from_raw(account.gid));
+    let uid = Uid::from_raw(account.uid);
+    let gid = Gid::from_raw(account.gid);
     let groups: Vec<_> = account.groups.iter().copied().map(Gid::from_raw).collect();
     let dir = command.get_current_dir().and_then(|dir| CString::new(dir.as_os_str().as_bytes()).ok());
     let in_child = move || {
         mask_child_signal(libc::SIG_UNBLOCK);
-        // Refused once root has given the cgroup controllers and children of its own.
-        let _ = cgroup.as_ref().map(|mut procs| procs.write(b"0"));
+        if let Some(mut procs) = cgroup.as_ref() {
+            // The kernel refuses this once root has given the cgroup controllers and children of its own.
+            let _ = procs.write(b"0");
+        }
         rustix::process::setsid()?;
         if on_terminal {
             rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
@@ -117,8 +124,11 @@ pub fn before_exec(command: &mut Command, account: &Account, cgroup: Option<File
         rustix::thread::set_thread_groups(&groups)?;
         rustix::thread::set_thread_gid(gid)?;
         rustix::thread::set_thread_uid(uid)?;
-        // Again, now as the user.
-        dir.as_ref().map_or(Ok(()), |dir| rustix::process::chdir(dir).map_err(|_| CANNOT_ENTER.into()))
+        // The directory was entered as root. Entering it again checks that the user may.
+        if let Some(dir) = &dir {
+            rustix::process::chdir(dir).map_err(|_| CANNOT_ENTER)?;
+        }
+        Ok(())
     };
     // SAFETY: the closure only makes system calls: it neither allocates nor locks.
     unsafe { command.pre_exec(in_child) };

@@ -7,10 +7,12 @@ use std::time::Duration;
 use guest_protocol::wire::Usage;
 
 pub fn measure() -> io::Result<Usage> {
-    let (memory, uptime) = (fs::read_to_string("/proc/meminfo")?, fs::read_to_string("/proc/uptime")?);
+    let memory = fs::read_to_string("/proc/meminfo")?;
+    let uptime = fs::read_to_string("/proc/uptime")?;
     let bytes = |name: &str| {
         let line = memory.lines().find_map(|line| line.strip_prefix(name));
-        line.and_then(|line| line.split_whitespace().next()?.parse::<u64>().ok()).unwrap_or(0) << 10
+        let kib = line.and_then(|line| line.split_whitespace().next()?.parse::<u64>().ok());
+        kib.unwrap_or(0) << 10
     };
     let mut times = uptime
         .split_whitespace()

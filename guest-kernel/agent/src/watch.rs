@@ -1,4 +1,4 @@
-//! Tells the host of changes in a folder, until it hangs up.
+//! Tells the host of changes in a directory, until the host hangs up.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -28,24 +28,33 @@ const CHANGES: [(ReadFlags, Change); 6] = [
 
 struct Watches {
     inotify: OwnedFd,
+    /// By watch descriptor.
     dirs: BTreeMap<i32, PathBuf>,
 }
 
 impl Watches {
-    /// Returns what it found below `top`.
+    /// Watches `top`. With `recursive`, also watches the directories below it, and returns every path found there.
     fn add(&mut self, top: &Path, recursive: bool) -> io::Result<Vec<PathBuf>> {
-        let flags = CHANGES
-            .iter()
-            .fold(WatchFlags::ONLYDIR, |all, (flag, _)| all | WatchFlags::from_bits_retain(flag.bits()));
-        let (mut waiting, mut found) = (vec![top.to_owned()], Vec::new());
+        let mut flags = WatchFlags::ONLYDIR;
+        for (flag, _) in CHANGES {
+            flags |= WatchFlags::from_bits_retain(flag.bits());
+        }
+        let mut waiting = vec![top.to_owned()];
+        let mut found = Vec::new();
         while let Some(dir) = waiting.pop() {
-            match inotify::add_watch(&self.inotify, &dir, flags) {
+            let watch = match inotify::add_watch(&self.inotify, &dir, flags) {
+                Ok(watch) => watch,
                 Err(rustix::io::Errno::NOENT) if dir != top => continue,
-                watch => self.dirs.insert(watch?, dir.clone()),
+                Err(error) => return Err(error.into()),
             };
-            for entry in recursive.then(|| fs::read_dir(&dir)).into_iter().flatten().flatten().flatten() {
-                waiting.extend(entry.file_type().is_ok_and(|kind| kind.is_dir()).then(|| entry.path()));
-                found.push(entry.path());
+            self.dirs.insert(watch, dir.clone());
+            if recursive && let Ok(entries) = fs::read_dir(&dir) {
+                for entry in entries.flatten() {
+                    if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                        waiting.push(entry.path());
+                    }
+                    found.push(entry.path());
+                }
             }
         }
         Ok(found)
@@ -56,9 +65,10 @@ pub fn run(host: &File, root: &Path, recursive: bool) -> io::Result<()> {
     let mut watches = Watches { inotify: inotify::init(CreateFlags::CLOEXEC)?, dirs: BTreeMap::new() };
     watches.add(root, recursive)?;
     wire::send(host, &Reply::Done)?;
-    let (source, names, mut buffer) =
-        (watches.inotify.try_clone()?, Names::read(), [MaybeUninit::uninit(); 8192]);
-    let tell = |path: &Path, change| {
+    let source = watches.inotify.try_clone()?;
+    let names = Names::read();
+    let mut buffer = [MaybeUninit::uninit(); 8192];
+    let report = |path: &Path, change| {
         let name = path.strip_prefix(root).unwrap_or(path).to_string_lossy().into_owned();
         wire::send(host, &Reply::Changed { name, change, entry: describe(path, &names).ok() })
     };
@@ -78,21 +88,18 @@ pub fn run(host: &File, root: &Path, recursive: bool) -> io::Result<()> {
         if event.events().contains(ReadFlags::IGNORED) {
             watches.dirs.remove(&event.wd());
         }
-        let change = CHANGES.iter().find(|(flag, _)| event.events().contains(*flag));
-        let (Some(dir), Some(name), Some(&(_, change))) =
-            (watches.dirs.get(&event.wd()), event.file_name(), change)
-        else {
+        let Some(dir) = watches.dirs.get(&event.wd()) else { continue };
+        let Some(name) = event.file_name() else { continue };
+        let Some(&(_, change)) = CHANGES.iter().find(|(flag, _)| event.events().contains(*flag)) else {
             continue;
         };
         let path = dir.join(OsStr::from_bytes(name.to_bytes()));
-        tell(&path, change)?;
+        report(&path, change)?;
         if recursive && matches!(change, Change::Create) && event.events().contains(ReadFlags::ISDIR) {
-            // What was made in the new folder before its watch began.
-            watches
-                .add(&path, true)
-                .unwrap_or_default()
-                .iter()
-                .try_for_each(|path| tell(path, Change::Create))?;
+            // These were made in the new directory before its watch began.
+            for missed in watches.add(&path, true).unwrap_or_default() {
+                report(&missed, Change::Create)?;
+            }
         }
     }
 }

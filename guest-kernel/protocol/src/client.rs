@@ -1,5 +1,5 @@
 //! The host's side. Each call takes a fresh connection to [`AGENT_PORT`](crate::AGENT_PORT), and blocks:
-//! a time-out set on the stream bounds how long a silent guest can hold it.
+//! a timeout set on the stream bounds how long a silent guest can hold up the call.
 
 use std::io::{self, BufReader, Write};
 use std::net::Ipv4Addr;
@@ -11,7 +11,7 @@ use crate::{Command, Status, WindowSize};
 
 /// The most that [`Command::output`] collects.
 const MAX_OUTPUT: usize = 256 << 20;
-/// The most characters of the agent's words that an error repeats.
+/// The most characters of the agent's text that an error repeats.
 const MAX_QUOTE: usize = 1024;
 
 /// Why the agent did not do what was asked. The guest's text in it has its control characters escaped.
@@ -50,21 +50,29 @@ impl From<io::Error> for Error {
 
 impl From<Reply> for Error {
     fn from(reply: Reply) -> Self {
-        let quote = |text: String| {
-            let escape =
-                |c: char| if c.is_control() { c.escape_default().collect() } else { String::from(c) };
-            text.chars().take(MAX_QUOTE).map(escape).collect()
-        };
         match reply {
-            Reply::NotFound(why) => Self::NotFound(quote(why)),
-            Reply::NotExecutable(why) => Self::NotExecutable(quote(why)),
-            Reply::Failed(why) | Reply::Refused { why, .. } => Self::Failed(quote(why)),
-            other => Self::Connection(io::Error::other(format!(
-                "it answered {} out of turn",
-                quote(format!("{other:?}"))
-            ))),
+            Reply::NotFound(why) => Self::NotFound(quote(&why)),
+            Reply::NotExecutable(why) => Self::NotExecutable(quote(&why)),
+            Reply::Failed(why) | Reply::Refused { why, .. } => Self::Failed(quote(&why)),
+            other => {
+                let reply = quote(&format!("{other:?}"));
+                Self::Connection(io::Error::other(format!("it answered {reply} out of turn")))
+            }
         }
     }
+}
+
+/// Shortens the guest's text and escapes its control characters, so that it is safe to print.
+fn quote(text: &str) -> String {
+    let mut quoted = String::new();
+    for character in text.chars().take(MAX_QUOTE) {
+        if character.is_control() {
+            quoted.extend(character.escape_default());
+        } else {
+            quoted.push(character);
+        }
+    }
+    quoted
 }
 
 fn ask(stream: &UnixStream, request: &Request) -> Result<(), Error> {
@@ -91,7 +99,7 @@ pub fn resize(stream: &UnixStream, pid: u32, size: WindowSize) -> Result<(), Err
 pub struct Setup(Vec<Setting>);
 
 impl Setup {
-    /// Changes nothing.
+    /// An empty list of changes.
     pub fn new() -> Self {
         Self::default()
     }
@@ -101,7 +109,7 @@ impl Setup {
         self
     }
 
-    /// Names the guest.
+    /// Sets the guest's host name.
     pub fn hostname(self, name: impl Into<String>) -> Self {
         self.with(Setting::Hostname(name.into()))
     }
@@ -111,12 +119,12 @@ impl Setup {
         self.with(Setting::Network { address, prefix, gateway })
     }
 
-    /// Stops every command, unnoticed by it, as before a snapshot.
+    /// Freezes every command, as before a snapshot. The commands get no signal.
     pub fn freeze(self) -> Self {
         self.with(Setting::Frozen(true))
     }
 
-    /// Lets the commands go on.
+    /// Lets frozen commands run again.
     pub fn thaw(self) -> Self {
         self.with(Setting::Frozen(false))
     }
@@ -136,12 +144,12 @@ impl Setup {
         self.with(Setting::DiskQuota { mib })
     }
 
-    /// Replaces a file, as root, and makes its folder if need be.
+    /// Replaces a file, as root, and creates its directory if need be.
     pub fn write_file(self, path: impl Into<String>, bytes: impl Into<Vec<u8>>) -> Self {
         self.with(Setting::File { path: path.into(), bytes: bytes.into(), append: false })
     }
 
-    /// Adds to a file, as root, and makes it if need be.
+    /// Appends to a file, as root, and creates it if need be.
     pub fn append_to_file(self, path: impl Into<String>, bytes: impl Into<Vec<u8>>) -> Self {
         self.with(Setting::File { path: path.into(), bytes: bytes.into(), append: true })
     }
@@ -151,11 +159,13 @@ impl Setup {
         self.with(Setting::Env { name: name.into(), value: value.into() })
     }
 
+    /// Sets the user and the directory for requests that name none.
     #[doc(hidden)]
     pub fn defaults(self, user: Option<String>, dir: Option<String>) -> Self {
         self.with(Setting::Defaults { user, dir })
     }
 
+    /// Kills every command, and syncs the root disk.
     #[doc(hidden)]
     pub fn settle(self) -> Self {
         self.with(Setting::Settle)
@@ -181,8 +191,10 @@ impl Command {
     /// Runs the command with no input, and collects up to 256 MiB of its output.
     pub fn output(self, stream: UnixStream) -> Result<Output, Error> {
         let mut process = self.spawn(stream)?;
+        // Dropping the input closes the command's stdin.
         drop(process.input()?);
-        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        let mut stdout = Vec::new();
+        let mut stderr = Vec::new();
         while stdout.len() + stderr.len() <= MAX_OUTPUT {
             match process.next_event()? {
                 Event::Stdout(bytes) => stdout.extend(bytes),
@@ -194,15 +206,15 @@ impl Command {
     }
 }
 
-/// All that a finished command gave.
+/// The status and output of a finished command.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Output {
-    /// How it ended.
+    /// How the command ended.
     pub status: Status,
-    /// Its standard output.
+    /// The command's standard output.
     pub stdout: Vec<u8>,
-    /// Its standard error.
+    /// The command's standard error.
     pub stderr: Vec<u8>,
 }
 
@@ -210,11 +222,11 @@ pub struct Output {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
-    /// It wrote to its standard output.
+    /// The command wrote to its standard output.
     Stdout(Vec<u8>),
-    /// It wrote to its standard error.
+    /// The command wrote to its standard error.
     Stderr(Vec<u8>),
-    /// It ended. This is the last event.
+    /// The command ended. This is the last event.
     Exit(Status),
 }
 
@@ -226,17 +238,17 @@ pub struct Process {
 }
 
 impl Process {
-    /// Its process ID in the guest.
+    /// The command's process ID in the guest.
     pub fn pid(&self) -> u32 {
         self.pid
     }
 
-    /// Its standard input, which another thread can write to. Ask for it once.
+    /// The command's standard input, which another thread can write to. Ask for it once.
     pub fn input(&self) -> Result<Input, Error> {
         Ok(Input(self.stream.get_ref().try_clone()?))
     }
 
-    /// Waits for what it does next.
+    /// Waits for the command's next output, or for its end.
     pub fn next_event(&mut self) -> Result<Event, Error> {
         match wire::read_frame(&mut self.stream)? {
             (Kind::Stdout, bytes) => Ok(Event::Stdout(bytes)),

@@ -56,7 +56,7 @@ impl Command {
         self
     }
 
-    /// Runs in this folder. A relative one starts from the user's home.
+    /// Runs in this directory. A relative path starts from the user's home.
     pub fn current_dir(mut self, dir: impl AsRef<OsStr>) -> Self {
         self.dir = Some(bytes(dir));
         self
@@ -82,21 +82,21 @@ pub struct WindowSize {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Status {
-    /// It exited with this code.
+    /// The process exited with this code.
     Exited(u8),
-    /// This signal ended it.
+    /// This signal ended the process.
     Signalled(u8),
     /// The guest ran out of memory, and its kernel killed the process or the child that it waited for.
     OutOfMemory,
 }
 
 impl Status {
-    /// Whether it exited with 0.
+    /// Whether the process exited with 0.
     pub fn success(self) -> bool {
         self == Self::Exited(0)
     }
 
-    /// The code that a shell would give: 128 plus the signal, if one ended it.
+    /// The code that a shell would give: 128 plus the signal, if a signal ended the process.
     pub fn code(self) -> u8 {
         match self {
             Self::Exited(code) => code,

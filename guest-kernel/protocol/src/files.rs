@@ -32,11 +32,11 @@ pub enum FileOp {
     },
 }
 
-/// A link is described by what it points to, if that exists.
+/// Describes a file. A symlink is described by its target, if the target exists.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Entry {
     pub path: String,
-    /// With the type's bits.
+    /// The permissions and the file type, as in `st_mode`.
     pub mode: u32,
     pub size: u64,
     pub owner: String,
@@ -75,10 +75,10 @@ pub struct Item {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Body {
     Dir {
-        /// Whether one that exists keeps its owner and mode.
+        /// Whether an existing directory keeps its owner and mode.
         is_kept: bool,
     },
-    /// Its bytes follow, in `Stdin` frames up to an empty one.
+    /// The file's bytes follow, in `Stdin` frames up to an empty one.
     File,
     Symlink(Vec<u8>),
     HardLink(Vec<u8>),

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::files::{Change, Entry, FileOp};
 use crate::{Command, Status, WindowSize};
 
-/// Every command's, unless it is given another.
+/// The default `PATH` of every command.
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// If this file exists, the agent keeps every command's variables in it, each as `NAME=VALUE` and a NUL.
 pub const ENV_FILE: &str = "/dev/sandboxd.env";
@@ -60,7 +60,7 @@ pub enum Request {
         pid: u32,
     },
     Jobs,
-    /// No bytes end the input.
+    /// Writes to the stdin of a process from `Start`. Empty `bytes` close its stdin.
     Input {
         pid: u32,
         bytes: Vec<u8>,
@@ -105,7 +105,7 @@ pub enum Setting {
         name: String,
         value: String,
     },
-    /// For requests that name none.
+    /// The user and the directory for requests that name none.
     Defaults {
         user: Option<String>,
         dir: Option<String>,
@@ -128,7 +128,7 @@ pub enum Reply {
         fault: Fault,
         why: String,
     },
-    /// Each with its label.
+    /// The process ID and the label of each process from `Start`.
     Jobs(Vec<(u32, String)>),
     Entries(Vec<Entry>),
     Changed {
@@ -153,7 +153,7 @@ pub enum Fault {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Usage {
     pub uptime: Duration,
-    /// Of all CPUs together.
+    /// The idle time of all CPUs together.
     pub idle: Duration,
     pub memory_total: u64,
     pub memory_used: u64,
@@ -167,8 +167,10 @@ fn invalid(why: String) -> io::Error {
 }
 
 fn checked_length(length: usize) -> io::Result<u32> {
-    let fits = u32::try_from(length).ok().filter(|_| length <= MAX_PAYLOAD);
-    fits.ok_or_else(|| invalid(format!("a message of {length} bytes is over the limit of {MAX_PAYLOAD}")))
+    match u32::try_from(length) {
+        Ok(checked) if length <= MAX_PAYLOAD => Ok(checked),
+        _ => Err(invalid(format!("a message of {length} bytes is over the limit of {MAX_PAYLOAD}"))),
+    }
 }
 
 pub fn write_frame(mut stream: impl Write, kind: Kind, payload: &[u8]) -> io::Result<()> {
@@ -191,10 +193,16 @@ pub fn parse_header([version, kind, length @ ..]: [u8; HEADER]) -> io::Result<(K
     if version != VERSION {
         return Err(invalid(format!("the peer speaks protocol version {version}, and we speak {VERSION}")));
     }
-    let kinds = [Kind::Message, Kind::Stdin, Kind::Stdout, Kind::Stderr];
-    let kind =
-        *kinds.get(usize::from(kind)).ok_or_else(|| invalid(format!("unknown kind of frame {kind}")))?;
-    Ok((kind, checked_length(u32::from_le_bytes(length) as usize)? as usize))
+    let kind = match kind {
+        0 => Kind::Message,
+        1 => Kind::Stdin,
+        2 => Kind::Stdout,
+        3 => Kind::Stderr,
+        _ => return Err(invalid(format!("unknown kind of frame {kind}"))),
+    };
+    let length = u32::from_le_bytes(length) as usize;
+    checked_length(length)?;
+    Ok((kind, length))
 }
 
 pub fn read_frame(mut stream: impl Read) -> io::Result<(Kind, Vec<u8>)> {
@@ -271,7 +279,8 @@ mod tests {
         fn any_payload_survives_framing_and_none_panics_the_decoder(payload: Vec<u8>) {
             let mut bytes = Vec::new();
             write_frame(&mut bytes, Kind::Message, &payload).unwrap();
-            let _ = (receive::<Reply>(&bytes[..]), receive::<Request>(&bytes[..]));
+            let _ = receive::<Reply>(&bytes[..]);
+            let _ = receive::<Request>(&bytes[..]);
             prop_assert_eq!(read_frame(&bytes[..]).unwrap(), (Kind::Message, payload));
         }
     }
