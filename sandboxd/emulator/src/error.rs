@@ -5,7 +5,7 @@ use std::io;
 /// The result of preparing or running the emulated host.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// A failure of the emulated host itself, as opposed to one of the command.
+/// A failure of the emulated host itself, as opposed to a failure of the command.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -42,7 +42,7 @@ pub enum Error {
     Io {
         /// What was being done, and to what.
         action: String,
-        /// Why it failed.
+        /// The system's error.
         source: io::Error,
     },
 }

@@ -14,24 +14,41 @@ use crate::error::{During, Result};
 use crate::link::Link;
 use crate::wire::{Message, StreamId};
 
-/// Listening sockets, each with its port on the other side. Dropping them stops the listening.
-pub(crate) struct Forwards(Vec<(Arc<TcpListener>, u16)>);
+/// A loopback port on this side of the relay, and the port on the other side that its connections go to.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Forward {
+    pub(crate) local_port: u16,
+    pub(crate) remote_port: u16,
+}
+
+#[derive(Clone)]
+struct Listener {
+    socket: Arc<TcpListener>,
+    remote_port: u16,
+}
+
+/// The listening sockets of forwarded ports. Dropping them stops the listening.
+pub(crate) struct Forwards(Vec<Listener>);
 
 impl Forwards {
-    /// Takes the ports at once, so that a busy one is reported before the boot.
-    pub(crate) fn bind(ports: &[(u16, u16)]) -> Result<Self> {
-        let bind = |&(here, there): &(u16, u16)| {
-            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, here));
-            Ok((Arc::new(listener.during(format!("listen on 127.0.0.1:{here}"))?), there))
-        };
-        ports.iter().map(bind).collect::<Result<_>>().map(Self)
+    /// Binds the ports at once, so that a busy port is reported before the boot.
+    pub(crate) fn bind(forwards: impl IntoIterator<Item = Forward>) -> Result<Self> {
+        let mut listeners = Vec::new();
+        for Forward { local_port, remote_port } in forwards {
+            let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, local_port))
+                .during(format!("listen on 127.0.0.1:{local_port}"))?;
+            listeners.push(Listener { socket: Arc::new(socket), remote_port });
+        }
+        Ok(Self(listeners))
     }
 
+    /// Accepts connections in the background, and numbers their streams from `first_id`.
     pub(crate) fn serve(&self, link: &Arc<Link>, first_id: StreamId) {
         let ids = Arc::new(AtomicU64::new(first_id));
-        for (listener, port) in self.0.iter().cloned() {
-            let (link, ids) = (link.clone(), ids.clone());
-            thread::spawn(move || accept(&listener, port, &link, &ids));
+        for listener in self.0.iter().cloned() {
+            let link = link.clone();
+            let ids = ids.clone();
+            thread::spawn(move || accept(&listener.socket, listener.remote_port, &link, &ids));
         }
     }
 }
@@ -44,6 +61,7 @@ fn accept(listener: &TcpListener, port: u16, link: &Arc<Link>, ids: &AtomicU64) 
                 // On failure the client sees its connection close.
                 let _ = link.add_connection(id, socket, Some(Message::Connect(id, port)));
             }
+            // `Forwards` was dropped, which shut the listener down.
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
             // Out of descriptors, most likely, until another connection ends.
             Err(_) => thread::sleep(Duration::from_millis(50)),
@@ -70,9 +88,9 @@ fn dial(port: u16) -> io::Result<TcpStream> {
 
 impl Drop for Forwards {
     fn drop(&mut self) {
-        for (listener, _) in &self.0 {
+        for listener in &self.0 {
             // Makes a blocked accept fail with EINVAL.
-            let _ = shutdown(listener, Shutdown::Read);
+            let _ = shutdown(&listener.socket, Shutdown::Read);
         }
     }
 }

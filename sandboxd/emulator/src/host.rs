@@ -6,19 +6,21 @@ use std::sync::Arc;
 use std::{env, fmt};
 
 use crate::error::{During, Error, Result};
+use crate::forward::Forward;
 use crate::kernel::Kernel;
 use crate::qemu::Machine;
 use crate::{outside, tools};
 
-const LEAST_MEMORY_MIB: u32 = 256;
+const MIN_MEMORY_MIB: u32 = 256;
 
 /// `$SANDBOXD_CACHE_DIR`, else `$XDG_CACHE_HOME/sandboxd`, else `~/.cache/sandboxd`.
 pub fn default_cache_dir() -> PathBuf {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    variable("SANDBOXD_CACHE_DIR").unwrap_or_else(|| {
-        let home = || env::home_dir().unwrap_or_default().join(".cache");
-        variable("XDG_CACHE_HOME").unwrap_or_else(home).join("sandboxd")
-    })
+    if let Some(dir) = variable("SANDBOXD_CACHE_DIR") {
+        return dir;
+    }
+    let in_home = || env::home_dir().unwrap_or_default().join(".cache");
+    variable("XDG_CACHE_HOME").unwrap_or_else(in_home).join("sandboxd")
 }
 
 /// An emulated KVM host. Each [`run`](Self::run) boots a fresh one.
@@ -29,12 +31,12 @@ pub struct Host {
     progress: Arc<dyn Fn(&str) + Send + Sync>,
     pub(crate) machine: Machine,
     pub(crate) terminal: bool,
-    pub(crate) forwards: Vec<(u16, u16)>,
+    pub(crate) forwards: Vec<Forward>,
     pub(crate) outward_ports: Vec<u16>,
 }
 
 impl Host {
-    /// A host that keeps its kernel in the `emulator` folder of `cache_dir`.
+    /// A host that keeps its kernel in the `emulator` directory of `cache_dir`.
     pub fn new(cache_dir: impl Into<PathBuf>) -> Self {
         Self {
             cache_dir: cache_dir.into(),
@@ -66,7 +68,7 @@ impl Host {
 
     /// Passes TCP connections to a port of our 127.0.0.1 on to a port of the inner 127.0.0.1.
     pub fn forward(mut self, host_loopback_port: u16, inner_port: u16) -> Self {
-        self.forwards.push((host_loopback_port, inner_port));
+        self.forwards.push(Forward { local_port: host_loopback_port, remote_port: inner_port });
         self
     }
 
@@ -82,7 +84,7 @@ impl Host {
         self
     }
 
-    /// Does the set-up of the first use now, which [`run`](Self::run) otherwise does when needed.
+    /// Fetches the host's kernel now, if it is not cached. Otherwise [`run`](Self::run) does so.
     pub fn prepare(&self) -> Result<()> {
         self.kernel().map(drop)
     }
@@ -97,10 +99,11 @@ impl Host {
         program: impl AsRef<OsStr>,
         args: impl IntoIterator<Item = impl AsRef<OsStr>>,
     ) -> Result<u8> {
-        if self.machine.memory_mib < LEAST_MEMORY_MIB {
-            return Err(Error::TooLittleMemory { given: self.machine.memory_mib, least: LEAST_MEMORY_MIB });
+        if self.machine.memory_mib < MIN_MEMORY_MIB {
+            return Err(Error::TooLittleMemory { given: self.machine.memory_mib, least: MIN_MEMORY_MIB });
         }
-        outside::run(self, program.as_ref().into(), args.into_iter().map(|arg| arg.as_ref().into()).collect())
+        let args = args.into_iter().map(|arg| arg.as_ref().into()).collect();
+        outside::run(self, program.as_ref().into(), args)
     }
 
     pub(crate) fn cache(&self) -> Result<PathBuf> {

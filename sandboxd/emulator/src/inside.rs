@@ -13,10 +13,11 @@ use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
 use rustix::time::{ClockId, Timespec, clock_settime};
 
 use crate::error::{During, Error, Result};
-use crate::forward::{self, Forwards};
+use crate::forward::{self, Forward, Forwards};
 use crate::link::Link;
+use crate::spawn;
+use crate::terminal::{self, Pty};
 use crate::wire::{FIRST_OUTWARD_CONNECTION, Launch, Message, STDERR, STDIN, STDOUT};
-use crate::{spawn, terminal};
 
 /// The argument that `init.sh` starts us with.
 const MARKER: &str = "--inside-emulated-host";
@@ -29,7 +30,7 @@ pub fn serve_if_inside() -> Option<ExitCode> {
     if std::process::id() != 1 || env::args_os().nth(1)? != MARKER {
         return None;
     }
-    let error = match crate::steady::hold_code_still().and_then(|()| open_port()) {
+    let error = match crate::steady::prevent_code_patching().and_then(|()| open_port()) {
         Ok(port) => serve(&Link::new(port)),
         Err(error) => error,
     };
@@ -39,7 +40,7 @@ pub fn serve_if_inside() -> Option<ExitCode> {
 }
 
 fn open_port() -> io::Result<File> {
-    // The driver adds the port in the background. No time-out: the counted clock would skip past it.
+    // The driver adds the port in the background. No timeout: the counted clock would skip past it.
     loop {
         for device in fs::read_dir("/dev")? {
             let device = device?;
@@ -64,7 +65,9 @@ fn serve(link: &Arc<Link>) -> io::Error {
             Err(error) => link.send(Message::Failed(error.to_string())),
         },
         (Message::Signal(number), Some(running)) => running.signal(number),
-        (Message::Resize(size), Some(Running { pty: Some(pty), .. })) => drop(terminal::resize(pty, size)),
+        (Message::Resize(size), Some(Running { pty: Some(pty), .. })) => {
+            let _ = terminal::resize(pty, size);
+        }
         (Message::Connect(id, port), _) => forward::connect(link, id, port),
         _ => {}
     })
@@ -91,12 +94,13 @@ impl Running {
 /// Returns `None` if the program could not be run, having reported that as a shell would.
 fn start(link: &Arc<Link>, launch: &Launch) -> Result<Option<Running>> {
     imitate_caller(launch)?;
-    let outward = Forwards::bind(&Vec::from_iter(launch.outward_ports.iter().map(|&port| (port, port))))?;
+    let same_port = |&port: &u16| Forward { local_port: port, remote_port: port };
+    let outward = Forwards::bind(launch.outward_ports.iter().map(same_port))?;
     outward.serve(link, FIRST_OUTWARD_CONNECTION);
     let mut command = Command::new(&launch.program);
     command.args(&launch.args).env_clear().envs(launch.env.iter().cloned());
     spawn::log_in(&mut command, &launch.identity, launch.terminal.is_some());
-    let (pty, mut stderr) =
+    let Streams { pty, mut stderr } =
         connect_streams(link, launch, &mut command).during("set up the command's streams")?;
 
     let link = link.clone();
@@ -107,7 +111,7 @@ fn start(link: &Arc<Link>, launch: &Launch) -> Result<Option<Running>> {
             Ok(Some(Running { pid, pty, _outward: outward }))
         }
         Err(error) => {
-            // The exit code says as much, should this fail.
+            // Should this write fail, the exit code still tells the cause.
             let _ = writeln!(stderr, "cannot run {}: {error}", launch.program.display());
             link.send(Message::Exited(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }));
             Ok(None)
@@ -127,7 +131,7 @@ fn imitate_caller(launch: &Launch) -> Result<()> {
     process::umask(rustix::fs::Mode::from_raw_mode(launch.umask));
     // The default of fs.nr_open, above which the kernel refuses.
     let cap = |limit: Option<u64>| Some(limit.unwrap_or(u64::MAX).min(1 << 20));
-    let limit = Rlimit { current: cap(launch.open_files.0), maximum: cap(launch.open_files.1) };
+    let limit = Rlimit { current: cap(launch.open_files.soft), maximum: cap(launch.open_files.hard) };
     process::setrlimit(Resource::Nofile, limit).during("set the limit on open files")?;
     env::set_current_dir(&launch.cwd).during(format!(
         "enter {} (run from a folder outside /dev, /proc and /sys, which are not shared)",
@@ -135,37 +139,48 @@ fn imitate_caller(launch: &Launch) -> Result<()> {
     ))
 }
 
-/// Returns the PTY's master, if there is one, and a copy of the command's stderr.
-fn connect_streams(
-    link: &Arc<Link>,
-    launch: &Launch,
-    command: &mut Command,
-) -> io::Result<(Option<OwnedFd>, File)> {
+/// What PID 1 keeps of the command's streams.
+struct Streams {
+    /// The master, if the command runs on a terminal.
+    pty: Option<OwnedFd>,
+    /// A copy of the command's stderr, for saying that the command could not be run.
+    stderr: File,
+}
+
+fn connect_streams(link: &Arc<Link>, launch: &Launch, command: &mut Command) -> io::Result<Streams> {
     let output_pipe = |id| {
         let (reader, writer) = io::pipe()?;
         link.add_source(id, reader).map(|()| OwnedFd::from(writer))
     };
-    let (pty, stdin, stdout) = if let Some(size) = launch.terminal {
-        let (master, slave) = terminal::open_pty(size)?;
-        // A terminal cannot be half closed: Ctrl-D stands for the end of input.
-        link.add_sink(STDIN, File::from(master.try_clone()?), |mut master, _| drop(master.write(b"\x04")))?;
+    let mut pty = None;
+    let stdin: OwnedFd;
+    let stdout: OwnedFd;
+    if let Some(size) = launch.terminal {
+        let Pty { master, slave } = terminal::open_pty(size)?;
+        link.add_sink(STDIN, File::from(master.try_clone()?), |mut master, _| {
+            // A terminal cannot be half closed: Ctrl-D stands for the end of input.
+            let _ = master.write(b"\x04");
+        })?;
         link.add_source(STDOUT, master.try_clone()?)?;
-        (Some(master), slave.try_clone()?, slave)
+        pty = Some(master);
+        stdin = slave.try_clone()?;
+        stdout = slave;
     } else {
         let (reader, writer) = io::pipe()?;
         link.add_sink(STDIN, writer, |_, _| {})?;
-        (None, reader.into(), output_pipe(STDOUT)?)
-    };
+        stdin = reader.into();
+        stdout = output_pipe(STDOUT)?;
+    }
     let stderr = if launch.merge_stderr { stdout.try_clone()? } else { output_pipe(STDERR)? };
-    // Opening /dev/stdout and its kin checks the owner.
+    // Opening /dev/stdin, /dev/stdout or /dev/stderr checks the owner.
     for stream in [&stdin, &stdout, &stderr] {
         fchown(stream, Some(launch.identity.uid), None)?;
     }
     command.stdin(stdin).stdout(stdout).stderr(stderr.try_clone()?);
-    Ok((pty, stderr.into()))
+    Ok(Streams { pty, stderr: stderr.into() })
 }
 
-/// Reaps orphans until the command ends, then brings the host to rest.
+/// Reaps orphans until the command ends, then kills every other process and syncs the file systems.
 fn finish(command: Pid) -> Message {
     let mut code = None;
     loop {

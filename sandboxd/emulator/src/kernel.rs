@@ -25,6 +25,11 @@ const MODULES: [&str; 10] = [
     "loop",
 ];
 
+/// Offsets in a bzImage, named as in the x86 boot protocol.
+const SETUP_SECTS: usize = 0x1f1;
+const PAYLOAD_OFFSET: usize = 0x248;
+const PAYLOAD_LENGTH: usize = 0x24c;
+
 /// A complete cache entry.
 pub(crate) struct Kernel {
     dir: PathBuf,
@@ -55,12 +60,16 @@ impl Kernel {
         remove_tree(&staging).during(&writing)?;
         let entry = staging.join("entry");
         fs::create_dir_all(entry.join("modules")).during(&writing)?;
-        let result = fetch(&staging, &entry, progress)
-            .map_err(|error| Error::Kernel(error.to_string()))
-            .and_then(|()| remove_tree(&kernel.dir).during(&writing))
-            .and_then(|()| fs::rename(&entry, &kernel.dir).during(&writing));
+        let install = || {
+            fetch(&staging, &entry, progress).map_err(|error| Error::Kernel(error.to_string()))?;
+            remove_tree(&kernel.dir).during(&writing)?;
+            fs::rename(&entry, &kernel.dir).during(&writing)
+        };
+        let installed = install();
         let cleared = remove_tree(&staging).during(&writing);
-        result.and(cleared).map(|()| kernel)
+        installed?;
+        cleared?;
+        Ok(kernel)
     }
 
     pub(crate) fn image(&self) -> PathBuf {
@@ -93,7 +102,9 @@ fn fetch(staging: &Path, entry: &Path, progress: &dyn Fn(&str)) -> io::Result<()
         }
     }
 
-    let (mut image, mut modules, mut built_in) = (None, HashMap::new(), HashSet::new());
+    let mut image = None;
+    let mut modules = HashMap::new();
+    let mut built_in = HashSet::new();
     for file in files_under(&tree)? {
         let name = file.file_name().unwrap_or_default().to_string_lossy().into_owned();
         if name.starts_with("vmlinuz") {
@@ -106,8 +117,8 @@ fn fetch(staging: &Path, entry: &Path, progress: &dyn Fn(&str)) -> io::Result<()
     }
     let lacks = |what: &str| io::Error::other(format!("{} has no {what}", packages[0]));
     let read = |name: &str| read_module(modules.get(name).ok_or_else(|| lacks(&format!("module {name}")))?);
-    for (index, (name, module)) in loading_order(&MODULES, built_in, &read)?.into_iter().enumerate() {
-        write_durably(&entry.join(format!("modules/{index:02}-{name}.ko")), &lighten(module))?;
+    for (index, Module { name, bytes }) in loading_order(&MODULES, built_in, &read)?.into_iter().enumerate() {
+        write_durably(&entry.join(format!("modules/{index:02}-{name}.ko")), &strip_slow_checks(bytes))?;
     }
     let image = fs::read(image.ok_or_else(|| lacks("kernel image"))?)?;
     write_durably(&entry.join("image"), &decompress_image(&image, staging).unwrap_or(image))
@@ -180,7 +191,7 @@ fn read_module(path: &PathBuf) -> io::Result<Vec<u8>> {
 
 /// Drops the signature and hides the BPF type information, which are slow to check on an emulated
 /// CPU. apt has verified the package, and the kernel asks for neither.
-fn lighten(mut module: Vec<u8>) -> Vec<u8> {
+fn strip_slow_checks(mut module: Vec<u8>) -> Vec<u8> {
     if let Some(unsigned) = module.strip_suffix(b"~Module signature appended~\n") {
         module.truncate(unsigned.len());
     }
@@ -191,43 +202,58 @@ fn lighten(mut module: Vec<u8>) -> Vec<u8> {
     module
 }
 
-/// `wanted` and all that they depend on, less those `present`, each after its dependencies.
+struct Module {
+    name: String,
+    bytes: Vec<u8>,
+}
+
+/// The modules `wanted` and all that they depend on, except those `present`, each after its dependencies.
 fn loading_order(
     wanted: &[&str],
     mut present: HashSet<String>,
     read: &dyn Fn(&str) -> io::Result<Vec<u8>>,
-) -> io::Result<Vec<(String, Vec<u8>)>> {
+) -> io::Result<Vec<Module>> {
+    enum Step {
+        Read(String),
+        /// This comes off the stack once the module's dependencies are placed.
+        Place(Module),
+    }
     let mut order = Vec::new();
-    // A module is met twice: unread, and again when its dependencies are placed.
-    let mut stack: Vec<_> = wanted.iter().rev().map(|name| (name.to_string(), None)).collect();
-    while let Some((name, module)) = stack.pop() {
-        if let Some(module) = module {
-            order.push((name, module));
-        } else if present.insert(name.clone()) {
-            let module = read(&name)?;
-            let depends = module.split(|&byte| byte == 0).find_map(|field| field.strip_prefix(b"depends="));
-            let depends = String::from_utf8_lossy(depends.unwrap_or_default()).replace('-', "_");
-            stack.push((name, Some(module)));
-            stack.extend(depends.split_terminator(',').map(|name| (name.to_string(), None)));
+    let mut stack: Vec<_> = wanted.iter().rev().map(|name| Step::Read(name.to_string())).collect();
+    while let Some(step) = stack.pop() {
+        match step {
+            Step::Place(module) => order.push(module),
+            Step::Read(name) if present.contains(&name) => {}
+            Step::Read(name) => {
+                present.insert(name.clone());
+                let bytes = read(&name)?;
+                let depends =
+                    bytes.split(|&byte| byte == 0).find_map(|field| field.strip_prefix(b"depends="));
+                let depends = String::from_utf8_lossy(depends.unwrap_or_default()).replace('-', "_");
+                stack.push(Step::Place(Module { name, bytes }));
+                stack.extend(depends.split_terminator(',').map(|name| Step::Read(name.to_string())));
+            }
         }
     }
     Ok(order)
 }
 
 /// The ELF kernel inside a bzImage, which QEMU enters by PVH and so spares the emulated CPU the
-/// decompression. Without the right tool or a PVH entry there is none, and the bzImage serves.
+/// decompression. Without the right tool or a PVH entry this is `None`, and the bzImage is booted.
 fn decompress_image(image: &[u8], staging: &Path) -> Option<Vec<u8>> {
     let word = |at: usize| Some(u32::from_le_bytes(*image.get(at..)?.first_chunk()?) as usize);
-    // The x86 boot protocol's setup_sects, payload_offset and payload_length; a size ends the payload.
-    let start = (usize::from(*image.get(0x1f1)?) + 1) * 512 + word(0x248)?;
-    let payload = image.get(start..start + word(0x24c)?.checked_sub(4)?)?;
+    let start = (usize::from(*image.get(SETUP_SECTS)?) + 1) * 512 + word(PAYLOAD_OFFSET)?;
+    // The payload's last four bytes are its size when decompressed.
+    let length = word(PAYLOAD_LENGTH)?.checked_sub(4)?;
+    let payload = image.get(start..start + length)?;
     let tool = match payload {
         [0x28, 0xb5, 0x2f, 0xfd, ..] => "zstd",
         [0xfd, b'7', b'z', b'X', ..] => "xz",
         _ => return None,
     };
     let mut file = tempfile::tempfile_in(staging).ok()?;
-    file.write_all(payload).and_then(|()| file.rewind()).ok()?;
+    file.write_all(payload).ok()?;
+    file.rewind().ok()?;
     let elf = output(command(tool).arg("-dc").stdin(file)).ok()?;
     let pvh_note = b"\x12\0\0\0Xen\0";
     elf.windows(pvh_note.len()).any(|bytes| bytes == pvh_note).then_some(elf)
@@ -247,7 +273,7 @@ mod tests {
             })
         };
         let order = loading_order(&["kvm_amd", "kvm", "tun"], HashSet::from(["ccp".into()]), &read).unwrap();
-        let names: Vec<_> = order.iter().map(|(name, _)| name).collect();
+        let names: Vec<_> = order.iter().map(|module| &module.name).collect();
         assert_eq!(names, ["irq_bypass", "kvm", "kvm_amd", "tun"]);
     }
 
@@ -261,7 +287,7 @@ mod tests {
     }
 
     #[test]
-    fn module_names_ignore_folder_dashes_and_compression() {
+    fn module_names_ignore_directory_dashes_and_compression() {
         assert_eq!(module_name("kernel/arch/x86/kvm/kvm-amd.ko.xz").unwrap(), "kvm_amd");
         assert_eq!(module_name("modules.order"), None);
     }

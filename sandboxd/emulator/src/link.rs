@@ -34,6 +34,7 @@ pub(crate) struct Link {
 struct Source {
     in_flight: AtomicUsize,
     refused: AtomicBool,
+    /// An eventfd that wakes the pump when one of the other fields changes.
     changed: OwnedFd,
 }
 
@@ -65,7 +66,7 @@ impl Link {
     }
 
     fn send_frame(&self, frame: &Frame, payload: &[u8]) {
-        let _turn = lock(&self.writing);
+        let _writing = lock(&self.writing);
         // A broken port is reported once, by `listen`.
         let _ = wire::encode(frame, payload).and_then(|bytes| (&self.port).write_all(&bytes));
     }
@@ -74,30 +75,39 @@ impl Link {
     pub(crate) fn listen(&self, mut on_message: impl FnMut(Message)) -> io::Error {
         let mut port = BufReader::with_capacity(CHUNK_BYTES, &self.port);
         let error = loop {
-            match wire::decode(&mut port) {
-                Ok((Frame::Message(message), _)) => on_message(message),
-                Ok((Frame::Data(id), payload)) => {
-                    // What was in flight when the sink broke has nowhere to go.
-                    let _ = lock(&self.sinks).get(&id).map(|sink| sink.send(payload));
+            let (frame, payload) = match wire::decode(&mut port) {
+                Ok(decoded) => decoded,
+                Err(error) => break error,
+            };
+            match frame {
+                Frame::Message(message) => on_message(message),
+                Frame::Data(id) => {
+                    if let Some(sink) = lock(&self.sinks).get(&id) {
+                        // What was in flight when the sink broke has nowhere to go.
+                        let _ = sink.send(payload);
+                    }
                 }
-                Ok((Frame::End(id), _)) => drop(lock(&self.sinks).remove(&id)),
-                Ok((Frame::Taken(id, count), _)) => {
+                Frame::End(id) => {
+                    lock(&self.sinks).remove(&id);
+                }
+                Frame::Taken(id, count) => {
                     if let Some(source) = lock(&self.sources).get(&id) {
                         source.in_flight.fetch_sub(count, SeqCst);
                         source.wake();
                     }
                 }
-                Ok((Frame::Refused(id), _)) => {
+                Frame::Refused(id) => {
                     if let Some(source) = lock(&self.sources).get(&id) {
                         source.refuse();
                     }
                 }
-                Err(error) => break error,
             }
         };
         self.closed.store(true, SeqCst);
         lock(&self.sinks).clear();
-        lock(&self.sources).values().for_each(|source| source.refuse());
+        for source in lock(&self.sources).values() {
+            source.refuse();
+        }
         error
     }
 
@@ -130,13 +140,15 @@ impl Link {
             lock(&link.sources).remove(&id);
             link.send_frame(&Frame::End(id), &[]);
         };
-        thread::Builder::new().spawn(pump).map(drop)
+        thread::Builder::new().spawn(pump)?;
+        Ok(())
     }
 
     fn pump(&self, id: StreamId, source: &Source, from: BorrowedFd) -> io::Result<()> {
         let mut buffer = vec![0; CHUNK_BYTES];
         while !source.refused.load(SeqCst) && !self.closed.load(SeqCst) {
             let mut fds = [PollFd::new(&source.changed, PollFlags::IN), PollFd::new(&from, PollFlags::IN)];
+            // While the window is full, `from` is not polled.
             let watched = if source.in_flight.load(SeqCst) < WINDOW_BYTES { 2 } else { 1 };
             rustix::io::retry_on_intr(|| poll(&mut fds[..watched], None))?;
             if !fds[0].revents().is_empty() {
@@ -169,17 +181,22 @@ impl Link {
         lock(&self.sinks).insert(id, sender);
         let link = self.clone();
         let drain = move || {
-            let result = chunks.into_iter().try_for_each(|chunk| {
-                terminal::write_all(to.as_fd(), &chunk)?;
-                link.send_frame(&Frame::Taken(id, chunk.len()), &[]);
-                Ok(())
-            });
+            let result = link.drain(id, chunks, to.as_fd());
             if result.is_err() {
                 link.send_frame(&Frame::Refused(id), &[]);
             }
             done(to, result);
         };
-        thread::Builder::new().spawn(drain).map(drop)
+        thread::Builder::new().spawn(drain)?;
+        Ok(())
+    }
+
+    fn drain(&self, id: StreamId, chunks: mpsc::Receiver<Vec<u8>>, to: BorrowedFd) -> io::Result<()> {
+        for chunk in chunks {
+            terminal::write_all(to, &chunk)?;
+            self.send_frame(&Frame::Taken(id, chunk.len()), &[]);
+        }
+        Ok(())
     }
 
     /// Relays both directions of `socket`, with half-close. An `opening` precedes its first frame.
@@ -191,7 +208,9 @@ impl Link {
     ) -> io::Result<()> {
         socket.set_nodelay(true)?;
         let socket = Arc::new(socket);
-        self.add_sink(id, socket.clone(), |socket, _| drop(socket.shutdown(Shutdown::Write)))?;
+        self.add_sink(id, socket.clone(), |socket, _| {
+            let _ = socket.shutdown(Shutdown::Write);
+        })?;
         self.start_source(id, socket, opening)
     }
 
@@ -212,34 +231,51 @@ mod tests {
     use std::io::{PipeReader, PipeWriter, Read};
     use std::os::unix::net::UnixStream;
 
-    /// Two ends of a link, and the messages that reach the second.
-    fn pair() -> ([Arc<Link>; 2], mpsc::Receiver<Message>) {
-        let links = <[_; 2]>::from(UnixStream::pair().unwrap()).map(Link::new);
-        let [near, far] = links.clone();
-        let (sender, messages) = mpsc::channel();
-        thread::spawn(move || near.listen(drop));
-        thread::spawn(move || far.listen(|message| drop(sender.send(message))));
-        (links, messages)
+    /// The two ends of a link.
+    struct Pair {
+        near: Arc<Link>,
+        far: Arc<Link>,
+        /// The messages that reach `far`.
+        messages: mpsc::Receiver<Message>,
     }
 
-    fn stream([near, far]: &[Arc<Link>; 2], id: StreamId) -> (PipeWriter, PipeReader) {
-        let ((source, input), (output, sink)) = (io::pipe().unwrap(), io::pipe().unwrap());
-        far.add_sink(id, sink, |_, _| {}).unwrap();
-        near.add_source(id, source).unwrap();
-        (input, output)
+    impl Pair {
+        fn new() -> Self {
+            let (near_port, far_port) = UnixStream::pair().unwrap();
+            let near = Link::new(near_port);
+            let far = Link::new(far_port);
+            let (sender, messages) = mpsc::channel();
+            let pair = Self { near: near.clone(), far: far.clone(), messages };
+            thread::spawn(move || near.listen(|_| {}));
+            thread::spawn(move || {
+                far.listen(|message| {
+                    let _ = sender.send(message);
+                })
+            });
+            pair
+        }
+
+        /// What is written to the first pipe crosses the link, and comes out of the second.
+        fn stream(&self, id: StreamId) -> (PipeWriter, PipeReader) {
+            let (source, input) = io::pipe().unwrap();
+            let (output, sink) = io::pipe().unwrap();
+            self.far.add_sink(id, sink, |_, _| {}).unwrap();
+            self.near.add_source(id, source).unwrap();
+            (input, output)
+        }
     }
 
     #[test]
     fn a_stalled_stream_holds_up_only_its_own_source() {
-        let (links, messages) = pair();
-        let (mut stalled, mut stalled_output) = stream(&links, 1);
+        let pair = Pair::new();
+        let (mut stalled, mut stalled_output) = pair.stream(1);
         let writer = thread::spawn(move || stalled.write_all(&vec![7; 8 * WINDOW_BYTES]));
 
-        let (mut input, mut output) = stream(&links, 2);
+        let (mut input, mut output) = pair.stream(2);
         thread::spawn(move || input.write_all(&vec![1; 16 * WINDOW_BYTES]));
         assert_eq!(output.read_to_end(&mut Vec::new()).unwrap(), 16 * WINDOW_BYTES);
-        links[0].send(Message::Signal(2));
-        assert_eq!(messages.recv().unwrap(), Message::Signal(2));
+        pair.near.send(Message::Signal(2));
+        assert_eq!(pair.messages.recv().unwrap(), Message::Signal(2));
 
         assert!(!writer.is_finished());
         assert_eq!(stalled_output.read_to_end(&mut Vec::new()).unwrap(), 8 * WINDOW_BYTES);
@@ -247,8 +283,8 @@ mod tests {
 
     #[test]
     fn a_closed_sink_breaks_the_sources_pipe() {
-        let (links, _messages) = pair();
-        let (mut input, output) = stream(&links, 1);
+        let pair = Pair::new();
+        let (mut input, output) = pair.stream(1);
         drop(output);
         let error = io::copy(&mut io::repeat(0), &mut input).unwrap_err();
         assert_eq!(error.kind(), io::ErrorKind::BrokenPipe);

@@ -19,13 +19,13 @@ use crate::kernel::Kernel;
 use crate::link::Link;
 use crate::qemu::Qemu;
 use crate::terminal::{self, RawMode};
-use crate::wire::{FIRST_CONNECTION, Identity, Launch, Message, STDERR, STDIN, STDOUT};
+use crate::wire::{FIRST_CONNECTION, Identity, Launch, Message, OpenFilesLimit, STDERR, STDIN, STDOUT};
 
 /// Where `init.sh` mounts the scratch disk. Only in /dev can it hide none of the shared files.
 const SCRATCH: &str = "/dev/scratch";
 /// With several CPUs, QEMU now and then aborts while the kernel maps its devices, or a CPU loses its timer
 /// and the boot stalls. Nothing has run by then, so we boot again. The last try suits the slowest machine.
-const BOOT_LIMIT_SECS: [u64; 5] = [60, 60, 120, 120, 600];
+const BOOT_TIMEOUT_SECS: [u64; 5] = [60, 60, 120, 120, 600];
 /// How long the output of a command that our signal killed may wait for its reader.
 const OUTPUT_GRACE: Duration = Duration::from_secs(2);
 
@@ -46,11 +46,12 @@ enum Boot {
 pub(crate) fn run(host: &Host, program: OsString, args: Vec<OsString>) -> Result<u8> {
     let (sender, events) = mpsc::channel();
     let _signals = SignalWatch::start(sender.clone()).during("watch for signals")?;
-    let forwards = Forwards::bind(&host.forwards)?;
+    let forwards = Forwards::bind(host.forwards.iter().copied())?;
 
     // On a thread of its own, so that a signal need not wait for a download.
-    let (settings, prepared) = (host.clone(), sender.clone());
-    thread::spawn(move || drop(prepared.send(Event::Prepared(settings.kernel()))));
+    let settings = host.clone();
+    let prepared = sender.clone();
+    thread::spawn(move || notify(&prepared, Event::Prepared(settings.kernel())));
     let kernel = loop {
         match events.recv() {
             Ok(Event::Prepared(kernel)) => break kernel?,
@@ -59,25 +60,28 @@ pub(crate) fn run(host: &Host, program: OsString, args: Vec<OsString>) -> Result
         }
     };
 
-    let mut limits = BOOT_LIMIT_SECS.into_iter().map(Duration::from_secs);
+    let mut timeouts = BOOT_TIMEOUT_SECS.into_iter().map(Duration::from_secs);
     let (qemu, link) = loop {
         let (qemu, port) = Qemu::start(host.machine, &kernel, &host.cache()?)?;
         let link = Link::new(port);
         listen(&link, host.outward_ports.clone(), sender.clone());
-        match await_boot(qemu, &events, limits.next().unwrap_or_default()) {
+        match await_boot(qemu, &events, timeouts.next().unwrap_or_default()) {
             Boot::Ready(qemu) => break (qemu, link),
             Boot::Signalled(signal) => return Ok(killed_by(signal)),
-            Boot::Failed(error) if limits.len() == 0 => return Err(error),
+            Boot::Failed(error) if timeouts.len() == 0 => return Err(error),
             Boot::Failed(_) => {}
         }
     };
 
     let launch = describe_launch(host, program, args)?;
     let _raw = if host.terminal { RawMode::enter().during("put the terminal in raw mode")? } else { None };
-    let outputs = &[(STDOUT, stdout()), (STDERR, stderr())][..if launch.merge_stderr { 1 } else { 2 }];
-    for &(id, fd) in outputs {
+    let mut outputs = vec![(STDOUT, stdout())];
+    if !launch.merge_stderr {
+        outputs.push((STDERR, stderr()));
+    }
+    for &(id, fd) in &outputs {
         let ended = sender.clone();
-        link.add_sink(id, fd, move |_, result| drop(ended.send(Event::OutputEnded(result))))
+        link.add_sink(id, fd, move |_, result| notify(&ended, Event::OutputEnded(result)))
             .during("relay the command's output")?;
     }
     link.send(Message::Launch(Box::new(launch)));
@@ -86,9 +90,15 @@ pub(crate) fn run(host: &Host, program: OsString, args: Vec<OsString>) -> Result
     supervise(host, qemu, &link, &events, outputs.len())
 }
 
-/// A failed boot is followed to the end of its link, which the next one would take for its own.
-fn await_boot(mut qemu: Qemu, events: &Receiver<Event>, limit: Duration) -> Boot {
-    let (deadline, mut stalled) = (Instant::now() + limit, false);
+fn notify(events: &Sender<Event>, event: Event) {
+    // Nobody listens once the run has ended.
+    let _ = events.send(event);
+}
+
+/// After a failed boot this waits for its link to break, or the next boot would take that event for its own.
+fn await_boot(mut qemu: Qemu, events: &Receiver<Event>, timeout: Duration) -> Boot {
+    let deadline = Instant::now() + timeout;
+    let mut stalled = false;
     loop {
         let left = if stalled { Duration::MAX } else { deadline.saturating_duration_since(Instant::now()) };
         match events.recv_timeout(left) {
@@ -96,7 +106,7 @@ fn await_boot(mut qemu: Qemu, events: &Receiver<Event>, limit: Duration) -> Boot
             Ok(Event::Signal(signal)) if signal != SIGWINCH => return Boot::Signalled(signal),
             Ok(Event::LinkBroke) if stalled => {
                 return Boot::Failed(
-                    qemu.into_error(&format!("did not boot in {} seconds", limit.as_secs())),
+                    qemu.into_error(&format!("did not boot in {} seconds", timeout.as_secs())),
                 );
             }
             Ok(Event::LinkBroke) => return Boot::Failed(qemu.into_error("stopped while booting")),
@@ -110,15 +120,15 @@ fn await_boot(mut qemu: Qemu, events: &Receiver<Event>, limit: Duration) -> Boot
 }
 
 /// The emulated host may connect to the `allowed` ports of our loopback, and to no other.
-fn listen(link: &Arc<Link>, allowed: Vec<u16>, heard: Sender<Event>) {
+fn listen(link: &Arc<Link>, allowed: Vec<u16>, events: Sender<Event>) {
     let link = link.clone();
     thread::spawn(move || {
         link.listen(|message| match message {
             Message::Connect(id, port) if allowed.contains(&port) => forward::connect(&link, id, port),
             Message::Connect(id, _) => link.reject_connection(id),
-            message => drop(heard.send(Event::Message(message))),
+            message => notify(&events, Event::Message(message)),
         });
-        drop(heard.send(Event::LinkBroke));
+        notify(&events, Event::LinkBroke);
     });
 }
 
@@ -128,12 +138,16 @@ fn supervise(
     qemu: Qemu,
     link: &Arc<Link>,
     events: &Receiver<Event>,
-    mut outputs: usize,
+    mut open_outputs: usize,
 ) -> Result<u8> {
-    let (mut exit, mut last_signal, mut written) = (None, None, Ok(()));
+    let mut exit = None;
+    let mut last_signal = None;
+    let mut written = Ok(());
     loop {
         let event = match exit {
-            Some(code) if outputs == 0 => return written.during("write the command's output").map(|()| code),
+            Some(code) if open_outputs == 0 => {
+                return written.during("write the command's output").map(|()| code);
+            }
             Some(code) if last_signal.map(killed_by) == exit => match events.recv_timeout(OUTPUT_GRACE) {
                 Ok(event) => event,
                 Err(_) => return Ok(code),
@@ -148,7 +162,7 @@ fn supervise(
                 link.send(Message::Signal(signal));
             }
             Event::OutputEnded(result) => {
-                outputs -= 1;
+                open_outputs -= 1;
                 // A pipe tells its writer that the reader has gone, but a PTY does not.
                 if result.is_err() && host.terminal {
                     link.send(Message::Signal(SIGPIPE));
@@ -179,7 +193,7 @@ fn describe_launch(host: &Host, program: OsString, args: Vec<OsString>) -> Resul
 
     let groups = process::getgroups().during("list this user's groups")?;
     let open_files = process::getrlimit(Resource::Nofile);
-    let file = |fd| rustix::fs::fstat(fd).map(|stat| (stat.st_dev, stat.st_ino));
+    let file_id = |fd| rustix::fs::fstat(fd).map(|stat| (stat.st_dev, stat.st_ino));
     Ok(Launch {
         program,
         args,
@@ -192,18 +206,19 @@ fn describe_launch(host: &Host, program: OsString, args: Vec<OsString>) -> Resul
         },
         outward_ports: host.outward_ports.clone(),
         umask: own_status("Umask:", 8).and_then(|mask| mask.try_into().ok()).unwrap_or(0o022),
-        open_files: (open_files.current, open_files.maximum),
+        open_files: OpenFilesLimit { soft: open_files.current, hard: open_files.maximum },
         hostname: rustix::system::uname().nodename().to_bytes().into(),
         since_epoch: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
         terminal: host.terminal.then(terminal::window_size),
-        merge_stderr: file(stdout()) == file(stderr()) || host.terminal && isatty(stderr()),
+        merge_stderr: file_id(stdout()) == file_id(stderr()) || (host.terminal && isatty(stderr())),
     })
 }
 
-/// Reads a number from /proc/self/status, which tells it without changing it.
+/// Reads a number from /proc/self/status, because the system calls for these values also change them.
 fn own_status(field: &str, radix: u32) -> Option<u64> {
     let status = fs::read_to_string("/proc/self/status").ok()?;
-    u64::from_str_radix(status.lines().find_map(|line| line.strip_prefix(field))?.trim(), radix).ok()
+    let value = status.lines().find_map(|line| line.strip_prefix(field))?;
+    u64::from_str_radix(value.trim(), radix).ok()
 }
 
 /// Turns signals into events until dropped.
@@ -212,12 +227,16 @@ struct SignalWatch(Handle);
 impl SignalWatch {
     fn start(events: Sender<Event>) -> io::Result<Self> {
         let mut signals = Signals::new([SIGINT, SIGTERM, SIGQUIT, SIGWINCH])?;
-        let under_nohup = own_status("SigIgn:", 16).is_some_and(|ignored| ignored & 1 << (SIGHUP - 1) != 0);
+        let under_nohup = own_status("SigIgn:", 16).is_some_and(|ignored| ignored & (1 << (SIGHUP - 1)) != 0);
         if !under_nohup {
             signals.add_signal(SIGHUP)?;
         }
         let watch = Self(signals.handle());
-        thread::spawn(move || signals.forever().for_each(|signal| drop(events.send(Event::Signal(signal)))));
+        thread::spawn(move || {
+            for signal in signals.forever() {
+                notify(&events, Event::Signal(signal));
+            }
+        });
         Ok(watch)
     }
 }

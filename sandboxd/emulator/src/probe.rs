@@ -5,7 +5,7 @@ use std::{fs, io};
 /// The state of this machine's `/dev/kvm`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Kvm {
-    /// It opens, and the CPU has hardware virtualization.
+    /// The device opens, and the CPU has hardware virtualization.
     Usable,
     /// There is no such device.
     Missing,
@@ -19,12 +19,12 @@ pub enum Kvm {
 pub fn probe_kvm() -> Kvm {
     let opened = fs::File::options().read(true).write(true).open("/dev/kvm").map(drop);
     match fs::read_to_string("/proc/cpuinfo") {
-        Ok(cpuinfo) => judge(opened, &cpuinfo),
+        Ok(cpuinfo) => classify(opened, &cpuinfo),
         Err(error) => Kvm::Unusable(format!("cannot read /proc/cpuinfo: {error}")),
     }
 }
 
-fn judge(opened: io::Result<()>, cpuinfo: &str) -> Kvm {
+fn classify(opened: io::Result<()>, cpuinfo: &str) -> Kvm {
     let flags = cpuinfo.lines().find(|line| line.starts_with("flags")).unwrap_or_default();
     let hardware = flags.split_whitespace().any(|flag| flag == "vmx" || flag == "svm");
     match opened {
@@ -48,25 +48,25 @@ mod tests {
 
     #[test]
     fn a_device_that_opens_is_usable_only_with_hardware_support() {
-        assert_eq!(judge(Ok(()), INTEL), Kvm::Usable);
-        assert_eq!(judge(Ok(()), AMD), Kvm::Usable);
-        assert!(matches!(judge(Ok(()), NEITHER), Kvm::Unusable(_)));
+        assert_eq!(classify(Ok(()), INTEL), Kvm::Usable);
+        assert_eq!(classify(Ok(()), AMD), Kvm::Usable);
+        assert!(matches!(classify(Ok(()), NEITHER), Kvm::Unusable(_)));
     }
 
     #[test]
     fn permission_is_blamed_only_on_a_good_device() {
-        assert_eq!(judge(Err(Errno::ACCESS.into()), AMD), Kvm::NoPermission);
-        assert!(matches!(judge(Err(Errno::ACCESS.into()), NEITHER), Kvm::Unusable(_)));
+        assert_eq!(classify(Err(Errno::ACCESS.into()), AMD), Kvm::NoPermission);
+        assert!(matches!(classify(Err(Errno::ACCESS.into()), NEITHER), Kvm::Unusable(_)));
     }
 
     #[test]
     fn an_absent_device_is_missing_on_any_cpu() {
-        assert_eq!(judge(Err(Errno::NOENT.into()), AMD), Kvm::Missing);
-        assert_eq!(judge(Err(Errno::NOENT.into()), NEITHER), Kvm::Missing);
+        assert_eq!(classify(Err(Errno::NOENT.into()), AMD), Kvm::Missing);
+        assert_eq!(classify(Err(Errno::NOENT.into()), NEITHER), Kvm::Missing);
     }
 
     #[test]
     fn a_device_without_a_driver_is_unusable() {
-        assert!(matches!(judge(Err(Errno::NODEV.into()), INTEL), Kvm::Unusable(_)));
+        assert!(matches!(classify(Err(Errno::NODEV.into()), INTEL), Kvm::Unusable(_)));
     }
 }

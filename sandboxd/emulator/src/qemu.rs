@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, PipeReader, Read};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Child, Command};
@@ -29,7 +29,14 @@ pub(crate) struct Machine {
     pub(crate) counted: bool,
 }
 
-/// A running emulated host. Dropping it pulls the plug.
+/// The descriptors that QEMU inherits.
+struct InheritedFds {
+    initramfs: RawFd,
+    scratch: RawFd,
+    port: RawFd,
+}
+
+/// A running emulated host. Dropping it kills QEMU.
 pub(crate) struct Qemu {
     child: Child,
     console: Option<JoinHandle<String>>,
@@ -52,23 +59,27 @@ impl Qemu {
         let (port, inner_port) = UnixStream::pair().during("make a socket for QEMU")?;
         let (console, console_writer) = io::pipe().during("make a pipe for QEMU")?;
 
-        let fds = [initramfs.as_raw_fd(), scratch.as_raw_fd(), inner_port.as_raw_fd()];
+        let fds = InheritedFds {
+            initramfs: initramfs.as_raw_fd(),
+            scratch: scratch.as_raw_fd(),
+            port: inner_port.as_raw_fd(),
+        };
         let mut command = tools::command(tools::QEMU);
-        describe(&mut command, machine, &String::from_utf8_lossy(&version), fds);
+        add_arguments(&mut command, machine, &String::from_utf8_lossy(&version), &fds);
         command.arg("-kernel").arg(kernel.image());
         command.stdout(console_writer.try_clone().during("make a pipe for QEMU")?).stderr(console_writer);
-        spawn::tie_to_caller(&mut command, fds.to_vec());
+        spawn::tie_to_caller(&mut command, vec![fds.initramfs, fds.scratch, fds.port]);
         let child = command.spawn().during("start QEMU")?;
         Ok((Self { child, console: Some(thread::spawn(|| tail(console))) }, port))
     }
 
     pub(crate) fn stop(&mut self) {
-        // Both fail only if it is gone already.
+        // Both fail only if QEMU is gone already.
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
 
-    /// Stops the host, and explains that it did `what` with its last words.
+    /// Stops the host, and returns an error that says `what` it did and quotes the end of its console.
     pub(crate) fn into_error(mut self, what: &str) -> Error {
         let console = self.console.take();
         drop(self);
@@ -83,7 +94,8 @@ impl Drop for Qemu {
     }
 }
 
-fn describe(command: &mut Command, machine: Machine, version: &str, [initramfs, scratch, port]: [i32; 3]) {
+fn add_arguments(command: &mut Command, machine: Machine, version: &str, fds: &InheritedFds) {
+    let InheritedFds { initramfs, scratch, port } = fds;
     command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"]);
     command.args(["-accel", "tcg", "-M", "q35,sata=off,smbus=off", "-serial", "stdio"]);
     command.args(["-m", &format!("{}M", machine.memory_mib)]);
@@ -110,9 +122,11 @@ fn describe(command: &mut Command, machine: Machine, version: &str, [initramfs, 
 /// Before 8.1, QEMU crashes a kernel that patches its own code while another CPU runs.
 /// Of three, the first runs no command: see `init.sh`.
 fn cpus(counted: bool, version: &str) -> u8 {
-    let number = version.split_once("version ").unwrap_or_default().1;
+    let (_, number) = version.split_once("version ").unwrap_or_default();
     let mut parts = number.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().unwrap_or(0_u32));
-    if !counted && (parts.next(), parts.next()) >= (Some(8), Some(1)) { 3 } else { 1 }
+    let major = parts.next().unwrap_or(0);
+    let minor = parts.next().unwrap_or(0);
+    if !counted && (major, minor) >= (8, 1) { 3 } else { 1 }
 }
 
 /// An empty ext4 in a sparse file that has no name, and so cannot be left behind.
@@ -126,8 +140,10 @@ fn scratch_disk(dir: &Path) -> io::Result<File> {
     Ok(disk)
 }
 
+/// Reads the console to its end, and returns the last lines.
 fn tail(mut console: PipeReader) -> String {
-    let (mut kept, mut buffer) = (Vec::new(), [0; 4096]);
+    let mut kept = Vec::new();
+    let mut buffer = [0; 4096];
     loop {
         match console.read(&mut buffer) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}

@@ -13,7 +13,7 @@ use crate::wire::Identity;
 
 /// Makes the child die with the calling thread, and inherit `fds`, which must stay open until the spawn.
 ///
-/// It gets its own process group, as a Ctrl-C is meant for the command and not for the machinery.
+/// It gets its own process group, as a Ctrl-C is meant for the command and not for QEMU or a tool.
 pub(crate) fn tie_to_caller(command: &mut Command, fds: Vec<RawFd>) {
     let parent = process::getpid();
     command.process_group(0);
@@ -34,7 +34,8 @@ pub(crate) fn tie_to_caller(command: &mut Command, fds: Vec<RawFd>) {
 
 /// Makes the child lead a new session as `identity`; with `terminal`, its stdin controls that session.
 pub(crate) fn log_in(command: &mut Command, identity: &Identity, terminal: bool) {
-    let (uid, gid) = (Uid::from_raw(identity.uid), Gid::from_raw(identity.gid));
+    let uid = Uid::from_raw(identity.uid);
+    let gid = Gid::from_raw(identity.gid);
     let groups: Vec<_> = identity.groups.iter().copied().map(Gid::from_raw).collect();
     let prepare = move || {
         process::setsid()?;

@@ -9,20 +9,24 @@ use kvm_ioctls::Kvm;
 
 const APIC_ENABLED: u64 = 1 << 11;
 
-pub(crate) fn hold_code_still() -> io::Result<()> {
+pub(crate) fn prevent_code_patching() -> io::Result<()> {
     if std::thread::available_parallelism()?.get() == 1 {
         return Ok(());
     }
     // One vCPU with no local APIC, and one whose APIC is off in both software and hardware.
     let kvm = Kvm::new()?;
-    let (without, with) = (kvm.create_vm()?, kvm.create_vm()?);
-    with.create_irq_chip()?;
-    let vcpus = [without.create_vcpu(0)?, with.create_vcpu(0)?];
-    let mut registers = vcpus[1].get_sregs()?;
+    let vm_without_apic = kvm.create_vm()?;
+    let vm_with_apic = kvm.create_vm()?;
+    vm_with_apic.create_irq_chip()?;
+    let vcpu_without_apic = vm_without_apic.create_vcpu(0)?;
+    let vcpu_with_apic = vm_with_apic.create_vcpu(0)?;
+    let mut registers = vcpu_with_apic.get_sregs()?;
     registers.apic_base &= !APIC_ENABLED;
-    vcpus[1].set_sregs(&registers)?;
-    mem::forget((without, with, vcpus));
+    vcpu_with_apic.set_sregs(&registers)?;
+    // They must last as long as the host.
+    mem::forget((vm_without_apic, vm_with_apic, vcpu_without_apic, vcpu_with_apic));
 
+    // One cgroup with a CPU quota.
     fs::create_dir("/sys/fs/cgroup/steady")?;
     fs::write("/sys/fs/cgroup/steady/cpu.max", "100000 100000")
 }

@@ -3,6 +3,8 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::{Errno, retry_on_intr};
 use rustix::pty::{self, OpenptFlags};
 use rustix::stdio::{stdin, stdout};
 use rustix::termios::{self, InputModes, OptionalActions, Termios, Winsize};
@@ -30,12 +32,12 @@ impl Drop for RawMode {
     }
 }
 
+/// The size of our terminal, or 24 by 80 if we have none.
 pub fn window_size() -> WindowSize {
-    let size = termios::tcgetwinsize(stdout()).or_else(|_| termios::tcgetwinsize(stdin()));
-    size.map_or(WindowSize { rows: 24, columns: 80 }, |size| WindowSize {
-        rows: size.ws_row,
-        columns: size.ws_col,
-    })
+    match termios::tcgetwinsize(stdout()).or_else(|_| termios::tcgetwinsize(stdin())) {
+        Ok(size) => WindowSize { rows: size.ws_row, columns: size.ws_col },
+        Err(_) => WindowSize { rows: 24, columns: 80 },
+    }
 }
 
 /// Whether `fd` is our terminal and we are a background job, which a read would stop with SIGTTIN.
@@ -44,8 +46,12 @@ pub fn would_stop_reader(fd: BorrowedFd) -> bool {
         && termios::tcgetpgrp(fd).is_ok_and(|group| group != rustix::process::getpgrp())
 }
 
-/// Returns the master and the slave of a new PTY.
-pub(crate) fn open_pty(size: WindowSize) -> io::Result<(OwnedFd, OwnedFd)> {
+pub(crate) struct Pty {
+    pub(crate) master: OwnedFd,
+    pub(crate) slave: OwnedFd,
+}
+
+pub(crate) fn open_pty(size: WindowSize) -> io::Result<Pty> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let master = pty::openpt(flags)?;
     pty::unlockpt(&master)?;
@@ -54,7 +60,7 @@ pub(crate) fn open_pty(size: WindowSize) -> io::Result<(OwnedFd, OwnedFd)> {
     modes.input_modes |= InputModes::IUTF8;
     termios::tcsetattr(&slave, OptionalActions::Now, &modes)?;
     resize(&master, size)?;
-    Ok((master, slave))
+    Ok(Pty { master, slave })
 }
 
 pub(crate) fn resize(pty: impl AsFd, size: WindowSize) -> io::Result<()> {
@@ -62,18 +68,13 @@ pub(crate) fn resize(pty: impl AsFd, size: WindowSize) -> io::Result<()> {
     Ok(termios::tcsetwinsize(pty, size)?)
 }
 
-/// Unbuffered, and patient with a descriptor that another process has made non-blocking.
+/// Writes without buffering, and waits if another process has made the descriptor non-blocking.
 pub fn write_all(to: BorrowedFd, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match rustix::io::write(to, bytes) {
             Ok(count) => bytes = &bytes[count..],
-            Err(rustix::io::Errno::INTR | rustix::io::Errno::AGAIN) => {
-                rustix::io::retry_on_intr(|| {
-                    rustix::event::poll(
-                        &mut [rustix::event::PollFd::new(&to, rustix::event::PollFlags::OUT)],
-                        None,
-                    )
-                })?;
+            Err(Errno::INTR | Errno::AGAIN) => {
+                retry_on_intr(|| poll(&mut [PollFd::new(&to, PollFlags::OUT)], None))?;
             }
             Err(error) => return Err(error.into()),
         }

@@ -59,8 +59,8 @@ pub(crate) fn output(command: &mut Command) -> io::Result<Vec<u8>> {
     if output.status.success() {
         return Ok(output.stdout);
     }
-    let said = String::from_utf8_lossy(&output.stderr);
-    Err(io::Error::other(format!("{name} failed ({}): {}", output.status, said.trim())))
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    Err(io::Error::other(format!("{name} failed ({}): {}", output.status, stderr.trim())))
 }
 
 #[cfg(test)]

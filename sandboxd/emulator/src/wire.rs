@@ -59,13 +59,19 @@ pub(crate) struct Launch {
     pub(crate) identity: Identity,
     pub(crate) outward_ports: Vec<u16>,
     pub(crate) umask: u32,
-    /// The soft and hard limits on open files.
-    pub(crate) open_files: (Option<u64>, Option<u64>),
+    pub(crate) open_files: OpenFilesLimit,
     pub(crate) hostname: Vec<u8>,
     pub(crate) since_epoch: Duration,
     pub(crate) terminal: Option<WindowSize>,
     /// Whether stderr goes where stdout does, in which case one stream keeps their order.
     pub(crate) merge_stderr: bool,
+}
+
+/// `None` is no limit.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct OpenFilesLimit {
+    pub(crate) soft: Option<u64>,
+    pub(crate) hard: Option<u64>,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

@@ -63,11 +63,13 @@ fn seconds_since_epoch() -> u64 {
 fn twenty_megabytes_cross_all_three_streams_and_the_exit_code_follows() {
     let mut child = shell(&[], "sleep 9999 & tee /dev/stderr; exit 42").spawn().unwrap();
     let input = noise(20_000_000);
-    let (mut stdin, copy) = (child.stdin.take().unwrap(), input.clone());
+    let mut stdin = child.stdin.take().unwrap();
+    let copy = input.clone();
     thread::spawn(move || stdin.write_all(&copy));
     let output = child.wait_with_output().unwrap();
     assert_eq!(output.status.code(), Some(42));
-    assert!(output.stdout == input && output.stderr == input);
+    assert!(output.stdout == input);
+    assert!(output.stderr == input);
 }
 
 #[test]
@@ -119,7 +121,8 @@ fn a_closed_stdout_ends_the_command_as_sigpipe_does() {
     let mut child = host(&[]).arg("yes").spawn().unwrap();
     expect_line(&mut BufReader::new(child.stdout.take().unwrap()), "y");
     let output = child.wait_with_output().unwrap();
-    assert_eq!((output.status.code(), stderr(&output).as_str()), (Some(141), ""));
+    assert_eq!(output.status.code(), Some(141));
+    assert_eq!(stderr(&output), "");
 }
 
 #[test]
@@ -166,7 +169,8 @@ fn a_forwarded_port_reaches_an_inner_server_and_qemu_dies_with_us() {
         let mut socket = TcpStream::connect(("127.0.0.1", port)).unwrap();
         let mut writer = socket.try_clone().unwrap();
         thread::spawn(move || {
-            writer.write_all(&noise(2_000_000)).and_then(|()| writer.shutdown(Shutdown::Write))
+            writer.write_all(&noise(2_000_000))?;
+            writer.shutdown(Shutdown::Write)
         });
         let mut echo = Vec::new();
         socket.read_to_end(&mut echo).unwrap();
@@ -182,26 +186,27 @@ fn a_forwarded_port_reaches_an_inner_server_and_qemu_dies_with_us() {
 
 #[test]
 fn a_boot_that_dies_is_repeated_and_only_named_ports_lead_out() {
-    let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-    let [open, closed] = listeners.each_ref().map(|listener| listener.local_addr().unwrap().port());
+    let open_listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let closed_listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let open = open_listener.local_addr().unwrap().port();
+    let closed = closed_listener.local_addr().unwrap().port();
     let script = format!("busybox nc 127.0.0.1 {open}; ! busybox nc 127.0.0.1 {closed}");
     let mut child = shell(&["--reach", &open.to_string()], &script).spawn().unwrap();
     let _stdin = child.stdin.take();
     let children = format!("/proc/{0}/task/{0}/children", child.id());
     let is_booting = |pid: &&str| {
-        fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|it| it.contains("-kernel"))
+        fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|cmdline| cmdline.contains("-kernel"))
     };
     let first = std::iter::repeat_with(|| fs::read_to_string(&children).unwrap())
         .find_map(|pids| Pid::from_raw(pids.split_whitespace().find(is_booting)?.parse().ok()?));
     kill_process(first.unwrap(), Signal::KILL).unwrap();
-    thread::spawn(move || listeners[0].accept().unwrap().0.write_all(b"from outside"));
+    thread::spawn(move || {
+        let (mut socket, _) = open_listener.accept().unwrap();
+        socket.write_all(b"from outside")
+    });
     let output = child.wait_with_output().unwrap();
-    assert_eq!(
-        (output.status.code(), &output.stdout[..]),
-        (Some(0), &b"from outside"[..]),
-        "{}",
-        stderr(&output)
-    );
+    assert_eq!(output.status.code(), Some(0), "{}", stderr(&output));
+    assert_eq!(output.stdout, b"from outside", "{}", stderr(&output));
 }
 
 #[test]
@@ -229,7 +234,7 @@ fn bad_options_are_our_own_failure() {
 fn a_boot_that_stalls_or_dies_is_tried_again() {
     let mut child = shell(&[], "echo up").spawn().unwrap();
     let mut last = None;
-    for fate in [Signal::STOP, Signal::KILL] {
+    for signal in [Signal::STOP, Signal::KILL] {
         let qemu = loop {
             thread::sleep(Duration::from_millis(50));
             match qemu_of(&child) {
@@ -237,7 +242,7 @@ fn a_boot_that_stalls_or_dies_is_tried_again() {
                 _ => assert!(child.try_wait().unwrap().is_none(), "it gave up"),
             }
         };
-        kill_process(qemu, fate).unwrap();
+        kill_process(qemu, signal).unwrap();
         last = Some(qemu);
     }
     let output = child.wait_with_output().unwrap();
@@ -249,7 +254,7 @@ fn qemu_of(parent: &Child) -> Option<Pid> {
     let parentage = format!("\nPPid:\t{}\n", parent.id());
     let child = fs::read_dir("/proc").unwrap().flatten().find(|process| {
         let has =
-            |file, part| fs::read_to_string(process.path().join(file)).is_ok_and(|it| it.contains(part));
+            |file, part| fs::read_to_string(process.path().join(file)).is_ok_and(|text| text.contains(part));
         has("status", parentage.as_str()) && has("cmdline", "-initrd")
     });
     Pid::from_raw(child?.file_name().to_str().unwrap().parse().unwrap())

@@ -25,11 +25,14 @@ fn main() -> ExitCode {
     if let Some(code) = emulator::serve_if_inside() {
         return code;
     }
-    ExitCode::from(run(std::env::args_os().skip(1)).unwrap_or_else(|error| {
-        let causes = std::iter::successors(Some(&*error), |&error| error.source());
-        eprintln!("emulated-host: {}", causes.map(ToString::to_string).collect::<Vec<_>>().join(": "));
-        OWN_FAILURE
-    }))
+    match run(std::env::args_os().skip(1)) {
+        Ok(code) => ExitCode::from(code),
+        Err(error) => {
+            let causes = std::iter::successors(Some(&*error), |&error| error.source());
+            eprintln!("emulated-host: {}", causes.map(ToString::to_string).collect::<Vec<_>>().join(": "));
+            ExitCode::from(OWN_FAILURE)
+        }
+    }
 }
 
 fn run(mut args: impl Iterator<Item = OsString>) -> Result<u8, Box<dyn Error>> {
@@ -43,7 +46,10 @@ fn run(mut args: impl Iterator<Item = OsString>) -> Result<u8, Box<dyn Error>> {
         match &*arg.to_string_lossy() {
             "--" => break args.next(),
             "--emulated" => emulate = true,
-            "--counted" => (host, emulate) = (host.counted(true), true),
+            "--counted" => {
+                host = host.counted(true);
+                emulate = true;
+            }
             "--memory" => {
                 host = host.memory_mib(value().parse().map_err(|_| "--memory takes a number of MiB")?);
             }
