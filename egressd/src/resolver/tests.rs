@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use hickory_resolver::proto::op::{Message, OpCode, ResponseCode};
-use hickory_resolver::proto::rr::{RData, Record, RecordType};
+use hickory_resolver::proto::rr::rdata::CNAME;
+use hickory_resolver::proto::rr::{Name, RData, Record, RecordType};
 use tempfile::TempDir;
 use tokio::runtime::{Builder, Runtime};
 
@@ -26,6 +27,11 @@ enum Answer {
     Addresses(&'static [&'static str]),
     /// The answer is truncated over UDP, so the client must ask again over TCP.
     OnlyOverTcp(&'static [&'static str]),
+    /// A CNAME record, followed by the IPv4 address of its target.
+    Alias {
+        target: &'static str,
+        address: &'static str,
+    },
     Error(ResponseCode),
     Silence,
 }
@@ -56,6 +62,14 @@ impl NameServer {
         match (self.zone)(&name) {
             Answer::Silence => return None,
             Answer::Error(code) => reply.metadata.response_code = code,
+            Answer::Alias { target, address } => {
+                let target = Name::from_ascii(target).unwrap();
+                let alias = RData::CNAME(CNAME(target.clone()));
+                reply.add_answer(Record::from_rdata(question.name().clone(), 3600, alias));
+                if question.query_type() == RecordType::A {
+                    reply.add_answer(Record::from_rdata(target, 3600, RData::from(ip(address))));
+                }
+            }
             Answer::OnlyOverTcp(_) if !over_tcp => reply.metadata.truncation = true,
             Answer::Addresses(addresses) | Answer::OnlyOverTcp(addresses) => {
                 for address in addresses {
@@ -231,6 +245,20 @@ fn search_domains_are_tried_before_or_after_the_name_as_ndots_says() {
         host.servers[0].asked().join(" "),
         "db.one.test. db.two.test. a.b.one.test. a.b.two.test. a.b. a.b.c. a.b.c.one.test. a.b.c.two.test."
     );
+}
+
+#[test]
+fn aliases_are_followed_and_a_clusters_local_names_are_asked_of_dns() {
+    let host = Host::new(&[|name| match name {
+        "www.a.test." => Answer::Alias { target: "edge.cdn.test.", address: "127.0.1.1" },
+        "edge.cdn.test." => Answer::Addresses(&["127.0.1.1"]),
+        "db.svc.cluster.local." => Answer::Addresses(&["127.0.1.2"]),
+        _ => NO_SUCH_NAME,
+    }]);
+    host.write("resolv.conf", "nameserver 127.0.0.1\nsearch svc.cluster.local\noptions ndots:5");
+    let gateway = host.gateway();
+    assert_eq!(addresses(&gateway, "www.a.test"), ["127.0.1.1"]);
+    assert_eq!(addresses(&gateway, "db"), ["127.0.1.2"]);
 }
 
 #[test]
