@@ -15,7 +15,7 @@ pub enum Error {
         advice: String,
     },
     /// A file could not be read or written.
-    #[error("cannot use {}; check its folder and permissions", path.display())]
+    #[error("cannot use {}; check its directory and permissions", path.display())]
     #[non_exhaustive]
     File {
         /// The file.

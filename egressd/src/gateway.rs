@@ -68,7 +68,7 @@ impl Gateway {
         Ok(allowed)
     }
 
-    /// Judges an image pull by the first request that a registry gets.
+    /// Checks an image pull by the first request that a registry gets.
     fn check_pull(&self, name: Option<String>, target: SocketAddr) -> Result<(), String> {
         if let Some(ceiling) = &self.settings().ceiling {
             let decision = ceiling.decide(&Query {

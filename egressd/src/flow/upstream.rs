@@ -14,7 +14,6 @@ use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::OwnedSemaphorePermit;
-
 use tokio_rustls::TlsConnector;
 
 use super::dial::{Failure, Socket, dial};

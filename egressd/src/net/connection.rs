@@ -204,7 +204,7 @@ impl phy::Device for Device<'_> {
         let mut capabilities = DeviceCapabilities::default();
         capabilities.medium = Medium::Ip;
         capabilities.max_transmission_unit = MTU.into();
-        // A Unix socket damages nothing, and a hostile guest can compute checksums. `Outgoing` fills ours.
+        // A Unix socket damages nothing, and a hostile guest can compute checksums. `Outgoing` fills in the gateway's.
         capabilities.checksum.tcp = Checksum::None;
         capabilities
     }

@@ -153,7 +153,7 @@ impl Policy {
         self
     }
 
-    /// Judges a request for an `http`, `https`, `ws`, `wss` or `tcp` URL; `https` if it has no scheme.
+    /// Decides on a request for an `http`, `https`, `ws`, `wss` or `tcp` URL; `https` if it has no scheme.
     /// Nothing is resolved, so the address behind a name may still be refused.
     pub fn explain(&self, url: &str, method: &str) -> Result<Decision, Error> {
         let invalid = || Error::invalid("URL", url, "write https://HOST[:PORT][/PATH] or tcp://HOST:PORT");

@@ -18,7 +18,7 @@ fn secret(host: &str) -> Secret {
 }
 
 #[test]
-fn each_request_of_a_connection_is_judged() {
+fn each_request_of_a_connection_is_checked() {
     let rig = Rig::new(&["GET a.test:PORT/v1", "b.test:PORT"]);
     let mut stream = rig.https("a.test");
     assert_contains(

@@ -292,17 +292,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_agents_words_cannot_drive_a_terminal() {
-        let (ours, agent) = UnixStream::pair().unwrap();
+    fn the_agents_text_cannot_drive_a_terminal() {
+        let (host, agent) = UnixStream::pair().unwrap();
         wire::send(&agent, &Reply::Failed("é\x1b[2J\n".into())).unwrap();
-        assert_eq!(Command::new("x").spawn(ours).unwrap_err().to_string(), "é\\u{1b}[2J\\n");
+        assert_eq!(Command::new("x").spawn(host).unwrap_err().to_string(), "é\\u{1b}[2J\\n");
     }
 
     #[test]
     fn a_connection_that_ends_before_the_exit_is_an_error() {
-        let (ours, agent) = UnixStream::pair().unwrap();
+        let (host, agent) = UnixStream::pair().unwrap();
         wire::send(&agent, &Reply::Started { pid: 2 }).unwrap();
         agent.shutdown(std::net::Shutdown::Write).unwrap();
-        assert!(matches!(Command::new("x").output(ours), Err(Error::Disconnected)));
+        assert!(matches!(Command::new("x").output(host), Err(Error::Disconnected)));
     }
 }

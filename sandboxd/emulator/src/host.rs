@@ -66,13 +66,13 @@ impl Host {
         self
     }
 
-    /// Passes TCP connections to a port of our 127.0.0.1 on to a port of the inner 127.0.0.1.
+    /// Passes TCP connections to a port of the caller's 127.0.0.1 on to a port of the inner 127.0.0.1.
     pub fn forward(mut self, host_loopback_port: u16, inner_port: u16) -> Self {
         self.forwards.push(Forward { local_port: host_loopback_port, remote_port: inner_port });
         self
     }
 
-    /// Passes TCP connections to this port of the inner 127.0.0.1 on to the same port of ours.
+    /// Passes TCP connections to this port of the inner 127.0.0.1 on to the same port of the caller's 127.0.0.1.
     pub fn reach(mut self, port: u16) -> Self {
         self.outward_ports.push(port);
         self
@@ -86,7 +86,8 @@ impl Host {
 
     /// Fetches the host's kernel now, if it is not cached. Otherwise [`run`](Self::run) does so.
     pub fn prepare(&self) -> Result<()> {
-        self.kernel().map(drop)
+        self.kernel()?;
+        Ok(())
     }
 
     /// Runs a command with our files, identity, environment and standard streams, and returns its exit

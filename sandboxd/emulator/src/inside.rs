@@ -134,7 +134,7 @@ fn imitate_caller(launch: &Launch) -> Result<()> {
     let limit = Rlimit { current: cap(launch.open_files.soft), maximum: cap(launch.open_files.hard) };
     process::setrlimit(Resource::Nofile, limit).during("set the limit on open files")?;
     env::set_current_dir(&launch.cwd).during(format!(
-        "enter {} (run from a folder outside /dev, /proc and /sys, which are not shared)",
+        "enter {} (run from a directory outside /dev, /proc and /sys, which are not shared)",
         launch.cwd.display()
     ))
 }

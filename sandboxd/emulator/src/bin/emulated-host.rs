@@ -17,7 +17,7 @@ Runs COMMAND here if this machine has a usable KVM, and on the emulated host oth
   --counted             emulate, with a clock that counts instructions
   --emulated            emulate even if KVM is usable
   --forward PORT:INNER  pass connections to 127.0.0.1:PORT on to the emulated host's port INNER
-  --reach PORT          pass the emulated host's connections to its 127.0.0.1:PORT on to ours";
+  --reach PORT          pass the emulated host's connections to its 127.0.0.1:PORT on to this machine's";
 
 const OWN_FAILURE: u8 = 125;
 
