@@ -6,34 +6,38 @@ use serde_json::Value;
 use crate::daemon::{Client, Daemon};
 
 pub fn measure(suite: &mut Suite) {
-    let firsts = [
-        ("api_first_command", "base", Client::run_true as fn(&mut Client, &Value)),
-        ("interpreter_first_result", "code-interpreter-v1", Client::add_one_and_one),
-    ];
-    for (name, template, act) in firsts {
-        suite.measure(name, || {
-            let daemon = Daemon::start();
-            let mut client = daemon.client();
-            move || {
-                let (_serving, mut sample) = (&daemon, Sample::start());
-                let sandbox = client.create(template);
-                sample.phase("create");
-                act(&mut client, &sandbox);
-                sample.phase("command");
-                sample.count_exits();
-                client.kill(&sandbox);
-                sample
-            }
-        });
-    }
+    measure_first_call(suite, "api_first_command", "base", Client::run_true);
+    measure_first_call(suite, "interpreter_first_result", "code-interpreter-v1", Client::add_one_and_one);
     suite.measure("exec_round_trip", || {
         let daemon = Daemon::start();
         let mut client = daemon.client();
         let sandbox = client.create("base");
         move || {
-            let (_serving, sample) = (&daemon, Sample::start());
+            // The closure owns the daemon, so that it serves every run.
+            let _daemon = &daemon;
+            let sample = Sample::start();
             client.run_true(&sandbox);
             sample.stop()
+        }
+    });
+}
+
+/// From the request to create a sandbox until `call` has returned.
+fn measure_first_call(suite: &mut Suite, name: &str, template: &str, call: fn(&mut Client, &Value)) {
+    suite.measure(name, || {
+        let daemon = Daemon::start();
+        let mut client = daemon.client();
+        move || {
+            // The closure owns the daemon, so that it serves every run.
+            let _daemon = &daemon;
+            let mut sample = Sample::start();
+            let sandbox = client.create(template);
+            sample.phase("create");
+            call(&mut client, &sandbox);
+            sample.phase("command");
+            sample.count_exits();
+            client.kill(&sandbox);
+            sample
         }
     });
 }

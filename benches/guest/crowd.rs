@@ -10,24 +10,37 @@ use guest_kernel::Command;
 use crate::daemon::{Client, Daemon};
 use crate::inputs::Inputs;
 
+/// Created one after another, and then watched while idle.
 const IDLE: u32 = 100;
+/// Then asked for all at once.
 const BURST: u32 = 50;
+/// The total, once the rest have been created.
 const CROWD: u32 = 500;
 /// Long enough for the daemon's spare threads to end, and for new guests to fall idle.
 const SETTLE: Duration = Duration::from_secs(12);
 const WATCH: Duration = Duration::from_secs(10);
 
-type ByName = fn(&str) -> bool;
-/// Only the guest wakes the last two kinds. KVM's own task is the host kernel's.
-const THREADS: [(&str, ByName); 3] = [
-    ("idle_wakeups", |name| !name.starts_with("vmm-") && !name.starts_with("kvm")),
-    ("idle_wakeups_devices", |name| name.starts_with("vmm-devices")),
-    ("idle_wakeups_vcpu", |name| name.starts_with("vmm-vcpu")),
+/// Threads whose wake-ups are counted together.
+struct ThreadGroup {
+    figure: &'static str,
+    has_name: fn(&str) -> bool,
+}
+
+/// Only the guest wakes the last two groups. KVM's own task belongs to the host kernel, and is left out.
+const THREAD_GROUPS: [ThreadGroup; 3] = [
+    ThreadGroup {
+        figure: "idle_wakeups",
+        has_name: |name| !name.starts_with("vmm-") && !name.starts_with("kvm"),
+    },
+    ThreadGroup { figure: "idle_wakeups_devices", has_name: |name| name.starts_with("vmm-devices") },
+    ThreadGroup { figure: "idle_wakeups_vcpu", has_name: |name| name.starts_with("vmm-vcpu") },
 ];
 
+/// The number after `label` in a file of /proc, or 0 if its thread has ended.
 fn number(file: impl AsRef<Path>, label: &str) -> f64 {
     let text = fs::read_to_string(file).unwrap_or_default();
-    text.split_once(label).and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok()).unwrap_or(0.0)
+    let Some((_, rest)) = text.split_once(label) else { return 0.0 };
+    rest.split_whitespace().next().unwrap_or_default().parse().unwrap_or(0.0)
 }
 
 /// Whatever is not free counts: the page cache and the kernel's own memory too.
@@ -35,29 +48,36 @@ fn free_mib() -> f64 {
     number("/proc/meminfo", "MemFree:") / 1024.0
 }
 
-/// How often the threads of a process and its descendants whose names are `wanted` have gone to sleep.
-fn sleeps(pid: &str, wanted: ByName) -> f64 {
-    let tasks = fs::read_dir(format!("/proc/{pid}/task")).unwrap().map(|task| task.unwrap().path());
-    let count = |task: std::path::PathBuf| {
-        let read = |name| fs::read_to_string(task.join(name)).unwrap_or_default();
-        let own = if wanted(&read("comm")) {
-            number(task.join("status"), "\nvoluntary_ctxt_switches:")
-        } else {
-            0.0
-        };
-        own + read("children").split_whitespace().map(|child| sleeps(child, wanted)).sum::<f64>()
-    };
-    tasks.map(count).sum()
+fn resident_mib() -> f64 {
+    number("/proc/self/status", "RssAnon:") / 1024.0
 }
 
-/// The time until each has run its command.
+/// How often the group's threads, in a process and its descendants, have gone to sleep.
+fn sleeps(pid: &str, group: &ThreadGroup) -> f64 {
+    let mut total = 0.0;
+    for task in fs::read_dir(format!("/proc/{pid}/task")).unwrap() {
+        let task = task.unwrap().path();
+        let read = |name| fs::read_to_string(task.join(name)).unwrap_or_default();
+        if (group.has_name)(&read("comm")) {
+            total += number(task.join("status"), "\nvoluntary_ctxt_switches:");
+        }
+        for child in read("children").split_whitespace() {
+            total += sleeps(child, group);
+        }
+    }
+    total
+}
+
+/// Creates sandboxes one after another, and returns the milliseconds until each has run its command.
 fn add(client: &mut Client, count: u32) -> Vec<f64> {
-    let timed = |_| {
-        let (start, sandbox) = (Instant::now(), client.create("base"));
+    let mut times = Vec::new();
+    for _ in 0..count {
+        let start = Instant::now();
+        let sandbox = client.create("base");
         client.run_true(&sandbox);
-        milliseconds(start.elapsed())
-    };
-    (0..count).map(timed).collect()
+        times.push(milliseconds(start.elapsed()));
+    }
+    times
 }
 
 fn measure_idle(suite: &Suite, daemon: &Daemon, client: &mut Client) {
@@ -68,13 +88,44 @@ fn measure_idle(suite: &Suite, daemon: &Daemon, client: &mut Client) {
     suite.report("crowd_p99", quantile(&times, 0.99), "ms");
     std::thread::sleep(SETTLE);
     suite.report("idle_memory", (before - free_mib()) / f64::from(IDLE), "MiB");
-    let (pid, each) = (daemon.process.id().to_string(), f64::from(IDLE) * WATCH.as_secs_f64());
-    let count = || THREADS.map(|(_, wanted)| sleeps(&pid, wanted));
-    let before = count();
+
+    let pid = daemon.process.id().to_string();
+    let sleeps_before = THREAD_GROUPS.each_ref().map(|group| sleeps(&pid, group));
     std::thread::sleep(WATCH);
-    for (((name, _), before), after) in THREADS.into_iter().zip(before).zip(count()) {
-        suite.report(name, (after - before) / each, "per sandbox and second");
+    let sleeps_after = THREAD_GROUPS.each_ref().map(|group| sleeps(&pid, group));
+    let sandbox_seconds = f64::from(IDLE) * WATCH.as_secs_f64();
+    for (index, group) in THREAD_GROUPS.iter().enumerate() {
+        let wakeups = sleeps_after[index] - sleeps_before[index];
+        suite.report(group.figure, wakeups / sandbox_seconds, "per sandbox and second");
     }
+}
+
+fn measure_burst(suite: &Suite, daemon: &Daemon) {
+    let clients: Vec<_> = (0..BURST).map(|_| daemon.client()).collect();
+    let start = Instant::now();
+    std::thread::scope(|scope| {
+        for mut client in clients {
+            scope.spawn(move || add(&mut client, 1));
+        }
+    });
+    suite.report("crowd_burst_each", milliseconds(start.elapsed()) / f64::from(BURST), "ms");
+}
+
+/// From a guest's freeing 200 MiB until the host has 90% of it back.
+fn measure_memory_return(suite: &Suite, inputs: &Inputs) {
+    let sandbox = inputs.sandbox(512);
+    let run = |script| {
+        let output = sandbox.output(Command::new("sh").args(["-c", script])).unwrap();
+        assert!(output.status.success());
+    };
+    run("head -c 200M /dev/zero >/dev/shm/data");
+    let full = resident_mib();
+    let start = Instant::now();
+    run("rm /dev/shm/data");
+    while resident_mib() > full - 180.0 {
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    suite.report("memory_return", milliseconds(start.elapsed()), "ms");
 }
 
 pub fn measure(suite: &Suite, inputs: &Inputs) {
@@ -83,27 +134,13 @@ pub fn measure(suite: &Suite, inputs: &Inputs) {
         let mut client = daemon.client();
         measure_idle(suite, &daemon, &mut client);
         if suite.wants("crowd") {
-            let (clients, start) = (Vec::from_iter((0..BURST).map(|_| daemon.client())), Instant::now());
-            std::thread::scope(|scope| {
-                clients.into_iter().for_each(|mut it| drop(scope.spawn(move || add(&mut it, 1))))
-            });
-            suite.report("crowd_burst_each", milliseconds(start.elapsed()) / f64::from(BURST), "ms");
+            measure_burst(suite, &daemon);
             add(&mut client, CROWD - IDLE - BURST);
             std::thread::sleep(SETTLE);
             suite.report("crowd_at_500", quantile(&add(&mut client, 10), 0.5), "ms");
         }
     }
     if suite.wants("memory_return") {
-        let (sandbox, resident) = (inputs.sandbox(512), || number("/proc/self/status", "RssAnon:") / 1024.0);
-        let run = |script| {
-            assert!(sandbox.output(Command::new("sh").args(["-c", script])).unwrap().status.success())
-        };
-        run("head -c 200M /dev/zero >/dev/shm/data");
-        let (full, start) = (resident(), Instant::now());
-        run("rm /dev/shm/data");
-        while resident() > full - 180.0 {
-            std::thread::sleep(Duration::from_millis(50));
-        }
-        suite.report("memory_return", milliseconds(start.elapsed()), "ms");
+        measure_memory_return(suite, inputs);
     }
 }

@@ -1,4 +1,4 @@
-//! `sandboxd serve`, with the process jail and no pool, and bare HTTP to it.
+//! `sandboxd serve`, with the process jail, and a minimal HTTP client, whose own work is part of each time.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -22,22 +22,22 @@ pub struct Client(BufReader<TcpStream>);
 
 impl Daemon {
     pub fn start() -> Self {
-        let (dir, here) = (tempfile::tempdir().unwrap(), std::env::current_exe().unwrap());
-        let built = here.ancestors().nth(2).unwrap().join("sandboxd");
-        fs::copy(built, dir.path().join("sandboxd")).expect("`cargo build --release` makes sandboxd");
-        let mut serve = Command::new(dir.path().join("sandboxd"));
-        serve.args(["serve", "--listen", "127.0.0.1:0", "--data-dir"]).arg(dir.path().join("data"));
-        serve
+        let dir = tempfile::tempdir().unwrap();
+        let program = dir.path().join("sandboxd");
+        let log = dir.path().join("log");
+        // This benchmark is in `release/deps`. A local copy of the program causes no wait for shared files.
+        let built = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("sandboxd");
+        fs::copy(built, &program).expect("`cargo build --release` makes sandboxd");
+        let mut process = Command::new(program)
+            .args(["serve", "--listen", "127.0.0.1:0", "--data-dir"])
+            .arg(dir.path().join("data"))
             .env("SANDBOXD_API_KEY", KEY)
             .stdin(Stdio::null())
-            .stderr(fs::File::create(dir.path().join("log")).unwrap());
-        let mut process = serve.spawn().unwrap();
+            .stderr(fs::File::create(&log).unwrap())
+            .spawn()
+            .unwrap();
         let url = loop {
-            assert!(
-                process.try_wait().unwrap().is_none(),
-                "{:?}",
-                fs::read_to_string(dir.path().join("log"))
-            );
+            assert!(process.try_wait().unwrap().is_none(), "{:?}", fs::read_to_string(&log));
             match fs::read_to_string(dir.path().join("data/url")) {
                 Ok(url) => break url,
                 Err(_) => std::thread::sleep(Duration::from_millis(50)),
@@ -54,11 +54,13 @@ impl Daemon {
 }
 
 fn guest_headers(sandbox: &Value) -> String {
-    let [id, token] = ["sandboxID", "envdAccessToken"].map(|name| sandbox[name].as_str().unwrap());
+    let id = sandbox["sandboxID"].as_str().unwrap();
+    let token = sandbox["envdAccessToken"].as_str().unwrap();
     format!("E2b-Sandbox-Id: {id}\r\nX-Access-Token: {token}\r\n")
 }
 
 impl Client {
+    /// `line` is a method and a path. Returns the body of a success, with the framing of any chunks.
     fn call(&mut self, line: &str, headers: &str, body: &str) -> String {
         let request = format!(
             "{line} HTTP/1.1\r\nHost: x\r\nX-API-Key: {KEY}\r\n{headers}Content-Length: {}\r\n\r\n{body}",
@@ -81,7 +83,7 @@ impl Client {
         answer
     }
 
-    /// Of the template's default size, which for `base` is 512 MiB.
+    /// Creates a sandbox of the template's default size, which for `base` is 512 MiB.
     pub fn create(&mut self, template: &str) -> Value {
         let body = json!({ "templateID": template, "timeout": 1_000_000 }).to_string();
         serde_json::from_str(&self.call("POST /v2/sandboxes", "", &body)).unwrap()
@@ -101,17 +103,16 @@ impl Client {
 
     pub fn run_true(&mut self, sandbox: &Value) {
         let headers = guest_headers(sandbox) + "Content-Type: application/connect+json\r\n";
-        let answer = self.call(
-            "POST /process.Process/Start",
-            &headers,
-            "\0\0\0\0\x1f{\"process\":{\"cmd\":\"/bin/true\"}}",
-        );
+        // A Connect envelope: a byte of flags, the length in four bytes, and the message.
+        let body = "\0\0\0\0\x1f{\"process\":{\"cmd\":\"/bin/true\"}}";
+        let answer = self.call("POST /process.Process/Start", &headers, body);
         assert!(answer.contains(r#""exitCode":0"#), "{answer}");
     }
 }
 
 impl Drop for Daemon {
     fn drop(&mut self) {
-        self.process.kill().and_then(|()| self.process.wait()).unwrap();
+        self.process.kill().unwrap();
+        self.process.wait().unwrap();
     }
 }

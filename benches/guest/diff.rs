@@ -33,7 +33,7 @@ fn dirty_16_mib(run: impl Fn(Command) -> Output) {
     assert!(run(Command::new("cat").arg("/dev/shm/turn")).status.success());
 }
 
-/// The space of the files that are in no earlier snapshot.
+/// The disk space of the files that are not hard links into an earlier snapshot.
 #[expect(clippy::cast_precision_loss, reason = "a size on disk is far below 2^52")]
 fn new_mib(dir: &Path) -> f64 {
     let files = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().metadata().unwrap());
@@ -43,7 +43,8 @@ fn new_mib(dir: &Path) -> f64 {
 pub fn measure(suite: &mut Suite, inputs: &Inputs) {
     for (name, memory_mib) in [("diff_snapshot", 256), ("diff_snapshot_4g", 4096)] {
         suite.measure(name, || {
-            let (sandbox, dir) = (inputs.sandbox(memory_mib), tempfile::tempdir().unwrap());
+            let sandbox = inputs.sandbox(memory_mib);
+            let dir = tempfile::tempdir().unwrap();
             start_scribbler(|command| sandbox.output(command).unwrap());
             sandbox.snapshot(dir.path().join("0")).unwrap();
             let mut count = 0;
@@ -60,13 +61,15 @@ pub fn measure(suite: &mut Suite, inputs: &Inputs) {
     }
     if inputs.firecracker.is_some() {
         suite.measure("diff_snapshot_firecracker", || {
-            let (template, mut firecracker) =
-                (firecracker_template(inputs, 256), Firecracker::new(inputs, 256));
+            let template = firecracker_template(inputs, 256);
+            let mut firecracker = Firecracker::new(inputs, 256);
             firecracker.restore(template.path(), true);
             start_scribbler(|command| command.output(firecracker.agent()).unwrap());
             firecracker.snapshot("Diff", tempfile::tempdir().unwrap().path());
             move || {
-                let (dir, _mapped) = (tempfile::tempdir().unwrap(), &template);
+                // The closure owns the template, whose memory file Firecracker has mapped.
+                let _template = &template;
+                let dir = tempfile::tempdir().unwrap();
                 dirty_16_mib(|command| command.output(firecracker.agent()).unwrap());
                 let sample = Sample::start();
                 firecracker.snapshot("Diff", dir.path());

@@ -48,8 +48,8 @@ impl<'a> Firecracker<'a> {
             "vsock": { "guest_cid": 3, "uds_path": "vsock" },
         });
         std::fs::write(dir.path().join("config"), config.to_string()).unwrap();
-        let ready =
-            UnixListener::bind(dir.path().join(format!("vsock_{}", guest_kernel::READY_PORT))).unwrap();
+        let ready_path = dir.path().join(format!("vsock_{}", guest_kernel::READY_PORT));
+        let ready = UnixListener::bind(ready_path).unwrap();
         Self { inputs, dir, ready, process: None, api: None }
     }
 
@@ -58,14 +58,15 @@ impl<'a> Firecracker<'a> {
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
         command.args(["--level", "Error"]).args(arguments).current_dir(self.dir.path()).stdin(Stdio::null());
-        // With a time zone, it looks for no file of one.
+        // With TZ set, Firecracker opens no time zone file, which would make the counted clock leap.
         self.process = Some(command.env_clear().env("TZ", "UTC0").spawn().unwrap());
     }
 
     /// Returns the agent's first connection.
     pub fn boot(&mut self, arguments: &[&str]) -> UnixStream {
         self.start(&[arguments, &["--config-file", "config"]].concat());
-        self.ready.accept().unwrap().0
+        let (agent, _address) = self.ready.accept().unwrap();
+        agent
     }
 
     /// Boots with the API on, for a snapshot.
@@ -89,11 +90,10 @@ impl<'a> Firecracker<'a> {
     /// Pauses, stores a snapshot of the kind `Full` or `Diff` in `dir`, and resumes.
     pub fn snapshot(&mut self, kind: &str, dir: &Path) {
         self.call("PATCH /vm", &json!({ "state": "Paused" }));
-        let (state, memory) = (dir.join("state"), dir.join("memory"));
-        self.call(
-            "PUT /snapshot/create",
-            &json!({ "snapshot_type": kind, "snapshot_path": state, "mem_file_path": memory }),
-        );
+        let state = dir.join("state");
+        let memory = dir.join("memory");
+        let body = json!({ "snapshot_type": kind, "snapshot_path": state, "mem_file_path": memory });
+        self.call("PUT /snapshot/create", &body);
         self.call("PATCH /vm", &json!({ "state": "Resumed" }));
     }
 
@@ -101,6 +101,7 @@ impl<'a> Firecracker<'a> {
     pub fn agent(&self) -> UnixStream {
         let mut stream = UnixStream::connect(self.dir.path().join("vsock")).unwrap();
         stream.write_all(format!("CONNECT {}\n", guest_kernel::AGENT_PORT).as_bytes()).unwrap();
+        // Firecracker answers with one line, before any of the agent's bytes.
         assert!(stream.read(&mut [0; 32]).unwrap() > 0);
         stream
     }
@@ -125,7 +126,8 @@ impl<'a> Firecracker<'a> {
 impl Drop for Firecracker<'_> {
     fn drop(&mut self) {
         if let Some(process) = &mut self.process {
-            process.kill().and_then(|()| process.wait()).unwrap();
+            process.kill().unwrap();
+            process.wait().unwrap();
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Benchmarks of real guests. With `FIRECRACKER` set to its binary, it is measured beside us.
+//! Benchmarks of real guests. If `FIRECRACKER` names a Firecracker binary, that VMM is measured too.
 
 mod api;
 mod cold_boot;

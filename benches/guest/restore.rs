@@ -11,7 +11,8 @@ use crate::inputs::{Inputs, run_true};
 
 /// A snapshot of a guest that has run a command, as a template's is.
 pub fn firecracker_template(inputs: &Inputs, memory_mib: u32) -> TempDir {
-    let (dir, mut firecracker) = (tempfile::tempdir().unwrap(), Firecracker::new(inputs, memory_mib));
+    let dir = tempfile::tempdir().unwrap();
+    let mut firecracker = Firecracker::new(inputs, memory_mib);
     run_true(firecracker.boot_with_api());
     run_true(firecracker.agent());
     firecracker.snapshot("Full", dir.path());

@@ -4,14 +4,29 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, SamplingMode};
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
 
 /// One run of a benchmark: its time, and the figures that come with it.
 pub struct Sample {
     start: Instant,
+    /// The end of the last phase so far.
     last: Instant,
-    figures: Vec<(&'static str, f64, &'static str)>,
+    figures: Vec<Figure>,
     moved_mib: Option<u32>,
+}
+
+struct Figure {
+    name: &'static str,
+    value: f64,
+    unit: &'static str,
+}
+
+/// One entry of the JSON file, which maps names to these.
+#[derive(Serialize, Deserialize)]
+struct Reported {
+    clock: String,
+    unit: String,
+    value: f64,
 }
 
 impl Sample {
@@ -34,37 +49,45 @@ impl Sample {
         self
     }
 
-    /// Has it reported as a rate.
+    /// Has the benchmark reported as a rate, in place of a time.
     #[must_use]
     pub fn moved(self, mib: u32) -> Self {
         Self { moved_mib: Some(mib), ..self }
     }
 
-    /// Adds KVM's counts of exits and of page faults for the VMs that are alive, if we may read those.
+    /// Adds KVM's counts of exits and of page faults for the VMs that are alive, if debugfs is readable.
     pub fn count_exits(&mut self) {
         for (name, file) in [("exits", "exits"), ("page_faults", "pf_taken")] {
             let text = std::fs::read_to_string(format!("/sys/kernel/debug/kvm/{file}")).unwrap_or_default();
-            text.trim().parse().into_iter().for_each(|count| self.note(name, count, "count"));
+            if let Ok(count) = text.trim().parse() {
+                self.note(name, count, "count");
+            }
         }
     }
 
     /// Adds a figure, which is reported as `BENCHMARK_NAME`.
     pub fn note(&mut self, name: &'static str, value: f64, unit: &'static str) {
-        self.figures.push((name, value, unit));
+        self.figures.push(Figure { name, value, unit });
+    }
+
+    fn time(&self) -> Duration {
+        self.last - self.start
     }
 }
 
-/// A time in the unit of every reported one.
+/// Converts a time to the unit that times are reported in.
 pub fn milliseconds(time: Duration) -> f64 {
     time.as_secs_f64() * 1e3
 }
 
-/// The value below which this share of them lies, between the two nearest.
+/// The value below which this share of `values` lies, interpolated between the two nearest.
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it is an index of a short list")]
 pub fn quantile(values: &[f64], share: f64) -> f64 {
-    let (mut sorted, place) = (values.to_vec(), (values.len() - 1) as f64 * share);
+    let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);
-    let (below, above) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
+    let place = (values.len() - 1) as f64 * share;
+    let below = sorted[place.floor() as usize];
+    let above = sorted[place.ceil() as usize];
     below + (above - below) * place.fract()
 }
 
@@ -78,12 +101,16 @@ pub struct Suite {
 impl Suite {
     /// `own_clock` names the clock outside the emulated host.
     pub fn new(own_clock: &'static str) -> Self {
-        let set = |name| std::env::var_os(name).is_some();
-        let (clock, samples) = match (set("SANDBOXD_CLOCK"), set("SANDBOXD_EMULATED")) {
-            (true, _) => ("counted", 10),
-            (_, true) => ("emulated wall", 10),
-            _ => (own_clock, 100),
+        let is_counted = std::env::var_os("SANDBOXD_CLOCK").is_some();
+        let is_emulated = std::env::var_os("SANDBOXD_EMULATED").is_some();
+        let clock = if is_counted {
+            "counted"
+        } else if is_emulated {
+            "emulated wall"
+        } else {
+            own_clock
         };
+        let samples = if is_counted || is_emulated { 10 } else { 100 };
         // Each sample is one run, as a run is long beside any clock's resolution.
         let instant = Duration::from_nanos(1);
         let criterion = Criterion::default().warm_up_time(instant).measurement_time(instant).nresamples(1001);
@@ -92,29 +119,35 @@ impl Suite {
 
     /// Measures the runs of what `prepare` returns. A benchmark that is filtered out is not prepared.
     pub fn measure<R: FnMut() -> Sample>(&mut self, name: &str, mut prepare: impl FnMut() -> R) {
-        let (mut run, mut samples) = (None, Vec::new());
+        let mut run = None;
+        let mut samples = Vec::new();
         let mut group = self.criterion.benchmark_group(self.clock);
         group.sampling_mode(SamplingMode::Flat).sample_size(self.samples).bench_function(name, |bencher| {
             let run = run.get_or_insert_with(&mut prepare);
             bencher.iter_custom(|count| {
                 let first = samples.len();
                 samples.extend((0..count).map(|_| run()));
-                samples[first..].iter().map(|sample| sample.last - sample.start).sum()
+                samples[first..].iter().map(Sample::time).sum()
             });
         });
         group.finish();
+        // The first sample is criterion's warm-up.
+        self.report_medians(name, samples.get(1..).unwrap_or_default());
+    }
+
+    fn report_medians(&self, name: &str, samples: &[Sample]) {
         let mut series: BTreeMap<_, Vec<f64>> = BTreeMap::new();
-        // The first is criterion's warm-up.
-        for sample in samples.iter().skip(1) {
-            let time = sample.last - sample.start;
-            let rate = sample.moved_mib.map(|mib| (f64::from(mib) / time.as_secs_f64(), "MiB/s"));
-            let (value, unit) = rate.unwrap_or((milliseconds(time), "ms"));
-            series.entry((name.to_owned(), unit)).or_default().push(value);
+        let mut add = |name: String, value, unit| series.entry((name, unit)).or_default().push(value);
+        for sample in samples {
+            match sample.moved_mib {
+                Some(mib) => add(name.to_owned(), f64::from(mib) / sample.time().as_secs_f64(), "MiB/s"),
+                None => add(name.to_owned(), milliseconds(sample.time()), "ms"),
+            }
             if std::env::var_os("SANDBOXD_BENCH_SPANS").is_some() {
                 println!("span {name} {:?} {:?}", sample.start, sample.last);
             }
-            for &(part, value, unit) in &sample.figures {
-                series.entry((format!("{name}_{part}"), unit)).or_default().push(value);
+            for figure in &sample.figures {
+                add(format!("{name}_{}", figure.name), figure.value, figure.unit);
             }
         }
         for ((name, unit), values) in series {
@@ -122,7 +155,7 @@ impl Suite {
         }
     }
 
-    /// Whether the command line's filter, taken as plain text, lets a figure that is no time through.
+    /// Whether the command line's filter, taken as plain text, selects a figure that criterion does not measure.
     pub fn wants(&self, name: &str) -> bool {
         let arguments: Vec<_> = std::env::args().skip(1).collect();
         let mut filters = arguments.iter().filter(|argument| !argument.starts_with('-')).peekable();
@@ -133,14 +166,12 @@ impl Suite {
     /// Prints a figure and adds it to the JSON file.
     pub fn report(&self, name: &str, value: f64, unit: &str) {
         println!("{name:48} {value:10.2} {unit} ({})", self.clock);
-        if let Some(path) = std::env::var_os("SANDBOXD_BENCH_JSON") {
-            let earlier = std::fs::read(&path).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
-            let mut all: BTreeMap<String, Value> = earlier.unwrap_or_default();
-            all.insert(
-                name.into(),
-                json!({ "value": (value * 1e3).round() / 1e3, "unit": unit, "clock": self.clock }),
-            );
-            std::fs::write(path, format!("{:#}\n", json!(all))).expect("the JSON file is writable");
-        }
+        let Some(path) = std::env::var_os("SANDBOXD_BENCH_JSON") else { return };
+        let earlier = std::fs::read(&path).unwrap_or_default();
+        let mut all: BTreeMap<String, Reported> = serde_json::from_slice(&earlier).unwrap_or_default();
+        let rounded = (value * 1e3).round() / 1e3;
+        all.insert(name.into(), Reported { clock: self.clock.into(), unit: unit.into(), value: rounded });
+        let text = serde_json::to_string_pretty(&all).expect("figures have a JSON form");
+        std::fs::write(path, text + "\n").expect("the JSON file is writable");
     }
 }

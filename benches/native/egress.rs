@@ -1,5 +1,6 @@
 //! The gateway, on one thread, between a frame-level client and an origin on the loopback interface.
-//! `_per_core` divides by the CPU time of the proxy alone; `_wall` has all three share the machine.
+//! `_per_core` divides by the CPU time of the proxy alone; `_wall` by the time that client, proxy and origin
+//! take together.
 
 use std::any::Any;
 use std::fs;
@@ -27,6 +28,7 @@ struct Route {
     stream: BufReader<Box<dyn Stream>>,
     /// The folder in `/proc` of the thread that proxies.
     proxy: PathBuf,
+    /// Whatever must live as long as the connection.
     _keep: Box<dyn Any>,
 }
 
@@ -35,11 +37,12 @@ impl Route {
         Self { stream: BufReader::with_capacity(1 << 16, Box::new(stream)), proxy, _keep: Box::new(keep) }
     }
 
+    /// Sends `up` bytes, and receives `down` bytes.
     fn fetch(&mut self, up: usize, down: usize) {
         let head = format!("POST /{down} HTTP/1.1\r\nHost: {NAME}\r\nAuthorization: {PLACEHOLDER}");
         write_message(self.stream.get_mut(), &head, up).unwrap();
-        let (head, size) = read_message(&mut self.stream).unwrap();
-        assert!(head.starts_with("HTTP/1.1 200") && size == down, "{head}");
+        let response = read_message(&mut self.stream).unwrap();
+        assert!(response.head.starts_with("HTTP/1.1 200") && response.body_size == down, "{}", response.head);
     }
 
     fn cpu_time(&self) -> Duration {
@@ -48,7 +51,9 @@ impl Route {
 
     fn microseconds_a_request(&mut self) -> f64 {
         let start = Instant::now();
-        (0..REQUESTS).for_each(|_| self.fetch(0, 0));
+        for _ in 0..REQUESTS {
+            self.fetch(0, 0);
+        }
         (start.elapsed() / REQUESTS).as_secs_f64() * 1e6
     }
 }
@@ -57,6 +62,7 @@ fn first_number(text: &str) -> u64 {
     text.split_whitespace().next().unwrap().parse().unwrap()
 }
 
+/// A gateway, and the one thread that it runs on.
 struct Rig {
     gateway: Gateway,
     runtime: Runtime,
@@ -64,41 +70,45 @@ struct Rig {
 
 impl Rig {
     fn new(origin: &Origin) -> Self {
-        let settings =
-            Settings::new().allow_private("127.0.0.1".parse().unwrap()).resolve(NAME, Ipv4Addr::LOCALHOST);
-        let gateway =
-            Gateway::new(Authority::generate().unwrap(), settings.upstream_ca_pem(&*origin.certificate));
-        Self {
-            gateway: gateway.unwrap(),
-            runtime: Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap(),
-        }
+        let settings = Settings::new()
+            .allow_private("127.0.0.1".parse().unwrap())
+            .resolve(NAME, Ipv4Addr::LOCALHOST)
+            .upstream_ca_pem(&*origin.certificate);
+        let gateway = Gateway::new(Authority::generate().unwrap(), settings).unwrap();
+        let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        Self { gateway, runtime }
     }
 
     fn attach(&self, rule: &str) -> (Link, Guest) {
         let secret = Secret::new("TOKEN", "the-real-value-6c1f0b7e", [NAME.parse().unwrap()]).unwrap();
         let access = Access::new(Policy::default().allow(rule.parse().unwrap()))
             .secret(secret.with_placeholder(PLACEHOLDER).unwrap());
-        let (_context, (ours, theirs)) = (self.runtime.enter(), egressd::socket_pair().unwrap());
-        (self.gateway.attach("bench", ours, access, Saved::default()).unwrap(), Guest::new(theirs))
+        let _context = self.runtime.enter();
+        let (ours, theirs) = egressd::socket_pair().unwrap();
+        let link = self.gateway.attach("bench", ours, access, Saved::default()).unwrap();
+        (link, Guest::new(theirs))
     }
 
+    /// The folder in `/proc` of the gateway's thread.
     fn thread(&self) -> PathBuf {
         let task = self.runtime.spawn(async { fs::read_link("/proc/thread-self").unwrap() });
         Path::new("/proc").join(self.runtime.block_on(task).unwrap())
     }
 }
 
+/// Through the gateway, which passes TCP on unread.
 fn relayed(origin: &Origin) -> Route {
     let rig = Rig::new(origin);
     let (link, guest) = rig.attach(&format!("tcp://{NAME}:{}", origin.port));
     Route::new(guest.connect(NAME, origin.port).unwrap(), rig.thread(), (link, rig))
 }
 
-fn ended(origin: &Origin) -> Route {
+/// Through the gateway, which terminates TLS and puts the secret into each request.
+fn inspected(origin: &Origin) -> Route {
     let rig = Rig::new(origin);
     let (link, guest) = rig.attach(&format!("{NAME}:{}", origin.port));
-    let stream =
-        tls(guest.connect(NAME, origin.port).unwrap(), NAME, rig.gateway.authority().certificate_pem());
+    let tcp = guest.connect(NAME, origin.port).unwrap();
+    let stream = tls(tcp, NAME, rig.gateway.authority().certificate_pem());
     Route::new(stream, rig.thread(), (link, rig))
 }
 
@@ -114,14 +124,17 @@ fn nginx(origin: &Origin) -> Route {
 }
 
 fn resident_kib() -> f64 {
-    first_number(fs::read_to_string("/proc/self/status").unwrap().split_once("VmRSS:").unwrap().1) as f64
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let (_, rest) = status.split_once("VmRSS:").unwrap();
+    first_number(rest) as f64
 }
 
-pub fn measure(suite: &mut Suite) {
-    let origin = &Origin::start();
-    // First, while the heap has little freed memory to hide growth in. Each sandbox has made a request.
+/// The time to attach a sandbox, and the memory that each holds once it has made a request and fallen idle.
+fn measure_attach(suite: &mut Suite, origin: &Origin) {
     suite.measure("egress_attach", || {
-        let (rig, rule, mut idle) = (Rig::new(origin), format!("{NAME}:{}", origin.port), Vec::new());
+        let rig = Rig::new(origin);
+        let rule = format!("{NAME}:{}", origin.port);
+        let mut idle = Vec::new();
         let before = resident_kib();
         move || {
             let sample = Sample::start();
@@ -129,43 +142,62 @@ pub fn measure(suite: &mut Suite) {
             let mut sample = sample.stop();
             let tcp = guest.connect(NAME, origin.port).unwrap();
             let mut stream = BufReader::new(tls(tcp, NAME, rig.gateway.authority().certificate_pem()));
-            write_message(stream.get_mut(), &format!("POST /200000 HTTP/1.1\r\nHost: {NAME}"), 200_000)
-                .unwrap();
-            assert_eq!(read_message(&mut stream).unwrap().1, 200_000);
+            let head = format!("POST /200000 HTTP/1.1\r\nHost: {NAME}");
+            write_message(stream.get_mut(), &head, 200_000).unwrap();
+            assert_eq!(read_message(&mut stream).unwrap().body_size, 200_000);
             stream.get_mut().sock.emit(crate::frame_client::RST, &[], &[]);
+            // Once this is answered, the gateway has seen the reset.
             guest.lookup(NAME).unwrap();
             idle.push((link, guest));
             sample.note("idle_memory", (resident_kib() - before) / idle.len() as f64, "KiB");
             sample
         }
     });
-    let routes = [("relayed", relayed as fn(&Origin) -> Route), ("tls", ended), ("nginx_tls", nginx)];
-    for (name, route) in routes {
-        for (direction, up, down) in [("down", 0, BULK), ("up", BULK, 0)] {
-            suite.measure(&format!("egress_{name}_{direction}"), || {
-                let mut route = route(origin);
-                move || {
-                    let (cpu, start, sample) = (route.cpu_time(), Instant::now(), Sample::start());
-                    route.fetch(up, down);
-                    let (mut sample, gigabits) = (sample.stop(), BULK as f64 * 8e-9);
-                    sample.note("wall", gigabits / start.elapsed().as_secs_f64(), "Gbit/s");
-                    sample.note("per_core", gigabits / (route.cpu_time() - cpu).as_secs_f64(), "Gbit/s");
-                    sample
-                }
-            });
-        }
-    }
-    for (name, route) in &routes[1..] {
-        suite.measure(&format!("egress_{name}_requests"), || {
-            let (mut route, mut direct) =
-                (route(origin), Route::new(over_loopback(origin, origin.port), PathBuf::new(), ()));
+}
+
+/// The rate of one large body in each direction.
+fn measure_bulk(suite: &mut Suite, name: &str, connect: impl Fn() -> Route) {
+    let gigabits = BULK as f64 * 8e-9;
+    for (direction, up, down) in [("down", 0, BULK), ("up", BULK, 0)] {
+        suite.measure(&format!("egress_{name}_{direction}"), || {
+            let mut route = connect();
             move || {
-                let (baseline, sample) = (direct.microseconds_a_request(), Sample::start());
-                let each = route.microseconds_a_request();
+                let cpu_before = route.cpu_time();
+                let start = Instant::now();
+                let sample = Sample::start();
+                route.fetch(up, down);
                 let mut sample = sample.stop();
-                sample.note("added_each", each - baseline, "µs");
+                sample.note("wall", gigabits / start.elapsed().as_secs_f64(), "Gbit/s");
+                sample.note("per_core", gigabits / (route.cpu_time() - cpu_before).as_secs_f64(), "Gbit/s");
                 sample
             }
         });
     }
+}
+
+/// What a proxy adds to an empty request, over a direct connection to the origin.
+fn measure_requests(suite: &mut Suite, name: &str, origin: &Origin, connect: fn(&Origin) -> Route) {
+    suite.measure(&format!("egress_{name}_requests"), || {
+        let mut route = connect(origin);
+        let mut direct = Route::new(over_loopback(origin, origin.port), PathBuf::new(), ());
+        move || {
+            let baseline = direct.microseconds_a_request();
+            let sample = Sample::start();
+            let each = route.microseconds_a_request();
+            let mut sample = sample.stop();
+            sample.note("added_each", each - baseline, "µs");
+            sample
+        }
+    });
+}
+
+pub fn measure(suite: &mut Suite) {
+    let origin = Origin::start();
+    // First, while the heap has little freed memory to hide growth in.
+    measure_attach(suite, &origin);
+    measure_bulk(suite, "relayed", || relayed(&origin));
+    measure_bulk(suite, "tls", || inspected(&origin));
+    measure_bulk(suite, "nginx_tls", || nginx(&origin));
+    measure_requests(suite, "tls", &origin, inspected);
+    measure_requests(suite, "nginx_tls", &origin, nginx);
 }

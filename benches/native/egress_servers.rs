@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::thread;
 use std::time::Duration;
 
@@ -14,6 +14,8 @@ use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use crate::frame_client::content_length;
 
 pub const NAME: &str = "origin.test";
+/// The first byte of a TLS connection.
+const TLS_HANDSHAKE: u8 = 0x16;
 
 /// Answers a request for `/N` with N bytes, over TLS or not.
 pub struct Origin {
@@ -32,31 +34,44 @@ impl Origin {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let port = listener.local_addr().unwrap().port();
         thread::spawn(move || {
-            for stream in listener.incoming().map(Result::unwrap) {
-                let (config, mut first) = (config.clone(), [0]);
-                thread::spawn(move || {
-                    stream.set_nodelay(true).and_then(|()| stream.peek(&mut first))?;
-                    match first {
-                        [0x16] => serve(StreamOwned::new(ServerConnection::new(config).unwrap(), stream)),
-                        _ => serve(stream),
-                    }
-                });
+            for stream in listener.incoming() {
+                let stream = stream.unwrap();
+                let config = Arc::clone(&config);
+                thread::spawn(move || serve_connection(stream, config));
             }
         });
         Self { port, certificate: made.cert.pem(), key: made.signing_key.serialize_pem() }
     }
 }
 
+fn serve_connection(stream: TcpStream, config: Arc<ServerConfig>) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    let mut first = [0];
+    stream.peek(&mut first)?;
+    if first == [TLS_HANDSHAKE] {
+        serve(StreamOwned::new(ServerConnection::new(config).unwrap(), stream))
+    } else {
+        serve(stream)
+    }
+}
+
 fn serve(stream: impl Read + Write) -> io::Result<()> {
     let mut stream = BufReader::with_capacity(1 << 16, stream);
     loop {
-        let size = read_message(&mut stream)?.0.split(['/', ' ']).nth(2).unwrap().parse().unwrap();
+        let request = read_message(&mut stream)?;
+        // The head begins with `POST /SIZE `.
+        let size = request.head.split(['/', ' ']).nth(2).unwrap().parse().unwrap();
         write_message(stream.get_mut(), "HTTP/1.1 200 OK", size)?;
     }
 }
 
-/// Returns the head, and the size of the body.
-pub fn read_message(stream: &mut impl BufRead) -> io::Result<(String, usize)> {
+/// An HTTP request or response whose body has been read and discarded.
+pub struct Message {
+    pub head: String,
+    pub body_size: usize,
+}
+
+pub fn read_message(stream: &mut impl BufRead) -> io::Result<Message> {
     let mut head = String::new();
     while !head.ends_with("\r\n\r\n") {
         if stream.read_line(&mut head)? == 0 {
@@ -64,12 +79,12 @@ pub fn read_message(stream: &mut impl BufRead) -> io::Result<(String, usize)> {
         }
     }
     let size = io::copy(&mut stream.take(content_length(&head) as u64), &mut io::sink())?;
-    Ok((head, size.try_into().unwrap()))
+    Ok(Message { head, body_size: size.try_into().unwrap() })
 }
 
 pub fn write_message(stream: &mut impl Write, head: &str, size: usize) -> io::Result<()> {
     // Varied bytes, as the search for a secret would skip through equal ones.
-    static BLOCK: std::sync::LazyLock<Vec<u8>> = std::sync::LazyLock::new(|| {
+    static BLOCK: LazyLock<Vec<u8>> = LazyLock::new(|| {
         (0..1_u32 << 16).map(|n| n.wrapping_mul(n).wrapping_mul(2_654_435_761).to_be_bytes()[0]).collect()
     });
     stream.write_all(format!("{head}\r\nContent-Length: {size}\r\n\r\n").as_bytes())?;
@@ -79,7 +94,7 @@ pub fn write_message(stream: &mut impl Write, head: &str, size: usize) -> io::Re
     stream.flush()
 }
 
-/// One process that ends TLS, sets a header, and streams to the origin over verified, kept-alive TLS.
+/// One process that terminates TLS, sets a header, and streams to the origin over verified, kept-alive TLS.
 pub struct Nginx {
     pub process: Child,
     pub port: u16,
@@ -127,6 +142,8 @@ impl Nginx {
 
 impl Drop for Nginx {
     fn drop(&mut self) {
-        _ = self.process.kill().and_then(|()| self.process.wait());
+        if self.process.kill().is_ok() {
+            let _ = self.process.wait();
+        }
     }
 }

@@ -8,9 +8,13 @@ use vmm::{Config, Disk, Exit, Net, Vm};
 /// An ELF kernel that asks for a reboot at once: `mov al, 0xfe; out 0x64, al`.
 fn tiny_guest() -> Vec<u8> {
     let address = 1 << 20;
+    // In words of 8 bytes: the magic number and class, padding, the type and machine, the entry point, the offsets
+    // of the program and section headers, the headers' sizes, and the count of segments.
     let header = [0x0001_0102_464c_457f, 0, 0x0001_003e_0002, address, 64, 0, 0x0038_0040 << 32, 1];
+    // PT_LOAD, the offset in the file, the virtual and physical addresses, both sizes, and the alignment.
     let segment = [1, 120, address, address, 8, 8, 0];
-    header.into_iter().chain(segment).chain([0x64e6_feb0]).flat_map(u64::to_le_bytes).collect()
+    let code = [0x64e6_feb0];
+    header.into_iter().chain(segment).chain(code).flat_map(u64::to_le_bytes).collect()
 }
 
 pub fn measure(suite: &mut Suite) {

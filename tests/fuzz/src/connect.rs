@@ -3,26 +3,51 @@
 #[path = "../../../sandboxd/src/api/guest/envelopes.rs"]
 mod envelopes;
 
+use bytes::BytesMut;
+
 use self::envelopes::{Envelopes, wrap};
 
-fn read<'a>(pieces: impl Iterator<Item = &'a [u8]>) -> (Vec<bytes::BytesMut>, Option<bool>) {
-    let (mut envelopes, mut messages) = (Envelopes::default(), Vec::new());
-    for piece in pieces {
-        envelopes.push(piece);
-        while let Some(message) = envelopes.pop().transpose() {
-            let Ok(message) = message else { return (messages, None) };
-            messages.push(message);
-        }
-    }
-    (messages, Some(envelopes.is_empty()))
+#[derive(Debug, PartialEq)]
+struct Parsed {
+    messages: Vec<BytesMut>,
+    end: End,
 }
 
-/// Where the stream is cut changes nothing, and the messages are all that it held.
+#[derive(Debug, PartialEq)]
+enum End {
+    AfterAMessage,
+    InsideAMessage,
+    Refused,
+}
+
+fn parse<'a>(pieces: impl IntoIterator<Item = &'a [u8]>) -> Parsed {
+    let mut envelopes = Envelopes::default();
+    let mut messages = Vec::new();
+    for piece in pieces {
+        envelopes.push(piece);
+        loop {
+            match envelopes.pop() {
+                Ok(Some(message)) => messages.push(message),
+                Ok(None) => break,
+                Err(_) => return Parsed { messages, end: End::Refused },
+            }
+        }
+    }
+    let end = if envelopes.is_empty() { End::AfterAMessage } else { End::InsideAMessage };
+    Parsed { messages, end }
+}
+
+/// Where the stream is cut changes nothing, and the messages are all that the stream held.
+/// The first byte chooses the size of the pieces.
 pub fn run(bytes: &[u8]) {
     let Some((&size, stream)) = bytes.split_first() else { return };
-    let (messages, is_whole) = read([stream].into_iter());
-    assert_eq!(read(stream.chunks(usize::from(size) + 1)), (messages.clone(), is_whole));
-    let again = Vec::from_iter(messages.iter().flat_map(|message| wrap(0, message)));
-    assert!(stream.starts_with(&again) && (again.len() == stream.len()) == (is_whole == Some(true)));
-    messages.iter().for_each(|message| drop(serde_json::from_slice::<serde_json::Value>(message)));
+    let parsed = parse([stream]);
+    assert_eq!(parse(stream.chunks(usize::from(size) + 1)), parsed);
+
+    let encoded: Vec<u8> = parsed.messages.iter().flat_map(|message| wrap(0, message)).collect();
+    assert!(stream.starts_with(&encoded));
+    assert_eq!(encoded.len() == stream.len(), parsed.end == End::AfterAMessage);
+    for message in &parsed.messages {
+        let _ = serde_json::from_slice::<serde_json::Value>(message);
+    }
 }

@@ -7,11 +7,13 @@ mod made;
 use arbitrary::Arbitrary;
 use tar::{Builder, EntryType, Header};
 
-use self::made::{Made, digest};
+use self::made::{Layer, Made, digest};
 
 /// Few names, so that entries meet one another.
 const NAMES: [&str; 8] = ["a", "b", "..", ".", "", ".wh.a", ".wh..wh..opq", "lost+found"];
-const RECORDS: [&str; 8] = [
+/// The type flags of tar's entries, with those of PAX and GNU.
+const ENTRY_TYPES: [u8; 12] = *b"0123456xgLKS";
+const PAX_KEYS: [&str; 8] = [
     "path",
     "linkpath",
     "size",
@@ -21,54 +23,88 @@ const RECORDS: [&str; 8] = [
     "SCHILY.xattr.system.posix_acl_access",
     "SCHILY.xattr.",
 ];
+const HEADER_SIZE: u16 = 512;
+/// Where a header holds an entry's path, and a link's target.
+const PATH_OFFSET: u16 = 0;
+const TARGET_OFFSET: u16 = 157;
 
 #[derive(Arbitrary)]
 enum Step<'a> {
-    Entry {
-        kind: u8,
-        path: [Option<u8>; 3],
-        target: [Option<u8>; 3],
-        data: &'a [u8],
-        damage: Option<(u16, &'a [u8])>,
-    },
-    Record(u8, &'a [u8]),
+    Entry(Entry<'a>),
+    PaxRecord { key: u8, value: &'a [u8] },
     Raw(&'a [u8]),
     NextLayer,
 }
 
-fn path(names: [Option<u8>; 3]) -> String {
-    Vec::from_iter(names.into_iter().flatten().map(|name| NAMES[usize::from(name) % NAMES.len()])).join("/")
+#[derive(Arbitrary)]
+struct Entry<'a> {
+    kind: u8,
+    path: Components,
+    target: Components,
+    data: &'a [u8],
+    damage: Option<Damage<'a>>,
 }
 
-/// It makes a disk or an error, and leaves nothing else behind.
+/// Each chooses one of `NAMES`.
+type Components = [Option<u8>; 3];
+
+/// Bytes to write over a part of a header.
+#[derive(Arbitrary)]
+struct Damage<'a> {
+    offset: u16,
+    bytes: &'a [u8],
+}
+
+fn choose<T: Copy>(choices: &[T], index: u8) -> T {
+    choices[usize::from(index) % choices.len()]
+}
+
+fn join(components: Components) -> String {
+    let names: Vec<_> = components.into_iter().flatten().map(|index| choose(&NAMES, index)).collect();
+    names.join("/")
+}
+
+/// The `tar` crate's own setters refuse such paths as `..`.
+fn overwrite(header: &mut Header, offset: u16, bytes: &[u8]) {
+    let rest = &mut header.as_mut_bytes()[usize::from(offset % HEADER_SIZE)..];
+    let length = bytes.len().min(rest.len());
+    rest[..length].copy_from_slice(&bytes[..length]);
+}
+
+impl Entry<'_> {
+    fn header(&self) -> Header {
+        let mut header = Header::new_gnu();
+        header.set_entry_type(EntryType::new(choose(&ENTRY_TYPES, self.kind)));
+        header.set_mode(0o755);
+        header.set_size(self.data.len() as u64);
+        overwrite(&mut header, PATH_OFFSET, join(self.path).as_bytes());
+        overwrite(&mut header, TARGET_OFFSET, join(self.target).as_bytes());
+        if let Some(damage) = &self.damage {
+            overwrite(&mut header, damage.offset, damage.bytes);
+        }
+        header.set_cksum();
+        header
+    }
+}
+
+/// An image gives a disk or an error, and leaves nothing else behind.
 pub fn run(bytes: &[u8]) {
-    let (mut layers, mut layer) = (Vec::new(), Builder::new(Vec::new()));
-    for step in crate::steps(bytes, 32).chain([Step::NextLayer]) {
+    let mut archives = Vec::new();
+    let mut layer = Builder::new(Vec::new());
+    for step in crate::steps(bytes, 32) {
         match step {
-            Step::Entry { kind, path: names, target, data, damage } => {
-                let (mut header, kinds) = (Header::new_gnu(), b"0123456xgLKS");
-                header.set_entry_type(EntryType::new(kinds[usize::from(kind) % kinds.len()]));
-                header.set_mode(0o755);
-                header.set_size(data.len() as u64);
-                let (names, target) = (path(names), path(target));
-                for (at, bytes) in [(0, names.as_bytes()), (157, target.as_bytes())].into_iter().chain(damage)
-                {
-                    header.as_mut_bytes()[usize::from(at % 512)..]
-                        .iter_mut()
-                        .zip(bytes)
-                        .for_each(|(to, from)| *to = *from);
-                }
-                header.set_cksum();
-                layer.append(&header, data).unwrap();
-            }
-            Step::Record(key, value) => {
-                layer.append_pax_extensions([(RECORDS[usize::from(key) % RECORDS.len()], value)]).unwrap()
+            Step::Entry(entry) => layer.append(&entry.header(), entry.data).unwrap(),
+            Step::PaxRecord { key, value } => {
+                layer.append_pax_extensions([(choose(&PAX_KEYS, key), value)]).unwrap();
             }
             Step::Raw(bytes) => layer.get_mut().extend(bytes),
             Step::NextLayer => {
-                layers.push(std::mem::replace(&mut layer, Builder::new(Vec::new())).into_inner().unwrap())
+                archives.push(layer.into_inner().unwrap());
+                layer = Builder::new(Vec::new());
             }
         }
     }
-    let _ = Made::of(layers.into_iter().map(|layer| (layer.clone(), digest(&layer))).collect()).disk();
+    archives.push(layer.into_inner().unwrap());
+    let layers = archives.into_iter().map(|archive| Layer { diff_id: digest(&archive), stored: archive });
+    let _ = Made::from_layers(layers.collect()).disk();
 }

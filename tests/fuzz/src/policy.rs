@@ -2,19 +2,30 @@
 
 use egressd::{Cidr, HostPattern, Policy, Rule};
 
-/// A rule means the same once it has been stored, and denying what is allowed allows nothing.
+/// A policy means the same once it has been stored, and a policy that denies all that it allows allows nothing.
 pub fn run(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     let url = text.lines().next().unwrap_or_default();
-    let _ = (url.parse::<Cidr>(), url.parse::<HostPattern>());
-    let rules = Vec::from_iter(text.lines().filter_map(|line| line.parse::<Rule>().ok()));
-    let allowing = rules.iter().cloned().fold(Policy::from_toml(&text).unwrap_or_default(), Policy::allow);
-    let stored: Policy = serde_json::from_str(&serde_json::to_string(&allowing).unwrap()).unwrap();
-    assert_eq!(stored, allowing);
-    let denying =
-        rules.iter().fold(Policy::default(), |policy, rule| policy.allow(rule.clone()).deny(rule.clone()));
+    let _ = url.parse::<Cidr>();
+    let _ = url.parse::<HostPattern>();
+
+    let mut allowing = Policy::from_toml(&text).unwrap_or_default();
+    let mut denying = Policy::default();
+    for line in text.lines() {
+        if let Ok(rule) = line.parse::<Rule>() {
+            allowing = allowing.allow(rule.clone());
+            denying = denying.allow(rule.clone()).deny(rule);
+        }
+    }
+    let stored = serde_json::to_string(&allowing).unwrap();
+    assert_eq!(serde_json::from_str::<Policy>(&stored).unwrap(), allowing);
+
     for method in ["GET", "post"] {
-        let _ = allowing.explain(url, method).map(|decision| decision.to_string());
-        assert!(!denying.explain(url, method).is_ok_and(|decision| decision.is_allowed()));
+        if let Ok(decision) = allowing.explain(url, method) {
+            let _ = decision.to_string();
+        }
+        if let Ok(decision) = denying.explain(url, method) {
+            assert!(!decision.is_allowed());
+        }
     }
 }
