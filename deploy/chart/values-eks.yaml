@@ -7,7 +7,7 @@ store:
   region: us-east-1
 serviceAccount:
   annotations:
-    # It needs s3:ListBucket, GetObject, PutObject, DeleteObject and AbortMultipartUpload on the prefix.
+    # The role needs s3:ListBucket, GetObject, PutObject, DeleteObject and AbortMultipartUpload on the prefix.
     eks.amazonaws.com/role-arn: arn:aws:iam::111122223333:role/sandboxd
 nodeSelector:
   sandboxd: "true"

@@ -1,33 +1,34 @@
 image:
   # Build deploy/Dockerfile, and push it to a registry of your own.
   repository: ""
-  # The chart's appVersion by default.
+  # The image's tag; the chart's appVersion by default.
   tag: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# A Secret that you make, whose entries become variables: SANDBOXD_SHARED_KEY, SANDBOXD_API_KEY, and the store's
-# AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY unless the service account has a role.
+# The name of a Secret that you create. Its entries become environment variables: SANDBOXD_SHARED_KEY,
+# SANDBOXD_API_KEY, and the object store's AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY unless the service account
+# has a role.
 # Keep a copy of the shared key: nothing that the cluster has stored can be read without it.
 secret: sandboxd
 
 store:
-  # s3://BUCKET[/PREFIX]. A prefix serves one cluster.
+  # The object store, as s3://BUCKET[/PREFIX]. Each cluster needs a prefix of its own.
   url: ""
-  # The server, if it is not Amazon's.
+  # The object store's URL, if it is not Amazon S3.
   endpoint: ""
   region: us-east-1
 
 kvm:
-  # The resource of a device plugin that hands out /dev/kvm. Without one, the pod is privileged.
+  # The resource name of a device plugin that provides /dev/kvm. Without a plugin, the pod is privileged.
   resource: ""
 
-# On each node, for running sandboxes' writes and local copies of layers. It should be a fast disk.
+# A directory on each node, for running sandboxes' writes and local copies of snapshot layers. Put it on a fast disk.
 hostPath: /var/lib/sandboxd
 
-# How long a node may be silent before its sandboxes go to others.
+# How long a node may fail to renew its lease before other nodes take its sandboxes.
 leaseSeconds: 20
-# How long a pod that is told to stop has to move its sandboxes.
+# How long a pod that is told to stop may take to move its sandboxes to other nodes.
 drainSeconds: 900
 
 # More options of `sandboxd serve`, such as --default-egress=public or --max-memory=65536.
@@ -39,12 +40,12 @@ service:
   annotations: {}
 # A Secret of type kubernetes.io/tls, with which the API is served over HTTPS.
 tlsSecret: ""
-# Whether pods' first addresses are IPv6.
+# Whether each pod's primary address is IPv6.
 ipv6: false
 
 serviceAccount:
   annotations: {}
-# Guests' memory counts as the pod's. With a limit, set --max-memory below it.
+# Guests' memory counts as the pod's. If you set a memory limit, set --max-memory below that limit.
 resources: {}
 priorityClassName: ""
 nodeSelector: {}

@@ -4,7 +4,7 @@ metadata:
   {{- include "sandboxd.metadata" . | nindent 2 }}
   annotations: {{ toJson .Values.serviceAccount.annotations }}
 ---
-# RBAC cannot narrow these by label, so give sandboxd a namespace of its own.
+# RBAC cannot narrow these rights by label, so give sandboxd a namespace of its own.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

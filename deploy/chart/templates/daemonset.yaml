@@ -10,7 +10,7 @@ spec:
     matchLabels:
       {{- include "sandboxd.selector" . | nindent 6 }}
   updateStrategy:
-    # The others take one node's sandboxes at a time.
+    # One pod stops at a time, and the other nodes take its sandboxes.
     rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
   template:
     metadata:
@@ -18,7 +18,7 @@ spec:
         {{- include "sandboxd.selector" . | nindent 8 }}
     spec:
       serviceAccountName: {{ .Release.Name | quote }}
-      # On SIGTERM the daemon moves its sandboxes, and serves meanwhile.
+      # On SIGTERM the daemon moves its sandboxes to other nodes, and serves requests meanwhile.
       terminationGracePeriodSeconds: {{ .Values.drainSeconds }}
       enableServiceLinks: false
       priorityClassName: {{ .Values.priorityClassName | quote }}
@@ -26,7 +26,7 @@ spec:
       nodeSelector: {{ merge (dict "kubernetes.io/os" "linux" "kubernetes.io/arch" "amd64") .Values.nodeSelector | toJson }}
       tolerations: {{ toJson .Values.tolerations }}
       initContainers:
-        # Snapshots link to their template's disk, so that must outlast the image.
+        # Snapshots link to their template's disk, so the disk is kept on the node, where it outlasts the image.
         - name: base
           {{- include "sandboxd.image" . | nindent 10 }}
           args: [template, import, /usr/share/sandboxd/base.template]
@@ -68,16 +68,16 @@ spec:
             - {name: nodes, containerPort: 7071}
           startupProbe: {httpGet: {{ toJson $health }}, periodSeconds: 2, failureThreshold: 450}
           readinessProbe: {httpGet: {{ toJson $health }}, periodSeconds: 5, timeoutSeconds: 5}
-          # A restart ends running sandboxes, so it takes minutes of silence.
+          # A restart ends running sandboxes, so this probe fails only after minutes without an answer.
           livenessProbe: {httpGet: {{ toJson $health }}, periodSeconds: 30, timeoutSeconds: 20, failureThreshold: 6}
           resources: {{ toJson $resources }}
           securityContext:
             readOnlyRootFilesystem: true
             {{- if .Values.kvm.resource }}
             allowPrivilegeEscalation: false
-            # Linux asks for this one before it maps root into a user namespace.
+            # Linux requires SETFCAP of a process that maps root into a user namespace.
             capabilities: {drop: [ALL], add: [SETFCAP]}
-            # The runtime's profiles forbid the namespaces and mounts that each VM's own jail is made of.
+            # The container runtime's profiles forbid the namespaces and mounts that each VM's jail needs.
             seccompProfile: {type: Unconfined}
             appArmorProfile: {type: Unconfined}
             {{- else }}
