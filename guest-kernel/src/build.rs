@@ -1,9 +1,11 @@
 //! Builds the kernel from our config, once.
 
-use std::fs::{self, File};
+use std::fs::{self, DirEntry, File};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
 
 use crate::source::{self, CHECKSUM_VARIABLE, Source, TARBALL_VARIABLE};
 
@@ -33,6 +35,8 @@ const FIXED_ENVIRONMENT: [(&str, &str); 5] = [
 
 /// Roughly how many files the config compiles, for the progress shown.
 const OBJECTS: usize = 980;
+
+const REMOVAL_THREADS: usize = 8;
 
 /// Debian's packages for the build, each with a file that shows it is there.
 const PACKAGES: [(&str, &str); 7] = [
@@ -170,7 +174,7 @@ fn build(dir: &Path, vmlinux: &Path, progress: &dyn Fn(&str)) -> Result<(), Buil
         return Err(BuildError::Config(refused.to_owned()));
     }
 
-    let jobs = std::thread::available_parallelism().map_or(1, usize::from);
+    let jobs = thread::available_parallelism().map_or(1, usize::from);
     let mut compile = make();
     for (file, header) in TUNING {
         fs::write(tree.join(format!("tuning-{file}.h")), header).map_err(file_error(tree))?;
@@ -194,7 +198,30 @@ fn build(dir: &Path, vmlinux: &Path, progress: &dyn Fn(&str)) -> Result<(), Buil
         File::open(&partial)?.sync_all()?;
         fs::rename(&partial, vmlinux)
     };
-    publish().map_err(file_error(dir))
+    publish().map_err(file_error(dir))?;
+    remove_subdirectories(tree);
+    Ok(())
+}
+
+/// Removes most of the source tree, on several threads. Where each removed file waits for the disk to discard its
+/// blocks, one thread takes minutes. Dropping the temporary directory removes whatever is left.
+fn remove_subdirectories(tree: &Path) {
+    let entries = |dir: &Path| fs::read_dir(dir).into_iter().flatten().flatten();
+    let is_directory = |entry: &DirEntry| entry.file_type().is_ok_and(|kind| kind.is_dir());
+    let mut directories = Vec::new();
+    for top in entries(tree).filter(is_directory) {
+        directories.extend(entries(&top.path()).filter(is_directory).map(|entry| entry.path()));
+    }
+    let next = AtomicUsize::new(0);
+    thread::scope(|scope| {
+        for _ in 0..REMOVAL_THREADS {
+            scope.spawn(|| {
+                while let Some(directory) = directories.get(next.fetch_add(1, Ordering::Relaxed)) {
+                    let _ = fs::remove_dir_all(directory);
+                }
+            });
+        }
+    });
 }
 
 /// Where the build's programs write.

@@ -3,6 +3,7 @@
 mod debian;
 
 use std::path::{Path, PathBuf};
+use std::{panic, thread};
 
 use egressd::{Access, Policy};
 
@@ -102,14 +103,33 @@ impl Builtin {
     }
 
     pub(super) fn template(&self, cache: &Cache) -> Result<Template, Error> {
-        let disk = cache.once(self.path(cache), |work| {
+        let path = self.path(cache);
+        let disk = if path.exists() { path } else { self.build_disk_and_kernel(path, cache)? };
+        Template::new(cache, self.name.into(), Root::Image(disk), (self.spec)())
+    }
+
+    /// mmdebstrap keeps only one core busy, so the kernel is built beside it.
+    fn build_disk_and_kernel(&self, path: PathBuf, cache: &Cache) -> Result<PathBuf, Error> {
+        let can_run_mmdebstrap = base_image().is_none() && debian::missing_packages(self).is_empty();
+        if !can_run_mmdebstrap {
+            return self.build_disk(path, cache);
+        }
+        thread::scope(|scope| {
+            let kernel = scope.spawn(|| cache.kernel());
+            let disk = self.build_disk(path, cache)?;
+            kernel.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?;
+            Ok(disk)
+        })
+    }
+
+    fn build_disk(&self, path: PathBuf, cache: &Cache) -> Result<PathBuf, Error> {
+        cache.once(path, |work| {
             match base_image() {
                 Some(image) => self.build_from_image(image, cache, work)?,
                 None => debian::build(self, cache, work)?,
             }
             Ok(work.join(DISK))
-        })?;
-        Template::new(cache, self.name.into(), Root::Image(disk), (self.spec)())
+        })
     }
 
     /// The build script's environment.
