@@ -19,7 +19,8 @@ fn the_earlier_snapshot_stays_whole_and_the_later_is_whole_or_absent() {
         seal(&dir.join("later"), earlier.contents().clone(), 2).unwrap();
         return;
     }
-    let dir = tempfile::tempdir().unwrap();
+    // In memory, as the thousands of syncs would otherwise wait for the disk.
+    let dir = tempfile::tempdir_in("/dev/shm").unwrap();
     let earlier = dir.path().join("earlier");
     let later = dir.path().join("later");
     let parent = seal(&earlier, Contents::blank(1 << 20, Vec::new()), 1).unwrap().contents().clone();

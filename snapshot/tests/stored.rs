@@ -48,7 +48,8 @@ proptest! {
     fn a_chain_of_any_length_reads_as_plain_memory_without_its_ancestors(
         steps in prop::collection::vec((0..PAGES, 1..9usize, 0..4u8, prop::bool::weighted(0.03)), 1..45)
     ) {
-        let dir = tempfile::tempdir().unwrap();
+        // In memory, as the thousands of syncs would otherwise wait for the disk.
+        let dir = tempfile::tempdir_in("/dev/shm").unwrap();
         let mut parent = blank(dir.path());
         let mut model = vec![0; PAGES * PAGE];
         for (step, (page, count, byte, flatten)) in steps.into_iter().enumerate() {
