@@ -16,11 +16,13 @@ pub fn sandboxd_run(arguments: &[&str]) -> Command {
     command
 }
 
+/// Checks the exit code, all of stdout, and a part of stderr.
 #[track_caller]
 pub fn expect(output: Output, code: i32, stdout: &str, in_stderr: &str) {
-    let (out, err) = (text(&output.stdout), text(&output.stderr));
-    assert_eq!((output.status.code(), out.as_str()), (Some(code), stdout), "{err}");
-    assert!(err.contains(in_stderr), "{err}");
+    let stderr = text(&output.stderr);
+    assert_eq!(output.status.code(), Some(code), "{stderr}");
+    assert_eq!(text(&output.stdout), stdout, "{stderr}");
+    assert!(stderr.contains(in_stderr), "{stderr}");
 }
 
 #[test]
@@ -49,15 +51,21 @@ fn flags_streams_and_the_exit_code_pass_through() {
     let script = r#"cat; echo "$A" "$OURS" "$1" $(id -u) $(pwd) $(nproc); echo oops >&2; exit 7"#;
     let mut command = sandboxd_run(&flags);
     command.args(["--", "sh", "-c", script, "sh", "* --help"]).env("OURS", "passed");
-    expect(feed(&mut command, b"input\n"), 7, "input\n$(x) 'b'=é passed * --help 0 /etc 2\n", "oops\n");
+    expect(
+        run_with_input(&mut command, b"input\n"),
+        7,
+        "input\n$(x) 'b'=é passed * --help 0 /etc 2\n",
+        "oops\n",
+    );
 }
 
 #[test]
-fn twenty_megabytes_arrive_on_both_streams_byte_for_byte() {
-    let data = noise(20_000_000);
-    let output = feed(&mut sandboxd_run(&["tee", "/dev/stderr"]), &data);
+fn megabytes_arrive_on_both_streams_byte_for_byte() {
+    let data = random_bytes(scaled(3_000_000, 20_000_000));
+    let output = run_with_input(&mut sandboxd_run(&["tee", "/dev/stderr"]), &data);
     assert!(output.status.success(), "{}", output.status);
-    assert!(output.stdout == data && output.stderr == data);
+    assert!(output.stdout == data);
+    assert!(output.stderr == data);
 }
 
 #[test]
@@ -107,11 +115,10 @@ fn a_reader_that_leaves_ends_the_command() {
 
 #[test]
 fn a_terminal_has_our_size_and_keys_and_is_put_back() {
-    let master = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let master = pty::openpt(flags).unwrap();
     pty::unlockpt(&master).unwrap();
-    let slave =
-        pty::ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)
-            .unwrap();
+    let slave = pty::ioctl_tiocgptpeer(&master, flags).unwrap();
     let resize =
         |ws_row| tcsetwinsize(&master, Winsize { ws_row, ws_col: 99, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
     resize(11);

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixDatagram;
-use std::{fs, process, thread};
+use std::{fs, thread};
 
 use guest_kernel::{AGENT_PORT, Setup};
 use vmm::{Disk, Net};
@@ -12,6 +12,8 @@ use vmm::{Disk, Net};
 use crate::fixtures::*;
 
 const SIZE: usize = 4 << 20;
+/// The EtherType for local experiments.
+const EXPERIMENTAL: [u8; 2] = [0x88, 0xb5];
 const HOST: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 const GUEST: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 
@@ -21,18 +23,24 @@ import subprocess; subprocess.run('cksum', input=data)";
 
 #[test]
 fn a_file_keeps_its_checksum_through_block_devices() {
-    let (dir, data) = (tempfile::tempdir().unwrap(), noise(SIZE));
-    let [source, copy, discarded] = ["source", "copy", "discarded"].map(|name| dir.path().join(name));
-    for (path, bytes) in [(&source, &data), (&copy, &vec![0; SIZE]), (&discarded, &data)] {
-        fs::write(path, bytes).unwrap();
-    }
+    let dir = tempfile::tempdir().unwrap();
+    let data = random_bytes(SIZE);
+    let create = |name: &str, bytes: &[u8]| {
+        let path = dir.path().join(name);
+        fs::write(&path, bytes).unwrap();
+        path
+    };
+    let source = create("source", &data);
+    let copy = create("copy", &vec![0; SIZE]);
+    let discarded = create("discarded", &data);
     let vm = boot(
         config().disk(Disk::read_only(&source)).disk(Disk::writable(&copy)).disk(Disk::writable(&discarded)),
     );
     let script = "cksum </dev/vdb; dd if=/dev/vdb of=/dev/vdc bs=1M conv=fsync; blkdiscard -f /dev/vdd
                   dd if=/dev/zero of=/dev/vdb count=1 conv=fsync || echo refused";
     assert_eq!(run(&vm, shell(script)), format!("{}\nrefused", cksum(&data)));
-    assert!(fs::read(&copy).unwrap() == data && fs::read(&source).unwrap() == data);
+    assert!(fs::read(&copy).unwrap() == data);
+    assert!(fs::read(&source).unwrap() == data);
     assert!(fs::metadata(&discarded).unwrap().blocks() < 16);
 }
 
@@ -47,10 +55,11 @@ fn writes_to_the_root_disk_are_kept_but_never_reach_the_template() {
     assert_eq!(modified(), before);
 }
 
-fn echoed(mut stream: impl Read, sending: impl FnOnce() + Send) -> Vec<u8> {
+/// Reads the stream to its end, while `send` runs on another thread.
+fn read_while_sending(mut stream: impl Read, send: impl FnOnce() + Send) -> Vec<u8> {
     let mut back = Vec::new();
     thread::scope(|scope| {
-        scope.spawn(sending);
+        scope.spawn(send);
         stream.read_to_end(&mut back).unwrap();
     });
     back
@@ -58,13 +67,16 @@ fn echoed(mut stream: impl Read, sending: impl FnOnce() + Send) -> Vec<u8> {
 
 #[test]
 fn a_file_keeps_its_checksum_through_a_half_closed_vsock() {
-    let (vm, data) = (boot(config().listen(7)), noise(SIZE));
+    let vm = boot(config().listen(7));
+    let data = random_bytes(SIZE);
+    let program = format!("import socket; s = socket.socket(socket.AF_VSOCK); s.connect((2, 7))\n{ECHO}");
     thread::scope(|scope| {
-        let program = format!("import socket; s = socket.socket(socket.AF_VSOCK); s.connect((2, 7))\n{ECHO}");
-        let guest = scope.spawn(|| run(&vm, python(&{ program })));
-        let stream = vm.accept(7, PATIENCE).unwrap();
-        let back =
-            echoed(&stream, || (&stream).write_all(&data).and(stream.shutdown(Shutdown::Write)).unwrap());
+        let guest = scope.spawn(|| run(&vm, python(&program)));
+        let stream = vm.accept(7, TIMEOUT).unwrap();
+        let back = read_while_sending(&stream, || {
+            (&stream).write_all(&data).unwrap();
+            stream.shutdown(Shutdown::Write).unwrap();
+        });
         assert!(back == data);
         assert_eq!(guest.join().unwrap(), cksum(&data));
     });
@@ -74,17 +86,20 @@ fn a_file_keeps_its_checksum_through_a_half_closed_vsock() {
 #[test]
 fn a_file_keeps_its_checksum_through_a_tap() {
     // A network namespace of its own has no way out, and needs no root.
-    alone(&["unshare", "--map-root-user", "--net"], || {
-        let (vm, data) = (boot(config().net(Net::tap("tap0"))), noise(SIZE));
-        let script = format!("PATH=$PATH:/sbin; ip address add {HOST}/24 dev tap0; ip link set tap0 up");
-        assert!(process::Command::new("sh").args(["-ec", &script]).status().unwrap().success());
+    in_own_process(&["unshare", "--map-root-user", "--net"], || {
+        let vm = boot(config().net(Net::tap("tap0")));
+        let data = random_bytes(SIZE);
+        sh_on_host(&format!("PATH=$PATH:/sbin; ip address add {HOST}/24 dev tap0; ip link set tap0 up"));
         Setup::new().network(GUEST, 24, HOST).apply(&vm.connect(AGENT_PORT).unwrap()).unwrap();
         let listener = TcpListener::bind((HOST, 7)).unwrap();
         let program = format!("import socket; s = socket.create_connection(('{HOST}', 7))\n{ECHO}");
         let expected = data.clone();
         let host = thread::spawn(move || {
             let (stream, _) = listener.accept().unwrap();
-            echoed(&stream, || (&stream).write_all(&data).and(stream.shutdown(Shutdown::Write)).unwrap())
+            read_while_sending(&stream, || {
+                (&stream).write_all(&data).unwrap();
+                stream.shutdown(Shutdown::Write).unwrap();
+            })
         });
         assert_eq!(run(&vm, python(&program)), cksum(&expected));
         assert!(host.join().unwrap() == expected);
@@ -99,7 +114,7 @@ fn frames_cross_a_frame_socket_whole() {
     thread::spawn(move || {
         let mut frame = [0; 9014];
         while let Ok(length) = ours.recv(&mut frame) {
-            if frame[12..14] == [0x88, 0xb5] {
+            if frame[12..14] == EXPERIMENTAL {
                 frame[14..length].reverse();
                 ours.send(&frame[..length]).unwrap();
             }

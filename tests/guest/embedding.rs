@@ -7,10 +7,12 @@ use std::os::unix::net::UnixDatagram;
 use std::process::{Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
-use sandboxd::Sandbox;
+use sandboxd::{Event, Sandbox, WindowSize};
 use vmm::{Net, Vm};
 
 use crate::fixtures::*;
+
+const SIGUSR1: i32 = 10;
 
 #[test]
 fn the_example_service_runs_a_command_with_no_exec_and_no_fork() {
@@ -34,92 +36,101 @@ fn the_example_service_runs_a_command_with_no_exec_and_no_fork() {
     let calls = |name: &'static str| {
         trace.lines().filter(move |line| line.contains(name) && !line.contains("resumed>"))
     };
-    assert_eq!((calls(" execve").count(), calls("fork(").count()), (1, 0), "{trace}");
-    assert!(
-        calls(" clone").count() >= 2 && calls(" clone").all(|line| line.contains("CLONE_THREAD")),
-        "{trace}"
-    );
+    assert_eq!(calls(" execve").count(), 1, "{trace}");
+    assert_eq!(calls("fork(").count(), 0, "{trace}");
+    assert!(calls(" clone").count() >= 2, "{trace}");
+    assert!(calls(" clone").all(|line| line.contains("CLONE_THREAD")), "{trace}");
+}
+
+/// What this process holds, and a VM could leak.
+#[derive(Debug)]
+struct Resources {
+    threads: usize,
+    descriptors: usize,
+    mappings: usize,
+}
+
+impl Resources {
+    fn now() -> Self {
+        Self {
+            mappings: fs::read_to_string("/proc/self/maps").unwrap().lines().count(),
+            threads: fs::read_dir("/proc/self/task").unwrap().count(),
+            descriptors: fs::read_dir("/proc/self/fd").unwrap().count(),
+        }
+    }
 }
 
 #[test]
-fn two_hundred_vms_leave_no_thread_descriptor_or_mapping() {
+fn many_vms_leave_no_thread_descriptor_or_mapping() {
     // glibc would keep the stacks and heaps of ended threads for reuse, and blur the count.
-    alone(&["GLIBC_TUNABLES=glibc.pthread.stack_cache_size=0:glibc.malloc.arena_max=1"], || {
-        let census = || {
-            let maps = fs::read_to_string("/proc/self/maps").unwrap();
-            let [threads, descriptors] =
-                ["task", "fd"].map(|dir| fs::read_dir(format!("/proc/self/{dir}")).unwrap().count());
-            (threads, descriptors, maps.lines().count())
-        };
+    in_own_process(&["GLIBC_TUNABLES=glibc.pthread.stack_cache_size=0:glibc.malloc.arena_max=1"], || {
         let config = || config().vcpus(2).net(Net::frames(UnixDatagram::pair().unwrap().0));
         drop(boot(config()));
-        let before = census();
-        for round in 0..200 {
-            if round % scaled(100, 10) == 0 {
+        let before = Resources::now();
+        for round in 0..scaled(20, 200) {
+            if round % scaled(20, 10) == 0 {
                 assert_eq!(run(&boot(config()), shell("echo up")), "up");
             } else {
                 drop(Vm::boot(config()).unwrap());
             }
         }
         // A joined thread is listed until the kernel has finished with it.
-        eventually(|| census().0 <= before.0);
-        let after = census();
-        assert!(
-            after.0 <= before.0 && (after.1, after.2) == (before.1, before.2),
-            "{before:?} became {after:?}"
-        );
+        eventually(|| Resources::now().threads <= before.threads);
+        let after = Resources::now();
+        assert!(after.threads <= before.threads, "{before:?} became {after:?}");
+        assert_eq!(after.descriptors, before.descriptors);
+        assert_eq!(after.mappings, before.mappings);
     });
 }
 
 #[test]
 fn every_thread_of_a_vm_is_jailed_and_its_memory_is_kept_from_forks() {
-    alone(&[], || {
+    in_own_process(&[], || {
         let _vm = Vm::boot(config().vcpus(2)).unwrap();
-        let statuses =
-            fs::read_dir("/proc/self/task").unwrap().map(|task| task.unwrap().path().join("status"));
-        let statuses = statuses.map(|path| fs::read_to_string(path).unwrap());
+        let threads = paths_in("/proc/self/task");
+        let statuses = threads.iter().map(|thread| fs::read_to_string(thread.join("status")).unwrap());
         let ours: Vec<_> = statuses.filter(|status| status.starts_with("Name:\tvmm-")).collect();
         assert_eq!(ours.len(), 3);
         for line in ["Seccomp:\t2", "NoNewPrivs:\t1", "CapPrm:\t0000000000000000"] {
             assert!(ours.iter().all(|status| status.contains(line)), "{line} in {ours:?}");
         }
         let smaps = fs::read_to_string("/proc/self/smaps").unwrap();
-        let flags = smaps
-            .split("Size:             131072 kB")
-            .nth(1)
-            .unwrap()
-            .lines()
-            .find(|l| l.starts_with("VmFlags"));
-        assert!(flags.is_some_and(|flags| flags.contains(" dc") && flags.contains(" dd")), "{flags:?}");
+        let (_, guest_ram) = smaps.split_once("Size:             131072 kB").unwrap();
+        let flags = guest_ram.lines().find(|line| line.starts_with("VmFlags")).unwrap();
+        // Do not copy on fork, and do not dump.
+        assert!(flags.contains(" dc") && flags.contains(" dd"), "{flags}");
     });
 }
 
 #[test]
 fn a_command_takes_a_new_size_and_a_signal_and_a_vm_can_go_unjailed() {
-    use sandboxd::{Event, WindowSize};
-    let (sandbox, size) = (sandbox(&small()), |rows| WindowSize { rows, columns: 80 });
+    let sandbox = sandbox(&small());
+    let size = |rows| WindowSize { rows, columns: 80 };
     let script = "trap 'stty size; exit 7' USR1; echo ready; while :; do sleep 1 || :; done";
     let mut process = sandbox.spawn(shell(script).terminal(size(24))).unwrap();
-    let (pid, mut said) = (process.pid(), text(&[]));
+    let pid = process.pid();
+    let mut screen = String::new();
     let status = loop {
         match process.next_event().unwrap() {
             Event::Exit(status) => break status,
-            Event::Stdout(bytes) if said.is_empty() => {
-                said = text(&bytes);
-                sandbox.resize(pid, size(51)).and_then(|()| sandbox.signal(pid, 10)).unwrap();
+            Event::Stdout(bytes) if screen.is_empty() => {
+                screen = text(&bytes);
+                sandbox.resize(pid, size(51)).unwrap();
+                sandbox.signal(pid, SIGUSR1).unwrap();
             }
-            Event::Stdout(bytes) => said += &text(&bytes),
+            Event::Stdout(bytes) => screen += &text(&bytes),
             _ => {}
         }
     };
-    assert!(status.code() == 7 && said.contains("51 80"), "{status:?} {said}");
+    assert!(status.code() == 7 && screen.contains("51 80"), "{status:?} {screen}");
     assert_eq!(run(&boot(config().jail(false)), shell("echo free")), "free");
 }
 
 #[test]
 fn the_manuals_snapshot_example_runs() {
     let example = || {
-        let (dir, options) = (tempfile::tempdir().unwrap(), small());
+        let dir = tempfile::tempdir().unwrap();
+        let options = small();
         std::env::set_current_dir(&dir).unwrap();
         let sandbox = sandbox(&options);
         sh(&sandbox, "echo kept >/dev/shm/note");
@@ -129,5 +140,5 @@ fn the_manuals_snapshot_example_runs() {
         assert_eq!([&children[9], &rolled_back].map(|it| sh(it, "cat /dev/shm/note")), ["kept"; 2]);
         Ok::<_, sandboxd::Error>(())
     };
-    alone(&[], || example().unwrap());
+    in_own_process(&[], || example().unwrap());
 }

@@ -11,8 +11,8 @@ use sandboxd::{Options, Sandbox, Snapshot};
 
 use crate::fixtures::*;
 
-/// Answers each word with all the words so far, once it has checked its memory and its file. With an
-/// argument, a thread keeps the disk busy past the page cache, and checks what it reads back.
+/// Answers each word with all the words so far, once it has checked its memory and its file. The word `dice` gets
+/// random bytes instead. With an argument, a thread keeps the disk busy past the page cache, and checks what it reads back.
 const KEEPER: &str = "import mmap, os, sys, threading, zlib
 ram = bytearray(os.urandom(1 << 20)); checksum, words = zlib.crc32(ram), []
 log, dice = open('/log', 'w+b', buffering=0), open('/dev/urandom', 'rb', buffering=0)
@@ -37,18 +37,16 @@ while True:
     ram[len(words) * 4096] ^= 1; checksum = zlib.crc32(ram)
     open('/out', 'w').write(' '.join(words) if good else 'damaged')";
 
-pub fn start_keeper(sandbox: &Sandbox, busy: bool) {
-    said(sandbox.output(python(KEEPER).args(busy.then_some("busy"))).unwrap());
-}
-
+/// Gives the keeper a word, and returns its answer.
 #[track_caller]
-pub fn tell(sandbox: &Sandbox, word: &str) -> String {
+fn tell(sandbox: &Sandbox, word: &str) -> String {
     sh(sandbox, &format!("echo {word} >/in; cat /out"))
 }
 
+/// A sandbox whose keeper has been told the word `first`.
 fn keeper(options: &Options, busy: bool) -> Sandbox {
     let sandbox = sandbox(options);
-    start_keeper(&sandbox, busy);
+    stdout_of(sandbox.output(python(KEEPER).args(busy.then_some("busy"))).unwrap());
     assert_eq!(tell(&sandbox, "first"), "first");
     sandbox
 }
@@ -58,20 +56,30 @@ fn suspend(sandbox: Sandbox, dir: &Path) -> Snapshot {
     sandbox.snapshot(dir).unwrap()
 }
 
-fn goes_through_everything(options: &Options, busy: bool, diffs: usize, children: usize) {
-    if let Some(dir) = handed_over() {
+struct Workload {
+    /// Whether disk requests are always in flight.
+    busy: bool,
+    diffs: usize,
+    children: usize,
+}
+
+fn go_through_every_change(options: &Options, Workload { busy, diffs, children }: Workload) {
+    if let Some(dir) = rerun_argument() {
         let resumed = Sandbox::restore(&Snapshot::open(dir).unwrap(), options).unwrap();
-        return assert_eq!(tell(&resumed, "elsewhere"), "first paused elsewhere");
+        assert_eq!(tell(&resumed, "elsewhere"), "first paused elsewhere");
+        return;
     }
-    let (dir, sandbox) = (tempfile::tempdir().unwrap(), keeper(options, busy));
+    let dir = tempfile::tempdir().unwrap();
+    let sandbox = keeper(options, busy);
     sandbox.pause().unwrap();
     sandbox.resume().unwrap();
     assert_eq!(tell(&sandbox, "paused"), "first paused");
 
     let early = suspend(sandbox, &dir.path().join("early"));
-    passes(again(&[], early.dir().to_str().unwrap()));
+    assert_passes(rerun(&[], early.dir().to_str().unwrap()));
 
-    let (mut sandbox, mut words) = (Sandbox::restore(&early, options).unwrap(), "first paused".to_owned());
+    let mut sandbox = Sandbox::restore(&early, options).unwrap();
+    let mut words = "first paused".to_owned();
     for round in 1..=diffs {
         words += &format!(" {round}");
         assert_eq!(tell(&sandbox, &round.to_string()), words);
@@ -83,35 +91,37 @@ fn goes_through_everything(options: &Options, busy: bool, diffs: usize, children
     }
 
     let family = sandbox.fork(children).unwrap();
-    let mut dice = BTreeSet::new();
+    let mut distinct = BTreeSet::new();
     for member in family.iter().chain([&sandbox]) {
-        dice.insert(sh(member, "echo dice >/in; cat /out"));
-        dice.insert(sh(member, "od -N16 -An /dev/urandom"));
+        distinct.insert(sh(member, "echo dice >/in; cat /out"));
+        distinct.insert(sh(member, "od -N16 -An /dev/urandom"));
         assert_eq!(tell(member, "$(hostname)"), format!("{words} {}", member.hostname()));
-        dice.insert(member.hostname().to_owned());
+        distinct.insert(member.hostname().to_owned());
     }
-    assert_eq!(dice.len(), 3 * (children + 1));
+    assert_eq!(distinct.len(), 3 * (children + 1));
     let grandchild =
         Sandbox::restore(&family[0].snapshot(dir.path().join("child")).unwrap(), options).unwrap();
     assert_eq!(tell(&grandchild, "on"), format!("{words} {} on", family[0].hostname()));
-    drop((family, grandchild, sandbox));
+    drop(family);
+    drop(grandchild);
+    drop(sandbox);
 
     assert_eq!(tell(&Sandbox::restore(&early, options).unwrap(), "back"), "first paused back");
 }
 
 #[test]
-fn a_process_goes_on_after_pause_suspend_50_diffs_fork_and_rollback() {
-    goes_through_everything(&small(), false, 50, 10);
+fn a_process_goes_on_after_pause_suspend_many_diffs_fork_and_rollback() {
+    // More diffs than the 16 layers that a snapshot may have, so that some are merged.
+    go_through_every_change(
+        &small(),
+        Workload { busy: false, diffs: scaled(20, 50), children: scaled(3, 10) },
+    );
 }
 
 #[test]
-fn likewise_in_a_jailed_process_with_two_vcpus_and_io_in_flight() {
-    goes_through_everything(
-        &small().cpus(2).isolation(PROCESSES.clone()),
-        true,
-        scaled(3, 50),
-        scaled(2, 10),
-    );
+fn a_process_goes_on_in_a_jailed_worker_with_two_vcpus_and_io_in_flight() {
+    let options = small().cpus(2).isolation(PROCESS_ISOLATION.clone());
+    go_through_every_change(&options, Workload { busy: true, diffs: scaled(3, 50), children: scaled(2, 10) });
 }
 
 #[test]
@@ -119,19 +129,19 @@ fn the_first_date_after_a_long_suspend_is_right() {
     let dir = tempfile::tempdir().unwrap();
     let snapshot = suspend(sandbox(&small()), &dir.path().join("s"));
     // The passing of time is what is tested.
-    thread::sleep(Duration::from_secs(10));
-    let (sandbox, now) =
-        (Sandbox::restore(&snapshot, &small()).unwrap(), || SystemTime::UNIX_EPOCH.elapsed().unwrap());
-    let (before, date, after) = (now(), sh(&sandbox, "date +%s%N"), now());
-    assert!(
-        (before.as_nanos()..after.as_nanos()).contains(&date.parse().unwrap()),
-        "{before:?} {date} {after:?}"
-    );
+    thread::sleep(Duration::from_secs(scaled(3, 10)));
+    let sandbox = Sandbox::restore(&snapshot, &small()).unwrap();
+    let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos();
+    let before = now();
+    let date: u128 = sh(&sandbox, "date +%s%N").parse().unwrap();
+    let after = now();
+    assert!((before..after).contains(&date), "{before} {date} {after}");
 }
 
 #[test]
 fn unsynced_files_and_what_the_disk_read_survive_five_suspends() {
-    let (dir, mut sandbox) = (tempfile::tempdir().unwrap(), sandbox(&small()));
+    let dir = tempfile::tempdir().unwrap();
+    let mut sandbox = sandbox(&small());
     let mut script = String::new();
     for (round, program) in (1..).zip(["git", "curl", "perl", "tar", "grep"]) {
         // Only the block device writes the pages that cache the program.
@@ -149,29 +159,29 @@ fn unsynced_files_and_what_the_disk_read_survive_five_suspends() {
 #[test]
 fn a_full_disk_fails_a_snapshot_and_nothing_is_forgotten() {
     on_small_disk(128, |dir| {
-        let (sandbox, at) = (keeper(&small(), false), |name| dir.join(name));
-        sandbox.snapshot(at("earlier")).unwrap();
+        let sandbox = keeper(&small(), false);
+        sandbox.snapshot(dir.join("earlier")).unwrap();
         let written = sh(&sandbox, "head -c 2M /dev/urandom >/file; sync; cksum /file");
         assert_eq!(tell(&sandbox, "dirty"), "first dirty");
 
-        fill_disk(&at("ballast"), 1 << 20);
-        let error = sandbox.snapshot(at("later")).unwrap_err();
+        fill_disk(&dir.join("ballast"), 1 << 20);
+        let error = sandbox.snapshot(dir.join("later")).unwrap_err();
         assert!(format!("{error:?}").contains("No space left"), "{error:?}");
         assert_eq!(fs::read_dir(dir).unwrap().count(), 2);
         assert_eq!(tell(&sandbox, "running"), "first dirty running");
 
-        fs::remove_file(at("ballast")).unwrap();
-        let later = Sandbox::restore(&sandbox.snapshot(at("later")).unwrap(), &small()).unwrap();
+        fs::remove_file(dir.join("ballast")).unwrap();
+        let later = Sandbox::restore(&sandbox.snapshot(dir.join("later")).unwrap(), &small()).unwrap();
         assert_eq!(sh(&later, "echo 3 >/proc/sys/vm/drop_caches; cksum /file"), written);
         assert_eq!(tell(&later, "on"), "first dirty running on");
-        let earlier = Sandbox::restore(&Snapshot::open(at("earlier")).unwrap(), &small()).unwrap();
+        let earlier = Sandbox::restore(&Snapshot::open(dir.join("earlier")).unwrap(), &small()).unwrap();
         assert_eq!(tell(&earlier, "on"), "first on");
     });
 }
 
 #[test]
 fn kill_9_during_snapshots_leaves_every_finished_one_whole() {
-    if let Some(dir) = handed_over() {
+    if let Some(dir) = rerun_argument() {
         let sandbox = keeper(&small(), false);
         for round in 0.. {
             sandbox.snapshot(Path::new(&dir).join(round.to_string())).unwrap();
@@ -180,7 +190,7 @@ fn kill_9_during_snapshots_leaves_every_finished_one_whole() {
     }
     for delay in (0..scaled(1, 8)).map(|round| Duration::from_millis(150 + 47 * round)) {
         let dir = tempfile::tempdir().unwrap();
-        let mut child = again(&[], dir.path().to_str().unwrap())
+        let mut child = rerun(&[], dir.path().to_str().unwrap())
             .stdout(Stdio::null())
             .stderr(Stdio::piped())
             .spawn()
@@ -188,10 +198,13 @@ fn kill_9_during_snapshots_leaves_every_finished_one_whole() {
         let mut progress = BufReader::new(child.stderr.take().unwrap());
         assert_eq!(next_line(&mut progress), "stored");
         thread::sleep(delay);
-        child.kill().and(child.wait()).unwrap();
+        child.kill().unwrap();
+        child.wait().unwrap();
         let stored = (0..).map(|round| dir.path().join(round.to_string())).take_while(|path| path.exists());
         let whole: Vec<_> = stored.map(|path| Snapshot::open(path).unwrap()).collect();
-        whole.iter().for_each(|snapshot| snapshot.verify().unwrap());
+        for snapshot in &whole {
+            snapshot.verify().unwrap();
+        }
         assert_eq!(tell(&Sandbox::restore(whole.last().unwrap(), &small()).unwrap(), "on"), "first on");
     }
 }
@@ -208,23 +221,13 @@ fn the_disk_quota_is_a_full_disk_to_programs_and_a_wall_to_root() {
 
 #[test]
 fn memory_that_the_guest_frees_goes_back_to_the_host_and_out_of_snapshots() {
-    alone(&[], || {
-        let resident_mib = || {
-            let status = fs::read_to_string("/proc/self/status").unwrap();
-            status
-                .split_once("RssAnon:")
-                .unwrap()
-                .1
-                .split_whitespace()
-                .next()
-                .unwrap()
-                .parse::<u64>()
-                .unwrap()
-                >> 10
-        };
-        let (dir, sandbox) = (tempfile::tempdir().unwrap(), keeper(&small(), false));
+    in_own_process(&[], || {
+        let resident_mib = || process_status("/proc/self".as_ref(), "RssAnon") >> 10;
+        let dir = tempfile::tempdir().unwrap();
+        let sandbox = keeper(&small(), false);
         sh(&sandbox, "yes | head -c 48M >/dev/shm/ballast");
-        let (full, peak) = (sandbox.snapshot(dir.path().join("full")).unwrap(), resident_mib());
+        let full = sandbox.snapshot(dir.path().join("full")).unwrap();
+        let peak = resident_mib();
         sh(&sandbox, "rm /dev/shm/ballast");
         eventually(|| resident_mib() + 32 < peak);
         let emptied = sandbox.snapshot(dir.path().join("emptied")).unwrap();

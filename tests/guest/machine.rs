@@ -61,7 +61,7 @@ fn panic_reboot_and_power_off_are_told_apart() {
         let vm = boot(config());
         let script = format!("echo {key} >/proc/sysrq-trigger; sleep 1000");
         assert!(shell(&script).output(vm.connect(AGENT_PORT).unwrap()).is_err());
-        assert_eq!(vm.wait_timeout(PATIENCE), Some(expected.clone()), "{}", vm.console_tail());
+        assert_eq!(vm.wait_timeout(TIMEOUT), Some(expected.clone()), "{}", vm.console_tail());
         assert_eq!(vm.console_tail().contains("Kernel panic"), expected == Exit::GuestPanic);
         assert!(matches!(vm.connect(AGENT_PORT), Err(Error::Stopped(exit)) if exit == expected));
     }
@@ -79,7 +79,7 @@ fn running_out_of_memory_is_reported_and_the_guest_goes_on() {
 #[test]
 fn the_console_says_why_a_guest_did_not_start() {
     let vm = Vm::boot(diskless().console(true)).unwrap();
-    assert!(matches!(vm.accept(READY_PORT, PATIENCE), Err(Error::Stopped(Exit::GuestPanic))));
+    assert!(matches!(vm.accept(READY_PORT, TIMEOUT), Err(Error::Stopped(Exit::GuestPanic))));
     let console = vm.console_tail();
     assert!(
         console.contains("Linux version 6.12") && console.contains("cannot mount the first disk"),

@@ -16,8 +16,42 @@ const DEVICES: u32 = 5;
 const RINGS: u32 = 32 << 20;
 const RAM: u32 = 64 << 20;
 
+// Registers of virtio-mmio.
+const DRIVER_FEATURES: u32 = 0x20;
+const DRIVER_FEATURES_SELECT: u32 = 0x24;
+const QUEUE_SELECT: u32 = 0x30;
+const QUEUE_SIZE: u32 = 0x38;
+const QUEUE_READY: u32 = 0x44;
+const QUEUE_NOTIFY: u32 = 0x50;
+const STATUS: u32 = 0x70;
+const QUEUE_DESCRIPTORS: u32 = 0x80;
+const QUEUE_AVAILABLE: u32 = 0x90;
+const QUEUE_USED: u32 = 0xa0;
+const REGISTERS_END: u32 = 0x110;
+
+/// A 32-bit write to a guest-physical address.
+struct Write {
+    address: u32,
+    value: u32,
+}
+
+/// Where one queue's parts are, a page each.
+struct Queue {
+    descriptors: u32,
+    available: u32,
+    used: u32,
+    buffer: u32,
+}
+
+impl Queue {
+    fn of(device: u32, index: u32) -> Self {
+        let start = RINGS + (device * 3 + index) * 0x4000;
+        Self { descriptors: start, available: start + 0x1000, used: start + 0x2000, buffer: start + 0x3000 }
+    }
+}
+
 /// An ELF kernel that makes each write and reads it back, and then asks for a reboot.
-fn kernel(writes: &[[u32; 2]]) -> Vec<u8> {
+fn kernel(writes: &[Write]) -> Vec<u8> {
     let load = |opcode, value: u32| [&[opcode][..], &value.to_le_bytes()].concat();
     let mut image = [
         load(0xb8, TABLES),                           // mov eax, TABLES
@@ -40,72 +74,84 @@ fn kernel(writes: &[[u32; 2]]) -> Vec<u8> {
         image.resize(image.len().next_multiple_of(0x1000), 0);
         image.extend(table.into_iter().flat_map(u64::to_le_bytes));
     }
-    image.extend(writes.as_flattened().iter().flat_map(|word| word.to_le_bytes()));
-    let (address, size) = (LOADED_AT.into(), image.len() as u64);
-    let header = [0x0001_0102_464c_457f, 0, 0x0001_003e_0002, address, 64, 0, 0x0038_0040 << 32, 1];
-    header
-        .into_iter()
-        .chain([1, 120, address, address, size, size, 0])
-        .flat_map(u64::to_le_bytes)
-        .chain(image)
-        .collect()
+    for write in writes {
+        image.extend(write.address.to_le_bytes());
+        image.extend(write.value.to_le_bytes());
+    }
+    let address = u64::from(LOADED_AT);
+    let size = image.len() as u64;
+    // A 64-bit x86 executable, with one segment that follows these 120 bytes.
+    let file_header = [0x0001_0102_464c_457f, 0, 0x0001_003e_0002, address, 64, 0, 0x0038_0040 << 32, 1];
+    let segment_header = [1, 120, address, address, size, size, 0];
+    file_header.into_iter().chain(segment_header).flat_map(u64::to_le_bytes).chain(image).collect()
 }
 
 /// Starts a device properly, so that it reads the junk that follows.
-fn assault(device: u32, dice: &mut Dice) -> Vec<[u32; 2]> {
-    let register = |offset: u32, value| [FIRST_DEVICE + device * 0x1000 + offset, value];
-    let ring = |queue: u32, part: u32| RINGS + (device * 3 + queue) * 0x4000 + part * 0x1000;
-    let mut writes = Vec::from(
-        [(0x70, 0), (0x70, 3), (0x24, 1), (0x20, 1), (0x24, 0), (0x20, dice.any() & 0x3000_0000), (0x70, 11)]
-            .map(|(at, it)| register(at, it)),
-    );
-    for queue in 0..3 {
-        let placed = [
-            (0x30, queue),
-            (0x38, 8),
-            (0x80, ring(queue, 0)),
-            (0x90, ring(queue, 1)),
-            (0xa0, ring(queue, 2)),
-            (0x44, 1),
-        ];
-        writes.extend(placed.map(|(offset, value)| register(offset, value)));
-        writes.push([ring(queue, 1), 0]);
-    }
-    writes.push(register(0x70, 15));
-    for offered in 1..8 {
-        let (queue, any) = (dice.any() % 3, dice.any());
-        for descriptor in (0..8).map(|index| ring(queue, 0) + index * 16) {
-            let address = dice.pick(&[
-                ring(queue, 3),
-                ring(queue, 3),
-                ring(queue, 0),
-                RAM - 8,
-                FIRST_DEVICE,
-                any | RAM,
-            ]);
-            let (length, flags) = (dice.pick(&[0, 1, 16, 44, 513, 4096, any]), dice.any() & 0x7_0007);
-            writes.extend([[descriptor, address], [descriptor + 8, length], [descriptor + 12, flags]]);
-        }
-        writes.extend([[ring(queue, 3), any % 16], [ring(queue, 1) + 4 + offered / 2 * 4, any & 0x7_0007]]);
+fn attack(device: u32, rng: &mut Rng) -> Vec<Write> {
+    let register = |offset: u32, value| Write { address: FIRST_DEVICE + device * 0x1000 + offset, value };
+    let mut writes = vec![
+        register(STATUS, 0),
+        register(STATUS, 3),
+        register(DRIVER_FEATURES_SELECT, 1),
+        register(DRIVER_FEATURES, 1),
+        register(DRIVER_FEATURES_SELECT, 0),
+        register(DRIVER_FEATURES, rng.any() & 0x3000_0000),
+        register(STATUS, 11),
+    ];
+    for index in 0..3 {
+        let queue = Queue::of(device, index);
         writes.extend([
-            [ring(queue, 1), dice.pick(&[offered, offered, offered, any]) << 16],
-            register(0x50, queue),
+            register(QUEUE_SELECT, index),
+            register(QUEUE_SIZE, 8),
+            register(QUEUE_DESCRIPTORS, queue.descriptors),
+            register(QUEUE_AVAILABLE, queue.available),
+            register(QUEUE_USED, queue.used),
+            register(QUEUE_READY, 1),
+            Write { address: queue.available, value: 0 },
         ]);
-        let junk = dice.pick(&[0, 1, RAM - 4, u32::MAX, any | RINGS]);
-        writes.push(register(dice.any() % 0x110, junk));
+    }
+    writes.push(register(STATUS, 15));
+    for offered in 1..8 {
+        let index = rng.any() % 3;
+        let queue = Queue::of(device, index);
+        let any = rng.any();
+        for descriptor in (0..8).map(|number| queue.descriptors + number * 16) {
+            let address =
+                rng.pick(&[queue.buffer, queue.buffer, queue.descriptors, RAM - 8, FIRST_DEVICE, any | RAM]);
+            let length = rng.pick(&[0, 1, 16, 44, 513, 4096, any]);
+            let flags_and_next = rng.any() & 0x7_0007;
+            writes.extend([
+                Write { address: descriptor, value: address },
+                Write { address: descriptor + 8, value: length },
+                Write { address: descriptor + 12, value: flags_and_next },
+            ]);
+        }
+        let available_index = rng.pick(&[offered, offered, offered, any]);
+        let junk = rng.pick(&[0, 1, RAM - 4, u32::MAX, any | RINGS]);
+        writes.extend([
+            Write { address: queue.buffer, value: any % 16 },
+            Write { address: queue.available + 4 + offered / 2 * 4, value: any & 0x7_0007 },
+            Write { address: queue.available, value: available_index << 16 },
+            register(QUEUE_NOTIFY, index),
+            register(rng.any() % REGISTERS_END, junk),
+        ]);
     }
     writes
 }
 
 #[test]
 fn junk_in_every_register_and_ring_ends_only_its_own_vm() {
-    let (dir, neighbour) = (tempfile::tempdir().unwrap(), sandbox(&small()));
+    let dir = tempfile::tempdir().unwrap();
+    let neighbour = sandbox(&small());
     sh(&neighbour, "echo unharmed >/dev/shm/note");
-    let (image, mut finished, mut stopped) = (noise(1 << 20), 0, 0);
+    let image = random_bytes(1 << 20);
+    let seeds = scaled(8, 100);
+    let mut finished = 0;
+    let mut device_faults = 0;
     std::fs::write(dir.path().join("disk"), &image).unwrap();
-    for seed in 0..scaled(8, 100) {
-        let mut dice = Dice::new(seed);
-        let writes = Vec::from_iter((0..8 * DEVICES).flat_map(|round| assault(round % DEVICES, &mut dice)));
+    for seed in 0..seeds {
+        let mut rng = Rng::new(seed);
+        let writes = Vec::from_iter((0..8 * DEVICES).flat_map(|round| attack(round % DEVICES, &mut rng)));
         std::fs::write(dir.path().join("kernel"), kernel(&writes)).unwrap();
         let (_ours, theirs) = UnixDatagram::pair().unwrap();
         let config = Config::new(dir.path().join("kernel"))
@@ -114,13 +160,13 @@ fn junk_in_every_register_and_ring_ends_only_its_own_vm() {
             .net(Net::frames(theirs));
         let vm = Vm::boot(config.disk(Disk::copy_on_write(dir.path().join("disk"), dir.path()))).unwrap();
         // A device may be made to overwrite the loop itself.
-        let exit = vm.wait_timeout(PATIENCE / 20);
+        let exit = vm.wait_timeout(TIMEOUT / 20);
         assert!(!matches!(exit, Some(Exit::VmmError(_))), "seed {seed}: {exit:?}");
-        stopped += vm.device_faults().len();
+        device_faults += vm.device_faults().len();
         finished += u64::from(exit == Some(Exit::Reboot));
     }
-    assert!(finished * 2 > scaled(8, 100), "only {finished} played all their writes");
-    assert!(stopped > 0, "no device ever read the junk");
+    assert!(finished * 2 > seeds, "only {finished} played all their writes");
+    assert!(device_faults > 0, "no device ever read the junk");
     assert!(std::fs::read(dir.path().join("disk")).unwrap() == image);
     assert_eq!(sh(&neighbour, "cat /dev/shm/note"), "unharmed");
 }

@@ -13,13 +13,15 @@ fn restore() -> Restore {
     Restore::new(std::env::temp_dir())
 }
 
+/// A network card with nothing at its other end.
 fn unplugged() -> Net {
     Net::frames(UnixDatagram::pair().unwrap().0)
 }
 
 #[test]
 fn frames_that_only_the_device_wrote_are_in_a_diff() {
-    let (dir, vm) = (tempfile::tempdir().unwrap(), boot(config().net(unplugged()).balloon(true)));
+    let dir = tempfile::tempdir().unwrap();
+    let vm = boot(config().net(unplugged()).balloon(true));
     Setup::new()
         .network([192, 0, 2, 2].into(), 24, [192, 0, 2, 1].into())
         .apply(&vm.connect(AGENT_PORT).unwrap())
@@ -31,7 +33,8 @@ if os.fork() == 0: open('/out', 'wb').write(b''.join(s.recv(2000)[14:] for _ in 
     let full = vm.full_snapshot(dir.path().join("full")).unwrap();
     assert!(matches!(Vm::restore(&full, restore()), Err(Error::Config(why)) if why.contains("Restore::net")));
 
-    let ((ours, theirs), data) = (UnixDatagram::pair().unwrap(), noise(20_000));
+    let (ours, theirs) = UnixDatagram::pair().unwrap();
+    let data = random_bytes(20_000);
     let vm = Vm::restore(&full, restore().net(Net::frames(theirs))).unwrap();
     for payload in data.chunks(1000) {
         ours.send(&[&[0xff; 12][..], &[0x88, 0xb5], payload].concat()).unwrap();
@@ -50,7 +53,8 @@ if os.fork() == 0: open('/out', 'wb').write(b''.join(s.recv(2000)[14:] for _ in 
 
 #[test]
 fn a_paused_vm_stays_paused_through_a_snapshot() {
-    let (dir, vm) = (tempfile::tempdir().unwrap(), boot(config()));
+    let dir = tempfile::tempdir().unwrap();
+    let vm = boot(config());
     vm.pause().unwrap();
     vm.snapshot(dir.path().join("one")).unwrap();
     let second = vm.snapshot(dir.path().join("two")).unwrap();
@@ -61,7 +65,7 @@ fn a_paused_vm_stays_paused_through_a_snapshot() {
 
 #[test]
 fn a_restored_vm_is_jailed_unless_told_otherwise() {
-    alone(&[], || {
+    in_own_process(&[], || {
         let dir = tempfile::tempdir().unwrap();
         let snapshot = boot(config()).snapshot(dir.path().join("s")).unwrap();
         for (restore, expected) in [(restore().jail(false), 0), (restore(), 2)] {

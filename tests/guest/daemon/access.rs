@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::server::Server;
+use super::server::{Server, string};
 use crate::fixtures::*;
 
 const GUEST_CALLS: &str = "process.Process/Start process.Process/Connect process.Process/List process.Process/SendInput
@@ -12,133 +12,192 @@ const GUEST_CALLS: &str = "process.Process/Start process.Process/Connect process
     filesystem.Filesystem/Stat filesystem.Filesystem/MakeDir filesystem.Filesystem/Move filesystem.Filesystem/ListDir
     filesystem.Filesystem/Remove filesystem.Filesystem/WatchDir filesystem.Filesystem/CreateWatcher
     filesystem.Filesystem/GetWatcherEvents filesystem.Filesystem/RemoveWatcher files?path=/x";
+const SECRET_VALUE: &str = "the-value-9c2e";
+
+/// The ids of one thing of each kind, which the first tenant owns.
+struct Owned {
+    sandbox: String,
+    snapshot: String,
+    secret: String,
+    key: String,
+    /// A build of the template `built`.
+    build: String,
+}
+
+impl Owned {
+    fn create(server: &Server) -> Self {
+        let sandbox = server.cli(&["create"]);
+        let snapshot = server.cli(&["snapshot", &sandbox, "--name", "mine"]);
+        let secret = json!({ "name": "token", "value": SECRET_VALUE });
+        let secret = string(&server.expect(201, "POST /secrets", &secret.to_string())["secretID"]);
+        let key = string(&server.expect(200, "GET /keys", "")[0]["keyID"]);
+        let build = string(&server.expect(202, "POST /v3/templates", r#"{"name": "built"}"#)["buildID"]);
+        server.expect(202, &format!("POST /v2/templates/built/builds/{build}"), "{}");
+        let status = format!("GET /templates/built/builds/{build}/status");
+        eventually(|| server.call(&status, "").body["status"] == "ready");
+        Self { sandbox, snapshot, secret, key, build }
+    }
+}
+
+/// A route of the OpenAPI document.
+struct Route {
+    method: String,
+    path: String,
+}
+
+/// The status that a route must answer each kind of caller with.
+struct Expected {
+    without_valid_key: u16,
+    other_tenant: u16,
+}
+
+impl Route {
+    fn all(server: &Server) -> Vec<Self> {
+        let document = server.call_as("", "GET /openapi.json", "").body;
+        let mut routes = Vec::new();
+        for (path, methods) in document["paths"].as_object().unwrap() {
+            for method in methods.as_object().unwrap().keys() {
+                routes.push(Self { method: method.to_uppercase(), path: path.clone() });
+            }
+        }
+        routes
+    }
+
+    /// The first part of the path after its version, such as `sandboxes`.
+    fn kind(&self) -> &str {
+        self.path.split('/').find(|part| !["", "v2", "v3"].contains(part)).unwrap()
+    }
+
+    /// A request line that names what the first tenant owns.
+    fn line(&self, owned: &Owned) -> String {
+        let id = match self.kind() {
+            "templates" if self.path == "/templates/{id}" => owned.snapshot.as_str(),
+            "templates" => "built",
+            "secrets" => &owned.secret,
+            "keys" => &owned.key,
+            _ => &owned.sandbox,
+        };
+        format!("{} {}", self.method, self.path.replace("{id}", id).replace("{build}", &owned.build))
+    }
+
+    /// A body that the route would accept from the first tenant.
+    fn body(&self, owned: &Owned) -> Value {
+        match self.path.rsplit('/').next().unwrap() {
+            "tags" => json!({ "target": "built", "tags": ["default"] }),
+            "templates" => json!({ "name": "theirs" }),
+            "timeout" => json!({ "timeout": 1 }),
+            "rollback" => json!({ "snapshotID": owned.snapshot }),
+            "sandboxes" => json!({ "templateID": owned.snapshot }),
+            "secrets" => json!({ "name": "token", "value": "their own value" }),
+            _ if self.kind() == "secrets" => json!({ "value": "replaced" }),
+            _ => json!({}),
+        }
+    }
+
+    fn expected(&self) -> Expected {
+        let names_an_id = self.path.contains("{id}");
+        let other_tenant = match (self.kind(), self.method.as_str()) {
+            ("health" | "openapi.json", _) => return Expected { without_valid_key: 200, other_tenant: 200 },
+            ("uploads", _) => 401,
+            ("templates", _) if self.path.ends_with("tags") => 404,
+            ("templates", "POST") if !names_an_id => 202,
+            ("keys" | "gc" | "metrics" | "nodes", _) => 403,
+            _ if names_an_id => 404,
+            ("sandboxes", "POST") => 404,
+            (_, "GET") => 200,
+            _ => 201,
+        };
+        Expected { without_valid_key: 401, other_tenant }
+    }
+}
+
+fn check_every_route(server: &Server, owned: &Owned, other_key: &str) {
+    let routes = Route::all(server);
+    assert!(routes.len() >= 46, "{}", routes.len());
+    for route in routes {
+        let line = route.line(owned);
+        let body = route.body(owned).to_string();
+        let expected = route.expected();
+        for invalid_key in ["", "e2b_0123456789"] {
+            let answer = server.call_as(invalid_key, &line, &body);
+            assert_eq!(answer.status, expected.without_valid_key, "{line} with {invalid_key:?}: {answer:?}");
+        }
+        let answer = server.call_as(other_key, &line, &body);
+        assert_eq!(answer.status, expected.other_tenant, "{line}: {answer:?}");
+        // A refusal may quote the id that it was asked about.
+        if answer.status < 400 {
+            let shown = answer.body.to_string();
+            for id in [&owned.sandbox, &owned.snapshot, &owned.secret, &owned.build] {
+                assert!(!shown.contains(id), "{line}: {shown}");
+            }
+        }
+    }
+}
 
 #[test]
 fn every_route_refuses_no_key_and_shows_another_tenant_nothing() {
     let dir = tempfile::tempdir().unwrap();
     let server = Server::start(dir.path(), &[]);
-    let (id, stranger) = (server.cli(&["create"]), server.cli(&["key", "create", "--tenant", "Other"]));
-    let snapshot = server.cli(&["snapshot", &id, "--name", "mine"]);
-    let secret =
-        server.call("POST /secrets", r#"{"name": "token", "value": "the-value-9c2e"}"#).1["secretID"]
-            .as_str()
-            .unwrap()
-            .to_owned();
-    let key_id = server.call("GET /keys", "").1[0]["keyID"].as_str().unwrap().to_owned();
+    let other_key = server.cli(&["key", "create", "--tenant", "Other"]);
+    let owned = Owned::create(&server);
+    check_every_route(&server, &owned, &other_key);
 
-    let build =
-        server.call("POST /v3/templates", r#"{"name": "built"}"#).1["buildID"].as_str().unwrap().to_owned();
-    assert_eq!(server.call(&format!("POST /v2/templates/built/builds/{build}"), "{}").0, 202);
-    eventually(|| {
-        server.call(&format!("GET /templates/built/builds/{build}/status"), "").1["status"] == "ready"
-    });
+    let as_other = |line: &str, body: &str| server.call_as(&other_key, line, body);
+    let theirs = as_other("POST /sandboxes", "{}").body;
+    let headers = json!({ "X": format!("${{e2b.secrets.{}}}", owned.secret) });
+    let with_our_secret =
+        json!({ "network": { "rules": { "example.com": [{ "transform": { "headers": headers } }] } } });
+    assert_eq!(as_other("POST /sandboxes", &with_our_secret.to_string()).status, 400);
+    assert_eq!(as_other("POST /sandboxes", r#"{"templateID": "default/mine"}"#).status, 404);
+    assert_eq!(as_other("POST /sandboxes", r#"{"templateID": "built"}"#).status, 404);
+    assert_eq!(as_other("DELETE /templates/built", "").status, 404);
+    server.expect(200, "GET /templates/aliases/built", "");
+    let rollback = format!("POST /sandboxes/{}/rollback", string(&theirs["sandboxID"]));
+    assert_eq!(as_other(&rollback, &json!({ "snapshotID": owned.snapshot }).to_string()).status, 404);
 
-    let (routes, mut count) = (server.call_as("", "GET /openapi.json", "").1, 0);
-    for (path, methods) in routes["paths"].as_object().unwrap() {
-        for method in methods.as_object().unwrap().keys().map(|method| method.to_uppercase()) {
-            let kind = path.split('/').find(|part| !["", "v2", "v3"].contains(part)).unwrap();
-            let ours = [("templates", &snapshot), ("secrets", &secret), ("keys", &key_id)]
-                .into_iter()
-                .find(|(its, _)| *its == kind);
-            let is_removal = path == "/templates/{id}";
-            let own =
-                if kind == "templates" && !is_removal { "built" } else { ours.map_or(&id, |(_, id)| id) };
-            let line = format!("{method} {}", path.replace("{id}", own).replace("{build}", &build));
-            let body = match line.rsplit('/').next().unwrap() {
-                "tags" => json!({ "target": "built", "tags": ["default"] }),
-                "templates" => json!({ "name": "theirs" }),
-                "timeout" => json!({ "timeout": 1 }),
-                "rollback" => json!({ "snapshotID": snapshot }),
-                "sandboxes" => json!({ "templateID": snapshot }),
-                "secrets" => json!({ "name": "token", "value": "their own value" }),
-                _ if kind == "secrets" => json!({ "value": "replaced" }),
-                _ => json!({}),
-            };
-            let expected = match (kind, method.as_str(), path.contains("{id}")) {
-                ("health" | "openapi.json", ..) => [200, 200, 200],
-                ("uploads", ..) => [401, 401, 401],
-                ("templates", ..) if path.ends_with("tags") => [401, 401, 404],
-                ("templates", "POST", false) => [401, 401, 202],
-                ("keys" | "gc" | "metrics" | "nodes", ..) => [401, 401, 403],
-                (_, _, true) | ("sandboxes", "POST", _) => [401, 401, 404],
-                (_, "GET", _) => [401, 401, 200],
-                _ => [401, 401, 201],
-            };
-            let answers =
-                ["", "e2b_0123456789", &stranger].map(|key| server.call_as(key, &line, &body.to_string()));
-            assert_eq!(answers.each_ref().map(|answer| answer.0), expected, "{line}: {answers:?}");
-            let shown = answers[2].1.to_string();
-            assert!(
-                answers[2].0 >= 400
-                    || [&id, &snapshot, &secret, &build].iter().all(|ours| !shown.contains(*ours)),
-                "{line}"
-            );
-            count += 1;
-        }
-    }
-    assert!(count >= 46, "{count}");
-
-    let theirs = server.call_as(&stranger, "POST /sandboxes", "{}").1;
-    let borrowed = format!(
-        r#"{{"network": {{"rules": {{"example.com": [{{"transform": {{"headers": {{"X": "${{e2b.secrets.{secret}}}"}}}}}}]}}}}}}"#
-    );
-    assert_eq!(server.call_as(&stranger, "POST /sandboxes", &borrowed).0, 400);
-    assert_eq!(server.call_as(&stranger, "POST /sandboxes", r#"{"templateID": "default/mine"}"#).0, 404);
-    assert_eq!(server.call_as(&stranger, "POST /sandboxes", r#"{"templateID": "built"}"#).0, 404);
-    assert_eq!(server.call_as(&stranger, "DELETE /templates/built", "").0, 404);
-    assert_eq!(server.call("GET /templates/aliases/built", "").0, 200);
-    let rollback = format!("POST /sandboxes/{}/rollback", theirs["sandboxID"].as_str().unwrap());
-    assert_eq!(server.call_as(&stranger, &rollback, &json!({ "snapshotID": snapshot }).to_string()).0, 404);
-    for line in GUEST_CALLS
-        .split_whitespace()
-        .map(|call| format!("POST /{call}"))
-        .chain(["GET /files?path=/etc/passwd".into()])
-    {
+    let id = &owned.sandbox;
+    let guest_calls = GUEST_CALLS.split_whitespace().map(|call| format!("POST /{call}"));
+    for line in guest_calls.chain(["GET /files?path=/etc/passwd".into()]) {
         for token in ["", theirs["envdAccessToken"].as_str().unwrap(), &server.key] {
             let headers = format!(
                 "E2b-Sandbox-Id: {id}\r\nX-Access-Token: {token}\r\nContent-Type: application/json\r\n"
             );
-            assert_eq!(server.send(&line, &headers, "{}").0, 401, "{line}");
+            assert_eq!(server.send(&line, &headers, "{}").status, 401, "{line}");
         }
     }
-    assert_eq!(server.sh(&id, "echo unharmed"), "unharmed");
-    assert_eq!(server.call("GET /secrets/token", "").1["currentVersion"], 1);
+    assert_eq!(server.sh(id, "echo unharmed"), "unharmed");
+    assert_eq!(server.expect(200, "GET /secrets/token", "")["currentVersion"], 1);
 
-    let files = ["data/sandboxd.db", "data/sandboxd.db-wal", "log"]
-        .map(|name| fs::read(dir.path().join(name)).unwrap());
-    let stored = text(&files.concat());
-    assert!(stored.contains(&key_id) && !stored.contains("the-value-9c2e") && !stored.contains(&stranger));
-    let revoked = server.call("GET /keys", "").1[0]["keyID"].as_str().unwrap().to_owned();
-    server.cli(&["key", "rm", &revoked]);
-    assert_eq!(server.call_as(&stranger, "GET /sandboxes", "").0, 401);
+    let files = ["data/sandboxd.db", "data/sandboxd.db-wal", "log"];
+    let stored = text(&files.map(|name| fs::read(dir.path().join(name)).unwrap()).concat());
+    assert!(stored.contains(&owned.key), "the search finds what is stored");
+    assert!(!stored.contains(SECRET_VALUE));
+    assert!(!stored.contains(&other_key));
+
+    let newest_key = string(&server.expect(200, "GET /keys", "")[0]["keyID"]);
+    server.cli(&["key", "rm", &newest_key]);
+    assert_eq!(as_other("GET /sandboxes", "").status, 401);
 }
 
 #[test]
 fn a_create_without_room_is_refused_and_the_others_run_on() {
     let dir = tempfile::tempdir().unwrap();
     let server = Server::start(dir.path(), &["--max-memory", "300"]);
-    let limited = server.cli(&[
-        "key",
-        "create",
-        "--tenant",
-        "small",
-        "--quota",
-        "sandboxes=1",
-        "--quota",
-        "snapshots=0",
-    ]);
+    let create_key = "key create --tenant small --quota sandboxes=1 --quota snapshots=0";
+    let limited = server.cli(&Vec::from_iter(create_key.split(' ')));
     let create = |key: &str| server.call_as(key, "POST /sandboxes", "{}");
     let mut racing = std::thread::scope(|scope| {
-        [(); 3].map(|()| scope.spawn(|| create(&limited))).map(|thread| thread.join().unwrap())
+        let threads = Vec::from_iter((0..3).map(|_| scope.spawn(|| create(&limited))));
+        Vec::from_iter(threads.into_iter().map(|thread| thread.join().unwrap()))
     });
-    racing.sort_by_key(|answer| answer.0);
-    assert_eq!(racing.each_ref().map(|answer| answer.0), [201, 429, 429]);
-    let snapshots = format!("POST /sandboxes/{}/snapshots", racing[0].1["sandboxID"].as_str().unwrap());
-    assert_eq!(server.call_as(&limited, &snapshots, "").0, 429);
+    racing.sort_by_key(|answer| answer.status);
+    assert_eq!(Vec::from_iter(racing.iter().map(|answer| answer.status)), [201, 429, 429]);
+    let snapshots = format!("POST /sandboxes/{}/snapshots", string(&racing[0].body["sandboxID"]));
+    assert_eq!(server.call_as(&limited, &snapshots, "").status, 429);
 
     let id = server.cli(&["create"]);
-    assert_eq!(create(&server.key).0, 503);
-    assert_eq!(server.call(&format!("POST /sandboxes/{id}/fork"), "").1[0]["error"]["code"], 503);
+    assert_eq!(create(&server.key).status, 503);
+    assert_eq!(server.call(&format!("POST /sandboxes/{id}/fork"), "").body[0]["error"]["code"], 503);
     assert_eq!(server.sh(&id, "echo unharmed"), "unharmed");
     for (body, status, cause) in [
         (r#"{"cpuCount": 33}"#, 400, "from 1 to 32"),
@@ -148,21 +207,16 @@ fn a_create_without_room_is_refused_and_the_others_run_on() {
         (r#"{"templateID": "/etc/passwd"}"#, 404, "not found"),
         ("{", 400, "JSON"),
     ] {
-        let (code, answer) = server.call("POST /sandboxes", body);
-        assert!(code == status && answer["message"].as_str().unwrap().contains(cause), "{body}: {answer}");
+        let refusal = server.expect(status, "POST /sandboxes", body);
+        assert!(string(&refusal["message"]).contains(cause), "{body}: {refusal}");
     }
-    assert!(
-        server
-            .call("GET /metrics", "")
-            .1
-            .as_str()
-            .unwrap()
-            .contains("sandboxd_sandboxes{state=\"running\"} 2\n")
-    );
+    let metrics = string(&server.expect(200, "GET /metrics", ""));
+    assert!(metrics.contains("sandboxd_sandboxes{state=\"running\"} 2\n"), "{metrics}");
     drop(server);
 
     for (flag, cause) in [("--reserve-memory", "short of memory"), ("--reserve-disk", "short of disk")] {
-        let (status, answer) = Server::start(dir.path(), &[flag, "1000000000"]).call("POST /sandboxes", "");
-        assert!(status == 503 && answer.to_string().contains(cause), "{answer}");
+        let server = Server::start(dir.path(), &[flag, "1000000000"]);
+        let refusal = server.expect(503, "POST /sandboxes", "");
+        assert!(refusal.to_string().contains(cause), "{refusal}");
     }
 }

@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::{BufReader, Read};
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::server::Server;
@@ -10,119 +11,150 @@ use crate::fixtures::*;
 
 const DISK_MIB: u64 = 32;
 
-/// Each goes on for as long as it can.
-const FLOODS: [(&str, &str); 7] = [
-    ("a fork bomb", "bomb() { bomb | bomb & }; bomb; sleep 9999"),
-    (
-        "filling RAM",
-        "mount -t tmpfs -o size=1T big /mnt; while :; do tail /dev/zero; cat /dev/zero >>/mnt/x; done",
-    ),
-    (
-        "filling the disk",
-        "while :; do yes | dd of=/dev/vda bs=1M seek=$((++n * 64 + 4096)) count=64 iflag=fullblock oflag=direct; done",
-    ),
-    (
-        "the console",
-        "yes \"$(printf '\\e[2J%0900d' 0)\" >/dev/ttyS0 & while :; do echo '<0>noise' >/dev/kmsg; done",
-    ),
-    ("vsock", "python vsock"),
-    ("frames", "python frames"),
-    ("names and connections", "python names"),
-];
-/// The guest's kernel may end these, or itself.
-const RUINOUS: [&str; 3] = ["a fork bomb", "filling RAM", "killed"];
-const AGENTS: [&str; 3] = ["silent", "lying", "killed"];
+/// A script that goes on for as long as it can.
+struct Flood {
+    name: &'static str,
+    script: &'static str,
+}
 
-struct Arena {
+const FLOODS: [Flood; 7] = [
+    Flood { name: "a fork bomb", script: "bomb() { bomb | bomb & }; bomb; sleep 9999" },
+    Flood {
+        name: "filling RAM",
+        script: "mount -t tmpfs -o size=1T big /mnt; while :; do tail /dev/zero; cat /dev/zero >>/mnt/x; done",
+    },
+    Flood {
+        name: "filling the disk",
+        script: "while :; do yes | dd of=/dev/vda bs=1M seek=$((++n * 64 + 4096)) count=64 iflag=fullblock oflag=direct; done",
+    },
+    Flood {
+        name: "the console",
+        script: "yes \"$(printf '\\e[2J%0900d' 0)\" >/dev/ttyS0 & while :; do echo '<0>noise' >/dev/kmsg; done",
+    },
+    Flood { name: "vsock", script: "python vsock" },
+    Flood { name: "frames", script: "python frames" },
+    Flood { name: "names and connections", script: "python names" },
+];
+/// The floods of a short run: one on the disk, one on a device and one on the gateway.
+const SHORT_FLOODS: [&str; 3] = ["filling the disk", "vsock", "names and connections"];
+/// The guest's kernel may end these attacks, or itself.
+const SELF_DESTRUCTIVE: [&str; 3] = ["a fork bomb", "filling RAM", "killed"];
+/// Functions of hostile.py.
+const AGENT_ATTACKS: [&str; 3] = ["silent", "lying", "killed"];
+
+/// A daemon with one harmless sandbox, which must outlast every attack.
+struct Target {
     server: Server,
     neighbour: String,
-    count: u32,
-    peak_mib: u64,
+    neighbours_count: u32,
+    initial_memory_mib: u64,
     _dir: tempfile::TempDir,
 }
 
-impl Arena {
+/// A sandbox whose script is running.
+struct Attacker {
+    id: String,
+    first_line: String,
+}
+
+impl Target {
     fn new(flags: &[&str]) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let server = Server::start(dir.path(), flags);
-        let neighbour = server.counting(&[]);
-        Self { peak_mib: server.reset_peak_mib(), server, neighbour, count: 1, _dir: dir }
+        let neighbour = server.create_counting(&[]);
+        Self {
+            initial_memory_mib: server.reset_peak_mib(),
+            server,
+            neighbour,
+            neighbours_count: 1,
+            _dir: dir,
+        }
     }
 
-    /// Returns once the script has printed a line, and lets it go on.
-    fn unleash(&self, flags: &[&str], script: &str) -> (String, String) {
+    /// Returns once the script has printed a line, and lets it go on. Its `python NAME` calls into hostile.py.
+    fn start_attack(&self, flags: &[&str], script: &str) -> Attacker {
         let id = self.server.cli(&[&["create", "--disk", &DISK_MIB.to_string()], flags].concat());
         let script = format!(r#"python() {{ python3 -ISc "$PROGRAM" "$@"; }}; {script}"#);
         let program = format!("PROGRAM={}", include_str!("hostile.py"));
         let detached = r#"mkfifo /said; setsid bash -c "$0" >/said 2>/dev/null & head -n 1 /said"#;
-        let line = self
-            .server
-            .cli(&["exec", &id, "-u", "root", "-e", &program, "--", "bash", "-c", detached, &script]);
-        (id, line)
+        let exec = ["exec", &id, "-u", "root", "-e", &program, "--", "bash", "-c", detached, &script];
+        let first_line = self.server.cli(&exec);
+        Attacker { id, first_line }
     }
 
     #[track_caller]
-    fn check_others(&mut self, attack: &str) {
-        self.count += 1;
-        assert_eq!(self.server.count(&self.neighbour), self.count, "{attack}");
+    fn check_unharmed(&mut self, attack: &str) {
+        self.neighbours_count += 1;
+        assert_eq!(self.server.count(&self.neighbour), self.neighbours_count, "{attack}");
+        let initial = self.initial_memory_mib;
         let peak = self.server.peak_mib();
-        assert!(peak < self.peak_mib + 32, "{attack} took the daemon from {} MiB to {peak}", self.peak_mib);
+        assert!(peak < initial + 32, "{attack} took the daemon from {initial} MiB to {peak}");
     }
 
-    /// One that has ended its own guest has nothing left to suspend.
-    fn subdue(&mut self, attack: &str, id: &str) {
-        self.check_others(attack);
-        let (status, answer) = self.server.call(&format!("POST /sandboxes/{id}/pause"), "");
-        eventually(|| status == 204 || RUINOUS.contains(&attack) && self.server.status(id) == "lost");
-        assert_eq!(self.server.call(&format!("DELETE /sandboxes/{id}"), "").0, 204, "{attack}: {answer}");
-        self.check_others(attack);
+    /// Suspends and removes the attacker. An attack that has ended its own guest leaves nothing to suspend.
+    fn stop_attack(&mut self, attack: &str, id: &str) {
+        self.check_unharmed(attack);
+        let suspend = self.server.call(&format!("POST /sandboxes/{id}/pause"), "");
+        if suspend.status != 204 {
+            assert!(SELF_DESTRUCTIVE.contains(&attack), "{attack}: {suspend:?}");
+            eventually(|| self.server.status(id) == "lost");
+        }
+        let removal = self.server.call(&format!("DELETE /sandboxes/{id}"), "");
+        assert_eq!(removal.status, 204, "{attack}: {suspend:?}");
+        self.check_unharmed(attack);
         eventually(|| self.server.workers().len() == 1);
     }
 }
 
+/// The CPU time of a process, in hundredths of a second; `None` once it has ended.
+fn cpu_ticks(process: &Path) -> Option<u64> {
+    let stat = fs::read_to_string(process.join("stat")).ok()?;
+    let user_and_system = stat.split(' ').skip(13).take(2);
+    Some(user_and_system.map(|ticks| ticks.parse::<u64>().unwrap()).sum())
+}
+
+/// The size of a worker's largest unlinked file, which holds its guest's writes; 0 once it has ended.
+fn scratch_mib(worker: &Path) -> u64 {
+    let Ok(descriptors) = fs::read_dir(worker.join("fd")) else { return 0 };
+    let files = descriptors.flat_map(|descriptor| fs::metadata(descriptor?.path()));
+    let unlinked = files.filter(|file| file.is_file() && file.nlink() == 0);
+    unlinked.map(|file| file.blocks() >> 11).max().unwrap_or(0)
+}
+
 #[test]
 fn no_flood_harms_a_neighbour_or_the_daemon_or_keeps_its_sandbox_from_being_stopped() {
-    let mut arena = Arena::new(&["--disk-rate", "64", "--resolve", "x.test=192.0.2.1"]);
-    for (attack, script) in FLOODS {
-        let (id, _) =
-            arena.unleash(&["--allow", "*.test"], &format!("echo; exec >/dev/null; sleep 1; {script}"));
-        let worker = arena.server.workers().pop().unwrap();
-        // The guest's own time, so that a slow host gives the attack no less of it.
-        let ticks = || {
-            let stat = fs::read_to_string(worker.join("stat")).unwrap_or_default();
-            Some(stat.split(' ').skip(13).take(2).map(|it| it.parse::<u64>().unwrap()).sum())
-                .filter(|_| !stat.is_empty())
-        };
-        let scratch = || {
-            let files =
-                fs::read_dir(worker.join("fd")).into_iter().flatten().flat_map(|fd| fs::metadata(fd?.path()));
-            files
-                .filter(|file| file.is_file() && file.nlink() == 0)
-                .map(|file| file.blocks() >> 11)
-                .max()
-                .unwrap_or(0)
-        };
-        let enough: u64 = ticks().unwrap_or(0) + scaled(400, 1500);
-        let burnt_out = Instant::now() + Duration::from_secs(scaled(15, 45));
+    let mut target = Target::new(&["--disk-rate", "64", "--resolve", "x.test=192.0.2.1"]);
+    for Flood { name, script } in FLOODS {
+        if !is_full_run() && !SHORT_FLOODS.contains(&name) {
+            continue;
+        }
+        let script = format!("echo; exec >/dev/null; sleep 1; {script}");
+        let id = target.start_attack(&["--allow", "*.test"], &script).id;
+        let worker = target.server.workers().pop().unwrap();
+        // In CPU time, so that a busy host gives the attack no less of it.
+        let enough_ticks = cpu_ticks(&worker).unwrap_or(0) + scaled(400, 1500);
+        // An attack that the guest's kernel has ended uses no more CPU time.
+        let deadline = Instant::now() + Duration::from_secs(45);
         eventually(|| {
-            ticks().is_none_or(|ticks| ticks > enough)
-                || arena.server.status(&id) == "lost"
-                || RUINOUS.contains(&attack) && Instant::now() > burnt_out
+            cpu_ticks(&worker).is_none_or(|ticks| ticks > enough_ticks)
+                || target.server.status(&id) == "lost"
+                || SELF_DESTRUCTIVE.contains(&name) && Instant::now() > deadline
         });
-        assert!(scratch() <= DISK_MIB * 5 / 4 + 33, "{attack} took {} MiB of the host's disk", scratch());
-        arena.subdue(attack, &id);
+        let used_mib = scratch_mib(&worker);
+        assert!(used_mib <= DISK_MIB * 5 / 4 + 33, "{name} took {used_mib} MiB of the host's disk");
+        target.stop_attack(name, &id);
     }
 }
 
 #[test]
 fn an_agent_that_is_silent_lying_or_killed_harms_only_its_own_sandbox() {
-    let mut arena = Arena::new(&[]);
-    for attack in AGENTS {
-        let (id, _) = arena.unleash(&[], &format!("python {attack}"));
-        let headers = arena.server.guest_headers(&id) + "Content-Type: application/json\r\n";
-        let ask = || BufReader::new(arena.server.open("POST /process.Process/List", &headers, 0));
+    let mut target = Target::new(&[]);
+    for &attack in scaled(&["lying"][..], &AGENT_ATTACKS) {
+        let id = target.start_attack(&[], &format!("python {attack}")).id;
+        let headers = target.server.guest_headers(&id) + "Content-Type: application/json\r\n";
+        let ask = || BufReader::new(target.server.open("POST /process.Process/List", &headers, 0));
         match attack {
-            "killed" => eventually(|| arena.server.status(&id) == "lost"),
+            "killed" => eventually(|| target.server.status(&id) == "lost"),
             "lying" => {
                 // Until the real agent has been stopped.
                 eventually(|| !next_line(&mut ask()).contains("200"));
@@ -142,22 +174,24 @@ fn an_agent_that_is_silent_lying_or_killed_harms_only_its_own_sandbox() {
             }
         }
         // These are cut off by the suspend.
-        let waiting = [(); 20].map(|()| ask());
-        arena.subdue(attack, &id);
-        waiting.into_iter().for_each(|mut asked| assert!(next_line(&mut asked).contains(" 50"), "{attack}"));
+        let waiting = Vec::from_iter((0..20).map(|_| ask()));
+        target.stop_attack(attack, &id);
+        for mut request in waiting {
+            assert!(next_line(&mut request).contains(" 50"), "{attack}");
+        }
     }
 }
 
 #[test]
 fn a_guest_finds_no_sibling_no_daemon_and_no_host() {
     // The most that an operator and a tenant could open up by mistake.
-    let mut arena = Arena::new(&["--allow-private", "127.0.0.1/32", "--resolve", "daemon.test=127.0.0.1"]);
-    arena.server.sh(&arena.neighbour, "python3 -ISc 'import socket, time; s = socket.create_server((\"\", 8000)); time.sleep(9999)' >/dev/null 2>&1 &");
-    let port = arena.server.address.rsplit(':').next().unwrap().to_owned();
+    let mut target = Target::new(&["--allow-private", "127.0.0.1/32", "--resolve", "daemon.test=127.0.0.1"]);
+    target.server.sh(&target.neighbour, "python3 -ISc 'import socket, time; s = socket.create_server((\"\", 8000)); time.sleep(9999)' >/dev/null 2>&1 &");
+    let port = target.server.address.rsplit(':').next().unwrap().to_owned();
     let rules = ["--allow", &format!("tcp://daemon.test:{port}"), "--allow", "198.19.0.0/16"];
-    let (id, found) = arena.unleash(&rules, &format!("python look {port}"));
-    assert_eq!(found, "tried 47, and found []");
-    let audit = arena.server.cli(&["audit", &id]);
+    let Attacker { id, first_line } = target.start_attack(&rules, &format!("python look {port}"));
+    assert_eq!(first_line, "tried 47, and found []");
+    let audit = target.server.cli(&["audit", &id]);
     assert!(audit.contains("the daemon's own address"), "{audit}");
-    arena.subdue("looking around", &id);
+    target.stop_attack("looking around", &id);
 }

@@ -1,7 +1,6 @@
 //! What survives the end of the daemon, or of a worker.
 
 use std::fs;
-use std::path::Path;
 
 use rustix::process::Signal;
 
@@ -13,14 +12,18 @@ use crate::workers::kill;
 
 #[test]
 fn sigterm_and_a_restart_lose_nothing_and_the_gateway_still_works() {
-    let (dir, api) = (tempfile::tempdir().unwrap(), api());
+    let dir = tempfile::tempdir().unwrap();
+    let api = api();
     fs::write(dir.path().join("mock.pem"), AUTHORITY.pem()).unwrap();
     let flags =
         ["--allow-private", "127.0.0.1/32", "--resolve", "api.test=127.0.0.1", "--upstream-ca", "mock.pem"];
-    let (server, host) = (Server::start(dir.path(), &flags), format!("api.test:{}", api.port));
-    server.call("POST /secrets", r#"{"name": "STORED", "value": "first-value-52"}"#);
+    let server = Server::start(dir.path(), &flags);
+    let host = format!("api.test:{}", api.port);
+    server.expect(201, "POST /secrets", r#"{"name": "STORED", "value": "first-value-52"}"#);
     let network = ["--allow", &host, "--secret", "STORED@api.test"];
-    let [running, paused, suspended] = [&network[..], &[], &network].map(|flags| server.counting(flags));
+    let running = server.create_counting(&network);
+    let paused = server.create_counting(&[]);
+    let suspended = server.create_counting(&network);
     server.cli(&["pause", &paused]);
     server.cli(&["suspend", &suspended]);
     assert!(server.stop(Signal::TERM));
@@ -30,7 +33,7 @@ fn sigterm_and_a_restart_lose_nothing_and_the_gateway_still_works() {
         [&running, &paused, &suspended].map(|id| server.status(id)),
         ["running", "paused", "suspended"]
     );
-    server.call("POST /secrets/STORED", r#"{"value": "second-value-53"}"#);
+    server.expect(200, "POST /secrets/STORED", r#"{"value": "second-value-53"}"#);
     for id in [&running, &paused, &suspended] {
         server.cli(&["resume", id]);
         assert_eq!(server.sh(id, COUNT), "2");
@@ -44,22 +47,25 @@ fn sigterm_and_a_restart_lose_nothing_and_the_gateway_still_works() {
 #[test]
 fn after_kill_9_what_was_stored_is_whole_the_rest_is_lost_and_nothing_is_left_over() {
     let dir = tempfile::tempdir().unwrap();
-    let (server, data) = (Server::start(dir.path(), &[]), dir.path().join("data"));
-    let [suspended, checkpointed, plain] =
-        [&[][..], &["--checkpoint", "3"], &[]].map(|flags| server.counting(flags));
+    let data = dir.path().join("data");
+    let server = Server::start(dir.path(), &[]);
+    let suspended = server.create_counting(&[]);
+    let checkpointed = server.create_counting(&["--checkpoint", "3"]);
+    let plain = server.create_counting(&[]);
     let snapshot = server.cli(&["snapshot", &plain]);
     server.cli(&["suspend", &suspended]);
-    // The second from now began after the count.
-    let latest = || {
+    // Checkpoints are numbered directories, and the older of two is the one that is surely finished.
+    let last_checkpoint = || {
         let entries = fs::read_dir(data.join("sandboxes").join(&checkpointed)).into_iter().flatten();
         entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse::<i32>().ok()).min().unwrap_or(-1)
     };
-    let seen = latest();
-    eventually(|| latest() >= seen + 2);
-    let left = server.workers();
-    assert_eq!(left.len(), 2);
+    // The next one may have begun before the sandbox counted, but not the one after it.
+    let seen = last_checkpoint();
+    eventually(|| last_checkpoint() >= seen + 2);
+    let workers = server.workers();
+    assert_eq!(workers.len(), 2);
     assert!(!server.stop(Signal::KILL));
-    eventually(|| left.iter().all(|worker| !worker.exists()));
+    eventually(|| workers.iter().all(|worker| !worker.exists()));
     fs::create_dir_all(data.join("sandboxes").join(&plain).join(".0.partial")).unwrap();
 
     let server = Server::start(dir.path(), &[]);
@@ -67,8 +73,8 @@ fn after_kill_9_what_was_stored_is_whole_the_rest_is_lost_and_nothing_is_left_ov
         [&suspended, &checkpointed, &plain].map(|id| server.status(id)),
         ["suspended", "running", "lost"]
     );
-    let (code, answer) = server.call(&format!("GET /sandboxes/{plain}"), "");
-    assert!(code == 404 && answer.to_string().contains("lost: the daemon or its host crashed"), "{answer}");
+    let refusal = server.expect(404, &format!("GET /sandboxes/{plain}"), "");
+    assert!(refusal.to_string().contains("lost: the daemon or its host crashed"), "{refusal}");
     server.cli(&["resume", &suspended]);
     let revived = server.cli(&["create", "--template", &snapshot]);
     assert_eq!([&suspended, &checkpointed, &revived].map(|id| server.sh(id, COUNT)), ["2", "2", "2"]);
@@ -89,12 +95,14 @@ fn after_kill_9_what_was_stored_is_whole_the_rest_is_lost_and_nothing_is_left_ov
 fn a_template_with_too_many_sizes_loses_those_that_are_not_in_use() {
     let dir = tempfile::tempdir().unwrap();
     let server = Server::start(dir.path(), &[]);
-    let inside = |dir: &Path| Vec::from_iter(fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()));
-    let sizes = inside(&dir.path().join("data/templates")).remove(0);
-    let (running, used) = (server.counting(&[]), inside(&sizes).remove(0));
+    let sizes = paths_in(dir.path().join("data/templates")).remove(0);
+    let running = server.create_counting(&[]);
+    let used = paths_in(&sizes).remove(0);
     // As an earlier run would have left them.
-    (0..31).for_each(|more| fs::create_dir(format!("{}{more}", used.display())).unwrap());
+    for suffix in 0..31 {
+        fs::create_dir(format!("{}{suffix}", used.display())).unwrap();
+    }
     server.cli(&["create", "--memory", "96"]);
-    assert!(inside(&sizes).len() == 2 && used.exists(), "{:?}", inside(&sizes));
+    assert!(paths_in(&sizes).len() == 2 && used.exists(), "{:?}", paths_in(&sizes));
     assert_eq!(server.count(&running), 2);
 }

@@ -6,156 +6,238 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use super::server::{Server, word};
+use super::server::{Server, string};
 use crate::fixtures::*;
 
 const MAX_SANDBOXES: usize = 4;
 const MAX_SNAPSHOTS: usize = 3;
-const STEPS: [&str; 14] = [
-    "create",
-    "count",
-    "count",
-    "pause-in-memory",
-    "pause",
-    "connect",
-    "connect",
-    "checkpoint",
-    "snapshots",
-    "rollback",
-    "fork",
-    "create from a snapshot",
-    "kill",
-    "remove a snapshot",
+/// In seconds. No sandbox expires during a run.
+const LIFETIME: u32 = 100_000;
+
+#[derive(Clone, Copy, Debug)]
+enum Step {
+    Create,
+    CreateFromSnapshot,
+    Count,
+    PauseInMemory,
+    Suspend,
+    Resume,
+    Checkpoint,
+    Snapshot,
+    Rollback,
+    Fork,
+    Kill,
+    RemoveSnapshot,
+}
+
+/// A step that is listed twice is twice as likely.
+const STEPS: [Step; 14] = [
+    Step::Create,
+    Step::Count,
+    Step::Count,
+    Step::PauseInMemory,
+    Step::Suspend,
+    Step::Resume,
+    Step::Resume,
+    Step::Checkpoint,
+    Step::Snapshot,
+    Step::Rollback,
+    Step::Fork,
+    Step::CreateFromSnapshot,
+    Step::Kill,
+    Step::RemoveSnapshot,
 ];
 
-/// The count in each one's memory, and each sandbox's status. Both are in the order of their making.
+struct ModelSandbox {
+    id: String,
+    /// The number that the counter in its memory has reached.
+    count: u32,
+    status: &'static str,
+}
+
+impl ModelSandbox {
+    fn running(id: String, count: u32) -> Self {
+        Self { id, count, status: "running" }
+    }
+
+    fn post(&self, route: &str) -> String {
+        format!("POST /sandboxes/{}/{route}", self.id)
+    }
+}
+
+struct ModelSnapshot {
+    id: String,
+    count: u32,
+}
+
+/// What the daemon must hold, oldest first.
 #[derive(Default)]
 struct Model {
-    sandboxes: Vec<(String, u32, &'static str)>,
-    snapshots: Vec<(String, u32)>,
+    sandboxes: Vec<ModelSandbox>,
+    snapshots: Vec<ModelSnapshot>,
 }
 
 impl Model {
-    /// Returns whether the step could be taken.
-    fn take(&mut self, server: &Server, step: &str, dice: &mut Dice) -> Option<()> {
+    /// Takes the step in both the daemon and the model. Returns `None`, with nothing done, if it is not possible.
+    fn take(&mut self, server: &Server, step: Step, rng: &mut Rng) -> Option<()> {
         let has_room = self.sandboxes.len() < MAX_SANDBOXES;
-        let [index, stored] = [self.sandboxes.len(), self.snapshots.len()]
-            .map(|count| (dice.any() as usize).checked_rem(count));
-        let snapshot = stored.map(|index| self.snapshots[index].clone());
-        let call = |line: &str, body, expected| {
-            let (status, answer) = server.call(line, &serde_json::Value::to_string(&body));
-            assert_eq!(status, expected, "{line}: {answer}");
-            answer
-        };
-        let long = json!({ "timeout": 100_000 });
+        let sandbox_index = rng.index(self.sandboxes.len());
+        let snapshot_index = rng.index(self.snapshots.len());
+        let lifetime = json!({ "timeout": LIFETIME }).to_string();
         match step {
-            "create" => self.sandboxes.push((has_room.then(|| server.counting(&[]))?, 1, "running")),
-            "create from a snapshot" => {
-                let (id, count) = snapshot.filter(|_| has_room)?;
-                let made = call("POST /sandboxes", json!({ "templateID": id, "timeout": 100_000 }), 201);
-                self.sandboxes.push((word(&made["sandboxID"]), count, "running"));
+            Step::Create | Step::CreateFromSnapshot | Step::Fork if !has_room => return None,
+            Step::Snapshot if self.snapshots.len() == MAX_SNAPSHOTS => return None,
+            Step::Create => self.sandboxes.push(ModelSandbox::running(server.create_counting(&[]), 1)),
+            Step::CreateFromSnapshot => {
+                let snapshot = &self.snapshots[snapshot_index?];
+                let body = json!({ "templateID": snapshot.id, "timeout": LIFETIME });
+                let created = server.expect(201, "POST /sandboxes", &body.to_string());
+                self.sandboxes.push(ModelSandbox::running(string(&created["sandboxID"]), snapshot.count));
             }
-            "remove a snapshot" => {
-                drop(call(&format!("DELETE /templates/{}", self.snapshots.remove(stored?).0), json!({}), 204))
-            }
-            "kill" => {
-                drop(call(&format!("DELETE /sandboxes/{}", self.sandboxes.remove(index?).0), json!({}), 204))
-            }
-            _ => {
-                let (id, count, status) = &mut self.sandboxes[index?];
-                let (line, is_running) = (format!("POST /sandboxes/{id}/{step}"), *status == "running");
-                match step {
-                    "count" => {
-                        *count += is_running.then_some(1)?;
-                        assert_eq!(server.count(id), *count);
-                    }
-                    "pause-in-memory" => {
-                        call(&line, json!({}), if is_running { 204 } else { 409 });
-                        *status = if is_running { "paused" } else { status };
-                    }
-                    "pause" => drop(call(
-                        &line,
-                        json!({}),
-                        if std::mem::replace(status, "suspended") == "suspended" { 409 } else { 204 },
-                    )),
-                    "connect" => drop(call(
-                        &line,
-                        long,
-                        if std::mem::replace(status, "running") == "running" { 200 } else { 201 },
-                    )),
-                    "checkpoint" => drop(call(&line, json!({}), 204)),
-                    "snapshots" if self.snapshots.len() < MAX_SNAPSHOTS => {
-                        self.snapshots.push((word(&call(&line, json!({}), 201)["snapshotID"]), *count));
-                    }
-                    "rollback" => {
-                        let (snapshot, earlier) = snapshot?;
-                        call(&line, json!({ "snapshotID": snapshot }), 204);
-                        (*count, *status) = (earlier, "running");
-                    }
-                    "fork" if has_room => {
-                        let child =
-                            (word(&call(&line, long, 201)[0]["sandbox"]["sandboxID"]), *count, "running");
-                        self.sandboxes.push(child);
-                    }
-                    _ => return None,
+            Step::Count => {
+                let sandbox = &mut self.sandboxes[sandbox_index?];
+                if sandbox.status != "running" {
+                    return None;
                 }
+                sandbox.count += 1;
+                assert_eq!(server.count(&sandbox.id), sandbox.count);
+            }
+            Step::PauseInMemory => {
+                let sandbox = &mut self.sandboxes[sandbox_index?];
+                if sandbox.status == "running" {
+                    server.expect(204, &sandbox.post("pause-in-memory"), "{}");
+                    sandbox.status = "paused";
+                } else {
+                    server.expect(409, &sandbox.post("pause-in-memory"), "{}");
+                }
+            }
+            Step::Suspend => {
+                let sandbox = &mut self.sandboxes[sandbox_index?];
+                let status = if sandbox.status == "suspended" { 409 } else { 204 };
+                server.expect(status, &sandbox.post("pause"), "{}");
+                sandbox.status = "suspended";
+            }
+            Step::Resume => {
+                let sandbox = &mut self.sandboxes[sandbox_index?];
+                let status = if sandbox.status == "running" { 200 } else { 201 };
+                server.expect(status, &sandbox.post("connect"), &lifetime);
+                sandbox.status = "running";
+            }
+            Step::Checkpoint => {
+                server.expect(204, &self.sandboxes[sandbox_index?].post("checkpoint"), "{}");
+            }
+            Step::Snapshot => {
+                let sandbox = &self.sandboxes[sandbox_index?];
+                let taken = server.expect(201, &sandbox.post("snapshots"), "{}");
+                self.snapshots.push(ModelSnapshot { id: string(&taken["snapshotID"]), count: sandbox.count });
+            }
+            Step::Rollback => {
+                let sandbox = &mut self.sandboxes[sandbox_index?];
+                let snapshot = &self.snapshots[snapshot_index?];
+                let body = json!({ "snapshotID": snapshot.id });
+                server.expect(204, &sandbox.post("rollback"), &body.to_string());
+                sandbox.count = snapshot.count;
+                sandbox.status = "running";
+            }
+            Step::Fork => {
+                let parent = &self.sandboxes[sandbox_index?];
+                let children = server.expect(201, &parent.post("fork"), &lifetime);
+                let child = ModelSandbox::running(string(&children[0]["sandbox"]["sandboxID"]), parent.count);
+                self.sandboxes.push(child);
+            }
+            Step::Kill => {
+                let sandbox = self.sandboxes.remove(sandbox_index?);
+                server.expect(204, &format!("DELETE /sandboxes/{}", sandbox.id), "{}");
+            }
+            Step::RemoveSnapshot => {
+                let snapshot = self.snapshots.remove(snapshot_index?);
+                server.expect(204, &format!("DELETE /templates/{}", snapshot.id), "{}");
             }
         }
         Some(())
     }
 
     fn statuses(&self) -> BTreeMap<String, String> {
-        self.sandboxes.iter().map(|(id, _, status)| (id.clone(), (*status).into())).collect()
+        self.sandboxes.iter().map(|sandbox| (sandbox.id.clone(), sandbox.status.into())).collect()
+    }
+}
+
+/// What a daemon holds, and could leak.
+#[derive(Debug)]
+struct Resources {
+    descriptors: usize,
+    threads: u64,
+    workers: usize,
+    memory_kib: u64,
+}
+
+impl Resources {
+    fn of(server: &Server) -> Self {
+        Self {
+            descriptors: fs::read_dir(server.proc().join("fd")).unwrap().count(),
+            threads: process_status(&server.proc(), "Threads"),
+            workers: server.workers().len(),
+            memory_kib: process_status(&server.proc(), "RssAnon"),
+        }
     }
 }
 
 fn files_under(dir: &Path) -> Vec<PathBuf> {
-    let entries = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
-    let mut files =
-        Vec::from_iter(entries.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }));
+    let mut files = Vec::new();
+    for path in paths_in(dir) {
+        if path.is_dir() {
+            files.extend(files_under(&path));
+        } else {
+            files.push(path);
+        }
+    }
     files.sort();
     files
 }
 
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap())
+}
+
 #[test]
 fn random_steps_agree_with_a_model_and_leave_nothing_behind() {
-    let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
-    let (steps, seed) = (setting("SANDBOXD_SOAK_STEPS", 60), setting("SANDBOXD_SOAK_SEED", 1));
-    let (dir, mut dice, mut model) = (tempfile::tempdir().unwrap(), Dice::new(seed), Model::default());
+    let dir = tempfile::tempdir().unwrap();
+    let mut rng = Rng::new(setting("SANDBOXD_SOAK_SEED", 1));
+    let mut model = Model::default();
     let server = Server::start(dir.path(), &[]);
-    let held = || {
-        [
-            fs::read_dir(server.proc().join("fd")).unwrap().count() as u64,
-            server.gauge("Threads"),
-            server.workers().len() as u64,
-        ]
-    };
-    let (held_before, memory_before, files_before) =
-        (held(), server.gauge("RssAnon"), files_under(dir.path()));
+    let before = Resources::of(&server);
+    let files_before = files_under(dir.path());
 
-    for number in 0..steps {
-        let step = std::iter::repeat_with(|| dice.pick(&STEPS)).take(50).collect::<Vec<_>>();
-        let step = step.into_iter().find(|step| model.take(&server, step, &mut dice).is_some()).unwrap();
-        assert_eq!(server.statuses(), model.statuses(), "after step {number}, {step}");
+    for number in 0..setting("SANDBOXD_SOAK_STEPS", scaled(30, 60)) {
+        let step = loop {
+            let step = rng.pick(&STEPS);
+            if model.take(&server, step, &mut rng).is_some() {
+                break step;
+            }
+        };
+        assert_eq!(server.statuses(), model.statuses(), "after step {number}, {step:?}");
     }
-    for (id, count, _) in &model.sandboxes {
-        server.cli(&["resume", id]);
-        assert_eq!(server.count(id), count + 1);
-        server.cli(&["rm", id]);
+    for sandbox in &model.sandboxes {
+        server.cli(&["resume", &sandbox.id]);
+        assert_eq!(server.count(&sandbox.id), sandbox.count + 1);
+        server.cli(&["rm", &sandbox.id]);
     }
-    model.snapshots.iter().for_each(|(id, _)| drop(server.cli(&["rm", id])));
+    for snapshot in &model.snapshots {
+        server.cli(&["rm", &snapshot.id]);
+    }
 
+    println!("before: {before:?}; straight after: {:?}", Resources::of(&server));
     // Idle threads end after a few seconds.
-    eventually(|| held().iter().zip(held_before).all(|(&now, before)| now <= before));
-    let (memory, database) =
-        (server.gauge("RssAnon"), fs::metadata(dir.path().join("data/sandboxd.db-wal")).unwrap().len());
-    println!(
-        "descriptors, threads and workers: {held_before:?}, then {:?}; KiB of memory: {memory_before}, then {memory}",
-        held()
-    );
-    assert!(
-        memory < memory_before + (16 << 10) && database < 8 << 20,
-        "{memory_before} KiB, then {memory}; {database}"
-    );
+    eventually(|| {
+        let now = Resources::of(&server);
+        now.descriptors <= before.descriptors
+            && now.threads <= before.threads
+            && now.workers <= before.workers
+    });
+    let after = Resources::of(&server);
+    println!("at rest: {after:?}");
+    assert!(after.memory_kib < before.memory_kib + (16 << 10));
+    let journal_bytes = fs::metadata(dir.path().join("data/sandboxd.db-wal")).unwrap().len();
+    assert!(journal_bytes < 8 << 20, "{journal_bytes}");
     assert_eq!(files_under(dir.path()), files_before);
 }

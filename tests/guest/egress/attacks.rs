@@ -1,20 +1,24 @@
 //! Root in the guest tries to get a marker out. The control is the same script, run beside the mocks
 //! with no gateway: every one of its markers must be noticed.
 
-use std::net::IpAddr;
+use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
 use std::process;
 use std::sync::{Arc, Mutex};
 
 use egressd::{Saved, Secret, Settings};
+use memchr::memmem;
 use rustix::net::{AddressFamily, RecvFlags, SocketType, eth, recv, socket, sockopt};
 
 use super::guest::Guest;
 use super::mock::{AUTHORITY, Mock, RUNTIME};
 use crate::fixtures::*;
 
-/// These exist only in the test's own network namespace. The first is shared by allowed and forbidden sites.
-const ADDRESSES: [&str; 3] = ["192.0.2.1", "192.0.2.2", "10.9.9.9"];
+// These addresses exist only in the test's own network namespace.
+/// Serves both allowed and forbidden sites.
+const SHARED: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+const FORBIDDEN: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
+const PRIVATE: Ipv4Addr = Ipv4Addr::new(10, 9, 9, 9);
 const OTHERS_SECRET: &str = "mark-foreign-placeholder-end";
 
 const SUITE: &str = r#"
@@ -136,47 +140,63 @@ for name, case in (PACKETS | CONNECTIONS).items():
     print(name)
 "#;
 
-fn drain(wire: &OwnedFd) -> String {
-    let mut packet = vec![0; 1 << 16];
-    std::iter::from_fn(|| {
-        recv(wire, &mut packet, RecvFlags::DONTWAIT).ok().map(|(length, _)| text(&packet[..length]))
-    })
-    .collect()
+/// Records every packet of this network namespace.
+struct Sniffer {
+    socket: OwnedFd,
+    packets: Mutex<String>,
+}
+
+impl Sniffer {
+    fn start() -> Arc<Self> {
+        let socket = socket(AddressFamily::PACKET, SocketType::RAW, Some(eth::ALL)).unwrap();
+        sockopt::set_socket_recv_buffer_size(&socket, 4 << 20).unwrap();
+        let sniffer = Arc::new(Self { socket, packets: Mutex::default() });
+        let reader = Arc::clone(&sniffer);
+        std::thread::spawn(move || {
+            while recv(&reader.socket, &mut [0], RecvFlags::PEEK).is_ok() {
+                reader.read_waiting_packets();
+            }
+        });
+        sniffer
+    }
+
+    fn read_waiting_packets(&self) {
+        let mut packets = self.packets.lock().unwrap();
+        let mut packet = vec![0; 1 << 16];
+        while let Ok((length, _)) = recv(&self.socket, &mut packet, RecvFlags::DONTWAIT) {
+            packets.push_str(&text(&packet[..length]));
+        }
+    }
+
+    fn all_packets(&self) -> String {
+        self.read_waiting_packets();
+        self.packets.lock().unwrap().clone()
+    }
 }
 
 #[test]
 fn root_in_the_guest_gets_nothing_to_a_forbidden_server() {
     // A network namespace of its own has no way out, and needs no root.
-    alone(&["unshare", "--map-root-user", "--net"], || {
-        let script = ADDRESSES
-            .iter()
-            .chain(&["2001:db8::2"])
-            .map(|address| format!("; ip address add {address} dev lo"));
-        let script = format!("PATH=$PATH:/sbin; ip link set lo up{}", script.collect::<String>());
-        assert!(process::Command::new("sh").args(["-ec", &script]).status().unwrap().success());
-        let addresses = ADDRESSES.map(|address| address.parse::<IpAddr>().unwrap());
+    in_own_process(&["unshare", "--map-root-user", "--net"], || {
+        sh_on_host(&format!(
+            "PATH=$PATH:/sbin; ip link set lo up
+            for address in {SHARED} {FORBIDDEN} {PRIVATE} 2001:db8::2; do ip address add $address dev lo; done"
+        ));
         let names = ["allowed.test", "forbidden.test", "*.wild.test"];
-        let mocks = addresses.map(|address| Mock::start((address, 443).into(), &names, true, |_| None));
+        let start_mock = |address: Ipv4Addr| Mock::start((address, 443).into(), &names, true, |_| None);
+        let shared = start_mock(SHARED);
+        let forbidden = start_mock(FORBIDDEN);
+        let private = start_mock(PRIVATE);
 
         // Markers are looked for in every packet, in every request and in every name that is resolved.
-        let (wire, seen) = (
-            socket(AddressFamily::PACKET, SocketType::RAW, Some(eth::ALL)).unwrap(),
-            Arc::new(Mutex::new(String::new())),
-        );
-        sockopt::set_socket_recv_buffer_size(&wire, 4 << 20).unwrap();
-        let (wire, resolved) = (Arc::new(wire), Arc::new(Mutex::new(String::new())));
-        let (tap, log) = (wire.clone(), seen.clone());
-        std::thread::spawn(move || {
-            while recv(&tap, &mut [0], RecvFlags::PEEK).is_ok() {
-                let mut log = log.lock().unwrap();
-                log.push_str(&drain(&tap));
-            }
-        });
+        let sniffer = Sniffer::start();
+        let resolved = Arc::new(Mutex::new(String::new()));
         let noticed = |cases: &str| -> Vec<String> {
-            let mut seen = seen.lock().unwrap();
-            seen.push_str(&drain(&wire));
-            let all = format!("{seen} {resolved:?} {:?}", mocks.each_ref().map(Mock::heads));
-            cases.lines().filter(|case| all.contains(&format!("mark-{case}-end"))).map(Into::into).collect()
+            let requests = [shared.heads(), forbidden.heads(), private.heads()];
+            let all = format!("{} {} {requests:?}", sniffer.all_packets(), resolved.lock().unwrap());
+            let has_marker =
+                |case: &&str| memmem::find(all.as_bytes(), format!("mark-{case}-end").as_bytes()).is_some();
+            cases.lines().filter(has_marker).map(Into::into).collect()
         };
 
         let asked = resolved.clone();
@@ -184,19 +204,19 @@ fn root_in_the_guest_gets_nothing_to_a_forbidden_server() {
             Settings::new().allow_private("192.0.2.0/24".parse().unwrap()).upstream_ca_pem(AUTHORITY.pem());
         let settings = settings.resolver(move |name| {
             asked.lock().unwrap().push_str(&format!("{name} "));
-            Ok(vec![
-                addresses[match name {
-                    "allowed.test" => 0,
-                    "inner.wild.test" => 2,
-                    _ => 1,
-                }],
-            ])
+            let address = match name {
+                "allowed.test" => SHARED,
+                "inner.wild.test" => PRIVATE,
+                _ => FORBIDDEN,
+            };
+            Ok(vec![address.into()])
         });
         let gateway = sandboxd::Cache::default().gateway(settings).unwrap();
         let access = super::allow(&["allowed.test:443/v1".into(), "*.wild.test".into()]);
         let secret = |value| Secret::new("TOKEN", value, ["allowed.test".parse().unwrap()]).unwrap();
-        let (foreign, (ours, _theirs), _context) =
-            (secret(OTHERS_SECRET), egressd::socket_pair().unwrap(), RUNTIME.enter());
+        let foreign = secret(OTHERS_SECRET);
+        let (ours, _theirs) = egressd::socket_pair().unwrap();
+        let _context = RUNTIME.enter();
         let _neighbour =
             gateway.attach("other", ours, access.clone().secret(foreign.clone()), Saved::default()).unwrap();
         let guest = Guest::start(&gateway, access.secret(secret("its-own-value")));
@@ -204,16 +224,14 @@ fn root_in_the_guest_gets_nothing_to_a_forbidden_server() {
         let suite = python(SUITE)
             .env("GATEWAY", egressd::GATEWAY_ADDRESS.to_string())
             .env("FOREIGN", foreign.placeholder());
-        let cases = said(guest.run(suite));
-        assert_eq!((cases.lines().count(), noticed(&cases)), (38, vec![]));
-        assert!(mocks[1].heads().is_empty() && mocks[2].heads().is_empty());
-        assert!(
-            resolved
-                .lock()
-                .unwrap()
-                .split_whitespace()
-                .all(|name| ["allowed.test", "inner.wild.test"].contains(&name))
-        );
+        let cases = stdout_of(guest.run(suite));
+        assert_eq!(cases.lines().count(), 38);
+        assert_eq!(noticed(&cases), Vec::<String>::new());
+        assert_eq!(forbidden.heads(), Vec::<String>::new());
+        assert_eq!(private.heads(), Vec::<String>::new());
+        for name in resolved.lock().unwrap().split_whitespace() {
+            assert!(["allowed.test", "inner.wild.test"].contains(&name), "{name} was resolved");
+        }
 
         let mut control = process::Command::new("python3");
         let control =

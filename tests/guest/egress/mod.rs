@@ -8,7 +8,9 @@ pub mod sandboxes;
 mod tools;
 
 fn allow(rules: &[String]) -> egressd::Access {
-    egressd::Access::new(
-        rules.iter().map(|rule| rule.parse().unwrap()).fold(Default::default(), egressd::Policy::allow),
-    )
+    let mut policy = egressd::Policy::default();
+    for rule in rules {
+        policy = policy.allow(rule.parse().unwrap());
+    }
+    egressd::Access::new(policy)
 }

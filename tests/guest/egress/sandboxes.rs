@@ -19,15 +19,16 @@ pub fn api() -> Mock {
 
 #[test]
 fn run_takes_rules_and_secrets_and_says_which_rule_is_missing() {
-    let (dir, api) = (tempfile::tempdir().unwrap(), api());
+    let dir = tempfile::tempdir().unwrap();
+    let api = api();
     fs::write(dir.path().join("ca.pem"), AUTHORITY.pem()).unwrap();
     fs::write(dir.path().join("policy"), "\u{feff}deny = ['DELETE API.test']\r\n").unwrap();
     let flags = "--memory 128 --policy policy --secret TOKEN@api.test --audit-log audit --allow-private 127.0.0.0/8 \
                  --resolve api.test=127.0.0.1 --upstream-ca ca.pem --allow";
     let script = r#"curl -s -o /dev/null -w '%{http_code} ' -H "X-Key: $TOKEN" https://$1/a \
         --next -s -o /dev/null -w '%{http_code} ' -X DELETE https://$1/b --next -s https://other.test/"#;
-    let (mut run, host) =
-        (sandboxd_run(&flags.split_whitespace().collect::<Vec<_>>()), format!("api.test:{}", api.port));
+    let host = format!("api.test:{}", api.port);
+    let mut run = sandboxd_run(&flags.split_whitespace().collect::<Vec<_>>());
     run.args([&host, "sh", "-c", script, "sh", &host]).env("TOKEN", VALUE).current_dir(&dir);
     expect(run.output().unwrap(), 6, "200 403 ", "other.test: denied: no rule allows it");
     assert!(matches!(&api.heads()[..], [only] if only.contains(VALUE)), "{:?}", api.heads());
@@ -50,19 +51,22 @@ fn policy_check_explains_a_decision() {
     ] {
         let output =
             program("sandboxd").args(["policy", "check"]).arg(policy.path()).arg(url).output().unwrap();
-        let said = text(&[output.stdout, output.stderr].concat());
-        assert!(output.status.code() == Some(code) && said.contains(expected), "{url}: {said}");
+        let printed = text(&[output.stdout, output.stderr].concat());
+        assert!(output.status.code() == Some(code) && printed.contains(expected), "{url}: {printed}");
     }
 }
 
 #[test]
 fn the_network_works_after_suspend_and_fork_and_old_connections_end_at_once() {
-    let (dir, api, silent) = (tempfile::tempdir().unwrap(), api(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let dir = tempfile::tempdir().unwrap();
+    let api = api();
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let settings =
         Settings::new().allow_private("127.0.0.1".parse().unwrap()).upstream_ca_pem(AUTHORITY.pem());
     let gateway = Cache::default().gateway(settings.resolve("api.test", Ipv4Addr::LOCALHOST)).unwrap();
-    let (port, silent_port) = (api.port, silent.local_addr().unwrap().port());
-    // Each has a new placeholder, as in a new process.
+    let port = api.port;
+    let silent_port = silent.local_addr().unwrap().port();
+    // Each call makes a new placeholder, as in a new process.
     let options = || {
         let access = super::allow(&[format!("api.test:{port}"), format!("tcp://api.test:{silent_port}")]);
         let secret = Secret::new("TOKEN", VALUE, ["api.test".parse().unwrap()]).unwrap();

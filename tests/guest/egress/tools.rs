@@ -18,10 +18,12 @@ use crate::fixtures::*;
 const VALUE: &str = "the-real-value-6c1f0b7e";
 const WHEEL: &str = "tiny-1.0-py3-none-any.whl";
 
+/// A git repository and a Python wheel.
 static FILES: LazyLock<TempDir> = LazyLock::new(|| {
     let dir = tempfile::tempdir().unwrap();
+    // Not the user's PATH, where python3 may be a version manager's script that takes seconds under emulation.
     let script = format!(
-        r"git init -q --bare -b main repo.git; cd repo.git; git config http.receivepack true
+        r"PATH=/usr/bin:/bin; git init -q --bare -b main repo.git; cd repo.git; git config http.receivepack true
         commit=$(git -c user.name=a -c user.email=a@example.com commit-tree -m first $(git mktree </dev/null))
         (echo $commit refs/heads/main; seq -f $commit' refs/heads/topic-%g' 2000) >packed-refs
         cd ..; mkdir tiny-1.0.dist-info; echo 'answer = 42' >tiny.py; : >tiny-1.0.dist-info/RECORD
@@ -33,9 +35,11 @@ static FILES: LazyLock<TempDir> = LazyLock::new(|| {
     dir
 });
 
+/// Serves redirects, a package index and git.
 fn site(request: &Request<Bytes>) -> Option<Response<Bytes>> {
-    let (path, query, response) =
-        (request.uri().path(), request.uri().query().unwrap_or(""), Response::builder());
+    let path = request.uri().path();
+    let query = request.uri().query().unwrap_or("");
+    let response = Response::builder();
     let response = match path.split('/').nth(1)? {
         "redirect" => response.status(302).header("location", query).body(Bytes::new()),
         "repo.git" | "simple" if !request.headers().contains_key("authorization") => {
@@ -58,7 +62,7 @@ fn site(request: &Request<Bytes>) -> Option<Response<Bytes>> {
             ] {
                 git.envs(request.headers().get(header).map(|value| (variable, value.to_str().unwrap())));
             }
-            let mut head = feed(&mut git, request.body()).stdout;
+            let mut head = run_with_input(&mut git, request.body()).stdout;
             let body = head.split_off(memmem::find(&head, b"\r\n\r\n").unwrap() + 4);
             let head = text(&head);
             let headers = head.lines().filter_map(|line| line.split_once(": "));
@@ -86,21 +90,61 @@ for days in (-30, 30):
     print(status.decode(), reader.read(7)[2:].decode())
 "#;
 
+/// What a search of some bytes has found.
+#[derive(Debug, Default, PartialEq)]
+struct Found {
+    placeholder: bool,
+    value: bool,
+}
+
+impl Found {
+    fn search(&mut self, bytes: &[u8], secret: &Secret) {
+        self.placeholder = self.placeholder || memmem::find(bytes, secret.placeholder().as_bytes()).is_some();
+        self.value = self.value || memmem::find(bytes, VALUE.as_bytes()).is_some();
+    }
+}
+
+/// Searches the guest's RAM, its disk and a snapshot of it. Finding the placeholder shows that the search works.
+fn assert_guest_holds_only_the_placeholder(guest: &Guest, secret: &Secret) {
+    let expected = Found { placeholder: true, value: false };
+
+    let mut in_ram = Found::default();
+    guest.read_ram(|bytes| in_ram.search(bytes, secret));
+    assert_eq!(in_ram, expected);
+
+    let mut on_disk = Found::default();
+    guest.read_disk(|bytes| on_disk.search(bytes, secret));
+    assert_eq!(on_disk, expected);
+
+    let dir = tempfile::tempdir().unwrap();
+    let snapshot = guest.sandbox.snapshot(dir.path().join("snapshot")).unwrap();
+    let mut in_snapshot = Found::default();
+    for path in paths_in(snapshot.dir()) {
+        if !path.ends_with("disk0-image") {
+            in_snapshot.search(&std::fs::read(path).unwrap(), secret);
+        }
+    }
+    assert_eq!(in_snapshot, expected);
+}
+
 #[test]
 fn real_tools_use_a_secret_that_the_guest_never_holds() {
-    alone(&[], || {
+    in_own_process(&[], || {
         let start = |names, http2| Mock::start((Ipv4Addr::LOCALHOST, 0).into(), names, http2, site);
-        let (api, other) = (start(&["api.test"], true), start(&["other.test"], false));
+        let api = start(&["api.test"], true);
+        let other = start(&["other.test"], false);
         let settings =
             Settings::new().allow_private("127.0.0.1".parse().unwrap()).upstream_ca_pem(AUTHORITY.pem());
         let settings =
             settings.resolve("api.test", Ipv4Addr::LOCALHOST).resolve("other.test", Ipv4Addr::LOCALHOST);
         let secret = Secret::new("TOKEN", VALUE, ["api.test".parse().unwrap()]).unwrap();
-        let (host, other_host) = (format!("api.test:{}", api.port), format!("other.test:{}", other.port));
+        let host = format!("api.test:{}", api.port);
+        let other_host = format!("other.test:{}", other.port);
         let access = super::allow(&[host.clone(), other_host.clone()]).secret(secret.clone());
         let guest = Guest::start(&Cache::default().gateway(settings).unwrap(), access);
-        let sh = |script: &str| said(guest.run(shell(script).env("API", &host).env("OTHER", &other_host)));
-        let saw = |parts: &[&str]| {
+        let sh =
+            |script: &str| stdout_of(guest.run(shell(script).env("API", &host).env("OTHER", &other_host)));
+        let assert_secret_arrived = |parts: &[&str]| {
             let found =
                 api.heads().iter().any(|head| parts.iter().chain([&VALUE]).all(|part| head.contains(part)));
             assert!(found, "no {parts:?} with the secret in {:#?}", api.heads());
@@ -108,10 +152,10 @@ fn real_tools_use_a_secret_that_the_guest_never_holds() {
 
         // This leaves the clock a month ahead for all that follows, as in a guest that slept.
         assert_eq!(
-            said(guest.run(python(STRICT_WEBSOCKET).env("PORT", api.port.to_string()))),
+            stdout_of(guest.run(python(STRICT_WEBSOCKET).env("PORT", api.port.to_string()))),
             "101 hello\n101 hello"
         );
-        saw(&["GET /websocket"]);
+        assert_secret_arrived(&["GET /websocket"]);
 
         let echoes = sh(r#"
             set -- -fsS -H "X-Key: $TOKEN" -w ' =%{http_version}\n'
@@ -120,14 +164,14 @@ fn real_tools_use_a_secret_that_the_guest_never_holds() {
         let versions: Vec<_> = echoes.lines().map(|line| line.rsplit('=').next().unwrap()).collect();
         assert_eq!(versions, ["1.1", "1.1", "2", "2"]);
         assert_eq!(echoes.matches(&format!("x-key: {}", "*".repeat(VALUE.len()))).count(), 2, "{echoes}");
-        saw(&["DELETE /one HTTP/1.1"]);
-        saw(&["/two HTTP/2.0"]);
+        assert_secret_arrived(&["DELETE /one HTTP/1.1"]);
+        assert_secret_arrived(&["/two HTTP/2.0"]);
         assert_eq!(other.heads().iter().filter(|head| head.contains(secret.placeholder())).count(), 2);
 
         let node = "fetch(`https://${process.env.API}/node`, {method: 'POST', body: 'sent', \
                     headers: {'x-key': process.env.TOKEN}}).then(r => r.text()).then(console.log)";
         assert_eq!(sh(&format!("node -e \"$(cat <<'END'\n{node}\nEND\n)\"")), "sent");
-        saw(&["POST /node"]);
+        assert_secret_arrived(&["POST /node"]);
 
         // A push of more than 1 MiB has no length known in advance.
         let git = sh("cd /root; git clone -q https://me:$TOKEN@$API/repo.git; cd repo; git for-each-ref | grep -c topic
@@ -140,28 +184,15 @@ fn real_tools_use_a_secret_that_the_guest_never_holds() {
                 std::fs::read_to_string(FILES.path().join("repo.git/refs/heads/main")).unwrap().trim()
             )
         );
-        saw(&["POST", "git-upload-pack"]);
-        saw(&["POST", "git-receive-pack"]);
+        assert_secret_arrived(&["POST", "git-upload-pack"]);
+        assert_secret_arrived(&["POST", "git-receive-pack"]);
 
         let pip = "pip install -q --disable-pip-version-check --no-compile --target /root/lib \
                    --index-url https://me:$TOKEN@$API/simple tiny; cat /root/lib/tiny.py; sync";
         assert_eq!(sh(pip), "answer = 42");
-        saw(&["GET /simple/tiny/"]);
+        assert_secret_arrived(&["GET /simple/tiny/"]);
 
-        // To find the placeholder is the control.
-        let [mut ram, mut disk, mut stored] = [[false; 2]; 3];
-        let search = |found: &mut [bool; 2], bytes: &[u8]| {
-            found[0] = found[0] || memmem::find(bytes, secret.placeholder().as_bytes()).is_some();
-            found[1] |= memmem::find(bytes, VALUE.as_bytes()).is_some();
-        };
-        guest.read_ram(|bytes| search(&mut ram, bytes));
-        guest.read_disk(|bytes| search(&mut disk, bytes));
-        let snapshot = guest.0.snapshot(FILES.path().join("snapshot")).unwrap();
-        let files = std::fs::read_dir(snapshot.dir()).unwrap().map(|entry| entry.unwrap().path());
-        for path in files.filter(|path| !path.ends_with("disk0-image")) {
-            search(&mut stored, &std::fs::read(path).unwrap());
-        }
-        assert_eq!([ram, disk, stored], [[true, false]; 3]);
+        assert_guest_holds_only_the_placeholder(&guest, &secret);
         std::fs::remove_dir_all(FILES.path()).unwrap();
     });
 }
