@@ -13,7 +13,9 @@ PHASES = {
     "create": ("restore and wake", "#cc79a7"),
     "command": ("/bin/true", "#e69f00"),
 }
-LEFT, BARS, LINE = 250, 480, 28
+LEFT = 250
+BARS = 480
+LINE = 28
 
 
 def text(x: float, y: float, words: str, anchor: str = "start") -> str:
@@ -26,9 +28,11 @@ def box(x: float, y: float, width: float, colour: str) -> str:
 
 def draw(values: dict[str, float], clock: str) -> str:
     names = [name for row in ROWS for name in (row, f"{row}_firecracker") if name in values]
-    scale, shapes = BARS / max(values[name] for name in names), []
+    scale = BARS / max(values[name] for name in names)
+    shapes = []
     for number, name in enumerate(names):
-        x, y = float(LEFT), 12 + number * LINE
+        x = float(LEFT)
+        y = 12 + number * LINE
         shapes.append(text(LEFT - 8, y, name, "end"))
         for phase, (_, colour) in PHASES.items():
             if width := values.get(f"{name}_{phase}", 0) * scale:

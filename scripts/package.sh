@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
-# Packs the programs on PATH, and the kernel that they have built, into the folder $1. `./dev package` calls it.
+# Packs the programs on PATH, and the kernel that they have built, into the directory $1. `./dev package` calls it.
 set -euo pipefail
 umask 022
 
 root=$(dirname "$(dirname "$(realpath "$0")")")
 out=$(realpath -m "$1")
 version=$(sandboxd --version | cut -d ' ' -f 2)
-kernel=$(dirname "$(sandboxd prepare </dev/null | sed -n 1p)")
+vmlinux=$(sandboxd prepare </dev/null | sed -n 1p)
+kernel=$(dirname "$vmlinux")
 tree=$(mktemp -d)
 trap 'rm -rf "$tree"' EXIT
 mkdir -p "$out"
@@ -18,10 +19,16 @@ put() {
     install -D --mode 644 "$1" "$2"
 }
 
+# put_output DESTINATION COMMAND...
+put_output() {
+    mkdir -p "$(dirname "$1")"
+    "${@:2}" >"$1"
+}
+
 for program in sandboxd egressd emulated-host; do
     install -D --strip "$(command -v "$program")" "usr/bin/$program"
 done
-# The folder's name is how sandboxd knows the kernel for its own.
+# sandboxd recognises its kernel by the name of this directory.
 shipped=usr/lib/sandboxd/kernel/$(basename "$kernel")
 for file in "$kernel"/{vmlinux,config,source.sha256} "$root/guest-kernel/src/build.rs"; do
     put "$file" "$shipped/$(basename "$file")"
@@ -30,18 +37,18 @@ for file in "$root"/guest-kernel/tuning/*; do
     put "$file" "$shipped/tuning/$(basename "$file")"
 done
 release=$(sed -n 's|^# Linux/[^ ]* \([^ ]*\) Kernel Configuration$|\1|p' "$kernel/config")
-sed "s/@RELEASE@/$release/" "$root/deploy/package/NOTICE" >"$shipped/NOTICE"
+sed "s/@RELEASE@/${release:?the kernel config names no release}/" "$root/deploy/package/NOTICE" >"$shipped/NOTICE"
 
 put "$root/deploy/package/sandboxd.service" usr/lib/systemd/system/sandboxd.service
 put "$root/deploy/package/sysusers.conf" usr/lib/sysusers.d/sandboxd.conf
 put "$root/deploy/package/sandboxd.toml" etc/sandboxd/sandboxd.toml
-put <(sandboxd completions bash) usr/share/bash-completion/completions/sandboxd
-put <(sandboxd completions zsh) usr/share/zsh/vendor-completions/_sandboxd
-put <(sandboxd completions fish) usr/share/fish/vendor_completions.d/sandboxd.fish
+put_output usr/share/bash-completion/completions/sandboxd sandboxd completions bash
+put_output usr/share/zsh/vendor-completions/_sandboxd sandboxd completions zsh
+put_output usr/share/fish/vendor_completions.d/sandboxd.fish sandboxd completions fish
 mkdir -p usr/share/man/man1
 sandboxd manual-pages usr/share/man/man1
 gzip -9n usr/share/man/man1/*
-put <(echo "For the guest's kernel, see /$shipped/NOTICE." && cat "$root/LICENSE") usr/share/doc/sandboxd/copyright
+put_output usr/share/doc/sandboxd/copyright cat - "$root/LICENSE" <<<"For the guest's kernel, see /$shipped/NOTICE."
 cp -r "$root/README.md" "$root/SECURITY.md" "$root/docs" usr/share/doc/sandboxd
 
 tar --create --gzip --sort=name --owner=0 --group=0 --transform "s|^|sandboxd-$version/|" \

@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2034 # ./dev uses the lists.
+# shellcheck shell=bash disable=SC2034 # The callers use the lists.
 # Installs the Debian packages that ./dev needs, from the system's own sources.
 
 RUN_PACKAGES=(
@@ -53,7 +53,7 @@ install_packages() {
         return 125
     fi
     if ! command -v apt-get >/dev/null; then
-        echo "dev: without apt, see to it that this host has the likes of: $*" >&2
+        echo "dev: without apt, install this host's equivalents of: $*" >&2
         return
     fi
     local package missing=()

@@ -1,42 +1,39 @@
 #!/usr/bin/env bash
-# The tests that start outside any KVM host: the way there, and with --full an installed sandboxd.
+# The tests that start outside any KVM host: `./dev run`, `./dev host` and `serve --accel emulated`.
 set -euo pipefail
-root=$PWD
 # shellcheck source=scripts/check.sh
 . scripts/check.sh
 
 check dev_run_prints_42 42 ./dev run -- python3 -c 'print(6*7)'
-# shellcheck disable=SC2016 # For the inner shell.
-check dev_host_has_sandboxd_and_passes_on_the_exit_code 7 \
-    sh -c './dev host -- sandboxd run --accel kvm -- sh -c "exit 7"; echo $?'
+check_exit dev_host_has_sandboxd_and_passes_on_the_exit_code 7 '' ./dev host -- sandboxd run --accel kvm -- sh -c 'exit 7'
 
 work=$(mktemp -d)
 trap 'jobs -p | xargs -r kill -9; rm -rf "$work"' EXIT
 export SANDBOXD_DATA_DIR=$work/data
 unset SANDBOXD_URL SANDBOXD_API_KEY
-# Below those that Linux hands out, as it is let go of during the restart.
+# Below the ephemeral ports, as the port is free for a moment during the restart.
 port=$((19000 + $$ % 500))
 while (: <>"/dev/tcp/127.0.0.1/$port") 2>/dev/null; do ((++port)); done
 
 serve_emulated() {
     sandboxd serve --accel emulated --listen "127.0.0.1:$port" --default-memory 128 --log-level warn </dev/null &
+    daemon=$!
     until sandboxd ls >/dev/null 2>&1; do
-        kill -0 $!
+        kill -0 "$daemon"
         sleep 0.5
     done
+}
+
+stop_daemon() {
+    kill "$daemon"
+    wait "$daemon"
 }
 
 serve_emulated
 id=$(sandboxd create)
 sandboxd exec "$id" -- sh -c 'sleep 9999 >/dev/null 2>&1 &' </dev/null
-kill $! && wait $!
+stop_daemon
 serve_emulated
 check a_daemon_on_the_emulated_host_keeps_its_sandboxes_over_a_restart 1 sandboxd exec "$id" -- pgrep -c sleep
 sandboxd rm "$id"
-kill $! && wait $!
-
-if [[ -n ${SANDBOXD_TEST_FULL:-} ]]; then
-    cd "$work"
-    cargo install --quiet --root . --git "file://$root" sandboxd
-    check an_installed_sandboxd_prints_42 42 bin/sandboxd run -- python3 -c 'print(6*7)'
-fi
+stop_daemon

@@ -14,9 +14,10 @@ PATH=$PATH:/usr/sbin:/sbin dpkg --root="$work/root" --log=/dev/null --force-depe
     --install sandboxd_*.deb >dpkg.log 2>&1 || { cat dpkg.log && false; }
 tar -xf sandboxd-*.tar.gz
 check the_tarball_has_the_files_of_the_package '' diff -r root/usr sandboxd-*/usr
-check the_package_has_its_pages_its_unit_and_the_kernels_notice 5 \
-    sh -c 'cd root/usr && ls share/man/man1/sandboxd-serve.1.gz share/bash-completion/completions/sandboxd \
-        lib/systemd/system/sandboxd.service lib/sandboxd/kernel/*/NOTICE lib/sandboxd/kernel/*/config | wc -l'
+check the_tarball_has_the_settings_of_the_package '' diff -r root/etc/sandboxd sandboxd-*/etc/sandboxd
+check the_package_has_its_pages_its_unit_and_the_kernels_notice ..... \
+    find root/usr/share/{man/man1/sandboxd-serve.1.gz,bash-completion/completions/sandboxd} \
+    root/usr/lib/{systemd/system/sandboxd.service,sandboxd/kernel/*/{NOTICE,config}} -not -empty -printf .
 
 # Runs the installed program with nothing else on its PATH, and notes each program and address that it calls on.
 cat >traced <<END
@@ -30,13 +31,19 @@ cat >session <<'END'
 ./traced run --accel kvm --memory 128 -- python3 -c 'print(6*7)'
 ./traced serve --config root/etc/sandboxd/sandboxd.toml --default-memory 128 --log-level error &
 export PATH="$PWD/root/usr/bin:$PATH" SANDBOXD_DATA_DIR="$TMPDIR/data"
-until test -e "$SANDBOXD_DATA_DIR/url"; do kill -0 $! && sleep 1; done
-sandboxd exec "$(sandboxd create)" -- echo served
-kill $! && wait $!
+until test -e "$SANDBOXD_DATA_DIR/url"; do
+    kill -0 $!
+    sleep 0.2
+done
+id=$(sandboxd create)
+sandboxd exec "$id" -- echo served
+kill $!
+wait $!
 END
 chmod +x traced session
 check an_exported_template_is_imported base ./traced template import base.template
 check the_package_runs_a_command_and_serves_with_no_network $'42\nserved' emulated-host --emulated -- ./session
 check it_compiled_nothing_and_ran_no_other_program $'env\nsandboxd' \
     sh -c "sed -n 's|.*execve(\"\([^\"]*/\)\{0,1\}\([^\"/]*\)\".*|\2|p' trace | sed 's/^exe$/sandboxd/' | sort -u"
-check it_called_no_address 0 grep -c AF_INET trace
+# grep exits with 1 when nothing matches, and with 2 when it cannot read the trace.
+check_exit it_called_no_address 1 '' grep AF_INET trace

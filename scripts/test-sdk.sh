@@ -1,51 +1,13 @@
 #!/usr/bin/env bash
-# Lints and runs the tests that drive `sandboxd serve` through E2B's SDKs. Arguments go to pytest, in tests/sdk.
+# Runs the tests that drive `sandboxd serve` through E2B's SDKs. Arguments go to pytest, in tests/sdk.
+# With SANDBOXD_TEST_FULL=1, that includes the tests that are marked `full`.
 set -euo pipefail
 
-NODE_VERSION=22.22.3
-SERVICES=(etcd=3.4.16 kubernetes-client=1.34.3 kubernetes-helm=4.2.0 kubernetes-server=1.34.3 seaweedfs=4.18)
 root=$(dirname "$(dirname "$(realpath "$0")")")
-tests=$root/tests/sdk
-CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}")
-# shellcheck source=scripts/tools.sh
-. "$root/scripts/tools.sh"
+# shellcheck source=scripts/sdk-tools.sh
+. "$root/scripts/sdk-tools.sh"
 
-install_python() {
-    python3 -m venv "$2"
-    "$2/bin/pip" install --quiet --disable-pip-version-check --no-deps --requirement "$1"
-    "$2/bin/pip" check --quiet
-}
-
-install_javascript() {
-    mkdir "$1"
-    cp "$tests"/javascript/package{,-lock}.json "$1"
-    (cd "$1" && npm ci --ignore-scripts --no-audit --no-fund --no-update-notifier --loglevel=error)
-}
-
-node_is_recent() {
-    command -v node >/dev/null && printf '%s\n' v22.19.0 "$(node --version)" | sort --check=quiet --version-sort
-}
-
-provide_python() {
-    provide "$1" "$(python3 --version && cat "$2")" install_python "$2"
-}
-
-provide_python python "$tests/requirements.txt"
-provide_python python-2.21 "$tests/requirements-2.21.txt"
-if ! node_is_recent; then
-    provide node "$NODE_VERSION" from_conda_forge "nodejs=$NODE_VERSION"
-    PATH=$environments/node/bin:$PATH
-fi
-provide services "${SERVICES[*]}" from_conda_forge "${SERVICES[@]}"
-provide javascript "$(cat "$tests"/javascript/package{,-lock}.json)" install_javascript
-
-cd "$root"
-interpreter=sandboxd/src/template/builtin/interpreter
-"$environments/python/bin/ruff" check --quiet --no-cache
-"$environments/python/bin/ruff" format --quiet --no-cache --check "$interpreter" examples scripts tests
-"$environments/python/bin/mypy" --cache-dir "$environments/mypy" --no-error-summary "$interpreter" {examples,scripts}/*.py
-for file in "$tests"/javascript/*.mjs "$interpreter"/*.js; do
-    node --check "$file"
-done
+selection=()
+[[ -n ${SANDBOXD_TEST_FULL:-} ]] || selection=(-m 'not full')
 cd "$tests"
-PATH=$PATH:$CARGO_TARGET_DIR/release exec "$environments/python/bin/pytest" -v "$@"
+PATH=$CARGO_TARGET_DIR/release:$PATH exec "$environments/python/bin/pytest" -v "${selection[@]}" "$@"

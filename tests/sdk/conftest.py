@@ -8,7 +8,10 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from e2b import Sandbox
 
+from harness import IS_FULL_RUN
 from harness.server import Server, log_tail
+
+INTERPRETER = "code-interpreter-v1"
 
 
 @pytest.hookimpl(wrapper=True)
@@ -20,8 +23,10 @@ def pytest_runtest_makereport():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def server():
-    server = Server()
+def server(request):
+    # The interpreter's snapshot takes minutes under emulation, so only a full run has the server take its own.
+    uses_interpreter = any("interpreter" in test.fixturenames for test in request.session.items)
+    server = Server(cached_template=INTERPRETER if uses_interpreter and not IS_FULL_RUN else "")
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for name in list(os.environ):
             if name.startswith("E2B_") or name.lower().endswith("_proxy"):
@@ -29,14 +34,12 @@ def server():
         for name, value in server.variables().items():
             patch.setenv(name, value)
         with server.running(folder):
-            # The first sandbox prepares the template, which outlasts the SDKs' default time-out.
-            Sandbox.create(request_timeout=600).kill()
             yield server
 
 
 @contextmanager
 def sandboxes():
-    """Yields a `Sandbox.create` with long time-outs, and kills what it made."""
+    """Yields a `Sandbox.create` with long timeouts, and kills what it made."""
     with ExitStack() as stack:
 
         def create(template=None, timeout=3600, **options):
@@ -65,8 +68,8 @@ def sandbox():
 
 @pytest.fixture(scope="session")
 def interpreter():
-    """Has the code interpreter's snapshot taken, which takes minutes under emulation."""
-    Sandbox.create("code-interpreter-v1", request_timeout=1800).kill()
+    """Has the server open the code interpreter's snapshot, or take it, which outlasts the SDK's default timeout."""
+    Sandbox.create(INTERPRETER, request_timeout=1800).kill()
 
 
 @pytest.fixture

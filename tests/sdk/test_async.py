@@ -17,7 +17,7 @@ from e2b import (
     TimeoutException,
 )
 
-from harness import PATIENCE
+from harness import TIMEOUT
 
 pytestmark = pytest.mark.anyio
 
@@ -52,7 +52,7 @@ class Inbox:
         self._changed.set()
 
     async def until(self, condition):
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT):
             while not condition(self.items):
                 await self._changed.wait()
                 self._changed.clear()
@@ -105,7 +105,8 @@ async def test_a_secret_is_made_updated_and_destroyed(unique):
 
 
 async def test_output_is_streamed_while_the_command_runs(shared):
-    stdout, stderr = Inbox(), Inbox()
+    stdout = Inbox()
+    stderr = Inbox()
     script = "echo out; echo err >&2; read -r code; exit $code"
     handle = await shared.commands.run(script, background=True, stdin=True, on_stdout=stdout, on_stderr=stderr)
     await stdout.until(lambda chunks: "".join(chunks) == "out\n")
@@ -146,7 +147,8 @@ async def test_a_command_times_out(shared):
 
 
 async def test_a_terminal_is_used_resized_rejoined_and_killed(shared):
-    before, after = Inbox(), Inbox()
+    before = Inbox()
+    after = Inbox()
     first = await shared.pty.create(PtySize(rows=24, cols=80), before, timeout=300)
     await shared.pty.send_stdin(first.pid, b"stty size\n")
     await before.shows(b"24 80")

@@ -78,7 +78,8 @@ def test_another_shell_can_be_chosen(sandbox):
 
 
 def test_callbacks_get_output_while_the_command_runs(sandbox, folder):
-    stdout, stderr = [], []
+    stdout = []
+    stderr = []
 
     def release(text):
         stdout.append(text)

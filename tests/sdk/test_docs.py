@@ -11,6 +11,7 @@ import pytest
 
 from harness import TESTS
 from harness.caches import add_small_base, copy_kernels
+from harness.server import unreachable_variables
 
 ROOT = TESTS.parents[1]
 PAGES = [ROOT / "README.md", ROOT / "SECURITY.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -37,12 +38,15 @@ def cache(tmp_path_factory):
 @pages_with("sh tested")
 def test_the_examples_of_a_page_succeed(server, cache, page, tmp_path):
     variables = {**os.environ, "SANDBOXD_URL": server.url, "SANDBOXD_API_KEY": server.key}
+    # An example that uses an SDK must set these itself.
+    variables |= unreachable_variables()
     variables["SANDBOXD_CACHE_DIR"] = str(cache)
     variables["PATH"] = f"{Path(sys.executable).parent}:{variables['PATH']}"
     (tmp_path / "policy.toml").write_text("".join(blocks(page, "toml")))
     before = server.api("GET", "/v2/sandboxes").json()
     for script in blocks(page, "sh tested"):
-        done = subprocess.run(["bash", "-euc", script], cwd=tmp_path, env=variables, capture_output=True, text=True)
+        bash = ["bash", "-eu", "-o", "pipefail", "-c", script]
+        done = subprocess.run(bash, cwd=tmp_path, env=variables, capture_output=True, text=True)
         assert done.returncode == 0, f"{script}\n{done.stderr}"
         for expected in re.findall(r"# prints (.*)", script):
             assert expected in done.stdout

@@ -106,7 +106,7 @@ def test_the_guests_tree_equals_the_one_that_umoci_unpacks(cli, layout, server):
     as_root = [] if os.geteuid() == 0 else ["sudo"]
     root = cli.home / "umoci"
     subprocess.run([*as_root, "umoci", "raw", "unpack", "--image", layout.removeprefix("oci:"), root], check=True)
-    expected = subprocess.run([*as_root, cli.home / "describe", "tree", root], capture_output=True, text=True).stdout
+    expected = subprocess.check_output([*as_root, cli.home / "describe", "tree", root], text=True)
     subprocess.run([*as_root, "rm", "-r", root], check=True)
     image = push(layout, f"{server.registry}/tree:v1", "--dest-compress-format=zstd")
     found, progress = cli("run", *SMALL, "--image", image, "-u", "0", "--", "tree", "/")
@@ -133,10 +133,8 @@ def test_a_pull_without_the_login_is_refused(cli, layout, server):
 
 def test_a_killed_pull_leaves_nothing_that_the_next_one_trips_on(cli, tmp_path):
     layout = Path(write_layout(tmp_path, [[entry("file", "a", os.urandom(99_999))]], {}).split(":")[1])
-    stalled, blobs = (
-        threading.Event(),
-        sorted((layout / "blobs/sha256").iterdir(), key=lambda blob: blob.stat().st_size),
-    )
+    stalled = threading.Event()
+    blobs = sorted((layout / "blobs/sha256").iterdir(), key=lambda blob: blob.stat().st_size)
     manifest = next(blob for blob in blobs if b"schemaVersion" in blob.read_bytes())
 
     def serve(listener, held):
@@ -181,7 +179,8 @@ REPORT = "hello.sh; cat /tmp/last /tmp/served; pidof sleep | wc -w; stat -c '%n 
 
 
 def test_a_dockerfile_builds_and_a_change_to_its_last_step_reruns_only_that(cli):
-    image, folder = write_layout(cli.home / "busybox", [busybox_layer()], {}), cli.home / "context"
+    image = write_layout(cli.home / "busybox", [busybox_layer()], {})
+    folder = cli.home / "context"
     files = {"bin/hello.sh": '#!/bin/sh\necho "$NOTE $(id -un) $PWD"', "deep/x": "", "no.log": ""}
     for name, text in {**files, ".dockerignore": "*.log\r\nDockerfile\r\n"}.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -234,21 +233,11 @@ def test_base_is_made_from_an_image_when_one_is_named(cli):
     image = write_layout(cli.home / "not-debian", [busybox_layer(), tools], {})
     # With a cache on the host's own disk, as the emulated host's shared files do not show their holes.
     script = 'own=$(mktemp -d); ln -s "$SANDBOXD_CACHE_DIR/kernel" "$own"; SANDBOXD_CACHE_DIR=$own "$@"; rm -r "$own"'
-    run = [
-        "sh",
-        "-ec",
-        script,
-        "sh",
-        "sandboxd",
-        "run",
-        *SMALL,
-        "--",
-        "sh",
-        "-c",
-        "id -un; cat /asked; ls /etc/sudoers.d",
-    ]
+    report = "id -un; cat /asked; ls /etc/sudoers.d"
+    run = ["sh", "-ec", script, "sh", "sandboxd", "run", *SMALL, "--", "sh", "-c", report]
     emulate = ["--emulated"] if cli.variables.get("SANDBOXD_ACCEL") == "emulated" else []
-    command, variables = ["emulated-host", *emulate, "--", *run], {**cli.variables, "SANDBOXD_BASE_IMAGE": image}
+    command = ["emulated-host", *emulate, "--", *run]
+    variables = {**cli.variables, "SANDBOXD_BASE_IMAGE": image}
     user, _, install, sudoer = subprocess.check_output(command, env=variables, cwd="/", **cli.account).splitlines()
     assert (user, sudoer) == (b"user", b"user")
     assert b" python3-pip " in install

@@ -47,7 +47,8 @@ def test_every_tool_is_listed_and_works(server, sandbox, interpreter):
                 == "image/png"
             )
 
-            snapshot, child = await call("snapshot"), await call("fork")
+            snapshot = await call("snapshot")
+            child = await call("fork")
             assert "NameError" in await call("run_code", code="del x\n!rm a/note\nx", fails=True)
             assert await call("run_code", code="x", sandbox=child) == "42\n"
             await call("rollback", snapshot=snapshot)

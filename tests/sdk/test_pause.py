@@ -1,4 +1,4 @@
-"""Pausing and resuming, by call and by time-out."""
+"""Pausing and resuming, by call and by timeout."""
 
 from datetime import UTC, datetime
 

@@ -6,7 +6,7 @@ import socket
 import pytest
 from websockets.sync.client import connect
 
-from harness import PATIENCE
+from harness import TIMEOUT
 from harness.guest import SITE_PORT, output, start_site
 
 
@@ -46,10 +46,10 @@ def test_a_port_can_be_named_by_headers(server, sandbox, host):
 
 def test_a_websocket_carries_messages_both_ways(server, host):
     connection = socket.create_connection(("127.0.0.1", server.port))
-    with connect(f"ws://{host}/", sock=connection, open_timeout=PATIENCE, ping_interval=None) as websocket:
+    with connect(f"ws://{host}/", sock=connection, open_timeout=TIMEOUT, ping_interval=None) as websocket:
         for message in ("text", b"\x00\xff"):
             websocket.send(message)
-            assert websocket.recv(PATIENCE) == message
+            assert websocket.recv(TIMEOUT) == message
 
 
 def test_a_server_gets_its_own_access_token_and_never_the_sandboxs(server, sandbox, host):

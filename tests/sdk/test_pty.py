@@ -3,13 +3,13 @@
 import pytest
 from e2b import CommandExitException, PtySize
 
-from harness import PATIENCE
+from harness import TIMEOUT
 from harness.waiting import read_until
 
 
 @pytest.fixture
 def terminal(sandbox):
-    handle = sandbox.pty.create(PtySize(rows=24, cols=80), cwd="/tmp", envs={"MARK": "pty"}, timeout=PATIENCE)
+    handle = sandbox.pty.create(PtySize(rows=24, cols=80), cwd="/tmp", envs={"MARK": "pty"}, timeout=TIMEOUT)
     yield handle
     handle.kill()
 

@@ -120,7 +120,9 @@ class TestTimeouts:
     def test_an_expired_sandbox_is_killed(self, server, create):
         sandbox = create()
         sandbox.set_timeout(1)
-        eventually(lambda: server.api("GET", f"/sandboxes/{sandbox.sandbox_id}").status_code == 404, "it to go")
+        eventually(
+            lambda: server.api("GET", f"/sandboxes/{sandbox.sandbox_id}").status_code == 404, "the sandbox to go"
+        )
         assert not sandbox.is_running()
 
 

@@ -65,7 +65,8 @@ def test_snapshots_are_listed_by_name(snapshots):
 
 def test_snapshots_are_listed_in_pages(source, snapshots):
     pages = source.list_snapshots(limit=1)
-    [one], [other] = pages.next_items(), pages.next_items()
+    [one] = pages.next_items()
+    [other] = pages.next_items()
     assert ids([one, other]) == ids(snapshots)
     assert not pages.has_next
 

@@ -41,7 +41,8 @@ def recipe(tmp_path_factory):
 
 def test_a_second_build_reruns_only_the_changed_step_and_breaks_no_sandbox(create, recipe):
     assert "\nfirst step as root" in build(recipe("one"), "web")
-    old, twin = create("web"), create("web")
+    old = create("web")
+    twin = create("web")
     report = "echo $MODE $PWD ${PATH%%:*}; cat last; stat -c '%U %a' public/page.txt; pgrep -c sleep"
     assert output(old, report).splitlines() == ["built /srv/app /opt/tools", "one", "user 750", "1"]
     assert output(twin, "cat /tmp/started") == output(old, "cat /tmp/started")

@@ -9,7 +9,7 @@ import pytest
 from harness import ENVIRONMENTS
 from harness.caches import add_small_base, copy_kernels
 from harness.nodes import Cluster
-from harness.server import Endpoint, free_ports, log_tail
+from harness.server import log_tail, unreachable_variables
 from harness.services import Kubernetes, Store
 
 
@@ -31,7 +31,7 @@ def server(tmp_path_factory):
     copy_kernels(cache)
     add_small_base(cache)
     kept["SANDBOXD_CACHE_DIR"] = str(cache)
-    with patch.dict(os.environ, {**kept, **Endpoint(*free_ports(1), "e2b_0").variables()}, clear=True):
+    with patch.dict(os.environ, {**kept, **unreachable_variables()}, clear=True):
         yield
 
 

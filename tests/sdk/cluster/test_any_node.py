@@ -6,9 +6,9 @@ import pytest
 from e2b import Sandbox, Template
 from websockets.sync.client import connect
 
-from harness import PATIENCE
+from harness import TIMEOUT
 from harness.guest import SITE_PORT, output, start_site
-from harness.nodes import LONG
+from harness.nodes import LONG_TIMEOUT
 from harness.server import MEMORY_MIB
 from harness.waiting import eventually
 
@@ -27,14 +27,15 @@ def test_calls_streams_and_ports_reach_the_owner_and_a_create_writes_nothing_to_
     assert other.cli("exec", sandbox.sandbox_id, "--", "cat", input="tunnelled").stdout == "tunnelled"
 
     start_site(sandbox)
-    host, forged = sandbox.get_host(SITE_PORT), {"Sandboxd-Hops": "9"}
+    host = sandbox.get_host(SITE_PORT)
+    forged = {"Sandboxd-Hops": "9"}
     page = other.request("GET", "/news", headers={"Host": host, **forged})
     assert page.text.startswith("GET /news ")
     with connect(
-        f"ws://{host}/", sock=socket.create_connection(("127.0.0.1", other.port)), open_timeout=PATIENCE
+        f"ws://{host}/", sock=socket.create_connection(("127.0.0.1", other.port)), open_timeout=TIMEOUT
     ) as websocket:
         websocket.send("echo")
-        assert websocket.recv(PATIENCE) == "echo"
+        assert websocket.recv(TIMEOUT) == "echo"
     sandbox.kill()
     assert owner.info(sandbox) == {}
 
@@ -46,17 +47,22 @@ def test_creates_are_spread_and_lists_repeats_and_quotas_span_the_nodes(cluster,
     assert repeats[0] == repeats[1]
     made = [repeats[0]["sandboxID"], *(two.api("POST", "/sandboxes", key).json()["sandboxID"] for _ in range(4))]
 
-    listed, token = [], ""
+    listed = []
+    token = ""
     while token is not None:
         page = one.api("GET", "/v2/sandboxes", key, params={"limit": 2, "order": "asc", "nextToken": token})
-        listed, token = listed + page.json(), page.headers.get("X-Next-Token")
+        listed += page.json()
+        token = page.headers.get("X-Next-Token")
     assert [it["sandboxID"] for it in listed] == made
     assert {it["node"] for it in listed} == {one.name, two.name}
     assert two.api("GET", "/v2/sandboxes").json() == []
     assert {node.api("DELETE", f"/sandboxes/{made[0]}").status_code for node in (one, two)} == {404}
 
     for node in (one, two):
-        eventually(lambda node=node: sum(it["sandboxes"] for it in node.api("GET", "/nodes").json()) == 5, "the news")
+        eventually(
+            lambda node=node: sum(it["sandboxes"] for it in node.api("GET", "/nodes").json()) == 5,
+            "the loads to be announced",
+        )
     assert one.api("POST", "/sandboxes", key).status_code == 429
     assert [two.api("DELETE", f"/sandboxes/{it}", key).status_code for it in made] == [204] * 5
     [key_id] = [it["keyID"] for it in two.api("GET", "/keys").json() if it["tenant"] == unique]
@@ -77,7 +83,7 @@ def test_a_secret_is_known_everywhere_at_once_and_kubernetes_cannot_read_it(clus
     assert two.api("GET", "/secrets").json() == []
 
 
-@pytest.mark.timeout(3 * LONG, func_only=True)
+@pytest.mark.timeout(3 * LONG_TIMEOUT, func_only=True)
 def test_templates_and_snapshots_serve_on_every_node_and_their_layers_go_with_them(cluster, tmp_path):
     one, two = cluster.nodes(2)
     (tmp_path / "page").write_text("built")
@@ -88,9 +94,9 @@ def test_templates_and_snapshots_serve_on_every_node_and_their_layers_go_with_th
     assert [output(it, "cat /page") for it in (first, second)] == ["built"] * 2
 
     first.files.write("/tmp/note", "stored")
-    snapshot = first.create_snapshot(request_timeout=LONG).snapshot_id
+    snapshot = first.create_snapshot(request_timeout=LONG_TIMEOUT).snapshot_id
     before = cluster.store.layers(cluster.PREFIX)
-    later = first.create_snapshot(request_timeout=LONG).snapshot_id
+    later = first.create_snapshot(request_timeout=LONG_TIMEOUT).snapshot_id
     # Its manifest, and what has changed in its memory and on its disk.
     assert 2 <= len(cluster.store.layers(cluster.PREFIX) - before) <= 3
     Sandbox.delete_snapshot(later)

@@ -5,17 +5,19 @@ import signal
 
 import pytest
 
-from harness.nodes import LONG, Node
-from harness.server import free_ports, new_key
+from harness.nodes import LONG_TIMEOUT, Node
+from harness.ports import free_ports
+from harness.server import new_key
 from harness.waiting import eventually
 
 COUNTER = "mkfifo /in /out; (n=0; while :; do cat /in; n=$((n + 1)); echo $n >/out; done) >/dev/null 2>&1 &"
 COUNT = ": >/in; cat /out"
 
 
-@pytest.mark.timeout(3 * LONG, func_only=True)
+@pytest.mark.timeout(3 * LONG_TIMEOUT, func_only=True)
 def test_a_new_host_goes_on_from_the_backup_of_one_that_is_gone(store, tmp_path, request):
-    key, shared = new_key(), secrets.token_hex(32)
+    key = new_key()
+    shared = secrets.token_hex(32)
 
     def start(name, shared):
         (tmp_path / name).mkdir()
@@ -47,7 +49,8 @@ def test_a_new_host_goes_on_from_the_backup_of_one_that_is_gone(store, tmp_path,
     old.process.terminate()
     assert old.process.wait() == 0
 
-    stranger, new = start("stranger", secrets.token_hex(32)), start("new", shared)
+    stranger = start("stranger", secrets.token_hex(32))
+    new = start("new", shared)
     assert stranger.process.wait() == 125
     assert "another shared key" in stranger.log.read_text()
     new.await_health()

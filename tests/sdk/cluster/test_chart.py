@@ -27,8 +27,11 @@ def test_the_api_server_accepts_the_chart(kubernetes, tmp_path, unique, values, 
 
 def test_a_node_may_touch_only_leases_and_config_maps_in_its_namespace(cluster):
     def may(*action):
+        """kubectl exits with 1 both for a no and for an error, so only its answer tells them apart."""
         account = "--as=system:serviceaccount:sandboxd:test"
-        return cluster.kubernetes.run("kubectl", "auth", "can-i", account, *action, check=False) == "yes"
+        answer = cluster.kubernetes.run("kubectl", "auth", "can-i", account, *action, check=False)
+        assert answer.startswith(("yes", "no")), answer
+        return answer == "yes"
 
     assert may("update", "leases")
     assert may("watch", "configmaps")

@@ -20,7 +20,8 @@ def copy_kernels(cache):
 
 def add_small_base(cache):
     """A `base` of this host's bash, Python and busybox, as sending the real one takes minutes under emulation."""
-    root, library = cache / "root", Path("/usr/lib") / PYTHON.name
+    root = cache / "root"
+    library = Path("/usr/lib") / PYTHON.name
     for folder in ["bin", "dev", "etc/ssl/certs", "home/user", "proc", "run", "sys", "tmp", "usr/bin"]:
         (root / folder).mkdir(parents=True)
     shutil.copytree(library, root / library.relative_to("/"), ignore=shutil.ignore_patterns("config-*", "test"))
@@ -39,3 +40,4 @@ def add_small_base(cache):
     (cache / "templates").mkdir()
     disk = cache / "templates/base-imported.ext4"
     subprocess.run(["/sbin/mke2fs", "-q", "-t", "ext4", "-b", "4096", "-d", root, disk, "128M"], check=True)
+    shutil.rmtree(root)

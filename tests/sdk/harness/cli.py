@@ -14,7 +14,8 @@ NOBODY = 65534
 
 class Cli:
     def __init__(self, home, registry):
-        self.home, self.cache = home, home / "cache"
+        self.home = home
+        self.cache = home / "cache"
         copy_kernels(self.cache)
         for program in ("sandboxd", "emulated-host"):
             shutil.copy(shutil.which(program), home)
@@ -32,11 +33,12 @@ class Cli:
 
     def start(self, *arguments, **variables):
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        command, variables = [self.home / "sandboxd", *arguments], {**self.variables, **variables}
+        command = [self.home / "sandboxd", *arguments]
+        variables = {**self.variables, **variables}
         return subprocess.Popen(command, cwd=self.home, env=variables, errors="replace", **pipes, **self.account)
 
     def __call__(self, *arguments, code=0, **variables):
-        """Returns its stdout and its stderr."""
+        """Runs a command that must exit with `code`, and returns its stdout and its stderr."""
         with self.start(*arguments, **variables) as process:
             stdout, stderr = process.communicate()
         assert process.returncode == code, stderr

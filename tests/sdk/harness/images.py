@@ -23,9 +23,14 @@ KINDS = {
 def entry(kind, name, content=b"", xattrs=None, **fields):
     """`content` is a file's bytes, or a link's target."""
     info = tarfile.TarInfo(name)
-    info.type, info.mode, info.mtime = KINDS[kind], 0o755, 1_700_000_000
+    info.type = KINDS[kind]
+    info.mode = 0o755
+    info.mtime = 1_700_000_000
     info.pax_headers = {f"SCHILY.xattr.{name}": value for name, value in (xattrs or {}).items()}
-    info.linkname, info.size = (content, 0) if kind.endswith("link") else ("", len(content))
+    if kind.endswith("link"):
+        info.linkname = content
+    else:
+        info.size = len(content)
     for field, value in fields.items():
         setattr(info, field, value)
     return info, io.BytesIO(content) if info.size else None
@@ -36,7 +41,7 @@ def digest(data):
 
 
 def write_layout(folder, layers, config):
-    """The image's tag is v1. Returns its name."""
+    """Writes an OCI layout with one image, tagged v1, and returns that image's name."""
     (folder / "blobs/sha256").mkdir(parents=True)
 
     def add(kind, data):

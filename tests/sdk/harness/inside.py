@@ -1,8 +1,8 @@
 """Runs on the KVM host: starts an HTTPS mock and an OCI registry, then becomes `sandboxd serve`.
 
-usage: inside.py CERTIFICATES MOCK_PORT REGISTRY_ADDRESS SERVE_ARGS...
+usage: inside.py CERTIFICATES MOCK_PORT REGISTRY_ADDRESS CACHED_TEMPLATE SERVE_ARGS...
 
-Every import costs time under emulation, hence no http.server.
+CACHED_TEMPLATE may be empty. Every import costs time under emulation, hence no http.server.
 """
 
 import os
@@ -52,8 +52,30 @@ auth: {{htpasswd: {{realm: tests, path: "{folder}/htpasswd"}}}}
     return os.spawnlp(os.P_NOWAIT, "docker-registry", "docker-registry", "serve", f"{path}.yml")
 
 
+def copy_cached_snapshot(template, data):
+    """Gives the data directory the cache's newest snapshot of a template, and the authority that it trusts.
+
+    `sandboxd run` takes that snapshot if the cache lacks it. The daemon discards one that does not fit.
+    """
+    script = """
+        sandboxd run --accel kvm --template "$1" -- true
+        cache=${SANDBOXD_CACHE_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/sandboxd}
+        newest=$(ls -t "$cache/snapshots/$1" | grep -v '[.]' | head -n 1)
+        mkdir -p "$2/templates/$1"
+        cp -R "$cache/authority" "$2"
+        cp -R "$cache/snapshots/$1/${newest:?}" "$2/templates/$1"
+    """
+    status = os.spawnlp(os.P_WAIT, "sh", "sh", "-ec", script, "sh", template, data)
+    if status != 0:
+        sys.exit(f"cannot copy the cache's snapshot of {template}: status {status}")
+
+
 def main():
-    certificates, mock_port, registry, *options = sys.argv[1:]
+    certificates, mock_port, registry, cached_template, *options = sys.argv[1:]
+    data = f"{os.environ['TMPDIR']}/data"
+    # On real KVM, a new snapshot takes only seconds.
+    if cached_template and "SANDBOXD_EMULATED" in os.environ:
+        copy_cached_snapshot(cached_template, data)
     listener = socket.create_server(("127.0.0.1", int(mock_port)))
     parent = os.getpid()
     if os.fork() == 0:
@@ -61,7 +83,7 @@ def main():
         serve_mock(listener, certificates, parent)
         os.kill(pid, 9)
     else:
-        os.execvp("sandboxd", ["sandboxd", "serve", "--data-dir", f"{os.environ['TMPDIR']}/data", *options])
+        os.execvp("sandboxd", ["sandboxd", "serve", "--data-dir", data, *options])
 
 
 if __name__ == "__main__":

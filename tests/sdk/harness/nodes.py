@@ -12,29 +12,34 @@ import httpx
 from e2b import Sandbox
 
 from harness import ENVIRONMENTS, TESTS
-from harness.server import MEMORY_MIB, Endpoint, free_ports, new_key
+from harness.ports import free_ports
+from harness.server import MEMORY_MIB, Endpoint, new_key
 from harness.waiting import eventually
 
 CHART = TESTS.parent.parent / "deploy/chart"
 # For a call that may have to start a node or send a disk, under emulation.
-LONG = 600
+LONG_TIMEOUT = 600
 
 
-def family(pid):
-    """A process or a thread may end while we look."""
-    threads, children, ended = [], [], contextlib.suppress(FileNotFoundError, ProcessLookupError)
+def process_tree(pid):
+    """A process and all its descendants. Any process or thread may end while we look."""
+    threads = []
+    children = []
+    ended = contextlib.suppress(FileNotFoundError, ProcessLookupError)
     with ended:
         threads = list(Path(f"/proc/{pid}/task").iterdir())
     for thread in threads:
         with ended:
             children += (thread / "children").read_text().split()
-    return [pid, *(it for child in children for it in family(int(child)))]
+    return [pid, *(it for child in children for it in process_tree(int(child)))]
 
 
 class Node(Endpoint):
     def __init__(self, name, port, key):
         super().__init__(port, key)
-        self.name, self.log, self.process = name, ENVIRONMENTS / f"node-{name}.log", None
+        self.name = name
+        self.log = ENVIRONMENTS / f"node-{name}.log"
+        self.process = None
 
     def start(self, arguments, variables, inward=(), outward=()):
         """The host's ports `inward` lead to the node's, and the node's `outward` to the host's."""
@@ -54,14 +59,14 @@ class Node(Endpoint):
             with contextlib.suppress(httpx.TransportError):
                 return self.request("GET", "/health").is_success
 
-        eventually(is_healthy, f"the node {self.name} to answer", seconds=LONG)
+        eventually(is_healthy, f"the node {self.name} to answer", seconds=LONG_TIMEOUT)
 
     def is_alive(self):
         return self.process is not None and self.process.poll() is None
 
     def signal_all(self, number):
-        """The daemon with its guests, or the whole emulated host."""
-        for pid in family(self.process.pid):
+        """Signals the daemon with its guests, or the whole emulated host."""
+        for pid in process_tree(self.process.pid):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 
@@ -76,21 +81,21 @@ class Node(Endpoint):
 
     def create(self, template=None, **options):
         self.select()
-        return Sandbox.create(template, **{"timeout": 3600, "request_timeout": LONG, **options})
+        return Sandbox.create(template, **{"timeout": 3600, "request_timeout": LONG_TIMEOUT, **options})
 
     def connect(self, sandbox):
         self.select()
-        return Sandbox.connect(sandbox.sandbox_id, timeout=3600, request_timeout=LONG)
+        return Sandbox.connect(sandbox.sandbox_id, timeout=3600, request_timeout=LONG_TIMEOUT)
 
     def info(self, sandbox):
         reply = self.api("GET", f"/sandboxes/{sandbox.sandbox_id}")
         return reply.json() if reply.is_success else {}
 
     def post(self, sandbox, route):
-        return self.api("POST", f"/sandboxes/{sandbox.sandbox_id}/{route}", timeout=LONG)
+        return self.api("POST", f"/sandboxes/{sandbox.sandbox_id}/{route}", timeout=LONG_TIMEOUT)
 
     def await_stored(self, sandbox):
-        eventually(lambda: self.info(sandbox).get("stored"), "the store to have the sandbox", seconds=LONG)
+        eventually(lambda: self.info(sandbox).get("stored"), "the store to have the sandbox", seconds=LONG_TIMEOUT)
 
     def metric(self, name):
         lines = self.api("GET", "/metrics").text.splitlines()
@@ -113,22 +118,27 @@ class Cluster:
     LEASE_SECONDS = 12
 
     def __init__(self, kubernetes, store, folder):
-        self.kubernetes, self.store, self.folder = kubernetes, store, folder
+        self.kubernetes = kubernetes
+        self.store = store
+        self.folder = folder
         values = [f"store.url=s3://{store.BUCKET}/{self.PREFIX}", f"store.endpoint={store.url}"]
         values = ",".join([*values, "image.repository=example.com/sandboxd", f"leaseSeconds={self.LEASE_SECONDS}"])
         kubernetes.run("helm", "install", "test", CHART, "--create-namespace", "--set", values)
         daemon_set = json.loads(kubernetes.run("kubectl", "get", "daemonset", "test", "--output=json"))
         pod = daemon_set["spec"]["template"]["spec"]
         token = kubernetes.run("kubectl", "create", "token", pod["serviceAccountName"], "--duration=6h")
-        self.arguments, key, ports = pod["containers"][0]["args"], new_key(), free_ports(16)
+        self.arguments = pod["containers"][0]["args"]
+        key = new_key()
         self.variables = {**store.variables, "SANDBOXD_SHARED_KEY": secrets.token_hex(32)}
         self.variables["KUBECONFIG"] = str(kubernetes.config("node", token, "sandboxd"))
-        self.all = {Node(name, port, key): ports.pop() for name, port in zip("abcdefgh", ports[:8], strict=True)}
+        self.all = [Node(name, *free_ports(1), key) for name in "abcdefgh"]
+        # Where each node listens to the other nodes.
+        self.peer_ports = dict(zip(self.all, free_ports(len(self.all)), strict=True))
 
     def start(self, node):
-        own = self.all[node]
+        own = self.peer_ports[node]
         arguments = [it.replace("$(NODE_NAME)", node.name).replace("$(POD_IP)", "127.0.0.1") for it in self.arguments]
-        outward = [self.kubernetes.port, self.store.port, *(port for port in self.all.values() if port != own)]
+        outward = [self.kubernetes.port, self.store.port, *(port for port in self.peer_ports.values() if port != own)]
         (self.folder / node.name).mkdir()
         variables = {**self.variables, "TMPDIR": str(self.folder / node.name)}
         node.start([*arguments, f"--node-listen=127.0.0.1:{own}"], variables, [own], outward)
@@ -137,7 +147,7 @@ class Cluster:
         return [node for node in self.all if node.is_alive()]
 
     def nodes(self, count):
-        """Exactly this many, which know one another and have no sandbox."""
+        """Returns exactly this many running nodes, which know one another and have no sandbox."""
         while len(self.alive()) < count:
             self.start(next(node for node in self.all if node.process is None))
         nodes = self.alive()

@@ -1,38 +1,26 @@
 """The server's process, and plain HTTP to it."""
 
-import itertools
 import os
 import secrets
-import socket
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
 
-from harness import ENVIRONMENTS, MOCK_NAME, PATIENCE, TESTS
+from harness import ENVIRONMENTS, MOCK_NAME, STAGE, TESTS, TIMEOUT
 from harness.certificates import make_certificates
 from harness.images import HTPASSWD
+from harness.ports import free_ports
 from harness.waiting import eventually
 
-LOG = ENVIRONMENTS / "server.log"
+LOG = ENVIRONMENTS / (f"server-{STAGE}.log" if STAGE else "server.log")
 MEMORY_MIB = 128
-# Below those that Linux hands out, as some are first listened on minutes later.
-PORTS = iter(range(20000 + os.getpid() % 100 * 100, 32000))
 
 
 def log_tail(log=LOG):
     return "\n".join(log.read_text(errors="replace").splitlines()[-30:]) if log.exists() else ""
-
-
-def is_free(port):
-    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-        return True
-
-
-def free_ports(count):
-    return list(itertools.islice(filter(is_free, PORTS), count))
 
 
 def new_key():
@@ -43,7 +31,9 @@ class Endpoint:
     """A daemon's API, on our loopback."""
 
     def __init__(self, port, key):
-        self.port, self.key, self.url = port, key, f"http://127.0.0.1:{port}"
+        self.port = port
+        self.key = key
+        self.url = f"http://127.0.0.1:{port}"
 
     def variables(self):
         """Every address that an SDK would otherwise take to be E2B's cloud."""
@@ -59,14 +49,22 @@ class Endpoint:
         """Sends a request with no credentials, to a path or to a URL on this server."""
         url = httpx.URL(self.url).join(target)
         assert (url.host, url.port) == ("127.0.0.1", self.port), f"{url} is not on the server"
-        return httpx.request(method, url, trust_env=False, **{"timeout": PATIENCE, **options})
+        return httpx.request(method, url, trust_env=False, **{"timeout": TIMEOUT, **options})
 
     def api(self, method, path, headers=None, **options):
         return self.request(method, path, headers={"X-API-Key": self.key, **(headers or {})}, **options)
 
 
+def unreachable_variables():
+    """Points an SDK at a closed port of our own."""
+    [port] = free_ports(1)
+    return Endpoint(port, "e2b_0").variables()
+
+
 class Server(Endpoint):
-    def __init__(self):
+    def __init__(self, cached_template=""):
+        """The server starts with the cache's snapshot of `cached_template`, in place of taking its own."""
+        self.cached_template = cached_template
         port, self.mock_port, self.registry_port = free_ports(3)
         super().__init__(port, new_key())
         self.registry = f"127.0.0.1:{self.registry_port}"
@@ -84,7 +82,7 @@ class Server(Endpoint):
                 stderr=log,
             )
         try:
-            eventually(lambda: self._is_healthy(process), "the server to answer /health", seconds=600)
+            eventually(lambda: self._is_healthy(process), "the server to answer /health", seconds=1800)
             yield self
         finally:
             process.kill()
@@ -96,7 +94,7 @@ class Server(Endpoint):
         return [
             *("emulated-host", "--memory", "6144", "--forward", f"{self.port}:{self.port}"),
             *("--forward", f"{self.registry_port}:{self.registry_port}", "--"),
-            *(*python, TESTS / "harness/inside.py", folder, str(self.mock_port), self.registry),
+            *(*python, TESTS / "harness/inside.py", folder, str(self.mock_port), self.registry, self.cached_template),
             *("--accel", "kvm", "--listen", f"127.0.0.1:{self.port}"),
             *("--default-egress", "public", "--default-memory", str(MEMORY_MIB)),
             *("--allow-private", "127.0.0.1/32", "--resolve", f"{MOCK_NAME}=127.0.0.1"),

@@ -8,8 +8,8 @@ import subprocess
 
 import httpx
 
-from harness import ENVIRONMENTS, PATIENCE
-from harness.server import free_ports
+from harness import ENVIRONMENTS, TIMEOUT
+from harness.ports import free_ports
 from harness.waiting import eventually
 
 PROGRAMS = ENVIRONMENTS / "services/bin"
@@ -17,7 +17,8 @@ PROGRAMS = ENVIRONMENTS / "services/bin"
 
 class Service:
     def __init__(self, folder, program, *arguments):
-        self.folder, self.command = folder, [PROGRAMS / program, *map(str, arguments)]
+        self.folder = folder
+        self.command = [PROGRAMS / program, *map(str, arguments)]
         self.log = folder / f"{program}.log"
 
     def start(self, is_ready):
@@ -40,10 +41,13 @@ class Service:
 
 class Kubernetes:
     def __init__(self, folder):
-        self.folder, self.token = folder, secrets.token_hex(16)
-        self.port, client, peer = free_ports(3)
-        self.url, self.authority = f"https://127.0.0.1:{self.port}", folder / "apiserver.crt"
-        self.etcd_url, peer = f"http://127.0.0.1:{client}", f"http://127.0.0.1:{peer}"
+        self.folder = folder
+        self.token = secrets.token_hex(16)
+        self.port, client_port, peer_port = free_ports(3)
+        self.url = f"https://127.0.0.1:{self.port}"
+        self.authority = folder / "apiserver.crt"
+        self.etcd_url = f"http://127.0.0.1:{client_port}"
+        peer = f"http://127.0.0.1:{peer_port}"
         (folder / "tokens.csv").write_text(f"{self.token},admin,admin,system:masters\n")
         subprocess.run(["openssl", "genrsa", "-out", folder / "accounts.key", "2048"], check=True, capture_output=True)
         self.etcd = Service(
@@ -100,7 +104,8 @@ class Store:
     def __init__(self, folder):
         self.port, *others = free_ports(8)
         self.url = f"http://127.0.0.1:{self.port}"
-        key, secret = "sandboxd", secrets.token_hex(16)
+        key = "sandboxd"
+        secret = secrets.token_hex(16)
         self.variables = {"AWS_ACCESS_KEY_ID": key, "AWS_SECRET_ACCESS_KEY": secret}
         identities = [
             {"name": "nodes", "credentials": [{"accessKey": key, "secretKey": secret}], "actions": ["Admin"]},
@@ -116,7 +121,7 @@ class Store:
         )
 
     def request(self, method, path="", **options):
-        return httpx.request(method, f"{self.url}/{self.BUCKET}{path}", timeout=PATIENCE, trust_env=False, **options)
+        return httpx.request(method, f"{self.url}/{self.BUCKET}{path}", timeout=TIMEOUT, trust_env=False, **options)
 
     def start(self):
         self.server.start(lambda: self.request("PUT").status_code in (200, 409))

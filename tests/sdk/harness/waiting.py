@@ -2,10 +2,10 @@
 
 import time
 
-from harness import PATIENCE
+from harness import TIMEOUT
 
 
-def eventually(probe, what, seconds=PATIENCE):
+def eventually(probe, what, seconds=TIMEOUT):
     """Returns the first true value of `probe()`."""
     deadline = time.monotonic() + seconds
     while not (value := probe()):

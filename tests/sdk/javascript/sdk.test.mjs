@@ -20,18 +20,18 @@ for (const name of ['E2B_API_URL', 'E2B_SANDBOX_URL', 'E2B_VOLUME_API_URL', 'E2B
 }
 
 const DATA = randomBytes(300_000)
-const PATIENT = { timeoutMs: 3_600_000, requestTimeoutMs: 300_000 }
+const LONG_TIMEOUTS = { timeoutMs: 3_600_000, requestTimeoutMs: 300_000 }
 // The SDK encodes a metadata filter three times over.
 const METADATA = { 'sdk &=': 'javascript 50%25 + é' }
 
 let sandbox
 before(async () => {
-  sandbox = await Sandbox.create({ ...PATIENT, metadata: METADATA, envs: { KEPT: 'yes' } })
+  sandbox = await Sandbox.create({ ...LONG_TIMEOUTS, metadata: METADATA, envs: { KEPT: 'yes' } })
 })
 after(() => sandbox?.kill())
 
 async function create(t, template = 'base') {
-  const created = await Sandbox.create(template, PATIENT)
+  const created = await Sandbox.create(template, LONG_TIMEOUTS)
   t.after(() => created.kill())
   return created
 }
@@ -85,7 +85,7 @@ test('a process goes on after a pause', async (t) => {
   const started = await own.commands.run('exec cat', { background: true, stdin: true, timeoutMs: 0 })
   await started.disconnect()
   assert.ok(await own.pause())
-  const resumed = await Sandbox.connect(own.sandboxId, PATIENT)
+  const resumed = await Sandbox.connect(own.sandboxId, LONG_TIMEOUTS)
   const handle = await resumed.commands.connect(started.pid)
   await handle.sendStdin('after')
   await handle.closeStdin()

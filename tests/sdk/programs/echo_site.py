@@ -19,9 +19,8 @@ class Echo(socketserver.StreamRequestHandler):
         if key := headers.get(b"sec-websocket-key"):
             self.echo_messages(key)
         else:
-            body = (
-                request + headers.get(b"x-access-token", b"") + self.rfile.read(int(headers.get(b"content-length", 0)))
-            )
+            length = int(headers.get(b"content-length", 0))
+            body = request + headers.get(b"x-access-token", b"") + self.rfile.read(length)
             self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\nConnection: close\r\n\r\n" % len(body) + body)
 
     def echo_messages(self, key):
@@ -31,7 +30,9 @@ class Echo(socketserver.StreamRequestHandler):
             b"Sec-WebSocket-Accept: %s\r\n\r\n" % accept
         )
         while head := self.rfile.read(6):
-            kind, length, mask = head[0], head[1] & 0x7F, head[2:]
+            kind = head[0]
+            length = head[1] & 0x7F
+            mask = head[2:]
             message = bytes(byte ^ mask[index % 4] for index, byte in enumerate(self.rfile.read(length)))
             self.wfile.write(bytes([kind, length]) + message)
             if kind == CLOSE_FRAME:

@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Lints all Python and JavaScript.
+set -euo pipefail
+
+root=$(dirname "$(dirname "$(realpath "$0")")")
+# shellcheck source=scripts/sdk-tools.sh
+. "$root/scripts/sdk-tools.sh"
+
+cd "$root"
+interpreter=sandboxd/src/template/builtin/interpreter
+"$environments/python/bin/ruff" check --quiet --no-cache
+"$environments/python/bin/ruff" format --quiet --no-cache --check "$interpreter" examples scripts tests
+"$environments/python/bin/mypy" --cache-dir "$environments/mypy" --no-error-summary "$interpreter" {examples,scripts}/*.py
+for file in "$tests"/javascript/*.mjs "$interpreter"/*.js; do
+    node --check "$file"
+done

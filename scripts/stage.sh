@@ -1,0 +1,86 @@
+#!/usr/bin/env bash
+# stage.sh NAME: runs one stage of `./dev test`, and notes its time. Each line of its output starts with NAME.
+set -euo pipefail
+
+root=$(dirname "$(dirname "$(realpath "$0")")")
+cd "$root"
+# shellcheck source=scripts/build.sh
+. scripts/build.sh
+# shellcheck source=scripts/tools.sh
+. scripts/tools.sh
+
+# The files of tests/sdk that have a stage, and so a server, of their own.
+IMAGE_TESTS=(test_docs.py test_images.py test_templates.py)
+INTERPRETER_TESTS=(test_examples.py test_interpreter.py test_mcp.py)
+# One test at a time on a small machine, where another stage has the other core.
+GUEST_THREADS=--test-threads=$((($(nproc) + 3) / 4))
+
+# list_features EDGES: prints each package with the features that it is built with.
+list_features() {
+    cargo tree --locked --workspace --edges "$1" --prefix none --format '{p} {f}' | sed 's/ (\*)$//' | sort -u
+}
+
+# If tests gave a dependency more features, all that uses it would be compiled twice, and `./dev run` in one stage
+# would replace the programs that another stage is running.
+check_that_tests_add_no_features() {
+    local for_programs for_tests changed
+    for_programs=$(list_features normal,build)
+    for_tests=$(list_features normal,build,dev)
+    changed=$(comm -23 <(echo "$for_programs") <(echo "$for_tests"))
+    if [[ -n $changed ]]; then
+        printf 'A dev-dependency adds features to these; name those in Cargo.toml too:\n%s\n' "$changed"
+        return 1
+    fi
+}
+
+lint() {
+    cargo fmt --all --check
+    git ls-files -z '*.sh' deploy/package/postinst dev .ci/run | xargs -0 shellcheck --external-sources
+    provide deny 0.19.0 from_conda_forge cargo-deny=0.19.0
+    "$environments/deny/bin/cargo-deny" --locked --log-level error check licenses bans sources
+    check_that_tests_add_no_features
+    cargo clippy --locked --workspace --all-targets -- -D warnings
+}
+
+run_stage() {
+    case $1 in
+        build) build_programs_and_tests ;;
+        lint) lint ;;
+        lint-sdk) scripts/lint-sdk.sh ;;
+        templates) build_templates base code-interpreter-v1 ;;
+        native) run_native_tests --test-threads="$(nproc)" ;;
+        doc) cargo test --locked --release --workspace --no-fail-fast --doc ;;
+        guest) run_guest_tests "$GUEST_THREADS" --skip daemon:: ;;
+        daemon) run_guest_tests "$GUEST_THREADS" daemon:: ;;
+        sdk) scripts/test-sdk.sh --ignore=cluster "${IMAGE_TESTS[@]/#/--ignore=}" "${INTERPRETER_TESTS[@]/#/--ignore=}" ;;
+        images) scripts/test-sdk.sh "${IMAGE_TESTS[@]}" ;;
+        interpreter) scripts/test-sdk.sh "${INTERPRETER_TESTS[@]}" ;;
+        cluster) scripts/test-sdk.sh cluster ;;
+        package) scripts/test-package.sh ;;
+        outside) scripts/test-outside.sh ;;
+        install) scripts/test-install.sh ;;
+        release) scripts/test-release.sh ;;
+        *)
+            echo "there is no such stage; docs/development.md lists them"
+            return 125
+            ;;
+    esac
+}
+
+export SANDBOXD_TEST_STAGE=$1
+results=$CARGO_TARGET_DIR/stages
+mkdir -p "$results"
+echo "$1: starting"
+# Not `if` or `||`, under which bash would go on after a failed command of the stage.
+set +e
+(
+    set -e
+    run_stage "$1"
+) </dev/null 2>&1 | tee "$results/$1.log" | sed --unbuffered "s/^/$1: /"
+status=${PIPESTATUS[0]}
+set -e
+
+outcome=ok
+[[ $status -eq 0 ]] || outcome=FAILED
+printf '%-12s %5d s  %s\n' "$1" "$SECONDS" "$outcome" | tee --append "$results/times"
+[[ $status -eq 0 ]]
