@@ -17,7 +17,6 @@ use std::{fmt, io};
 use guest_kernel::AGENT_PORT;
 
 use self::lifecycle::Lifecycle;
-use self::metadata::Metadata as Note;
 pub(crate) use self::metadata::{Metadata, PageRun};
 pub use self::options::Options;
 pub(crate) use self::start::Boot;

@@ -8,7 +8,7 @@ use egressd::{Access, Authority, GATEWAY_ADDRESS, GUEST_ADDRESS, Gateway, Link, 
 use guest_kernel::Setup;
 use tokio::runtime::{Builder, Handle, Runtime};
 
-use super::Note;
+use super::Metadata;
 use crate::error::Doing;
 use crate::{Cache, Error, lock};
 
@@ -70,10 +70,10 @@ pub(crate) fn authority_id(gateway: &Gateway) -> String {
 pub(super) fn attach(
     gateway: &Gateway,
     access: &Access,
-    note: &mut Note,
+    metadata: &mut Metadata,
     mut setup: Setup,
 ) -> Result<(Link, OwnedFd, Setup), Error> {
-    if note.authority.is_none() {
+    if metadata.authority.is_none() {
         setup = setup
             .network(GUEST_ADDRESS, PREFIX, GATEWAY_ADDRESS)
             .write_file("/etc/resolv.conf", format!("nameserver {GATEWAY_ADDRESS}\n"));
@@ -82,19 +82,19 @@ pub(super) fn attach(
         }
     }
     let authority = Some(authority_id(gateway));
-    if note.authority != authority {
-        note.authority = authority;
+    if metadata.authority != authority {
+        metadata.authority = authority;
         let certificate = gateway.authority().certificate_pem();
         setup =
             setup.write_file(OWN_CERTIFICATE, certificate).append_to_file(BUNDLE, format!("\n{certificate}"));
     }
-    let (access, setup) = keep_placeholders(access.clone(), note, setup)?;
+    let (access, setup) = keep_placeholders(access.clone(), metadata, setup)?;
 
     let runtime = gateway_runtime().doing("start the gateway's threads")?;
     let _context = runtime.enter();
     let (gateway_end, vm_end) = egressd::socket_pair().doing("make the network's socket")?;
-    let id = note.hostname.as_deref().unwrap_or_default();
-    let saved = std::mem::take(&mut note.network);
+    let id = metadata.hostname.as_deref().unwrap_or_default();
+    let saved = std::mem::take(&mut metadata.network);
     let link = gateway.attach(id, gateway_end, access, saved).doing("join the gateway")?;
     Ok((link, vm_end, setup))
 }
@@ -102,12 +102,12 @@ pub(super) fn attach(
 /// Running programs hold the placeholders that they were first given, so each secret keeps its placeholder.
 pub(super) fn keep_placeholders(
     mut access: Access,
-    note: &mut Note,
+    metadata: &mut Metadata,
     mut setup: Setup,
 ) -> Result<(Access, Setup), Error> {
     for secret in std::mem::take(&mut access.secrets) {
         let known =
-            note.placeholders.entry(secret.name().into()).or_insert_with(|| secret.placeholder().into());
+            metadata.placeholders.entry(secret.name().into()).or_insert_with(|| secret.placeholder().into());
         let secret = secret.with_placeholder(known.as_str())?;
         setup = setup.env(secret.name(), secret.placeholder());
         access.secrets.push(secret);
@@ -146,7 +146,8 @@ mod tests {
         let callers_runtime = Builder::new_current_thread().enable_all().build().unwrap();
         // Nothing in this block yields, so the caller's only thread runs no other task.
         callers_runtime.block_on(async {
-            let (_link, vm_end, _) = attach(&gateway, &access, &mut Note::default(), Setup::new()).unwrap();
+            let (_link, vm_end, _) =
+                attach(&gateway, &access, &mut Metadata::default(), Setup::new()).unwrap();
             let guest = UnixDatagram::from(vm_end);
             guest.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
             guest.send(&dns_query()).unwrap();

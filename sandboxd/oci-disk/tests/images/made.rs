@@ -64,11 +64,6 @@ pub struct Made {
 }
 
 impl Made {
-    /// Each pair is a [`Layer`]'s `stored` and `diff_id`.
-    pub fn of(layers: Vec<(Vec<u8>, String)>) -> Self {
-        Self::from_layers(layers.into_iter().map(|(stored, diff_id)| Layer { stored, diff_id }).collect())
-    }
-
     pub fn from_layers(layers: Vec<Layer>) -> Self {
         let mut blobs = BTreeMap::new();
         let mut add = |bytes: Vec<u8>| {

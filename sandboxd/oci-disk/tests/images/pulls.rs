@@ -96,7 +96,7 @@ struct Registry {
 /// The storage sends at most `per_request` bytes for each request.
 fn registry(per_request: usize) -> Registry {
     let layer = tar(&[(Regular, "a", "text")]);
-    let made = Made::of(vec![(layer.clone(), digest(&layer))]);
+    let made = Made::from_layers(vec![Layer { stored: layer.clone(), diff_id: digest(&layer) }]);
     let storage = Server::start(move |_, request| {
         let range = request.lines().find_map(|line| line.strip_prefix("range: bytes=")).unwrap_or("0-");
         let offset: usize = range.trim_end_matches('-').parse().unwrap();
