@@ -20,7 +20,6 @@ mod error;
 mod files;
 mod random;
 mod sandbox;
-#[allow(dead_code)]
 mod schema;
 mod template;
 mod text;

@@ -17,6 +17,22 @@ fn no_top_level_modules_import_each_other() {
 }
 
 #[test]
+fn no_modules_of_the_daemon_import_each_other() {
+    Imports::between_children_of(&source_dir(), &["daemon"]).assert_no_cycle();
+}
+
+#[test]
+fn the_daemons_core_does_not_import_replication() {
+    let imports = Imports::between_children_of(&source_dir(), &["daemon"]);
+    assert!(imports.of("replication").contains_key("lifecycle"), "the sources were not understood");
+    for core in ["lifecycle", "tenants", "catalog"] {
+        if let Some(file) = imports.of(core).get("replication") {
+            panic!("{core} imports replication, in {}", file.display());
+        }
+    }
+}
+
+#[test]
 fn a_cycle_is_found_however_its_imports_are_written() {
     let root = "mod a; mod b; mod c; pub use b::{Inner as Exported};";
     for import in [

@@ -12,15 +12,13 @@ use tempfile::NamedTempFile;
 use super::errors::refuse_unknown;
 use super::extract::{BODY_TIMEOUT, Caller, Json, Query, header};
 use super::{ApiState, recipe};
-use crate::daemon::{BuildStatus, Daemon, Kind, Result, unsupported};
+use crate::daemon::{BuildStatus, Daemon, Kind, Result, TaggedName, TemplateSizes, unsupported};
 use crate::error::Doing;
-use crate::lock;
 use crate::schema::builds::{
     BuildFailure, BuildProgress, BuildRequest, BuildStart, BuildState, LogEntry, LogOffset, Login,
     RequestedBuild, Upload,
 };
 use crate::schema::timestamp;
-use crate::template::names::Name;
 
 const MAX_UPLOAD_BYTES: u64 = 16 << 30;
 const LOG_LINES_PER_ANSWER: usize = 1000;
@@ -31,10 +29,11 @@ pub(super) async fn request(
     Json(request): Json<BuildRequest>,
 ) -> Result<(StatusCode, Json<RequestedBuild>)> {
     refuse_unknown(&request.unknown)?;
-    let name = Name::with_tags(&request.name, &request.tags.unwrap_or_default())?;
-    let sizes = (request.cpu_count, request.memory_mib);
-    let build = api.daemon.blocking(move |daemon| daemon.request_build(&caller.tenant, name, sizes)).await?;
-    let (template, tags) = &build.name;
+    let name = TaggedName::parse(&request.name, &request.tags.unwrap_or_default())?;
+    let sizes = TemplateSizes { cpus: request.cpu_count, memory_mib: request.memory_mib };
+    let build =
+        api.daemon.blocking(move |daemon| daemon.catalog.builds.request(&caller.tenant, name, sizes)).await?;
+    let TaggedName { name: template, tags } = &build.template;
     let answer = RequestedBuild {
         template: template.clone(),
         build: build.id.clone(),
@@ -52,12 +51,12 @@ pub(super) async fn upload_url(
     Path((template, hash)): Path<(String, String)>,
     headers: HeaderMap,
 ) -> Result<(StatusCode, Json<Upload>)> {
-    let (present, token) = api.daemon.expect_upload(&caller.tenant, &template, &hash)?;
+    let offer = api.daemon.catalog.builds.expect_upload(&caller.tenant, &template, &hash)?;
     let own_scheme = if api.uses_tls { "https" } else { "http" };
     let scheme = header(&headers, "x-forwarded-proto").unwrap_or(own_scheme);
     let host = header(&headers, "host").unwrap_or_default();
-    let url = format!("{scheme}://{host}/uploads/{token}");
-    Ok((StatusCode::CREATED, Json(Upload { present, url })))
+    let url = format!("{scheme}://{host}/uploads/{}", offer.token);
+    Ok((StatusCode::CREATED, Json(Upload { present: offer.is_present, url })))
 }
 
 pub(super) async fn upload(
@@ -65,7 +64,7 @@ pub(super) async fn upload(
     Path(token): Path<String>,
     mut body: Body,
 ) -> Result<StatusCode> {
-    let path = api.daemon.redeem_upload(&token)?;
+    let path = api.daemon.catalog.builds.redeem_upload(&token)?;
     let dir = path.parent().unwrap_or(&path);
     let mut file = NamedTempFile::new_in(dir).doing("store the upload")?;
     let mut size = 0;
@@ -76,7 +75,7 @@ pub(super) async fn upload(
         }
         let append = move |daemon: &Daemon| {
             file.write_all(&chunk).doing("store the upload")?;
-            daemon.check_disk()?;
+            daemon.admission.check_disk()?;
             Ok(file)
         };
         file = api.daemon.blocking(append).await?;
@@ -106,12 +105,12 @@ pub(super) async fn start(
     Path((template, id)): Path<(String, String)>,
     Json(mut request): Json<BuildStart>,
 ) -> Result<StatusCode> {
-    let build = api.daemon.build(&caller.tenant, &template, Some(&id))?;
+    let build = api.daemon.catalog.builds.find(&caller.tenant, &template, Some(&id))?;
     refuse_unknown(&request.unknown)?;
     let credentials = request.from_image_registry.take().map(registry_credentials).transpose()?;
     let start = move |daemon: &Daemon| {
         let recipe = recipe::from_request(daemon, &caller.tenant, &request)?;
-        daemon.start_build(&caller.tenant, build, recipe, credentials)
+        daemon.catalog.builds.start(&caller.tenant, build, recipe, credentials)
     };
     api.daemon.blocking(start).await?;
     Ok(StatusCode::ACCEPTED)
@@ -141,11 +140,11 @@ pub(super) async fn status(
         log_entries: Vec::new(),
         reason: None,
     };
-    let build = match api.daemon.build(&caller.tenant, &template, Some(&id)) {
+    let build = match api.daemon.catalog.builds.find(&caller.tenant, &template, Some(&id)) {
         Ok(build) => build,
         Err(not_found) => {
             // A restart forgets builds and their logs, but a build that succeeded has left its template.
-            let cache = api.daemon.cache_of(&caller.tenant)?;
+            let cache = api.daemon.catalog.templates.cache_of(&caller.tenant)?;
             if cache.build_called(&format!("{template}:{id}")).is_none() {
                 return Err(not_found);
             }
@@ -153,13 +152,13 @@ pub(super) async fn status(
         }
     };
 
-    let progress = lock(&build.progress);
-    for (time, line) in progress.log.iter().skip(offset.logs_offset.unwrap_or(0)).take(LOG_LINES_PER_ANSWER) {
-        answer.logs.push(line.clone());
+    let progress = build.progress();
+    for line in progress.log.iter().skip(offset.logs_offset.unwrap_or(0)).take(LOG_LINES_PER_ANSWER) {
+        answer.logs.push(line.text.clone());
         answer.log_entries.push(LogEntry {
-            timestamp: timestamp(*time),
+            timestamp: timestamp(line.time),
             level: "info",
-            message: line.clone(),
+            message: line.text.clone(),
         });
     }
     answer.status = match &progress.status {

@@ -30,7 +30,7 @@ pub(super) fn http_status(kind: Kind) -> StatusCode {
         Kind::Unauthenticated => StatusCode::UNAUTHORIZED,
         Kind::Forbidden => StatusCode::FORBIDDEN,
         Kind::NotFound => StatusCode::NOT_FOUND,
-        Kind::Conflict | Kind::Opposed => StatusCode::CONFLICT,
+        Kind::Conflict | Kind::LostRace => StatusCode::CONFLICT,
         Kind::Quota => StatusCode::TOO_MANY_REQUESTS,
         Kind::Capacity | Kind::Outage => StatusCode::SERVICE_UNAVAILABLE,
         Kind::Unsupported => StatusCode::NOT_IMPLEMENTED,

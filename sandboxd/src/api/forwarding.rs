@@ -9,7 +9,7 @@ use axum::body::Body;
 use axum::extract::Request;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
-use cluster::{Mark, Node, Wish};
+use cluster::{Node, PlacementRequest, Revision};
 use futures_util::StreamExt;
 use futures_util::future::try_join_all;
 use futures_util::stream::FuturesUnordered;
@@ -22,13 +22,13 @@ use super::paging::{Page, sort_key};
 use super::routes::authenticate;
 use super::target::Target;
 use super::{Dispatcher, guest, nodes};
-use crate::daemon::{Cluster, Kind, NEWS_PATH, Refusal, Result, Whereabouts};
+use crate::daemon::{CHANGES_PATH, Cluster, Kind, Location, Refusal, Replication, Result, not_a_cluster};
 use crate::schema::{NEXT_TOKEN, Paging};
 
 /// How many nodes have forwarded a request. A node's request without this header is that node's own.
 const HOPS_HEADER: &str = "sandboxd-hops";
 /// The change of the ledger that made the sender take the receiver for a sandbox's owner.
-const MARK_HEADER: &str = "sandboxd-mark";
+const REVISION_HEADER: &str = "sandboxd-mark";
 const MAX_HOPS: u8 = 4;
 /// How long another node has to answer a list, or a search for a signed URL's sandbox.
 const NODE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -77,7 +77,7 @@ impl Subject {
             }
             (_, ["files"]) => Self::SignedUrl,
             (&Method::POST, ["templates"]) | (_, ["templates", _, "files" | "builds", _, ..]) => Self::Build,
-            (_, ["uploads", token]) => Self::Node(cluster.members().maker_of(token)),
+            (_, ["uploads", token]) => Self::Node(cluster.members().creator_of(token)),
             (_, ["nodes", node, ..]) => Self::Node(nodes::find(cluster, &percent_decode(node))),
             _ => Self::Node(None),
         }
@@ -88,17 +88,17 @@ impl Subject {
 #[derive(Default)]
 struct Forwarded {
     hops: u8,
-    mark: Option<Mark>,
+    revision: Option<Revision>,
 }
 
 impl Forwarded {
     /// Removes the forwarding headers, and returns what they said if they were there.
     fn take_from(headers: &mut HeaderMap) -> Option<Self> {
         let hops = headers.remove(HOPS_HEADER);
-        let mark = headers.remove(MARK_HEADER);
+        let revision = headers.remove(REVISION_HEADER);
         let hops: u8 = hops?.to_str().ok()?.parse().ok()?;
-        let mark = mark.and_then(|mark| serde_json::from_slice(mark.as_bytes()).ok());
-        Some(Self { hops: hops.min(MAX_HOPS), mark })
+        let revision = revision.and_then(|json| serde_json::from_slice(json.as_bytes()).ok());
+        Some(Self { hops: hops.min(MAX_HOPS), revision })
     }
 }
 
@@ -112,7 +112,7 @@ fn add_hop(mut request: Request, hops: u8) -> Request {
 struct Owner {
     node: Arc<Node>,
     /// The change of the ledger that says so.
-    mark: Option<Mark>,
+    revision: Option<Revision>,
 }
 
 fn sandbox_is_moving() -> Refusal {
@@ -146,7 +146,8 @@ impl Dispatcher {
             Subject::Build => {
                 // All of a tenant's builds go to the same node.
                 let caller = authenticate(&self.api, request.headers())?;
-                let placement = Wish { key: Some(caller.tenant.clone()), ..Wish::default() };
+                let placement =
+                    PlacementRequest { key: Some(caller.tenant.clone()), ..PlacementRequest::default() };
                 cluster.members().rank(&placement).into_iter().next()
             }
             Subject::Node(node) => node,
@@ -157,13 +158,16 @@ impl Dispatcher {
         }
     }
 
+    fn replication(&self) -> Result<&Arc<Replication>> {
+        self.api.daemon.replication.as_ref().ok_or_else(not_a_cluster)
+    }
+
     /// Answers another node's own request.
     async fn answer_node(&self, request: Request) -> Result<Response> {
         let path = request.uri().path().to_owned();
-        if path == NEWS_PATH {
+        if path == CHANGES_PATH {
             let body = read_body(request.into_body()).await?;
-            let mark = parse_json(&body)?;
-            self.api.daemon.hear(mark).await?;
+            self.replication()?.apply_change(parse_json(&body)?).await?;
         } else if path == "/files" && guest::signer_of(&self.api, request.method(), request.uri()).is_none() {
             return Ok(StatusCode::NOT_FOUND.into_response());
         }
@@ -172,23 +176,18 @@ impl Dispatcher {
     }
 
     /// Finds a sandbox's owner, after waiting for any move to end. `None` means this node.
-    async fn find_owner(&self, id: &str, mark: Option<Mark>) -> Result<Option<Owner>> {
-        let daemon = &self.api.daemon;
-        if let Ok(live) = daemon.live(id) {
-            // A move holds the write lock.
-            let _not_moving = live.moving.read().await;
-        } else if let Some(remote) = &daemon.remote
-            && let Some(mark) = mark
+    async fn find_owner(&self, id: &str, revision: Option<Revision>) -> Result<Option<Owner>> {
+        let replication = self.replication()?;
+        replication.ownership.wait_for_move(id).await;
+        if let Some(revision) = revision
+            && self.api.daemon.sandboxes.get(id).is_none()
         {
-            remote.depot.ledger.catch_up(&mark).await;
+            replication.catch_up(&revision).await;
         }
-        if matches!(daemon.whereabouts(id), Whereabouts::Unsettled) {
-            daemon.await_settling(id).await;
-        }
-        match daemon.whereabouts(id) {
-            Whereabouts::Here => Ok(None),
-            Whereabouts::There(node, mark) => Ok(Some(Owner { node, mark })),
-            Whereabouts::Unsettled => {
+        match replication.ownership.locate_or_take_in(id).await {
+            Location::Here => Ok(None),
+            Location::There { node, revision } => Ok(Some(Owner { node, revision })),
+            Location::Undecided => {
                 Err(Kind::Outage.because("the sandbox's node has gone, and no other has taken it yet"))
             }
         }
@@ -201,7 +200,7 @@ impl Dispatcher {
         mut request: Request,
         forwarded: Forwarded,
     ) -> Result<Response> {
-        let Some(owner) = self.find_owner(id, forwarded.mark).await? else {
+        let Some(owner) = self.find_owner(id, forwarded.revision).await? else {
             let response = self.answer_here(request).await;
             if self.failed_because_moved(id, &response) {
                 return Err(sandbox_is_moving());
@@ -211,18 +210,19 @@ impl Dispatcher {
         if forwarded.hops >= MAX_HOPS {
             return Err(sandbox_is_moving());
         }
-        if let Some(mark) = &owner.mark
-            && let Ok(json) = serde_json::to_string(mark)
+        if let Some(revision) = &owner.revision
+            && let Ok(json) = serde_json::to_string(revision)
             && let Ok(value) = HeaderValue::try_from(json)
         {
-            request.headers_mut().insert(MARK_HEADER, value);
+            request.headers_mut().insert(REVISION_HEADER, value);
         }
         Ok(cluster.mesh.send(&owner.node.id, add_hop(request, forwarded.hops)).await?)
     }
 
     /// Whether a request failed here, and its sandbox has meanwhile left this node.
     fn failed_because_moved(&self, id: &str, response: &Response) -> bool {
-        !response.status().is_success() && !matches!(self.api.daemon.whereabouts(id), Whereabouts::Here)
+        let Ok(replication) = self.replication() else { return false };
+        !response.status().is_success() && !matches!(replication.ownership.locate(id), Location::Here)
     }
 
     /// Makes a call on the sandbox's owner, and repeats it on the next owner if the sandbox moves meanwhile.
@@ -238,20 +238,19 @@ impl Dispatcher {
         let body = read_body(body).await?;
         let copy_request = || Request::from_parts(head.clone(), Body::from(body.clone()));
 
-        if self.find_owner(&call.id, forwarded.mark).await?.is_none() {
+        if self.find_owner(&call.id, forwarded.revision).await?.is_none() {
             let response = self.answer_here(copy_request()).await;
             let cannot_run_here =
                 matches!(response.extensions().get(), Some(Kind::Capacity | Kind::Conflict));
             if call.is_resume && cannot_run_here && forwarded.hops <= 1 {
                 // Another node may be able to resume the sandbox. If none takes it, our own refusal stands.
-                let id = call.id.clone();
-                let _ = self.api.daemon.blocking(move |daemon| daemon.pass_on(&id)).await;
+                let _ = self.replication()?.ownership.pass_on(&call.id).await;
             }
             if !self.failed_because_moved(&call.id, &response) {
                 return Ok(response);
             }
         }
-        let forwarded = Forwarded { hops: forwarded.hops, mark: None };
+        let forwarded = Forwarded { hops: forwarded.hops, revision: None };
         self.send_to_owner(cluster, &call.id, copy_request(), forwarded).await
     }
 
@@ -265,11 +264,14 @@ impl Dispatcher {
         let template = fields["templateID"].as_str().unwrap_or("base");
         let memory_mib = fields["memoryMB"].as_u64().and_then(|mib| mib.try_into().ok());
 
-        let mut placement = self.api.daemon.wish(&caller.tenant, template, memory_mib);
+        let mut placement = self.replication()?.placement(&caller.tenant, template, memory_mib);
         // A repeated request must reach the node that had the first.
         placement.key =
             header(&head.headers, "idempotency-key").map(|key| format!("{}/{key}", caller.tenant));
-        Ok(cluster.mesh.place(&placement, (head, body), |request| self.answer_here(request)).await?)
+        Ok(cluster
+            .mesh
+            .place_request(&placement, Request::from_parts(head, body), |request| self.answer_here(request))
+            .await?)
     }
 
     /// Merges the same page from every node. A node that does not answer fails the whole list, or else the
@@ -347,7 +349,9 @@ async fn fetch_page(cluster: &Cluster, node: Arc<Node>, request: Request) -> Res
     };
     match tokio::time::timeout(NODE_TIMEOUT, fetch).await {
         Ok(page) => page,
-        Err(_) => Err(Kind::Unreachable.because(format!("the node {} does not answer", node.said.name))),
+        Err(_) => {
+            Err(Kind::Unreachable.because(format!("the node {} does not answer", node.announcement().name)))
+        }
     }
 }
 

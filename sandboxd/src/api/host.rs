@@ -1,14 +1,12 @@
 //! The routes for the daemon's health, its Prometheus metrics, and garbage collection.
 
-use std::sync::atomic::Ordering;
-
 use axum::extract::State;
 use axum::response::IntoResponse;
 
 use super::ApiState;
 use super::extract::Json;
 use super::sandboxes::exact_state;
-use crate::daemon::{Daemon, Result};
+use crate::daemon::Result;
 use crate::lock;
 use crate::schema::host::{Collected, Health};
 use crate::schema::sandboxes::State as SandboxState;
@@ -18,13 +16,17 @@ pub(super) async fn health() -> Json<Health> {
 }
 
 pub(super) async fn collect_garbage(State(api): ApiState) -> Result<Json<Collected>> {
-    let [lost_sandboxes, stray_folders, stray_layers] = api.daemon.blocking(Daemon::collect_garbage).await?;
-    Ok(Json(Collected { lost_sandboxes, stray_folders, stray_layers }))
+    let local = api.daemon.collect_garbage().await?;
+    let stray_layers = match &api.daemon.replication {
+        Some(replication) => replication.collect_garbage().await?,
+        None => 0,
+    };
+    Ok(Json(Collected { lost_sandboxes: local.lost_sandboxes, stray_folders: local.folders, stray_layers }))
 }
 
 pub(super) async fn metrics(State(api): ApiState) -> impl IntoResponse {
     let daemon = &api.daemon;
-    let sandboxes = daemon.sandboxes.filter(|_| true);
+    let sandboxes = daemon.sandboxes.all();
     let mut metrics = Metrics::default();
 
     metrics.family("sandboxes", "gauge", "Sandboxes, by state.");
@@ -33,36 +35,34 @@ pub(super) async fn metrics(State(api): ApiState) -> impl IntoResponse {
         metrics.sample(&format!("sandboxes{{state=\"{state}\"}}"), count as u64);
     }
 
-    let in_memory = sandboxes.iter().filter(|record| record.in_memory());
+    let in_memory = sandboxes.iter().filter(|record| record.state.has_vm());
     let memory_bytes = in_memory.map(|record| u64::from(record.memory_mib) << 20).sum();
     metrics.gauge("guest_memory_bytes", "The memory that guests may use.", memory_bytes);
 
-    let snapshots = daemon.snapshots.filter(|_| true).len();
+    let snapshots = daemon.catalog.snapshots.count();
     metrics.gauge("snapshots", "Tenants' snapshots.", snapshots as u64);
 
-    let creates = daemon.creates.load(Ordering::Relaxed);
+    let creates = daemon.history.creates();
     metrics.counter("creates_total", "Sandboxes created or forked.", creates);
 
-    if let Some(remote) = &daemon.remote {
+    if let Some(replication) = &daemon.replication {
         let mut unstored = 0;
         for record in &sandboxes {
-            if record.stored.is_some()
-                && let Ok(live) = daemon.live(&record.id)
-                && !live.delivery.borrow().is_done()
+            if record.state.snapshot().is_some() && !replication.ownership.upload_status(&record.id).is_done()
             {
                 unstored += 1;
             }
         }
         metrics.gauge("unstored_sandboxes", "Sandboxes whose last snapshot the store lacks.", unstored);
 
-        let queued = daemon.unfinished_errands().len() as u64;
+        let queued = replication.backlog_len() as u64;
         metrics.gauge(
             "unstored_changes",
             "Kills, and changes to other records, that the store lacks.",
             queued,
         );
 
-        let layers_sent = remote.depot.sent.load(Ordering::Relaxed);
+        let layers_sent = replication.layers_uploaded();
         metrics.counter("layers_sent_total", "Layers sent to the store.", layers_sent);
     }
 

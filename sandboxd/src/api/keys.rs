@@ -39,20 +39,20 @@ pub(super) async fn create(
 ) -> Result<(StatusCode, Json<Key>)> {
     let tenant = request.tenant.unwrap_or_else(|| caller.tenant.clone());
     let quotas = request.quotas.map(with_defaults);
-    let (key, record) =
-        api.daemon.blocking(move |daemon| daemon.create_key(&tenant, request.admin, quotas)).await?;
-    Ok((StatusCode::CREATED, Json(Key { key: Some(key), ..describe(&record) })))
+    let new =
+        api.daemon.blocking(move |daemon| daemon.tenants.keys.create(&tenant, request.admin, quotas)).await?;
+    Ok((StatusCode::CREATED, Json(Key { key: Some(new.text), ..describe(&new.record) })))
 }
 
 pub(super) async fn list(State(api): ApiState, Query(paging): Query<Paging>) -> Response {
-    let keys = api.daemon.keys.filter(|_| true);
+    let keys = api.daemon.tenants.keys.all();
     let page = Page::select(keys, &paging, |key| sort_key(key.created, &key.id));
     page.respond(|key| describe(&key))
 }
 
 pub(super) async fn revoke(State(api): ApiState, Path(id): Path<String>) -> Result<StatusCode> {
     let key_id = id.clone();
-    let existed = api.daemon.blocking(move |daemon| daemon.revoke_keys(&key_id)).await?;
+    let existed = api.daemon.blocking(move |daemon| daemon.tenants.keys.revoke(&key_id)).await?;
     if !existed {
         return Err(Kind::NotFound.because(format!("the key {id:?} was not found")));
     }

@@ -8,12 +8,17 @@ use super::errors::{allow_only, refuse_unknown, report};
 use super::extract::{Caller, Json};
 use super::sandboxes::{DEFAULT_TIMEOUT_SECONDS, connection};
 use super::{Api, ApiState};
-use crate::daemon::{Daemon, Result, after};
+use crate::daemon::Result;
 use crate::schema::lifecycle::{Connect, Fork, Forked, Lifetime, Pause, Retention, Rollback};
 use crate::schema::sandboxes::Connection;
 
 pub(super) async fn kill(State(api): ApiState, caller: Caller, Path(id): Path<String>) -> Result<StatusCode> {
-    api.daemon.blocking(move |daemon| daemon.kill(&caller.tenant, &id)).await?;
+    let killed = api.daemon.sandboxes.kill(&caller.tenant, &id).await;
+    // Also when the sandbox was not found, as this may be the repeat of a kill that was not confirmed.
+    if let Some(replication) = &api.daemon.replication {
+        replication.ownership.confirm_removal(&caller.tenant, &id).await?;
+    }
+    killed?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -22,7 +27,7 @@ pub(super) async fn pause(
     caller: Caller,
     Path(id): Path<String>,
 ) -> Result<StatusCode> {
-    api.daemon.blocking(move |daemon| daemon.pause(&caller.tenant, &id)).await?;
+    api.daemon.sandboxes.pause(&caller.tenant, &id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -31,8 +36,7 @@ pub(super) async fn checkpoint(
     caller: Caller,
     Path(id): Path<String>,
 ) -> Result<Response> {
-    let sandbox = id.clone();
-    api.daemon.blocking(move |daemon| daemon.checkpoint(&caller.tenant, &sandbox)).await?;
+    api.daemon.sandboxes.checkpoint(&caller.tenant, &id).await?;
     Ok(answer_after_upload(&api, &id).await)
 }
 
@@ -45,15 +49,15 @@ pub(super) async fn suspend(
     refuse_unknown(&request.unknown)?;
     allow_only("memory", request.memory, true)?;
     allow_only("requireHealthyGuest", request.require_healthy_guest, false)?;
-    let sandbox = id.clone();
-    api.daemon.blocking(move |daemon| daemon.suspend(&caller.tenant, &sandbox)).await?;
+    api.daemon.sandboxes.suspend(&caller.tenant, &id).await?;
     Ok(answer_after_upload(&api, &id).await)
 }
 
 /// If there is an object store, waits for the upload of the sandbox's snapshot, and says in a header whether
 /// the upload finished.
 async fn answer_after_upload(api: &Api, id: &str) -> Response {
-    match api.daemon.await_delivery(id).await {
+    let Some(replication) = &api.daemon.replication else { return StatusCode::NO_CONTENT.into_response() };
+    match replication.ownership.wait_for_upload(id).await {
         Some(stored) => (StatusCode::NO_CONTENT, [("sandboxd-stored", stored.to_string())]).into_response(),
         None => StatusCode::NO_CONTENT.into_response(),
     }
@@ -65,10 +69,7 @@ pub(super) async fn set_timeout(
     Path(id): Path<String>,
     Json(request): Json<Lifetime>,
 ) -> Result<StatusCode> {
-    let amend = move |daemon: &Daemon| {
-        daemon.amend(&caller.tenant, &id, |record| record.ends = after(request.timeout))
-    };
-    api.daemon.blocking(amend).await?;
+    api.daemon.sandboxes.set_timeout(&caller.tenant, &id, request.timeout).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -78,10 +79,7 @@ pub(super) async fn set_retention(
     Path(id): Path<String>,
     Json(request): Json<Retention>,
 ) -> Result<StatusCode> {
-    let seconds = request.paused_retention_seconds;
-    let amend =
-        move |daemon: &Daemon| daemon.amend(&caller.tenant, &id, |record| record.retention_seconds = seconds);
-    api.daemon.blocking(amend).await?;
+    api.daemon.sandboxes.set_retention(&caller.tenant, &id, request.paused_retention_seconds).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -91,7 +89,7 @@ pub(super) async fn roll_back(
     Path(id): Path<String>,
     Json(request): Json<Rollback>,
 ) -> Result<StatusCode> {
-    api.daemon.blocking(move |daemon| daemon.roll_back(&caller.tenant, &id, &request.snapshot)).await?;
+    api.daemon.roll_back(&caller.tenant, &id, request.snapshot).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -104,10 +102,9 @@ pub(super) async fn connect(
     refuse_unknown(&request.unknown)?;
     allow_only("memory", request.memory, true)?;
     let seconds = request.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS);
-    let (record, was_resumed) =
-        api.daemon.blocking(move |daemon| daemon.resume(&caller.tenant, &id, seconds)).await?;
-    let status = if was_resumed { StatusCode::CREATED } else { StatusCode::OK };
-    Ok((status, Json(connection(&record))))
+    let resumed = api.daemon.sandboxes.resume(&caller.tenant, &id, seconds).await?;
+    let status = if resumed.was_running { StatusCode::OK } else { StatusCode::CREATED };
+    Ok((status, Json(connection(&resumed.record))))
 }
 
 pub(super) async fn fork(
@@ -119,7 +116,7 @@ pub(super) async fn fork(
     refuse_unknown(&request.unknown)?;
     let count = request.count.unwrap_or(1);
     let seconds = request.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS);
-    let copies = api.daemon.blocking(move |daemon| daemon.fork(&caller.tenant, &id, count, seconds)).await?;
+    let copies = api.daemon.sandboxes.fork(&caller.tenant, &id, count, seconds).await?;
     let answers = copies.into_iter().map(|copy| match copy {
         Ok(record) => Forked::Sandbox(connection(&record)),
         Err(refusal) => Forked::Error(report(refusal)),

@@ -34,7 +34,7 @@ use tower_service::Service;
 
 pub(crate) use self::listener::{listen, tls_acceptor};
 use self::target::{GUEST_API_PORT, Target};
-use crate::daemon::{Daemon, Kind};
+use crate::daemon::{Cluster, Daemon, Kind, Result, SandboxRecord, Vm};
 use crate::lock;
 
 /// The state that all handlers share.
@@ -44,6 +44,22 @@ pub(crate) struct Api {
     watchers: guest::Watchers,
     /// How many responses have been sent, by HTTP status.
     response_counts: Mutex<BTreeMap<u16, u64>>,
+}
+
+impl Api {
+    fn cluster(&self) -> Option<&Cluster> {
+        self.daemon.replication.as_ref()?.cluster()
+    }
+
+    /// The VM that traffic goes to. A sandbox that is on its way to another node is not woken here.
+    async fn running_vm(&self, record: &SandboxRecord) -> Result<Arc<dyn Vm>> {
+        if let Some(replication) = &self.daemon.replication
+            && !record.state.is_running()
+        {
+            replication.ownership.wait_for_move(&record.id).await;
+        }
+        self.daemon.sandboxes.running_vm(record).await
+    }
 }
 
 type ApiState = State<Arc<Api>>;
@@ -74,7 +90,7 @@ impl Dispatcher {
     }
 
     async fn answer(self, request: Request) -> Response {
-        match self.api.daemon.cluster() {
+        match self.api.cluster() {
             Some(cluster) => self.answer_in_cluster(cluster, request).await.into_response(),
             None => self.answer_here(request).await,
         }

@@ -110,7 +110,7 @@ pub(super) async fn update(
         }
         new
     };
-    api.daemon.blocking(move |daemon| daemon.set_egress(&caller.tenant, &id, change)).await?;
+    api.daemon.sandboxes.set_egress(&caller.tenant, &id, change).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -120,8 +120,8 @@ pub(super) async fn audit(
     Path(id): Path<String>,
 ) -> Result<Json<Vec<AuditEntry>>> {
     // Fails unless the sandbox is the caller's.
-    api.daemon.find(&caller.tenant, &id)?;
-    let records = api.daemon.audit.of(&id);
+    api.daemon.sandboxes.find(&caller.tenant, &id)?;
+    let records = api.daemon.history.audit_records(&id);
     Ok(Json(records.into_iter().map(audit_entry).collect()))
 }
 

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 
-use super::ApiState;
 use super::extract::Json;
-use crate::daemon::{Cluster, Daemon, Kind, Result};
+use super::{Api, ApiState};
+use crate::daemon::{Cluster, Kind, Replication, Result, not_a_cluster};
 use crate::schema::host::Node;
 
 fn describe(node: &cluster::Node) -> Node {
-    let announcement = &node.said;
+    let announcement = node.announcement();
     Node {
         id: node.id.clone(),
         name: announcement.name.clone(),
@@ -25,7 +25,7 @@ fn describe(node: &cluster::Node) -> Node {
 }
 
 pub(super) async fn list(State(api): ApiState) -> Result<Json<Vec<Node>>> {
-    let (_, cluster) = api.daemon.in_cluster()?;
+    let cluster = api.cluster().ok_or_else(not_a_cluster)?;
     let nodes = cluster.members().all();
     Ok(Json(nodes.iter().map(|node| describe(node)).collect()))
 }
@@ -33,29 +33,28 @@ pub(super) async fn list(State(api): ApiState) -> Result<Json<Vec<Node>>> {
 pub(super) fn find(cluster: &Cluster, id_or_name: &str) -> Option<Arc<cluster::Node>> {
     let wanted = id_or_name.trim();
     let nodes = cluster.members().all();
-    nodes
-        .into_iter()
-        .find(|node| node.id.eq_ignore_ascii_case(wanted) || node.said.name.eq_ignore_ascii_case(wanted))
+    nodes.into_iter().find(|node| {
+        node.id.eq_ignore_ascii_case(wanted) || node.announcement().name.eq_ignore_ascii_case(wanted)
+    })
 }
 
 /// A request about another node has been forwarded to that node, so any name but this node's is unknown.
-fn check_is_this_node(daemon: &Daemon, id_or_name: &str) -> Result<()> {
-    let (_, cluster) = daemon.in_cluster()?;
+fn this_node<'a>(api: &'a Api, id_or_name: &str) -> Result<&'a Replication> {
+    let replication = api.daemon.replication.as_deref().ok_or_else(not_a_cluster)?;
+    let cluster = replication.cluster().ok_or_else(not_a_cluster)?;
     let is_this_node = find(cluster, id_or_name).is_some_and(|node| node.id == cluster.members().me());
     if !is_this_node {
         return Err(Kind::NotFound.because(format!("the node {id_or_name:?} was not found")));
     }
-    Ok(())
+    Ok(replication)
 }
 
 pub(super) async fn drain(State(api): ApiState, Path(node): Path<String>) -> Result<StatusCode> {
-    check_is_this_node(&api.daemon, &node)?;
-    api.daemon.blocking(|daemon| daemon.drain(false)).await?;
+    this_node(&api, &node)?.ownership.drain().await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 pub(super) async fn stop_draining(State(api): ApiState, Path(node): Path<String>) -> Result<StatusCode> {
-    check_is_this_node(&api.daemon, &node)?;
-    api.daemon.blocking(|daemon| daemon.open()).await?;
+    this_node(&api, &node)?.ownership.open().await?;
     Ok(StatusCode::NO_CONTENT)
 }

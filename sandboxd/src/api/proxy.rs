@@ -71,7 +71,7 @@ fn remove_our_headers(api: &Api, record: &SandboxRecord, headers: &mut HeaderMap
     if has_access_token(headers, record) {
         headers.remove("x-access-token");
     }
-    if header(headers, "x-api-key").is_some_and(|key| api.daemon.authenticate(key).is_ok()) {
+    if header(headers, "x-api-key").is_some_and(|key| api.daemon.tenants.keys.authenticate(key).is_ok()) {
         headers.remove("x-api-key");
     }
 }
@@ -84,7 +84,7 @@ pub(super) async fn tunnel(
     Path(id): Path<String>,
     mut request: Request,
 ) -> Result<Response> {
-    let record = api.daemon.find(&caller.tenant, &id)?;
+    let record = api.daemon.sandboxes.find(&caller.tenant, &id)?;
     if !request.headers().contains_key(UPGRADE) {
         return Err(Kind::Invalid.because("this route only upgrades"));
     }

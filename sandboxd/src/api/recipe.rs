@@ -52,7 +52,7 @@ fn origin(daemon: &Daemon, tenant: &str, request: &BuildStart) -> Result<Origin>
         return Ok(Origin::Image(image.into()));
     }
     let template = request.from_template.as_deref().unwrap_or("base");
-    Ok(Origin::Template(daemon.origin_template(tenant, template)?))
+    Ok(Origin::Template(daemon.catalog.templates.find(tenant, template)?))
 }
 
 fn step(daemon: &Daemon, tenant: &str, instruction: &Instruction) -> Result<Step> {
@@ -61,7 +61,7 @@ fn step(daemon: &Daemon, tenant: &str, instruction: &Instruction) -> Result<Step
     match (kind.as_str(), instruction.args.as_slice(), &instruction.files_hash) {
         ("RUN", [script, ..], _) => Ok(Step::Run { argv: in_login_shell(script), user: optional_arg(1) }),
         ("COPY", [source, destination, ..], Some(hash)) => Ok(Step::Copy {
-            files: Files::Upload(daemon.upload_path(tenant, hash)?),
+            files: Files::Upload(daemon.catalog.builds.upload_path(tenant, hash)),
             source: source.replace('$', "\\$"),
             destination: destination.clone(),
             owner: optional_arg(2),

@@ -262,7 +262,7 @@ pub(super) fn router(api: &Arc<Api>) -> Router {
 /// Finds the request's API key. The key may also come as a bearer token, which is all that Prometheus can send.
 pub(super) fn authenticate(api: &Api, headers: &HeaderMap) -> Result<Arc<daemon::Key>> {
     let key = header(headers, "x-api-key").or_else(|| credentials(headers, "bearer"));
-    api.daemon.authenticate(key.unwrap_or_default())
+    api.daemon.tenants.keys.authenticate(key.unwrap_or_default())
 }
 
 /// Runs the handler if the caller may call it. The handler gets the caller's key as its `Caller`.

@@ -10,7 +10,7 @@ use super::errors::{allow_only, refuse_unknown};
 use super::extract::{Caller, Json, Query, header, parse_timestamp, percent_decode};
 use super::paging::{Page, sort_key};
 use super::{ApiState, network};
-use crate::daemon::{self, Daemon, Kind, NewSandbox, Result, SandboxRecord};
+use crate::daemon::{self, Daemon, Idempotency, Kind, NewSandbox, Result, SandboxRecord};
 use crate::schema::sandboxes::{Connection, Create, Filter, Lifecycle, Sandbox, State as SandboxState};
 use crate::schema::{Paging, timestamp};
 
@@ -36,10 +36,11 @@ pub(super) fn connection(record: &SandboxRecord) -> Connection {
 
 pub(super) fn exact_state(record: &SandboxRecord) -> SandboxState {
     match record.state {
-        daemon::State::Running => SandboxState::Running,
-        daemon::State::Paused => SandboxState::Paused,
-        daemon::State::Suspended => SandboxState::Suspended,
-        daemon::State::Lost => SandboxState::Lost,
+        daemon::State::Running { .. } => SandboxState::Running,
+        daemon::State::Paused { .. } => SandboxState::Paused,
+        daemon::State::Suspended { .. } => SandboxState::Suspended,
+        // Callers never see a sandbox that is starting or gone.
+        daemon::State::Lost | daemon::State::Starting | daemon::State::Gone => SandboxState::Lost,
     }
 }
 
@@ -54,19 +55,19 @@ fn e2b_state(record: &SandboxRecord) -> SandboxState {
 fn describe(daemon: &Daemon, record: &SandboxRecord) -> Sandbox {
     let mut stored = None;
     let mut store_error = None;
-    if daemon.remote.is_some()
-        && let Ok(live) = daemon.live(&record.id)
-    {
-        let upload = live.delivery.borrow().clone();
-        stored = Some(upload.is_done() && record.stored.is_some());
-        store_error = upload.obstacle;
+    let mut node = None;
+    if let Some(replication) = &daemon.replication {
+        let upload = replication.ownership.upload_status(&record.id);
+        stored = Some(upload.is_done() && record.state.snapshot().is_some());
+        store_error = upload.failure;
+        node = replication.cluster().map(|cluster| cluster.node_name.clone());
     }
     let on_timeout = if record.auto_pause { "pause" } else { "kill" };
     Sandbox {
         connection: connection(record),
         state: e2b_state(record),
         status: exact_state(record),
-        failure: record.mishap.clone(),
+        failure: record.failure.clone(),
         started_at: timestamp(record.started),
         end_at: timestamp(record.ends),
         disk_mib: record.disk_mib,
@@ -77,7 +78,7 @@ fn describe(daemon: &Daemon, record: &SandboxRecord) -> Sandbox {
         paused_retention_seconds: record.retention_seconds,
         expires_at: record.expires().map(timestamp),
         checkpoint_seconds: record.checkpoint_seconds,
-        node: daemon.cluster().map(|cluster| cluster.name.clone()),
+        node,
         stored,
         store_error,
     }
@@ -90,10 +91,9 @@ pub(super) async fn create(
     headers: HeaderMap,
     Json(body): Json<Value>,
 ) -> Result<(StatusCode, Json<Connection>)> {
-    let idempotency = header(&headers, "idempotency-key").map(|key| {
-        let key_hash = blake3::hash(key.as_bytes()).to_string();
-        let body_hash = blake3::hash(body.to_string().as_bytes()).to_string();
-        (key_hash, body_hash)
+    let idempotency = header(&headers, "idempotency-key").map(|key| Idempotency {
+        key: blake3::hash(key.as_bytes()).to_string(),
+        request_hash: blake3::hash(body.to_string().as_bytes()).to_string(),
     });
     let request = Create::deserialize(body)
         .map_err(|error| Kind::Invalid.because(format!("cannot read the request: {error}")))?;
@@ -104,7 +104,9 @@ pub(super) async fn create(
 
     let new = NewSandbox {
         template: request.template.unwrap_or_else(|| "base".into()),
-        sizes: [request.cpu_count, request.memory_mib, request.disk_mib],
+        cpus: request.cpu_count,
+        memory_mib: request.memory_mib,
+        disk_mib: request.disk_mib,
         cold: request.cold.unwrap_or(false),
         timeout_seconds: request.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS),
         metadata: request.metadata.unwrap_or_default(),
@@ -120,7 +122,7 @@ pub(super) async fn create(
         checkpoint_seconds: request.checkpoint_seconds,
         idempotency,
     };
-    let record = api.daemon.blocking(move |daemon| daemon.create(&caller.tenant, new)).await?;
+    let record = api.daemon.creator.create(&caller.tenant, new).await?;
     Ok((StatusCode::CREATED, Json(connection(&record))))
 }
 
@@ -129,7 +131,7 @@ pub(super) async fn get(
     caller: Caller,
     Path(id): Path<String>,
 ) -> Result<Json<Sandbox>> {
-    let record = api.daemon.find(&caller.tenant, &id)?;
+    let record = api.daemon.sandboxes.find(&caller.tenant, &id)?;
     Ok(Json(describe(&api.daemon, &record)))
 }
 
@@ -146,10 +148,11 @@ pub(super) async fn list(
         None => i64::MIN,
     };
     // The filter may name a snapshot, which a sandbox's record knows only by its id.
-    let snapshots = match &filter.template {
-        Some(name) => api.daemon.snapshots.filter(|it| it.tenant == caller.tenant && it.is_called(name)),
-        None => Vec::new(),
-    };
+    let mut snapshots = Vec::new();
+    if let Some(name) = &filter.template {
+        snapshots = api.daemon.catalog.snapshots.of_tenant(&caller.tenant);
+        snapshots.retain(|snapshot| snapshot.is_called(name));
+    }
     let has_wanted_template = |record: &SandboxRecord| match &filter.template {
         Some(name) => {
             name.eq_ignore_ascii_case(&record.template)
@@ -158,7 +161,8 @@ pub(super) async fn list(
         None => true,
     };
 
-    let records = api.daemon.sandboxes.filter(|record| {
+    let mut records = api.daemon.sandboxes.all();
+    records.retain(|record| {
         record.tenant == caller.tenant
             && states.contains(&e2b_state(record))
             && record.started >= earliest

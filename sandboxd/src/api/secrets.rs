@@ -35,10 +35,7 @@ pub(super) async fn create(
     let name = request.name;
     let value = request.content.value;
     let metadata = request.content.metadata.unwrap_or_default();
-    let secret = api
-        .daemon
-        .blocking(move |daemon| daemon.create_secret(&caller.tenant, &name, value, metadata))
-        .await?;
+    let secret = api.daemon.create_secret(&caller.tenant, name, value, metadata).await?;
     Ok((StatusCode::CREATED, Json(describe(&secret))))
 }
 
@@ -50,8 +47,7 @@ pub(super) async fn update(
 ) -> Result<Json<Secret>> {
     let SecretUpdate { value, metadata, unknown } = request;
     refuse_unknown(&unknown)?;
-    let secret =
-        api.daemon.blocking(move |daemon| daemon.update_secret(&caller.tenant, &id, value, metadata)).await?;
+    let secret = api.daemon.update_secret(&caller.tenant, id, value, metadata).await?;
     Ok(Json(describe(&secret)))
 }
 
@@ -60,12 +56,12 @@ pub(super) async fn get(
     caller: Caller,
     Path(id): Path<String>,
 ) -> Result<Json<Secret>> {
-    let secret = api.daemon.secret(&caller.tenant, &id)?;
+    let secret = api.daemon.tenants.secrets.find(&caller.tenant, &id)?;
     Ok(Json(describe(&secret)))
 }
 
 pub(super) async fn list(State(api): ApiState, caller: Caller, Query(paging): Query<Paging>) -> Response {
-    let secrets = api.daemon.secrets.filter(|secret| secret.tenant == caller.tenant);
+    let secrets = api.daemon.tenants.secrets.of_tenant(&caller.tenant);
     let page = Page::select(secrets, &paging, |secret| sort_key(secret.created, &secret.id));
     page.respond(|secret| describe(&secret))
 }
@@ -75,6 +71,6 @@ pub(super) async fn remove(
     caller: Caller,
     Path(id): Path<String>,
 ) -> Result<StatusCode> {
-    api.daemon.blocking(move |daemon| daemon.remove_secret(&caller.tenant, &id)).await?;
+    api.daemon.remove_secret(&caller.tenant, id).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -33,9 +33,7 @@ pub(super) async fn create(
 ) -> Result<(StatusCode, Json<Snapshot>)> {
     refuse_unknown(&request.unknown)?;
     allow_only("memory", request.memory, true)?;
-    let name = request.name;
-    let record =
-        api.daemon.blocking(move |daemon| daemon.take_snapshot(&caller.tenant, &id, name.as_deref())).await?;
+    let record = api.daemon.take_snapshot(&caller.tenant, &id, request.name).await?;
     Ok((StatusCode::CREATED, Json(describe(&record))))
 }
 
@@ -45,9 +43,9 @@ pub(super) async fn list(
     Query(filter): Query<Filter>,
     Query(paging): Query<Paging>,
 ) -> Response {
-    let records = api.daemon.snapshots.filter(|record| {
-        record.tenant == caller.tenant
-            && filter.sandbox.as_ref().is_none_or(|id| *id == record.sandbox)
+    let mut records = api.daemon.catalog.snapshots.of_tenant(&caller.tenant);
+    records.retain(|record| {
+        filter.sandbox.as_ref().is_none_or(|id| *id == record.sandbox)
             && filter.name.as_ref().is_none_or(|name| record.is_called(name))
     });
     let page = Page::select(records, &paging, |record| sort_key(record.created, &record.id));

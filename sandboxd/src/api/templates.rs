@@ -10,7 +10,7 @@ use super::ApiState;
 use super::extract::{Caller, Json, Query};
 use super::paging::{Page, sort_key};
 use super::sandboxes::ENVD_VERSION;
-use crate::daemon::{Daemon, Kind, Result};
+use crate::daemon::{Daemon, Kind, Result, Sizes};
 use crate::schema::builds::BuildState;
 use crate::schema::templates::{Alias, AssignedTags, Tag, Tags, Template, TemplateBuild};
 use crate::schema::{Paging, timestamp};
@@ -22,13 +22,14 @@ fn describe(daemon: &Daemon, tenant: &str, tags: &[Tagged]) -> Result<Option<Tem
     let Some(default) = tags.iter().max_by_key(|tagged| (tagged.tag == DEFAULT_TAG, tagged.created)) else {
         return Ok(None);
     };
-    let [cpu_count, memory_mib, disk_mib] = daemon.sizes_of_tag(tenant, &default.name, &default.tag)?;
+    let Sizes { cpus, memory_mib, disk_mib } =
+        daemon.catalog.templates.sizes_of_tag(tenant, &default.name, &default.tag)?;
     let build = TemplateBuild {
         id: default.build.clone(),
         status: BuildState::Ready,
         created_at: timestamp(default.created),
         updated_at: timestamp(default.created),
-        cpu_count,
+        cpu_count: cpus,
         memory_mib,
         disk_mib,
         envd_version: ENVD_VERSION.into(),
@@ -56,7 +57,7 @@ pub(super) async fn list(
     Query(paging): Query<Paging>,
 ) -> Result<Response> {
     let list = move |daemon: &Daemon| {
-        let all_tags = daemon.tags(&caller.tenant, None)?;
+        let all_tags = daemon.catalog.templates.all_tags(&caller.tenant)?;
         let tags_by_template: Vec<&[Tagged]> = all_tags.chunk_by(|a, b| a.name == b.name).collect();
         let page = Page::select(tags_by_template, &paging, |tags| sort_key(tags[0].created, &tags[0].name));
         // A template that cannot be read is listed as null, and does not fail the list.
@@ -71,7 +72,7 @@ pub(super) async fn get(
     Path(name): Path<String>,
 ) -> Result<Json<Option<Template>>> {
     let get = move |daemon: &Daemon| {
-        let tags = daemon.tags(&caller.tenant, Some(&name))?;
+        let tags = daemon.catalog.templates.tags_of(&caller.tenant, &name)?;
         describe(daemon, &caller.tenant, &tags)
     };
     let template = api.daemon.blocking(get).await?;
@@ -86,7 +87,7 @@ pub(super) async fn alias(
     let is_builtin = Builtin::called(&alias).is_some();
     let Name { name, tag } = Name::parse(&alias)?;
     if !is_builtin {
-        let tags = api.daemon.tags(&caller.tenant, Some(&name))?;
+        let tags = api.daemon.catalog.templates.tags_of(&caller.tenant, &name)?;
         if let Some(tag) = tag
             && !tags.iter().any(|tagged| tagged.tag == tag)
         {
@@ -102,7 +103,7 @@ pub(super) async fn list_tags(
     Path(name): Path<String>,
 ) -> Result<Json<Vec<Tag>>> {
     let mut tags = Vec::new();
-    for tagged in api.daemon.tags(&caller.tenant, Some(&name))? {
+    for tagged in api.daemon.catalog.templates.tags_of(&caller.tenant, &name)? {
         tags.push(Tag { tag: tagged.tag, build: tagged.build, created_at: timestamp(tagged.created) });
     }
     Ok(Json(tags))
@@ -113,9 +114,11 @@ pub(super) async fn add_tags(
     caller: Caller,
     Json(request): Json<Tags>,
 ) -> Result<(StatusCode, Json<AssignedTags>)> {
-    let (build, tags) =
-        api.daemon.blocking(move |daemon| daemon.tag(&caller.tenant, &request.target, &request.tags)).await?;
-    Ok((StatusCode::CREATED, Json(AssignedTags { build, tags })))
+    let added = api
+        .daemon
+        .blocking(move |daemon| daemon.catalog.tag(&caller.tenant, &request.target, &request.tags))
+        .await?;
+    Ok((StatusCode::CREATED, Json(AssignedTags { build: added.build, tags: added.tags })))
 }
 
 pub(super) async fn remove_tags(
@@ -123,7 +126,9 @@ pub(super) async fn remove_tags(
     caller: Caller,
     Json(request): Json<Tags>,
 ) -> Result<StatusCode> {
-    api.daemon.blocking(move |daemon| daemon.untag(&caller.tenant, &request.target, &request.tags)).await?;
+    api.daemon
+        .blocking(move |daemon| daemon.catalog.untag(&caller.tenant, &request.target, &request.tags))
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -132,6 +137,6 @@ pub(super) async fn remove(
     caller: Caller,
     Path(name): Path<String>,
 ) -> Result<StatusCode> {
-    api.daemon.blocking(move |daemon| daemon.remove_template(&caller.tenant, &name)).await?;
+    api.daemon.blocking(move |daemon| daemon.catalog.remove(&caller.tenant, &name)).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -6,12 +6,9 @@ use guest_kernel::wire::{Reply, Request, Usage};
 use super::ApiState;
 use super::extract::{Caller, Json, Query};
 use super::guest::Channel;
-use crate::daemon::{self, Result, now};
-use crate::lock;
+use crate::daemon::{Result, UsageSample};
 use crate::schema::timestamp;
 use crate::schema::usage::{Metric, Period};
-
-const MAX_SAMPLES: usize = 720;
 
 /// Takes a new sample if the sandbox runs, and answers with the samples of the period.
 pub(super) async fn metrics(
@@ -20,24 +17,18 @@ pub(super) async fn metrics(
     Path(id): Path<String>,
     Query(period): Query<Period>,
 ) -> Result<Json<Vec<Metric>>> {
-    let record = api.daemon.find(&caller.tenant, &id)?;
-    let live = api.daemon.live(&id)?;
-    if record.state == daemon::State::Running {
+    let record = api.daemon.sandboxes.find(&caller.tenant, &id)?;
+    if record.state.is_running() {
         let mut channel = Channel::open(&api, &record).await?;
         if let Reply::Usage(usage) = channel.request(&Request::Usage).await? {
-            let mut samples = lock(&live.samples);
-            if samples.len() >= MAX_SAMPLES {
-                samples.pop_front();
-            }
-            samples.push_back((now(), usage));
+            api.daemon.history.add_usage_sample(&id, usage);
         }
     }
 
     let wanted_seconds = period.start.unwrap_or(i64::MIN)..=period.end.unwrap_or(i64::MAX);
     let mut metrics = Vec::new();
     let mut previous = Usage::default();
-    let samples = lock(&live.samples);
-    for &(time, usage) in samples.iter() {
+    for UsageSample { time, usage } in api.daemon.history.usage_samples(&id) {
         let seconds = time / 1000;
         if wanted_seconds.contains(&seconds) {
             metrics.push(Metric {

@@ -19,7 +19,7 @@ use super::accel::{self, Accel};
 use super::flags::Strength;
 use super::sharing::{Sharing, SharingFlags};
 use super::{Failure, Progress};
-use crate::daemon::{self, AuditTrails, Daemon};
+use crate::daemon::{self, Daemon, History, HostLimits, Sizes};
 use crate::error::Doing;
 use crate::template::builtin::{BASE, Builtin};
 use crate::{Options, api};
@@ -126,10 +126,11 @@ impl Arguments {
         &self,
         dir: &Path,
         own_addresses: &[SocketAddr],
-        audit: Arc<AuditTrails>,
+        history: Arc<History>,
     ) -> Result<Gateway, Failure> {
-        let mut settings =
-            self.operator.settings(move |record| audit.add(record), |warning| tracing::error!(warning))?;
+        let mut settings = self
+            .operator
+            .settings(move |record| history.add_audit_record(record), |warning| tracing::error!(warning))?;
         for address in own_addresses {
             settings = settings.own_address(*address);
         }
@@ -155,12 +156,19 @@ impl Arguments {
 
     fn daemon_settings(&self) -> daemon::Settings {
         daemon::Settings {
-            public_by_default: self.default_egress == DefaultEgress::Public,
-            default_sizes: [self.default_cpus, self.default_memory, self.default_disk],
+            is_public_by_default: self.default_egress == DefaultEgress::Public,
+            default_sizes: Sizes {
+                cpus: self.default_cpus,
+                memory_mib: self.default_memory,
+                disk_mib: self.default_disk,
+            },
             build_rules: self.build_allow.clone(),
-            max_memory_mib: self.max_memory,
-            reserve_memory_mib: self.reserve_memory,
-            reserve_disk_mib: self.reserve_disk,
+            limits: HostLimits {
+                max_memory_mib: self.max_memory,
+                reserve_memory_mib: self.reserve_memory,
+                reserve_disk_mib: self.reserve_disk,
+            },
+            templates_to_prepare: self.templates_to_prepare().into_iter().map(String::from).collect(),
             api_key: std::env::var("SANDBOXD_API_KEY").ok().filter(|key| !key.is_empty()),
         }
     }
@@ -224,32 +232,33 @@ fn serve_here(arguments: &Arguments, dir: &Path) -> Result<u8, Failure> {
     let runtime = tokio::runtime::Runtime::new()?;
     let _context = runtime.enter();
 
-    let Sharing { remote, node_listener } = arguments.sharing.connect(dir)?;
+    let Sharing { connection, node_listener } = arguments.sharing.connect(dir)?;
     let mut own_addresses = vec![address];
     if let Some(listener) = &node_listener {
         own_addresses.push(listener.local_addr()?);
     }
-    let audit = Arc::new(AuditTrails::default());
-    let gateway = arguments.gateway(dir, &own_addresses, Arc::clone(&audit))?;
+    let history = Arc::new(History::default());
+    let gateway = arguments.gateway(dir, &own_addresses, Arc::clone(&history))?;
     let options = arguments.sandbox_options(gateway)?;
 
     // Caught before any sandbox resumes, so that a signal during the start still ends in a clean stop.
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-    let templates = arguments.templates_to_prepare();
+    let settings = arguments.daemon_settings();
     let daemon =
-        Daemon::start(dir.to_owned(), arguments.daemon_settings(), &templates, options, audit, remote)?;
+        Daemon::start(daemon::Setup { data_dir: dir.to_owned(), settings, options, history, connection })?;
     announce(dir, address, tls.is_some())?;
 
     let dispatcher = api::Dispatcher::new(Arc::clone(&daemon), tls.is_some());
     let mut servers = Vec::new();
-    if let Some(cluster) = daemon.cluster()
+    if let Some(replication) = &daemon.replication
+        && let Some(cluster) = replication.cluster()
         && let Some(listener) = node_listener
     {
         let node_tls = Some(cluster.mesh.acceptor.clone());
         servers.push(runtime.spawn(api::listen(into_async(listener)?, node_tls, dispatcher.for_nodes())));
         // Not fatal, since the next renewal of the lease announces the node too.
-        if let Err(error) = daemon.open() {
+        if let Err(error) = runtime.block_on(replication.ownership.open()) {
             tracing::warn!(%error, "cannot announce this node");
         }
     }
@@ -261,9 +270,11 @@ fn serve_here(arguments: &Arguments, dir: &Path) -> Result<u8, Failure> {
         }
     });
 
-    if daemon.cluster().is_some() {
+    if let Some(replication) = &daemon.replication
+        && replication.cluster().is_some()
+    {
         tracing::info!("moving every sandbox to another node");
-        if let Err(error) = daemon.drain(true) {
+        if let Err(error) = runtime.block_on(replication.ownership.drain_to_stop()) {
             tracing::warn!(%error, "the drain is not complete");
         }
     }
@@ -271,7 +282,7 @@ fn serve_here(arguments: &Arguments, dir: &Path) -> Result<u8, Failure> {
         server.abort();
     }
     tracing::info!("suspending every sandbox, to resume them at the next start");
-    let failures = daemon.stop();
+    let failures = runtime.block_on(daemon.stop());
     runtime.shutdown_background();
     if failures > 0 {
         return Err(format!("{failures} sandboxes could not be suspended").into());

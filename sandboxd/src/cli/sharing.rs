@@ -4,10 +4,10 @@ use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
 use std::time::Duration;
 
-use cluster::{Bucket, SharedKey};
+use cluster::{Bucket, Kubernetes, SharedKey};
 
 use super::Failure;
-use crate::daemon::{ClusterSettings, NODE_FILE, Remote};
+use crate::daemon::{ClusterSettings, Connection, NODE_FILE};
 use crate::error::Doing;
 
 const KEY_VARIABLE: &str = "SANDBOXD_SHARED_KEY";
@@ -38,7 +38,7 @@ pub(super) struct SharingFlags {
 #[derive(Default)]
 pub(super) struct Sharing {
     /// `None` without `--store`.
-    pub remote: Option<Remote>,
+    pub connection: Option<Connection>,
     /// Where other nodes connect; `None` without `--cluster`.
     pub node_listener: Option<TcpListener>,
 }
@@ -57,19 +57,20 @@ impl SharingFlags {
             format!("--store needs {KEY_VARIABLE}, as from `openssl rand -hex 32`: {error}")
         })?;
         let node_listener = self.node_listen.map(listen_for_nodes).transpose()?;
+        let bucket = Bucket::connect(url, self.store_endpoint.as_deref())?;
         let settings = match (&self.cluster, &node_listener) {
             (Some(cluster), Some(listener)) => Some(ClusterSettings {
-                cluster: cluster.clone(),
-                store: url.clone(),
+                api: tokio::runtime::Handle::current().block_on(Kubernetes::connect(cluster))?,
+                name: cluster.clone(),
+                store_url: url.clone(),
                 node_name: self.node_name(),
                 address: listener.local_addr()?,
                 lease: Duration::from_secs(self.lease),
             }),
             _ => None,
         };
-        let bucket = Bucket::connect(url, self.store_endpoint.as_deref())?;
-        let remote = Remote::connect(dir, bucket, key, settings)?;
-        Ok(Sharing { remote: Some(remote), node_listener })
+        let connection = Connection::open(dir, bucket, key, settings)?;
+        Ok(Sharing { connection: Some(connection), node_listener })
     }
 
     fn node_name(&self) -> String {

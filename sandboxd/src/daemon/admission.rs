@@ -1,141 +1,235 @@
-//! Refuses a sandbox for which the tenant or the host has no room, before anything is spent on it.
+//! Refuses a sandbox or a build for which the tenant or the host has no room, before anything is spent on it.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::Ordering;
+use std::ops::AddAssign;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::refusal::{Kind, Result};
-use super::{Daemon, SandboxRecord, State};
+use super::tenants::Tenants;
 use crate::error::Doing;
-use crate::{Options, lock};
+use crate::lock;
 
-/// What a sandbox is assumed to need at once. Guests get their memory only as they touch it.
-const FIRST_MIB: u64 = 32;
+/// The host memory that a sandbox is assumed to need at its start. A guest gets more only as it touches more.
+const INITIAL_MIB: u64 = 32;
 
-/// What a sandbox or a build holds.
-#[derive(Clone)]
-pub(super) struct Claim {
-    tenant: String,
-    cpus: u64,
-    memory_mib: u64,
-    /// A stop does not wait for a build.
-    pub is_build: bool,
+/// The operator's limits for this host.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct HostLimits {
+    /// The most memory that all sandboxes together may be given.
+    pub max_memory_mib: Option<u64>,
+    /// Nothing starts while less memory than this is free.
+    pub reserve_memory_mib: u64,
+    /// Nothing starts while less disk than this is free.
+    pub reserve_disk_mib: u64,
 }
 
-impl Claim {
-    pub(super) fn of_build(tenant: &str, options: &Options) -> Self {
-        Self {
-            tenant: tenant.into(),
-            cpus: options.cpus.into(),
-            memory_mib: options.memory_mib.into(),
-            is_build: true,
-        }
+/// What counts against a tenant's quotas.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Usage {
+    pub sandboxes: u64,
+    pub cpus: u64,
+    pub memory_mib: u64,
+}
+
+impl Usage {
+    pub(super) fn of_one_vm(cpus: u32, memory_mib: u32) -> Self {
+        Self { sandboxes: 1, cpus: cpus.into(), memory_mib: memory_mib.into() }
     }
 }
 
-/// Counts a sandbox against the limits while it starts.
+impl AddAssign for Usage {
+    fn add_assign(&mut self, more: Self) {
+        self.sandboxes = self.sandboxes.saturating_add(more.sandboxes);
+        self.cpus = self.cpus.saturating_add(more.cpus);
+        self.memory_mib = self.memory_mib.saturating_add(more.memory_mib);
+    }
+}
+
+/// What one sandbox or one build uses.
+pub(super) struct Claim {
+    pub tenant: String,
+    pub usage: Usage,
+}
+
+/// Both maps are keyed by the id of a sandbox or a build.
+#[derive(Default)]
+struct Claims {
+    /// The claims of live tickets. Such a claim counts in place of a settled claim with the same id.
+    starting: BTreeMap<String, Claim>,
+    settled: BTreeMap<String, Claim>,
+}
+
+/// Counts a VM against the limits until the ticket is dropped.
+#[must_use]
 pub(super) struct Ticket<'a> {
-    daemon: &'a Daemon,
+    admission: &'a Admission,
     id: String,
 }
 
 impl Drop for Ticket<'_> {
     fn drop(&mut self) {
-        lock(&self.daemon.starting).remove(&self.id);
+        lock(&self.admission.claims).starting.remove(&self.id);
     }
 }
 
-/// A line of /proc/meminfo.
-fn host_memory_mib(field: &str) -> Option<u64> {
-    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
-    Some(text.split_once(field)?.1.split_whitespace().next()?.parse::<u64>().ok()? >> 10)
+/// Returns what a tenant uses on the other nodes of a cluster.
+type UsageElsewhere = Box<dyn Fn(&str) -> Usage + Send + Sync>;
+
+pub(crate) struct Admission {
+    data_dir: PathBuf,
+    limits: HostLimits,
+    tenants: Arc<Tenants>,
+    claims: Mutex<Claims>,
+    usage_elsewhere: OnceLock<UsageElsewhere>,
+    is_draining: AtomicBool,
+    is_stopping: AtomicBool,
 }
 
-impl SandboxRecord {
-    /// What it counts for against quotas: sandboxes, vCPUs and MiB of memory.
-    fn uses(&self) -> [u64; 3] {
-        let held = |size: u32| u64::from(size) * u64::from(self.in_memory());
-        [(self.state != State::Lost).into(), held(self.cpus), held(self.memory_mib)]
-    }
-}
-
-pub(super) fn add(sum: &mut [u64; 3], more: [u64; 3]) {
-    *sum = std::array::from_fn(|index| sum[index].saturating_add(more[index]));
-}
-
-impl Daemon {
-    pub(super) fn admit(&self, record: &SandboxRecord) -> Result<Ticket<'_>> {
-        let (cpus, memory_mib) = (record.cpus.into(), record.memory_mib.into());
-        let claim = Claim { tenant: record.tenant.clone(), cpus, memory_mib, is_build: false };
-        // The node that a sandbox has just left may still be counting it.
-        let elsewhere = if record.resume_as.is_some() { [0; 3] } else { self.use_elsewhere(&record.tenant) };
-        self.admit_beside(&record.id, claim, elsewhere)
-    }
-
-    pub(super) fn admit_claim(&self, id: &str, new: Claim) -> Result<Ticket<'_>> {
-        let elsewhere = self.use_elsewhere(&new.tenant);
-        self.admit_beside(id, new, elsewhere)
-    }
-
-    /// `tenants` is what the tenant has on other nodes.
-    fn admit_beside(&self, id: &str, new: Claim, mut tenants: [u64; 3]) -> Result<Ticket<'_>> {
-        let mut starting = lock(&self.starting);
-        Kind::Capacity.unless(!self.stopping.load(Ordering::SeqCst), || "the daemon is stopping".into())?;
-        let mut committed = 0;
-        let mut count = |tenant: &str, uses: [u64; 3]| {
-            committed += uses[2];
-            if tenant == new.tenant {
-                add(&mut tenants, uses);
-            }
-        };
-        starting
-            .values()
-            .chain([&new])
-            .for_each(|claim| count(&claim.tenant, [1, claim.cpus, claim.memory_mib]));
-        self.sandboxes.each(|other| {
-            if other.id != id && !starting.contains_key(&other.id) {
-                count(&other.tenant, other.uses());
-            }
-        });
-        let quotas = self.quotas(&new.tenant);
-        let limits =
-            [(quotas.sandboxes, "sandboxes"), (quotas.cpus, "vCPUs"), (quotas.memory_mib, "MiB of memory")];
-        for (used, (most, what)) in tenants.into_iter().zip(limits) {
-            Kind::Quota.unless(used <= most, || format!("this would go over the quota of {most} {what}"))?;
-        }
-        let most = self.settings.max_memory_mib.unwrap_or(u64::MAX);
-        Kind::Capacity
-            .unless(committed <= most, || format!("this host gives out at most {most} MiB of memory"))?;
-        let needed = self.settings.reserve_memory_mib.saturating_add(FIRST_MIB * (starting.len() as u64 + 1));
-        let free = host_memory_mib("MemAvailable:").unwrap_or(u64::MAX);
-        Kind::Capacity
-            .unless(free >= needed, || format!("this host is short of memory: {free} MiB is free"))?;
-        self.check_disk()?;
-        starting.insert(id.into(), new);
-        Ok(Ticket { daemon: self, id: id.into() })
-    }
-
-    pub(super) fn use_by_tenant(&self) -> BTreeMap<String, [u64; 3]> {
-        let mut all = BTreeMap::<String, _>::new();
-        self.sandboxes.each(|record| add(all.entry(record.tenant.clone()).or_default(), record.uses()));
-        all
-    }
-
-    /// The most memory that one more sandbox may have, and what the host's load is measured against.
-    pub(super) fn room_and_capacity_mib(&self, used_mib: u64) -> (u64, u64) {
-        let free = host_memory_mib("MemAvailable:").unwrap_or(u64::MAX);
-        let is_short =
-            free < self.settings.reserve_memory_mib.saturating_add(FIRST_MIB) || self.check_disk().is_err();
-        let most = self.settings.max_memory_mib;
-        let room = most.map_or(u32::MAX.into(), |most| most.saturating_sub(used_mib));
-        (if is_short { 0 } else { room }, most.or_else(|| host_memory_mib("MemTotal:")).unwrap_or(0))
-    }
-
-    /// The reserve is left for the running sandboxes' writes and suspends.
-    pub(crate) fn check_disk(&self) -> Result<()> {
-        let disk = rustix::fs::statvfs(&self.dir).on("measure", &self.dir)?;
-        let free = disk.f_bavail.saturating_mul(disk.f_frsize) >> 20;
-        Kind::Capacity.unless(free >= self.settings.reserve_disk_mib, || {
-            format!("this host is short of disk: {free} MiB is free")
+impl Admission {
+    pub(super) fn new(data_dir: PathBuf, limits: HostLimits, tenants: Arc<Tenants>) -> Arc<Self> {
+        Arc::new(Self {
+            data_dir,
+            limits,
+            tenants,
+            claims: Mutex::default(),
+            usage_elsewhere: OnceLock::new(),
+            is_draining: AtomicBool::new(false),
+            is_stopping: AtomicBool::new(false),
         })
     }
+
+    pub(super) fn count_usage_elsewhere(&self, usage: impl Fn(&str) -> Usage + Send + Sync + 'static) {
+        self.usage_elsewhere.get_or_init(|| Box::new(usage));
+    }
+
+    /// A draining node refuses creates, but still resumes and forks its sandboxes.
+    pub(super) fn set_draining(&self, is_draining: bool) {
+        self.is_draining.store(is_draining, Ordering::SeqCst);
+    }
+
+    pub(super) fn is_draining(&self) -> bool {
+        self.is_draining.load(Ordering::SeqCst)
+    }
+
+    /// From now on no VM may start.
+    pub(super) fn stop(&self) {
+        self.is_stopping.store(true, Ordering::SeqCst);
+    }
+
+    pub(super) fn is_stopping(&self) -> bool {
+        self.is_stopping.load(Ordering::SeqCst)
+    }
+
+    pub(super) fn admit(&self, id: &str, claim: Claim) -> Result<Ticket<'_>> {
+        let elsewhere = self.usage_elsewhere.get().map(|usage| usage(&claim.tenant));
+        self.admit_beside(id, claim, elsewhere.unwrap_or_default())
+    }
+
+    /// For a sandbox that may just have left another node, which may still be counting the sandbox.
+    pub(super) fn admit_moved(&self, id: &str, claim: Claim) -> Result<Ticket<'_>> {
+        self.admit_beside(id, claim, Usage::default())
+    }
+
+    fn admit_beside(&self, id: &str, new: Claim, elsewhere: Usage) -> Result<Ticket<'_>> {
+        let mut claims = lock(&self.claims);
+        if self.is_stopping() {
+            return Err(Kind::Capacity.because("the daemon is stopping"));
+        }
+        let is_superseded = |other: &str| other == id || claims.starting.contains_key(other);
+        let settled = claims.settled.iter().filter(|(id, _)| !is_superseded(id)).map(|(_, claim)| claim);
+        let mut tenant_usage = elsewhere;
+        let mut host_usage = Usage::default();
+        for claim in settled.chain(claims.starting.values()).chain([&new]) {
+            host_usage += claim.usage;
+            if claim.tenant == new.tenant {
+                tenant_usage += claim.usage;
+            }
+        }
+        self.check_quotas(&new.tenant, tenant_usage)?;
+        self.check_memory(host_usage.memory_mib, claims.starting.len() as u64 + 1)?;
+        self.check_disk()?;
+        claims.starting.insert(id.into(), new);
+        Ok(Ticket { admission: self, id: id.into() })
+    }
+
+    /// Records what a sandbox uses after a change of its state.
+    pub(super) fn settle(&self, id: &str, claim: Claim) {
+        let mut claims = lock(&self.claims);
+        if claim.usage == Usage::default() {
+            claims.settled.remove(id);
+        } else {
+            claims.settled.insert(id.into(), claim);
+        }
+    }
+
+    fn check_quotas(&self, tenant: &str, usage: Usage) -> Result<()> {
+        let check = |used: u64, quota: u64, unit: &str| {
+            if used > quota {
+                return Err(Kind::Quota.because(format!("this would go over the quota of {quota} {unit}")));
+            }
+            Ok(())
+        };
+        let quotas = self.tenants.quotas.of(tenant);
+        check(usage.sandboxes, quotas.sandboxes, "sandboxes")?;
+        check(usage.cpus, quotas.cpus, "vCPUs")?;
+        check(usage.memory_mib, quotas.memory_mib, "MiB of memory")
+    }
+
+    fn check_memory(&self, given_out_mib: u64, starting_vms: u64) -> Result<()> {
+        if let Some(max) = self.limits.max_memory_mib
+            && given_out_mib > max
+        {
+            return Err(Kind::Capacity.because(format!("this host gives out at most {max} MiB of memory")));
+        }
+        let needed = self.limits.reserve_memory_mib.saturating_add(INITIAL_MIB * starting_vms);
+        if let Some(free) = meminfo_mib("MemAvailable:")
+            && free < needed
+        {
+            return Err(Kind::Capacity.because(format!("this host is short of memory: {free} MiB is free")));
+        }
+        Ok(())
+    }
+
+    /// The reserve is left for the writes and the suspends of running sandboxes.
+    pub(crate) fn check_disk(&self) -> Result<()> {
+        let disk = rustix::fs::statvfs(&self.data_dir).on("measure", &self.data_dir)?;
+        let free = disk.f_bavail.saturating_mul(disk.f_frsize) >> 20;
+        if free < self.limits.reserve_disk_mib {
+            return Err(Kind::Capacity.because(format!("this host is short of disk: {free} MiB is free")));
+        }
+        Ok(())
+    }
+
+    pub(super) fn usage_by_tenant(&self) -> BTreeMap<String, Usage> {
+        let mut totals = BTreeMap::<String, Usage>::new();
+        for claim in lock(&self.claims).settled.values() {
+            *totals.entry(claim.tenant.clone()).or_default() += claim.usage;
+        }
+        totals
+    }
+
+    /// The most memory that one more sandbox may have, when the others have been given `used_mib`.
+    pub(super) fn room_mib(&self, used_mib: u64) -> u64 {
+        if self.check_memory(0, 1).is_err() || self.check_disk().is_err() {
+            return 0;
+        }
+        match self.limits.max_memory_mib {
+            Some(max) => max.saturating_sub(used_mib),
+            None => u32::MAX.into(),
+        }
+    }
+
+    /// The memory that the host's load is measured against.
+    pub(super) fn capacity_mib(&self) -> u64 {
+        self.limits.max_memory_mib.or_else(|| meminfo_mib("MemTotal:")).unwrap_or(0)
+    }
+}
+
+fn meminfo_mib(field: &str) -> Option<u64> {
+    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let (_, after_field) = text.split_once(field)?;
+    let kib: u64 = after_field.split_whitespace().next()?.parse().ok()?;
+    Some(kib >> 10)
 }

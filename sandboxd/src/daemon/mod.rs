@@ -1,188 +1,221 @@
-//! Long-lived sandboxes for many tenants. It knows no HTTP, and most of its calls block.
+//! Long-lived sandboxes for many tenants. The daemon knows no HTTP; `api` puts routes on it.
+//!
+//! Each part owns its state, and uses only the parts that are listed before it:
+//!
+//! | Part | Owns |
+//! |---|---|
+//! | `tenants` | API keys, quotas and secrets |
+//! | `admission` | What each sandbox and build counts for against the quotas and the host's limits |
+//! | `lifecycle` | The sandboxes: for each a state, a record, a task and a VM |
+//! | `catalog` | Templates, builds and snapshots |
+//! | `history` | What is remembered in memory about each sandbox, and the log of transitions |
+//! | `replication` | The backup or the cluster. It follows the lifecycle's events, and no other part calls it |
+//!
+//! [`Daemon`] only holds the parts, and has the few calls that need more than one of them.
 
-mod accounts;
 mod admission;
-mod audit;
-mod builds;
-mod collection;
+mod catalog;
+mod clock;
 mod create;
-mod egress;
+mod database;
+mod deployment;
+mod history;
+mod keyed_lock;
+mod labels;
 mod lifecycle;
-mod record;
 mod refusal;
-mod remote;
-mod restart;
-mod secrets;
-mod snapshots;
-mod store;
-mod supervisor;
-mod templates;
+mod replication;
+mod shared_table;
+mod sizes;
+mod start;
+mod tasks;
+mod tenants;
+#[cfg(test)]
+mod tests;
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, RwLock, Weak};
-use std::time::SystemTime;
+use std::sync::Arc;
 
-use tokio::runtime::Handle;
-
-use self::accounts::Tenant;
-pub(crate) use self::accounts::{KEY_FILE, Key, Quotas};
-pub(crate) use self::audit::AuditTrails;
-pub(crate) use self::builds::Status as BuildStatus;
+use self::admission::Admission;
+pub(crate) use self::admission::HostLimits;
+use self::catalog::Catalog;
+pub(crate) use self::catalog::{BuildStatus, SnapshotRecord, TaggedName};
+pub(crate) use self::clock::now;
+use self::create::Creator;
 pub(crate) use self::create::NewSandbox;
-pub(crate) use self::egress::{Egress, Grant};
-pub(crate) use self::lifecycle::not_found;
-use self::record::Live;
-pub(crate) use self::record::{SandboxRecord, State};
+pub(crate) use self::history::{History, UsageSample};
+use self::labels::Labels;
+pub(crate) use self::lifecycle::{Egress, Grant, Idempotency, SandboxRecord, State, Vm, not_found};
+use self::lifecycle::{Managed, Sandboxes};
 pub(crate) use self::refusal::{Kind, Refusal, Result, unsupported};
-pub(crate) use self::remote::{Cluster, ClusterSettings, NEWS_PATH, NODE_FILE, Remote, Whereabouts};
-pub(crate) use self::secrets::StoredSecret;
-pub(crate) use self::snapshots::SnapshotRecord;
-use self::store::{Store, Table};
-use crate::error::Doing;
-use crate::text::check_name;
-use crate::{Cache, Options, Sandbox, Template};
-
-pub(crate) const AUTHORITY_DIR: &str = "authority";
-const MAX_LABEL_BYTES: usize = 1 << 20;
-
-/// The operator's choices.
-pub(crate) struct Settings {
-    pub public_by_default: bool,
-    /// vCPUs, and MiB of memory and of disk.
-    pub default_sizes: [u32; 3],
-    /// Beside the default egress.
-    pub build_rules: Vec<egressd::Rule>,
-    pub max_memory_mib: Option<u64>,
-    pub reserve_memory_mib: u64,
-    pub reserve_disk_mib: u64,
-    pub api_key: Option<String>,
-}
+pub(crate) use self::replication::{
+    AUTHORITY_DIR, CHANGES_PATH, Cluster, ClusterSettings, Connection, Location, NODE_FILE, Replication,
+    not_a_cluster,
+};
+pub(crate) use self::sizes::{Sizes, TemplateSizes};
+pub(crate) use self::start::{Settings, Setup};
+pub(crate) use self::tasks::blocking;
+use self::tasks::to_completion;
+use self::tenants::Tenants;
+pub(crate) use self::tenants::{KEY_FILE, Key, Quotas, StoredSecret};
+use crate::random;
 
 pub(crate) struct Daemon {
-    myself: Weak<Self>,
-    runtime: Handle,
-    dir: PathBuf,
-    settings: Settings,
-    /// The operator's, with its snapshots in our own folder.
-    cache: Cache,
-    /// The open ones, by their ids.
-    templates: Mutex<BTreeMap<String, Template>>,
-    builds: builds::Builds,
-    /// The isolation, the gateway and the scratch folder.
-    common_options: Options,
+    pub tenants: Arc<Tenants>,
+    pub admission: Arc<Admission>,
+    pub sandboxes: Sandboxes,
+    pub catalog: Arc<Catalog>,
+    pub creator: Arc<Creator>,
+    pub history: Arc<History>,
+    /// `None` on a host that has no store.
+    pub replication: Option<Arc<Replication>>,
+}
 
-    tenants: Table<Tenant>,
-    pub keys: Table<Key>,
-    pub secrets: Table<StoredSecret>,
-    pub snapshots: Table<SnapshotRecord>,
-    pub sandboxes: Table<SandboxRecord>,
-    shared_tags: Table<remote::SharedTag>,
-    removals: Table<remote::Removal>,
-    unsent: Table<remote::Unsent>,
-    /// The store and the cluster.
-    pub remote: Option<Remote>,
-    pub audit: Arc<AuditTrails>,
-    pub creates: AtomicU64,
-
-    live: Mutex<BTreeMap<String, Arc<Live>>>,
-    starting: Mutex<BTreeMap<String, admission::Claim>>,
-    stopping: AtomicBool,
-    /// Held from the check of a name or a count until its record is written.
-    naming: Mutex<()>,
-    /// By the first byte of an idempotency key's hash.
-    repeats: [Mutex<()>; 256],
-    /// Read-locked while a snapshot has a folder but no record yet.
-    collecting: RwLock<()>,
+/// What [`Daemon::collect_garbage`] removed.
+pub(crate) struct Collected {
+    pub lost_sandboxes: usize,
+    pub folders: usize,
 }
 
 impl Daemon {
-    /// Opens the data folder, which the caller has locked, readies these templates, and resumes what was running.
-    pub(crate) fn start(
-        dir: PathBuf,
-        settings: Settings,
-        prepared: &[&str],
-        common_options: Options,
-        audit: Arc<AuditTrails>,
-        remote: Option<Remote>,
-    ) -> Result<Arc<Self>> {
-        let scratch = dir.join("scratch");
-        std::fs::create_dir_all(&scratch).on("create", &scratch)?;
-        crate::files::remove_all_but(&scratch, |_| false);
-        // The emulated host's shared files cannot be nameless.
-        let common_options =
-            if crate::is_emulated() { common_options } else { common_options.scratch_dir(scratch) };
-        let mut cache = Cache::default().on_progress(|line| tracing::info!(line, "preparing a template"));
-        cache.own_snapshots = Some(dir.join("templates"));
-        let store = Store::open(&dir)?;
-        let (tenants, keys, secrets) = (Table::load(&store)?, Table::load(&store)?, Table::load(&store)?);
-        let (snapshots, sandboxes) = (Table::load(&store)?, Table::load(&store)?);
-        let (shared_tags, removals, unsent) =
-            (Table::load(&store)?, Table::load(&store)?, Table::load(&store)?);
-        let daemon = Arc::new_cyclic(|myself| Self {
-            myself: myself.clone(),
-            runtime: Handle::current(),
-            dir,
-            settings,
-            cache,
-            templates: Mutex::default(),
-            builds: builds::Builds::default(),
-            common_options,
-            tenants,
-            keys,
-            secrets,
-            snapshots,
-            sandboxes,
-            shared_tags,
-            removals,
-            unsent,
-            remote,
-            audit,
-            creates: AtomicU64::new(0),
-            live: Mutex::default(),
-            starting: Mutex::default(),
-            stopping: AtomicBool::new(false),
-            naming: Mutex::default(),
-            repeats: std::array::from_fn(|_| Mutex::default()),
-            collecting: RwLock::default(),
-        });
-        daemon.enlist()?;
-        daemon.join()?;
-        daemon.ensure_a_key(daemon.settings.api_key.as_deref())?;
-        for name in prepared {
-            let template = daemon.origin_template(accounts::FIRST_TENANT, name)?;
-            let options = template.spec().sized(daemon.common_options.clone(), None, None);
-            Sandbox::create(&template, &options)?;
-            // The second use makes its huge pages.
-            template.with_snapshot(&options, |_| Ok(()))?;
-        }
-        daemon.recover()?;
-        daemon.keep_in_step();
-        Ok(daemon)
-    }
-
-    /// Runs a call that blocks. It goes on to its end even if the caller hangs up.
+    /// Runs a call that blocks. The call goes on to its end even if the caller hangs up.
     pub(crate) async fn blocking<T: Send + 'static>(
         self: &Arc<Self>,
         call: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let daemon = Arc::clone(self);
-        let outcome = tokio::task::spawn_blocking(move || call(&daemon)).await;
-        outcome.unwrap_or_else(|_| Err(Kind::Internal.because("the daemon failed; its log says more")))
+        blocking(move || call(&daemon)).await
+    }
+
+    /// Stores a copy of a sandbox in the catalog.
+    pub(crate) async fn take_snapshot(
+        self: &Arc<Self>,
+        tenant: &str,
+        sandbox: &str,
+        name: Option<String>,
+    ) -> Result<Arc<SnapshotRecord>> {
+        let daemon = Arc::clone(self);
+        let tenant = tenant.to_owned();
+        let sandbox = sandbox.to_owned();
+        to_completion(async move {
+            let check_name = {
+                let tenant = tenant.clone();
+                move |daemon: &Self| {
+                    name.map(|name| daemon.catalog.check_snapshot_name(&tenant, &name)).transpose()
+                }
+            };
+            let name = daemon.blocking(check_name).await?;
+            let _no_collection = daemon.catalog.snapshots.hold_off_collection().await;
+            let catalog = Arc::clone(&daemon.catalog);
+            let copy = move |sandbox: &mut Managed| copy_into(&catalog, sandbox, name);
+            let record = daemon.sandboxes.call(&tenant, &sandbox, copy).await?;
+            // Outside the sandbox's task, as a cluster uploads the snapshot first.
+            daemon.blocking(move |daemon| daemon.catalog.snapshots.add(&record)).await
+        })
+        .await
+    }
+
+    /// Puts a sandbox, under its own id, back to a snapshot of the catalog. If that fails, the sandbox is as it was.
+    pub(crate) async fn roll_back(&self, tenant: &str, id: &str, snapshot: String) -> Result<()> {
+        let catalog = Arc::clone(&self.catalog);
+        let roll_back = move |sandbox: &mut Managed| {
+            let record = sandbox.record();
+            let snapshot = catalog.snapshots.find(&record.tenant, &snapshot)?;
+            if snapshot.sizes != record.sizes() {
+                return Err(Kind::Conflict.because("the snapshot is of a sandbox of another size"));
+            }
+            sandbox.roll_back(|| catalog.snapshots.open(&snapshot))
+        };
+        self.sandboxes.call(tenant, id, roll_back).await
+    }
+
+    pub(crate) async fn create_secret(
+        &self,
+        tenant: &str,
+        name: String,
+        value: String,
+        metadata: Labels,
+    ) -> Result<Arc<StoredSecret>> {
+        self.change_secrets(tenant, move |tenants, tenant| {
+            tenants.secrets.create(tenant, &name, value, metadata)
+        })
+        .await
+    }
+
+    pub(crate) async fn update_secret(
+        &self,
+        tenant: &str,
+        wanted: String,
+        value: String,
+        metadata: Option<Labels>,
+    ) -> Result<Arc<StoredSecret>> {
+        self.change_secrets(tenant, move |tenants, tenant| {
+            tenants.secrets.update(tenant, &wanted, &value, metadata.as_ref())
+        })
+        .await
+    }
+
+    pub(crate) async fn remove_secret(&self, tenant: &str, wanted: String) -> Result<()> {
+        self.change_secrets(tenant, move |tenants, tenant| tenants.secrets.remove(tenant, &wanted)).await
+    }
+
+    /// Returns once every VM of the tenant has the change.
+    async fn change_secrets<T: Send + 'static>(
+        &self,
+        tenant: &str,
+        change: impl FnOnce(&Tenants, &str) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let write = {
+            let tenants = Arc::clone(&self.tenants);
+            let tenant = tenant.to_owned();
+            move || change(&tenants, &tenant)
+        };
+        let sandboxes = self.sandboxes.clone();
+        let tenant = tenant.to_owned();
+        to_completion(async move {
+            let written = blocking(write).await?;
+            sandboxes.refresh_access(&tenant).await;
+            Ok(written)
+        })
+        .await
+    }
+
+    /// Forgets the lost sandboxes, and removes the folders that no record names.
+    pub(crate) async fn collect_garbage(self: &Arc<Self>) -> Result<Collected> {
+        let daemon = Arc::clone(self);
+        to_completion(async move {
+            let mut lost_sandboxes = 0;
+            for record in daemon.sandboxes.all() {
+                if !record.state.is_usable()
+                    && daemon.sandboxes.kill(&record.tenant, &record.id).await.is_ok()
+                {
+                    lost_sandboxes += 1;
+                }
+            }
+            let strays = daemon.remove_stray_folders().await?;
+            let pruned = daemon.blocking(|daemon| daemon.catalog.prune()).await?;
+            Ok(Collected { lost_sandboxes, folders: strays + pruned })
+        })
+        .await
+    }
+
+    async fn remove_stray_folders(&self) -> Result<usize> {
+        let of_snapshots = self.catalog.snapshots.remove_stray_folders().await?;
+        Ok(of_snapshots + self.sandboxes.remove_stray_folders().await?)
     }
 }
 
-/// In milliseconds since 1970.
-pub(crate) fn now() -> i64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis().try_into().unwrap_or(i64::MAX)
-}
-
-pub(crate) fn after(seconds: u32) -> i64 {
-    now() + i64::from(seconds) * 1000
-}
-
-fn check_labels(what: &str, labels: &BTreeMap<String, String>) -> Result<()> {
-    let size: usize = labels.iter().map(|(key, value)| key.len() + value.len() + 1).sum();
-    Kind::Invalid.unless(size <= MAX_LABEL_BYTES, || format!("{what} may hold at most 1 MiB"))
+/// Makes the folder of a new snapshot. Returns the record that the catalog should get for that folder.
+fn copy_into(catalog: &Catalog, sandbox: &Managed, name: Option<String>) -> Result<SnapshotRecord> {
+    let record = sandbox.record();
+    catalog.snapshots.check_quota(&record.tenant)?;
+    let id = random::id();
+    sandbox.copy_to(&catalog.snapshots.dir_of(&id))?;
+    Ok(SnapshotRecord {
+        id,
+        tenant: record.tenant.clone(),
+        sandbox: record.id.clone(),
+        name,
+        sizes: record.sizes(),
+        created: now(),
+    })
 }

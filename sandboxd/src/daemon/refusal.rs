@@ -1,6 +1,14 @@
 //! Why the daemon did not do what a caller asked.
 
+use std::error::Error as StdError;
+use std::io;
+
+use rustix::io::Errno;
+
 use crate::{Error, text};
+
+/// The errors by which Linux says that the host has run out of something.
+const EXHAUSTED: [Errno; 5] = [Errno::NOSPC, Errno::DQUOT, Errno::NOMEM, Errno::MFILE, Errno::NFILE];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -9,13 +17,13 @@ pub(crate) enum Kind {
     Forbidden,
     NotFound,
     Conflict,
-    /// Another node changed the same entry of the ledger.
-    Opposed,
-    /// The tenant's share is used up.
+    /// Another node changed the same entry of the ledger first. Another try may succeed.
+    LostRace,
+    /// The tenant's quota is used up.
     Quota,
-    /// The host's is.
+    /// The host is short of memory, disk or descriptors.
     Capacity,
-    /// The store or the cluster cannot do it just now.
+    /// The object store or the cluster is unavailable.
     Outage,
     Unsupported,
     /// The guest is gone, or does not answer.
@@ -38,25 +46,26 @@ impl Kind {
     pub(crate) fn because(self, message: impl Into<String>) -> Refusal {
         Refusal { kind: self, message: message.into() }
     }
-
-    pub(crate) fn unless(self, holds: bool, message: impl FnOnce() -> String) -> Result<()> {
-        if holds { Ok(()) } else { Err(self.because(message())) }
-    }
 }
 
 pub(crate) fn unsupported(what: &str) -> Refusal {
     Kind::Unsupported.because(format!("sandboxd does not offer {what}"))
 }
 
+pub(super) fn panicked() -> Refusal {
+    Kind::Internal.because("the daemon failed; its log says more")
+}
+
+fn is_exhaustion(error: &Error) -> bool {
+    let causes = std::iter::successors(Some(error as &dyn StdError), |error| (*error).source());
+    let mut codes = causes.filter_map(|cause| cause.downcast_ref::<io::Error>()?.raw_os_error());
+    codes.next().is_some_and(|code| EXHAUSTED.map(Errno::raw_os_error).contains(&code))
+}
+
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
-        let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
-        let code = causes.filter_map(|cause| cause.downcast_ref::<std::io::Error>()?.raw_os_error()).next();
-        use rustix::io::Errno;
-        let exhausted =
-            [Errno::NOSPC, Errno::DQUOT, Errno::NOMEM, Errno::MFILE, Errno::NFILE].map(Errno::raw_os_error);
         let kind = match &error {
-            _ if code.is_some_and(|code| exhausted.contains(&code)) => Kind::Capacity,
+            _ if is_exhaustion(&error) => Kind::Capacity,
             Error::Invalid(_) | Error::Image(_) | Error::Egress(_) => Kind::Invalid,
             Error::NotFound(_) => Kind::NotFound,
             Error::Incompatible(_) => Kind::Conflict,
@@ -81,21 +90,23 @@ impl From<snapshot::Error> for Refusal {
 
 impl From<rusqlite::Error> for Refusal {
     fn from(error: rusqlite::Error) -> Self {
-        let full = error.sqlite_error_code() == Some(rusqlite::ErrorCode::DiskFull);
-        if full { Kind::Capacity } else { Kind::Internal }
-            .because(format!("cannot use the database: {error}"))
+        let kind = match error.sqlite_error_code() {
+            Some(rusqlite::ErrorCode::DiskFull) => Kind::Capacity,
+            _ => Kind::Internal,
+        };
+        kind.because(format!("cannot use the database: {error}"))
     }
 }
 
 impl From<cluster::Error> for Refusal {
     fn from(error: cluster::Error) -> Self {
-        match error {
-            cluster::Error::Conflict => Kind::Opposed,
+        let kind = match error {
+            cluster::Error::Conflict => Kind::LostRace,
             cluster::Error::Unavailable(_) => Kind::Outage,
             cluster::Error::Invalid(_) => Kind::Invalid,
             cluster::Error::Unreadable(_) => Kind::Internal,
-        }
-        .because(error.to_string())
+        };
+        kind.because(error.to_string())
     }
 }
 

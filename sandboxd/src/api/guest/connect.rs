@@ -210,7 +210,7 @@ impl From<Refusal> for ConnectError {
             Kind::NotFound => "not_found",
             Kind::Conflict => "already_exists",
             Kind::Quota | Kind::GuestDiskFull => "resource_exhausted",
-            Kind::Capacity | Kind::Opposed | Kind::Outage | Kind::Unreachable => "unavailable",
+            Kind::Capacity | Kind::LostRace | Kind::Outage | Kind::Unreachable => "unavailable",
             Kind::Unsupported => "unimplemented",
             Kind::Deadline => "deadline_exceeded",
             Kind::Internal => "internal",

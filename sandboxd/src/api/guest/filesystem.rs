@@ -240,7 +240,7 @@ async fn create_watcher(guest: &Guest, message: Message) -> Result<Answer> {
     let mut watchers = lock(&guest.api.watchers.by_key);
     // A watch ends when its sandbox leaves memory, and this is where such watchers are forgotten.
     watchers.retain(|key, _| {
-        guest.api.daemon.sandboxes.get(&key.sandbox).is_some_and(|record| record.in_memory())
+        guest.api.daemon.sandboxes.get(&key.sandbox).is_some_and(|record| record.state.has_vm())
     });
     let count = watchers.keys().filter(|key| key.sandbox == sandbox).count();
     if count >= MAX_WATCHERS_PER_SANDBOX {

@@ -27,7 +27,7 @@ pub(super) use self::filesystem::Watchers;
 pub(super) use self::transfer::signer_of;
 use super::Api;
 use super::extract::{credentials, header, same_token};
-use crate::daemon::{Kind, Refusal, Result, SandboxRecord, State, not_found, unsupported};
+use crate::daemon::{Kind, Refusal, Result, SandboxRecord, not_found, unsupported};
 
 /// A sandbox that the caller has proved its right to use.
 #[derive(Clone)]
@@ -60,7 +60,7 @@ impl Guest {
 /// Finds the sandbox that traffic is addressed to. For traffic, a missing sandbox is a 502 and not a 404.
 pub(super) fn find_for_traffic(api: &Api, id: &str) -> Result<Arc<SandboxRecord>> {
     match api.daemon.sandboxes.get(id) {
-        Some(record) if record.state != State::Lost => Ok(record),
+        Some(record) if record.state.is_usable() => Ok(record),
         _ => Err(unreachable_sandbox(id)),
     }
 }
@@ -127,8 +127,8 @@ async fn call_service(guest: Result<Guest>, path: &str, request: Request) -> Res
 /// A health check needs no token, but only a check with the token can resume the sandbox.
 async fn health(api: &Api, id: &str, guest: Result<Guest>) -> Result<StatusCode> {
     if let Ok(Guest { record, .. }) = guest {
-        api.daemon.blocking(move |daemon| daemon.running(&record).map(|_| ())).await?;
-    } else if find_for_traffic(api, id)?.state != State::Running {
+        api.running_vm(&record).await?;
+    } else if !find_for_traffic(api, id)?.state.is_running() {
         return Err(unreachable_sandbox(id));
     }
     Ok(StatusCode::NO_CONTENT)

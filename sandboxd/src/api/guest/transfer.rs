@@ -41,7 +41,10 @@ impl Parameters {
     fn find_signer(&self, api: &Api, id: Option<&str>, method: &Method) -> Option<Arc<SandboxRecord>> {
         // A plus sign that the client did not escape has been decoded as a space.
         let signature = self.signature.as_ref()?.replace(' ', "+");
-        let candidates = api.daemon.sandboxes.filter(|record| id.is_none_or(|id| id == record.id));
+        let candidates = match id {
+            Some(id) => Vec::from_iter(api.daemon.sandboxes.get(id)),
+            None => api.daemon.sandboxes.all(),
+        };
         candidates
             .into_iter()
             .find(|record| same_token(&signature, &self.expected_signature(method, &record.access_token)))

@@ -1,0 +1,174 @@
+//! The templates that a tenant can use, and where the tenant's own templates are kept.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::sync::Mutex;
+
+use super::{CatalogSetup, SharedTag};
+use crate::daemon::refusal::{Kind, Refusal, Result};
+use crate::daemon::shared_table::SharedTable;
+use crate::daemon::sizes::{Sizes, TemplateSizes};
+use crate::daemon::tenants::OPERATOR_TENANT;
+use crate::files::remove_all_but;
+use crate::template::builtin::{self, Builtin};
+use crate::template::names::{Name, Tagged, names_in};
+use crate::{Cache, Options, Sandbox, Template, lock};
+
+pub(crate) struct Templates {
+    /// Holds a folder for each tenant that has built a template.
+    pub(super) tenants_dir: PathBuf,
+    /// The operator's cache, with templates' snapshots kept in the data folder.
+    cache: Cache,
+    options: Options,
+    pub(super) default_sizes: Sizes,
+    reserve_disk_mib: u64,
+    /// Templates stay open, with their snapshots, for the next create. Keyed by the template's id.
+    open: Mutex<BTreeMap<String, Template>>,
+    /// With a store, this table decides what a tag means, and the tenants' folders follow it.
+    pub(in crate::daemon) tags: SharedTable<SharedTag>,
+    pub(super) has_store: bool,
+}
+
+pub(super) fn no_template(name: &str) -> Refusal {
+    Kind::NotFound.because(format!("the template {name:?} was not found"))
+}
+
+pub(super) fn own_sizes(template: &Template) -> TemplateSizes {
+    TemplateSizes { cpus: template.spec().cpus, memory_mib: template.spec().memory_mib }
+}
+
+impl Templates {
+    pub(super) fn load(setup: &CatalogSetup<'_>) -> Result<Self> {
+        let mut cache = Cache::default().on_progress(|line| tracing::info!(line, "preparing a template"));
+        cache.own_snapshots = Some(setup.data_dir.join("templates"));
+        Ok(Self {
+            tenants_dir: setup.data_dir.join("tenants"),
+            cache,
+            options: setup.options.clone(),
+            default_sizes: setup.default_sizes,
+            reserve_disk_mib: setup.reserve_disk_mib,
+            open: Mutex::default(),
+            tags: SharedTable::load(setup.database, setup.deployment)?,
+            has_store: setup.deployment.has_store(),
+        })
+    }
+
+    /// Tenants share no image or build step, and their pulls reach only what the operator lets sandboxes reach.
+    pub(crate) fn cache_of(&self, tenant: &str) -> Result<Cache> {
+        let gateway = self.options.chosen_gateway()?;
+        let mut cache = self.cache.clone();
+        cache.catalog_dir = self.tenants_dir.join(tenant);
+        cache.registries = oci_disk::Access::default()
+            .keeping_free(self.reserve_disk_mib.saturating_mul(1 << 20))
+            .vetted(move |host, port| gateway.vet(host, port));
+        Ok(cache)
+    }
+
+    /// The operator's tenant also has what `sandboxd template build` made on this host.
+    fn caches(&self, tenant: &str) -> Result<Vec<Cache>> {
+        let mut caches = vec![self.cache_of(tenant)?];
+        if tenant == OPERATOR_TENANT {
+            caches.push(self.cache.clone());
+        }
+        Ok(caches)
+    }
+
+    /// The tenants that have a folder of templates.
+    pub(super) fn tenants(&self) -> Vec<String> {
+        names_in(&self.tenants_dir)
+    }
+
+    /// The tags of all the tenant's templates.
+    pub(crate) fn all_tags(&self, tenant: &str) -> Result<Vec<Tagged>> {
+        Ok(self.caches(tenant)?.iter().flat_map(Cache::all_tags).collect())
+    }
+
+    pub(crate) fn tags_of(&self, tenant: &str, template: &str) -> Result<Vec<Tagged>> {
+        let caches = self.caches(tenant)?;
+        let name = Name::parse(template)?.name;
+        let found = caches.iter().map(|cache| cache.tags_of(&name)).find(|tags| !tags.is_empty());
+        found.ok_or_else(|| no_template(template))
+    }
+
+    /// Builds a built-in template, or fetches a tenant's template from the store, if this host lacks it.
+    pub(super) fn get(&self, tenant: &str, name: &str) -> Result<Option<Template>> {
+        if let Some(builtin) = Builtin::called(name) {
+            return match self.already_open(builtin.name) {
+                Some(template) => Ok(Some(template)),
+                None => Ok(Some(self.keep_open(self.cache.template(builtin.name)?))),
+            };
+        }
+        for cache in self.caches(tenant)? {
+            let Some(build) = cache.build_called(name) else { continue };
+            if let Some(template) = self.already_open(&build) {
+                return Ok(Some(template));
+            }
+            self.fetch_build(tenant, &build, &cache.build_dir(&build))?;
+            return Ok(cache.built(name)?.map(|template| self.keep_open(template)));
+        }
+        Ok(None)
+    }
+
+    /// Like `get`, but refuses a name that means no template.
+    pub(crate) fn find(&self, tenant: &str, name: &str) -> Result<Template> {
+        self.get(tenant, name)?.ok_or_else(|| no_template(name))
+    }
+
+    fn already_open(&self, id: &str) -> Option<Template> {
+        lock(&self.open).get(id).cloned()
+    }
+
+    fn keep_open(&self, template: Template) -> Template {
+        lock(&self.open).entry(template.id().into()).or_insert(template).clone()
+    }
+
+    /// Lets go of the files of builds that have been removed.
+    pub(super) fn close_removed(&self) {
+        lock(&self.open).retain(|_, template| template.image().exists());
+    }
+
+    /// Takes a template's snapshot now, so that the first create need not wait for it.
+    pub(in crate::daemon) fn prepare(&self, name: &str) -> Result<()> {
+        let template = self.find(OPERATOR_TENANT, name)?;
+        let options = template.spec().sized(self.options.clone(), None, None);
+        Sandbox::create(&template, &options)?;
+        // The second use of a snapshot makes its huge pages.
+        template.with_snapshot(&options, |_| Ok(()))?;
+        Ok(())
+    }
+
+    /// The sizes of a sandbox that is made from `template` and asks for none.
+    pub(in crate::daemon) fn sizes_of(&self, template: &Template) -> Sizes {
+        own_sizes(template).or(self.default_sizes)
+    }
+
+    /// Like `sizes_of`, but does not fetch a build that is only in the store.
+    pub(crate) fn sizes_of_tag(&self, tenant: &str, name: &str, tag: &str) -> Result<Sizes> {
+        match self.shared_tag(tenant, name, tag) {
+            Some(shared) => Ok(shared.sizes.or(self.default_sizes)),
+            None => Ok(self.sizes_of(&self.find(tenant, &format!("{name}:{tag}"))?)),
+        }
+    }
+
+    /// Removes cached build steps and images, and the snapshots of templates that are gone. Returns how many.
+    pub(super) fn prune(&self, is_being_built: impl Fn(&str) -> bool) -> Result<usize> {
+        let mut wanted: BTreeSet<String> = builtin::ALL.iter().map(|builtin| builtin.name.into()).collect();
+        let mut removed = 0;
+        let mut is_any_building = false;
+        for tenant in self.tenants() {
+            let cache = self.cache_of(&tenant)?;
+            match cache.prune()? {
+                Some(count) => removed += count,
+                None => is_any_building = true,
+            }
+            wanted.extend(cache.all_tags().into_iter().map(|tagged| tagged.build));
+        }
+        wanted.extend(self.cache.all_tags().into_iter().map(|tagged| tagged.build));
+        self.close_removed();
+        if !is_any_building {
+            let is_wanted = |id: &str| wanted.contains(id) || is_being_built(id);
+            removed += remove_all_but(&self.cache.snapshots_dir(), is_wanted);
+        }
+        Ok(removed)
+    }
+}

@@ -1,0 +1,146 @@
+//! What a sandbox was asked to be able to reach, and what that means to the gateway.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use egressd::{Access, Cidr, HeaderRule, HostPattern, Policy, Secret, ValuePart};
+use serde::{Deserialize, Serialize};
+
+use crate::daemon::refusal::{Kind, Result, unsupported};
+use crate::daemon::tenants::Tenants;
+
+const SECRET_PREFIX: &str = "${e2b.secrets.";
+const MAX_RULES: usize = 10_000;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Egress {
+    /// Replaces the operator's default policy.
+    pub policy: Option<Policy>,
+    /// These rules win over `deny_out`, as in E2B.
+    pub allow_out: Vec<String>,
+    pub deny_out: Vec<String>,
+    /// Header values, by host and then by header name. A value may name stored secrets.
+    pub headers: BTreeMap<String, BTreeMap<String, String>>,
+    pub secrets: Vec<Grant>,
+    /// The caller's `allow_internet_access`. `Some(false)` denies all that `allow_out` does not list.
+    pub internet: Option<bool>,
+}
+
+impl Egress {
+    pub(super) fn may_use_stored_secrets(&self) -> bool {
+        !self.secrets.is_empty() || !self.headers.is_empty()
+    }
+}
+
+/// A secret whose placeholder the guest gets.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Grant {
+    pub name: String,
+    pub hosts: Vec<String>,
+    /// Without a value, the tenant's stored secret of this name is used.
+    pub value: Option<String>,
+}
+
+/// What to do about a rule that names a secret which does not exist.
+#[derive(Clone, Copy)]
+enum IfMissing {
+    Refuse,
+    LeaveOut,
+}
+
+/// Turns an [`Egress`] into the gateway's [`Access`], with the tenant's secrets as they are at that moment.
+pub(in crate::daemon) struct AccessResolver {
+    pub tenants: Arc<Tenants>,
+    pub is_public_by_default: bool,
+}
+
+impl AccessResolver {
+    /// Refuses rules that would mislead, and rules that [`resolve`](Self::resolve) would leave out.
+    pub(in crate::daemon) fn check(&self, tenant: &str, egress: &Egress) -> Result<()> {
+        let count =
+            egress.allow_out.len() + egress.deny_out.len() + egress.headers.len() + egress.secrets.len();
+        if count > MAX_RULES {
+            return Err(Kind::Invalid.because(format!("a sandbox has at most {MAX_RULES} network rules")));
+        }
+        let is_public = self.is_public_by_default && egress.policy.is_none();
+        let allows_domains = egress.allow_out.iter().any(|rule| rule.parse::<Cidr>().is_err());
+        let denies_the_rest = egress.deny_out.iter().any(|rule| rule.trim() == "0.0.0.0/0");
+        if is_public && allows_domains && !denies_the_rest {
+            let why = "domains in allowOut restrict nothing unless denyOut has 0.0.0.0/0";
+            return Err(Kind::Invalid.because(why));
+        }
+        self.build(tenant, egress, IfMissing::Refuse)?;
+        Ok(())
+    }
+
+    /// Leaves out each rule that names a secret which has since been deleted.
+    pub(in crate::daemon) fn resolve(&self, tenant: &str, egress: &Egress) -> Result<Access> {
+        self.build(tenant, egress, IfMissing::LeaveOut)
+    }
+
+    fn build(&self, tenant: &str, egress: &Egress, if_missing: IfMissing) -> Result<Access> {
+        let stored_value = |name: &str| match (self.tenants.secrets.find(tenant, name), if_missing) {
+            (Ok(secret), _) => Ok(Some(secret.value.clone())),
+            (Err(missing), IfMissing::Refuse) => Err(Kind::Invalid.because(missing.message)),
+            (Err(_), IfMissing::LeaveOut) => Ok(None),
+        };
+        let mut access = Access::new(self.policy(egress)?);
+        for grant in &egress.secrets {
+            let value = match &grant.value {
+                Some(value) => Some(value.clone()),
+                None => stored_value(&grant.name)?,
+            };
+            if let Some(value) = value {
+                access = access.secret(Secret::new(&grant.name, value, parse_hosts(&grant.hosts)?)?);
+            }
+        }
+        for (host, headers) in &egress.headers {
+            for (header, template) in headers {
+                if let Some(parts) = expand(template, stored_value)? {
+                    access = access.header_rule(HeaderRule::new(host.parse()?, header, parts)?);
+                }
+            }
+        }
+        Ok(access)
+    }
+
+    fn policy(&self, egress: &Egress) -> Result<Policy> {
+        let mut policy = match &egress.policy {
+            Some(policy) => policy.clone(),
+            None if self.is_public_by_default => Policy::default().allow("public".parse()?),
+            None => Policy::default(),
+        };
+        for rule in &egress.deny_out {
+            policy = policy.deny(rule.parse()?);
+        }
+        for rule in &egress.allow_out {
+            policy = policy.always(rule.parse()?);
+        }
+        Ok(policy)
+    }
+}
+
+fn parse_hosts(hosts: &[String]) -> Result<Vec<HostPattern>> {
+    hosts.iter().map(|host| Ok(host.parse()?)).collect()
+}
+
+/// Splits a header's value into text and secrets. Returns `None` if `stored_value` lacks one of the secrets.
+fn expand(
+    template: &str,
+    stored_value: impl Fn(&str) -> Result<Option<String>>,
+) -> Result<Option<Vec<ValuePart>>> {
+    if template.contains("${e2b.identity.") {
+        return Err(unsupported("iam identity tokens"));
+    }
+    let mut pieces = template.split(SECRET_PREFIX);
+    let mut parts = vec![ValuePart::Text(pieces.next().unwrap_or_default().into())];
+    for piece in pieces {
+        let Some((name, text)) = piece.split_once('}') else {
+            return Err(Kind::Invalid.because(format!("a header's {SECRET_PREFIX}NAME}} lacks its brace")));
+        };
+        let Some(value) = stored_value(name)? else { return Ok(None) };
+        parts.push(ValuePart::Secret(value));
+        parts.push(ValuePart::Text(text.into()));
+    }
+    Ok(Some(parts))
+}

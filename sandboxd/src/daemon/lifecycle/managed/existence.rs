@@ -1,0 +1,123 @@
+//! How a sandbox comes to this host, and how it leaves.
+
+use std::fs;
+use std::sync::Arc;
+
+use super::Managed;
+use crate::daemon::clock::{self, now};
+use crate::daemon::database::Survive;
+use crate::daemon::labels::Labels;
+use crate::daemon::lifecycle::record::{SandboxRecord, WAKE_SECONDS};
+use crate::daemon::lifecycle::state::Cause;
+use crate::daemon::lifecycle::vm::Origin;
+use crate::daemon::refusal::Result;
+use crate::files::remove_all_but;
+use crate::lock;
+
+impl Managed {
+    pub(in crate::daemon::lifecycle) fn begin(&self) -> Result<()> {
+        let next = self.record().after(Cause::Create)?;
+        self.announce(Cause::Create, Arc::new(next));
+        Ok(())
+    }
+
+    /// Gives a new sandbox its first VM. `origin` is called only once the sandbox has been admitted.
+    pub(in crate::daemon::lifecycle) fn start(
+        &mut self,
+        origin: impl FnOnce() -> Result<Origin>,
+        env: Labels,
+        timeout_seconds: u32,
+    ) -> Result<Arc<SandboxRecord>> {
+        let mut next = self.record().after(Cause::Started)?;
+        let admission = Arc::clone(&self.services().admission);
+        let _ticket = admission.admit(&next.id, next.claim_with_vm())?;
+        let vm = self.start_vm(origin()?, env)?;
+        next.ends = clock::after(timeout_seconds);
+        self.commit_with_vm(Cause::Started, next, Survive::DaemonCrash, vm)
+    }
+
+    /// Ends a sandbox whose start has failed.
+    pub(in crate::daemon::lifecycle) fn abandon_if_starting(&self) {
+        let record = self.record();
+        if let Some(state) = record.state.after(Cause::StartFailed, now()) {
+            self.handle.replace_vm(None);
+            self.announce(Cause::StartFailed, Arc::new(SandboxRecord { state, ..(*record).clone() }));
+            lock(&self.context.handles).remove(&record.id);
+        }
+    }
+
+    /// Takes up a stored sandbox. `crash` says why its last daemon did not store the sandbox whole, if it did not.
+    pub(in crate::daemon::lifecycle) fn load(&self, crash: Option<&str>, survive: Survive) -> Result<()> {
+        let record = self.record();
+        if let Some(why) = crash {
+            let mut next = record.after(Cause::LoadAfterCrash)?;
+            if record.state.is_usable() {
+                next.failure = Some(why.into());
+            }
+            next.extend_timeout(WAKE_SECONDS);
+            self.commit(Cause::LoadAfterCrash, next, survive)?;
+            return Ok(());
+        }
+        let mut next = record.after(Cause::Load)?;
+        if let Some(since) = record.state.suspended_since()
+            && record.state.resume_as().is_some()
+        {
+            // The time for which we kept the sandbox from running does not count against its timeout.
+            next.ends += (now() - since).max(0);
+        } else if self.services().table.get(&record.id).is_some() {
+            // Nothing has changed, and a restart should not write thousands of records again.
+            self.announce(Cause::Load, record);
+            return Ok(());
+        }
+        self.commit(Cause::Load, next, survive)?;
+        Ok(())
+    }
+
+    /// Ends the sandbox for good: on this host, and wherever else a copy is.
+    pub(in crate::daemon::lifecycle) fn kill(&mut self, cause: Cause) -> Result<()> {
+        let record = self.record();
+        let fence = self.context.fence();
+        let release = || match &fence {
+            Some(fence) => fence.release(&record, cause),
+            None => Ok(()),
+        };
+        let released = release();
+        self.remove(cause)?;
+        // On a full disk, the removal has just made room.
+        released.or_else(|_| release())
+    }
+
+    /// Removes this host's copy of a sandbox that now belongs to another node.
+    pub(in crate::daemon) fn forget_moved(&mut self) -> Result<()> {
+        self.remove(Cause::Moved)
+    }
+
+    pub(super) fn remove(&mut self, cause: Cause) -> Result<()> {
+        let record = self.record();
+        let next = record.after(cause)?;
+        // After a crash of the host, a record must not name a snapshot that has been removed.
+        let survive = match record.state.snapshot() {
+            Some(_) => Survive::HostCrash,
+            None => Survive::DaemonCrash,
+        };
+        let first_try = self.commit(cause, next.clone(), survive);
+        self.handle.replace_vm(None);
+        let _ = fs::remove_dir_all(self.dir());
+        // On a full disk, the database needs the room that those two steps free.
+        if let Err(error) = first_try.or_else(|_| self.commit(cause, next, survive)) {
+            let mut lost = record.after(Cause::RemovalFailed)?;
+            lost.failure = Some(format!("it was ended, but its record could not be removed: {error}"));
+            self.announce(Cause::RemovalFailed, Arc::new(lost));
+            self.removal_failed = Some(now());
+            return Err(error);
+        }
+        lock(&self.context.handles).remove(&record.id);
+        Ok(())
+    }
+
+    /// Removes the snapshots that a crash left behind. Returns how many there were.
+    pub(in crate::daemon::lifecycle) fn remove_stray_snapshots(&self) -> usize {
+        let current = self.record().state.snapshot().map(|number| number.to_string());
+        remove_all_but(&self.dir(), |name| Some(name) == current.as_deref())
+    }
+}

@@ -1,0 +1,193 @@
+//! Pausing, storing and restoring a sandbox. When one of these fails, the sandbox is as it was.
+
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+
+use snapshot::Draft;
+
+use super::Managed;
+use crate::Snapshot;
+use crate::daemon::admission::{Admission, Ticket};
+use crate::daemon::clock::now;
+use crate::daemon::database::Survive;
+use crate::daemon::labels::Labels;
+use crate::daemon::lifecycle::record::{SandboxRecord, WAKE_SECONDS, not_found};
+use crate::daemon::lifecycle::state::{Cause, ResumeAs};
+use crate::daemon::lifecycle::vm::{Origin, Vm, VmRequest};
+use crate::daemon::refusal::Result;
+
+impl Managed {
+    pub(in crate::daemon::lifecycle) fn pause(&self) -> Result<()> {
+        let next = self.record().after(Cause::Pause)?;
+        let vm = self.require_vm()?;
+        vm.pause()?;
+        if let Err(error) = self.commit(Cause::Pause, next, Survive::DaemonCrash) {
+            let _ = vm.resume();
+            return Err(error);
+        }
+        Ok(())
+    }
+
+    /// Makes the sandbox run for at least `seconds` more.
+    pub(in crate::daemon::lifecycle) fn resume(&mut self, seconds: u32) -> Result<Arc<SandboxRecord>> {
+        let record = self.record();
+        let mut next = record.after(Cause::Resume)?;
+        if !record.state.has_vm() {
+            let admission = Arc::clone(&self.services().admission);
+            let _ticket = admit_again(&admission, &record)?;
+            let vm = self.restore_vm(self.open_snapshot()?)?;
+            next.extend_timeout(seconds);
+            return self.commit_with_vm(Cause::Resume, next, Survive::DaemonCrash, vm);
+        }
+        let vm = self.require_vm()?;
+        let was_paused = !record.state.is_running();
+        if was_paused {
+            vm.resume()?;
+        }
+        next.extend_timeout(seconds);
+        let committed = self.commit(Cause::Resume, next, Survive::DaemonCrash);
+        if committed.is_err() && was_paused {
+            let _ = vm.pause();
+        }
+        committed
+    }
+
+    pub(in crate::daemon::lifecycle) fn suspend(&self, cause: Cause) -> Result<()> {
+        let record = self.record();
+        if !record.state.has_vm() {
+            return Err(record.refusal());
+        }
+        let vm = self.require_vm()?;
+        vm.pause()?;
+        if let Err(error) = self.store(&*vm, cause) {
+            if record.state.is_running() {
+                let _ = vm.resume();
+            }
+            return Err(error);
+        }
+        self.handle.replace_vm(None);
+        Ok(())
+    }
+
+    /// Suspends a sandbox that is in memory, with a note of the state to bring it back to.
+    pub(in crate::daemon) fn evacuate(&self) -> Result<()> {
+        if self.record().state.has_vm() { self.suspend(Cause::Evacuate) } else { Ok(()) }
+    }
+
+    /// Brings back a sandbox that an evacuation or a crash suspended. Any other sandbox is left alone.
+    pub(in crate::daemon) fn revive(&mut self) -> Result<()> {
+        let Some(resume_as) = self.record().state.resume_as() else { return Ok(()) };
+        self.resume(0)?;
+        match resume_as {
+            ResumeAs::Running => Ok(()),
+            ResumeAs::Paused => self.pause(),
+        }
+    }
+
+    /// Stores what the sandbox goes back to after a crash. A suspended sandbox is stored already.
+    pub(in crate::daemon) fn checkpoint(&mut self) -> Result<()> {
+        let stored = self.services().admission.check_disk().and_then(|()| match self.vm() {
+            Some(vm) => self.store(&*vm, Cause::Checkpoint),
+            None => Ok(()),
+        });
+        self.last_checkpoint = now();
+        stored
+    }
+
+    /// Takes the sandbox's next snapshot. The last one goes only once the database names the new one.
+    fn store(&self, vm: &dyn Vm, cause: Cause) -> Result<()> {
+        let record = self.record();
+        let dir = self.snapshot_dir(record.state.next_snapshot());
+        // A crash may have left a snapshot that the database never heard of.
+        let _ = fs::remove_dir_all(&dir);
+        vm.snapshot(&dir)?;
+        self.commit(cause, record.after(cause)?, Survive::HostCrash)?;
+        if let Some(last) = record.state.snapshot() {
+            let _ = fs::remove_dir_all(self.snapshot_dir(last));
+        }
+        Ok(())
+    }
+
+    /// Puts the sandbox, under its own id, back to a snapshot. `snapshot` is called only once there is room for the VM.
+    pub(in crate::daemon) fn roll_back(&mut self, snapshot: impl FnOnce() -> Result<Snapshot>) -> Result<()> {
+        let record = self.record();
+        let mut next = record.after(Cause::RollBack)?;
+        let admission = Arc::clone(&self.services().admission);
+        let _ticket = admit_again(&admission, &record)?;
+        let vm = self.restore_vm(snapshot()?)?;
+        next.extend_timeout(if record.state.has_vm() { 0 } else { WAKE_SECONDS });
+        self.commit_with_vm(Cause::RollBack, next, Survive::HostCrash, vm)?;
+        let _ = fs::remove_dir_all(self.dir());
+        Ok(())
+    }
+
+    /// Stores a copy of the sandbox, which outlives it, in the new folder `dir`.
+    pub(in crate::daemon) fn copy_to(&self, dir: &Path) -> Result<()> {
+        self.services().admission.check_disk()?;
+        if self.record().state.has_vm() {
+            return self.require_vm()?.snapshot(dir);
+        }
+        let own = self.open_snapshot()?;
+        Draft::new(dir, own.contents().clone())?.publish(own.state().into(), own.note().into())?;
+        Ok(())
+    }
+
+    pub(in crate::daemon::lifecycle) fn snapshot_for_forks(&self) -> Result<Snapshot> {
+        self.services().admission.check_disk()?;
+        if self.record().state.has_vm() {
+            self.require_vm()?.transient_snapshot()
+        } else {
+            self.open_snapshot()
+        }
+    }
+
+    fn open_snapshot(&self) -> Result<Snapshot> {
+        let record = self.record();
+        let number = record.state.snapshot().ok_or_else(|| not_found(&record.id))?;
+        let dir = self.snapshot_dir(number);
+        if let Some(fence) = self.context.fence()
+            && !dir.exists()
+        {
+            fence.fetch_snapshot(&record, &dir)?;
+        }
+        Ok(Snapshot::open(dir)?)
+    }
+
+    fn restore_vm(&self, snapshot: Snapshot) -> Result<Arc<dyn Vm>> {
+        if let Some(fence) = self.context.fence() {
+            fence.confirm_ownership(&self.record())?;
+        }
+        self.start_vm(Origin::Snapshot(snapshot), Labels::new())
+    }
+
+    pub(super) fn start_vm(&self, origin: Origin, env: Labels) -> Result<Arc<dyn Vm>> {
+        let record = self.record();
+        let access = self.services().access.resolve(&record.tenant, &record.egress)?;
+        self.services().hypervisor.start(VmRequest { record: &record, origin, access, env })
+    }
+
+    /// Commits a transition that gives the sandbox the VM `new`. If that fails, `new` is stopped.
+    pub(super) fn commit_with_vm(
+        &mut self,
+        cause: Cause,
+        next: SandboxRecord,
+        survive: Survive,
+        new: Arc<dyn Vm>,
+    ) -> Result<Arc<SandboxRecord>> {
+        let next = self.services().table.put(next, survive).inspect_err(|_| new.stop())?;
+        // Whoever reads that the sandbox runs must find its VM.
+        self.handle.replace_vm(Some(new));
+        self.announce(cause, Arc::clone(&next));
+        self.last_checkpoint = now();
+        Ok(next)
+    }
+}
+
+/// Admits another VM for a sandbox that exists already.
+fn admit_again<'a>(admission: &'a Admission, record: &SandboxRecord) -> Result<Ticket<'a>> {
+    match record.state.resume_as() {
+        Some(_) => admission.admit_moved(&record.id, record.claim_with_vm()),
+        None => admission.admit(&record.id, record.claim_with_vm()),
+    }
+}

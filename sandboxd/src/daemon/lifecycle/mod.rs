@@ -1,0 +1,35 @@
+//! The life of each sandbox.
+//!
+//! A sandbox has one task, which owns its record and its VM, and exists before the VM does. [`Sandboxes`] finds the
+//! task and queues a job for it. The job acts on the [`Vm`], asks [`State::after`] for the next state, stores the
+//! record, and emits an [`Event`].
+
+#![deny(clippy::wildcard_enum_match_arm)]
+
+mod context;
+mod egress;
+mod handle;
+mod hooks;
+mod managed;
+mod record;
+mod sandboxes;
+mod state;
+mod task;
+mod vm;
+
+pub(super) use self::context::Services;
+pub(super) use self::egress::AccessResolver;
+pub(crate) use self::egress::{Egress, Grant};
+pub(super) use self::handle::Reply;
+pub(super) use self::hooks::Fence;
+pub(crate) use self::hooks::{Event, Listener};
+pub(super) use self::managed::Managed;
+pub(crate) use self::record::{Idempotency, Ingress, SandboxRecord, not_found};
+pub(crate) use self::sandboxes::Sandboxes;
+pub(crate) use self::state::{Cause, State};
+pub(crate) use self::vm::{Hypervisor, Kvm, Origin, Vm};
+#[cfg(test)]
+pub(crate) use self::{
+    state::ResumeAs,
+    vm::{Exited, VmRequest},
+};

@@ -1,0 +1,158 @@
+//! What the daemon knows of a sandbox.
+
+use serde::{Deserialize, Serialize};
+
+use super::egress::Egress;
+use super::state::{Cause, State};
+use crate::daemon::admission::{Claim, Usage};
+use crate::daemon::clock::{self, millis};
+use crate::daemon::database::Record;
+use crate::daemon::labels::Labels;
+use crate::daemon::refusal::{Kind, Refusal, Result};
+use crate::daemon::sizes::Sizes;
+use crate::random;
+
+/// The least time that a sandbox gets when traffic, a rollback or the recovery from a crash wakes it.
+pub(super) const WAKE_SECONDS: u32 = 300;
+
+/// Times are in milliseconds since 1970.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct SandboxRecord {
+    pub id: String,
+    pub tenant: String,
+    pub template: String,
+    pub cpus: u32,
+    pub memory_mib: u32,
+    pub disk_mib: u32,
+    pub metadata: Labels,
+    /// The user for commands that name none.
+    pub user: Option<String>,
+    /// The working directory for commands that name none.
+    pub workdir: Option<String>,
+
+    pub access_token: String,
+    pub egress: Egress,
+    pub ingress: Ingress,
+
+    /// Whether the timeout suspends the sandbox, rather than killing it.
+    pub auto_pause: bool,
+    /// Whether traffic resumes the sandbox.
+    pub auto_resume: bool,
+    pub retention_seconds: Option<u32>,
+    pub checkpoint_seconds: Option<u32>,
+    pub idempotency: Option<Idempotency>,
+
+    #[serde(flatten)]
+    pub state: State,
+    pub started: i64,
+    /// When the timeout passes.
+    pub ends: i64,
+    /// Why the sandbox was lost, or went back to its checkpoint.
+    #[serde(rename = "mishap")]
+    pub failure: Option<String>,
+    /// The fencing epoch of its entry in the ledger; `None` until the sandbox is first uploaded.
+    pub epoch: Option<u64>,
+}
+
+/// Who may reach a sandbox's ports.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Ingress {
+    /// Without a token, the ports are open to anyone who knows the sandbox's id.
+    pub token: Option<String>,
+    /// The Host header that the sandbox's servers see.
+    pub host: Option<String>,
+}
+
+/// Lets a caller repeat a create safely. Stored as an array of the two strings.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(from = "[String; 2]", into = "[String; 2]")]
+pub(crate) struct Idempotency {
+    /// The hash of the caller's Idempotency-Key.
+    pub key: String,
+    pub request_hash: String,
+}
+
+impl From<[String; 2]> for Idempotency {
+    fn from([key, request_hash]: [String; 2]) -> Self {
+        Self { key, request_hash }
+    }
+}
+
+impl From<Idempotency> for [String; 2] {
+    fn from(idempotency: Idempotency) -> Self {
+        [idempotency.key, idempotency.request_hash]
+    }
+}
+
+impl Record for SandboxRecord {
+    const KIND: &'static str = "sandbox";
+    const IS_ENCRYPTED: bool = true;
+
+    fn id(&self) -> &str {
+        &self.id
+    }
+}
+
+/// E2B's SDKs look for these words.
+pub(crate) fn not_found(id: &str) -> Refusal {
+    Kind::NotFound.because(format!("the sandbox {id:?} was not found"))
+}
+
+impl SandboxRecord {
+    /// A token begins with the sandbox's id, as older SDKs send nothing else to find the sandbox by.
+    pub(in crate::daemon) fn new_access_token(id: &str) -> String {
+        format!("{id}{}", random::token())
+    }
+
+    /// A copy in the state that `cause` leads to.
+    pub(super) fn after(&self, cause: Cause) -> Result<Self> {
+        let state = self.state.after(cause, clock::now()).ok_or_else(|| self.refusal())?;
+        Ok(Self { state, ..self.clone() })
+    }
+
+    /// What a caller hears who asks for something that the sandbox's state does not allow.
+    pub(super) fn refusal(&self) -> Refusal {
+        let id = &self.id;
+        match self.state {
+            State::Starting | State::Gone => not_found(id),
+            State::Running { .. } => Kind::Conflict.because(format!("the sandbox {id} is running")),
+            State::Paused { .. } | State::Suspended { .. } => {
+                Kind::Conflict.because(format!("the sandbox {id} is already paused"))
+            }
+            State::Lost => {
+                let why = self.failure.as_deref().unwrap_or_default();
+                Kind::NotFound.because(format!("{}, as it was lost: {why}", not_found(id)))
+            }
+        }
+    }
+
+    /// Moves the timeout so that at least `seconds` are left.
+    pub(super) fn extend_timeout(&mut self, seconds: u32) {
+        self.ends = self.ends.max(clock::after(seconds));
+    }
+
+    pub(in crate::daemon) fn sizes(&self) -> Sizes {
+        Sizes { cpus: self.cpus, memory_mib: self.memory_mib, disk_mib: self.disk_mib }
+    }
+
+    /// When a suspended sandbox is removed.
+    pub(crate) fn expires(&self) -> Option<i64> {
+        Some(self.state.suspended_since()? + millis(self.retention_seconds?))
+    }
+
+    /// What the sandbox counts for against the quotas while it has a VM.
+    pub(super) fn claim_with_vm(&self) -> Claim {
+        Claim { tenant: self.tenant.clone(), usage: Usage::of_one_vm(self.cpus, self.memory_mib) }
+    }
+
+    /// What the sandbox counts for in its present state.
+    pub(super) fn claim(&self) -> Claim {
+        let usage = match self.state {
+            State::Running { .. } | State::Paused { .. } => Usage::of_one_vm(self.cpus, self.memory_mib),
+            State::Suspended { .. } => Usage { sandboxes: 1, ..Usage::default() },
+            // While a sandbox starts, its ticket counts for it.
+            State::Starting | State::Lost | State::Gone => Usage::default(),
+        };
+        Claim { tenant: self.tenant.clone(), usage }
+    }
+}

@@ -1,0 +1,145 @@
+//! Puts the daemon's parts together, and stops them.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use tokio::runtime::Handle;
+
+use super::Daemon;
+use super::admission::{Admission, HostLimits};
+use super::catalog::{Catalog, CatalogSetup};
+use super::create::Creator;
+use super::database::{Database, Table};
+use super::deployment::Deployment;
+use super::history::History;
+use super::lifecycle::{AccessResolver, Hypervisor, Kvm, Sandboxes, Services};
+use super::refusal::Result;
+use super::replication::{Connection, Core, Replication};
+use super::sizes::Sizes;
+use super::tenants::Tenants;
+use crate::Options;
+use crate::error::Doing;
+use crate::files::remove_all_but;
+
+/// The operator's choices.
+pub(crate) struct Settings {
+    /// Whether a sandbox with no policy may reach the public internet.
+    pub is_public_by_default: bool,
+    pub default_sizes: Sizes,
+    /// What template builds may reach, beside what every sandbox may.
+    pub build_rules: Vec<egressd::Rule>,
+    pub limits: HostLimits,
+    /// The operator's own key. Without it, the first start makes a key.
+    pub api_key: Option<String>,
+    /// The templates whose snapshots are taken before the daemon serves.
+    pub templates_to_prepare: Vec<String>,
+}
+
+pub(crate) struct Setup {
+    /// The caller must have locked it.
+    pub data_dir: PathBuf,
+    pub settings: Settings,
+    /// The isolation and the gateway, which all sandboxes share.
+    pub options: Options,
+    /// Made by the caller, as the gateway writes its decisions to it.
+    pub history: Arc<History>,
+    /// `None` on a host that has no store.
+    pub connection: Option<Connection>,
+}
+
+impl Daemon {
+    /// Opens the data folder, and resumes what was running. It blocks, and needs the context of a tokio runtime.
+    pub(crate) fn start(mut setup: Setup) -> Result<Arc<Self>> {
+        let scratch = empty_scratch_dir(&setup.data_dir)?;
+        // The emulated host's shared files cannot be nameless.
+        if !crate::is_emulated() {
+            setup.options = setup.options.scratch_dir(scratch);
+        }
+        let kvm = Kvm { options: setup.options.clone() };
+        Self::start_on(Arc::new(kvm), setup)
+    }
+
+    pub(super) fn start_on(hypervisor: Arc<dyn Hypervisor>, setup: Setup) -> Result<Arc<Self>> {
+        let Setup { data_dir, settings, options, history, connection } = setup;
+        let deployment = connection.as_ref().map_or(Deployment::Standalone, Connection::deployment);
+        let database = Database::open(&data_dir)?;
+        let tenants = Tenants::load(&database, &deployment)?;
+        let admission = Admission::new(data_dir.clone(), settings.limits, Arc::clone(&tenants));
+        let access = Arc::new(AccessResolver {
+            tenants: Arc::clone(&tenants),
+            is_public_by_default: settings.is_public_by_default,
+        });
+        let sandboxes = Sandboxes::new(Services {
+            dir: data_dir.join("sandboxes"),
+            table: Table::load(&database)?,
+            deployment: deployment.clone(),
+            admission: Arc::clone(&admission),
+            access: Arc::clone(&access),
+            hypervisor,
+        });
+        sandboxes.subscribe(&history);
+        let catalog = Catalog::load(&CatalogSetup {
+            data_dir: &data_dir,
+            database: &database,
+            deployment: &deployment,
+            tenants: &tenants,
+            admission: &admission,
+            access: &access,
+            options: &options,
+            default_sizes: settings.default_sizes,
+            build_rules: &settings.build_rules,
+            reserve_disk_mib: settings.limits.reserve_disk_mib,
+        })?;
+        let creator = Arc::new(Creator {
+            sandboxes: sandboxes.clone(),
+            catalog: Arc::clone(&catalog),
+            admission: Arc::clone(&admission),
+            access,
+            deployment,
+            idempotency_keys: Default::default(),
+        });
+
+        let core = Core { tenants, admission, sandboxes, catalog };
+        let replication = connection
+            .map(|connection| Replication::attach(connection, core.clone(), &database))
+            .transpose()?;
+        let Core { tenants, admission, sandboxes, catalog } = core;
+        let daemon = Arc::new(Self { tenants, admission, sandboxes, catalog, creator, history, replication });
+        daemon.get_ready(&data_dir, &settings)?;
+        Ok(daemon)
+    }
+
+    fn get_ready(&self, data_dir: &Path, settings: &Settings) -> Result<()> {
+        match &settings.api_key {
+            Some(key) => self.tenants.keys.set_environment_key(key)?,
+            None => self.tenants.keys.ensure_an_administrator(data_dir)?,
+        }
+        for name in &settings.templates_to_prepare {
+            self.catalog.templates.prepare(name)?;
+        }
+        self.sandboxes.load_all()?;
+        let runtime = Handle::current();
+        runtime.block_on(self.remove_stray_folders())?;
+        runtime.block_on(self.sandboxes.revive_all());
+        if let Some(replication) = &self.replication {
+            replication.start_background_work();
+        }
+        Ok(())
+    }
+
+    /// Suspends every sandbox, to be resumed at the next start. Returns how many could not be suspended.
+    pub(crate) async fn stop(&self) -> usize {
+        let failures = self.sandboxes.stop().await;
+        if let Some(replication) = &self.replication {
+            replication.leave().await;
+        }
+        failures
+    }
+}
+
+fn empty_scratch_dir(data_dir: &Path) -> Result<PathBuf> {
+    let scratch = data_dir.join("scratch");
+    std::fs::create_dir_all(&scratch).on("create", &scratch)?;
+    remove_all_but(&scratch, |_| false);
+    Ok(scratch)
+}

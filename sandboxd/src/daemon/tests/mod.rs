@@ -1,0 +1,10 @@
+//! Tests of the daemon's logic. They run the whole daemon, with a stand-in in place of KVM.
+
+mod backup;
+mod host;
+mod model;
+mod nodes;
+mod sandboxes;
+mod stand_in;
+mod stored_format;
+mod transitions;

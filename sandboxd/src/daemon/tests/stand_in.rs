@@ -1,0 +1,210 @@
+//! VMs with no guest. The "memory" of such a VM is one number, which its snapshots really store.
+
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use egressd::Access;
+use snapshot::{Contents, Draft};
+use tokio::sync::watch;
+
+use crate::daemon::lifecycle::{Exited, Hypervisor, Origin, Vm, VmRequest};
+use crate::daemon::refusal::{Kind, Result, unsupported};
+use crate::{Snapshot, lock, random};
+
+/// The message of every failure that the stand-in injects.
+pub(super) const INJECTED: &str = "an injected failure";
+
+pub(super) fn write_snapshot(dir: &Path, memory: u64) -> Result<Snapshot> {
+    Ok(Draft::new(dir, Contents::blank(1 << 20, Vec::new()))?
+        .publish(memory.to_le_bytes().into(), Vec::new())?)
+}
+
+pub(super) fn memory_of(snapshot: &Snapshot) -> u64 {
+    u64::from_le_bytes(snapshot.state().try_into().unwrap())
+}
+
+/// What can be seen of a VM from outside.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Guest {
+    pub memory: u64,
+    pub is_paused: bool,
+    pub has_secret: bool,
+}
+
+/// Decides which operations are slow, and which fail.
+struct Chance {
+    rng: fastrand::Rng,
+    failure_percent: u32,
+}
+
+pub(super) struct StandIn {
+    /// Where transient snapshots are made.
+    scratch: PathBuf,
+    chance: Arc<Mutex<Chance>>,
+    vms: Mutex<Vec<Arc<StandInVm>>>,
+}
+
+struct StandInVm {
+    sandbox: String,
+    scratch: PathBuf,
+    chance: Arc<Mutex<Chance>>,
+    guest: Mutex<Guest>,
+    exit_reason: watch::Sender<Option<String>>,
+}
+
+/// Begins an operation. Sometimes it takes a while, so that other threads overtake it, and sometimes it fails.
+fn begin(chance: &Mutex<Chance>) -> Result<()> {
+    let mut chance = lock(chance);
+    let is_slow = chance.rng.u32(..8) == 0;
+    let fails = chance.rng.u32(..100) < chance.failure_percent;
+    drop(chance);
+    if is_slow {
+        std::thread::sleep(Duration::from_micros(300));
+    }
+    if fails { Err(Kind::Internal.because(INJECTED)) } else { Ok(()) }
+}
+
+impl StandIn {
+    pub(super) fn new(scratch: PathBuf, seed: u64) -> Arc<Self> {
+        let chance = Chance { rng: fastrand::Rng::with_seed(seed), failure_percent: 0 };
+        Arc::new(Self { scratch, chance: Arc::new(Mutex::new(chance)), vms: Mutex::default() })
+    }
+
+    pub(super) fn set_failure_percent(&self, percent: u32) {
+        lock(&self.chance).failure_percent = percent;
+    }
+
+    fn live_vms(&self) -> Vec<Arc<StandInVm>> {
+        let mut vms = lock(&self.vms);
+        vms.retain(|vm| vm.exit_reason().is_none());
+        vms.clone()
+    }
+
+    fn live_vms_of(&self, sandbox: &str) -> Vec<Arc<StandInVm>> {
+        self.live_vms().into_iter().filter(|vm| vm.sandbox == sandbox).collect()
+    }
+
+    pub(super) fn vm_count(&self) -> usize {
+        self.live_vms().len()
+    }
+
+    /// One item for each VM of the sandbox that has not ended.
+    pub(super) fn guests(&self, sandbox: &str) -> Vec<Guest> {
+        self.live_vms_of(sandbox).iter().map(|vm| *lock(&vm.guest)).collect()
+    }
+
+    /// The guest does some work, which changes its memory.
+    pub(super) fn set_memory(&self, sandbox: &str, memory: u64) {
+        for vm in self.live_vms_of(sandbox) {
+            lock(&vm.guest).memory = memory;
+        }
+    }
+
+    pub(super) fn crash(&self, sandbox: &str) {
+        for vm in self.live_vms_of(sandbox) {
+            vm.end("it crashed");
+        }
+    }
+
+    /// Like `crash`, but nobody who waits for the VM's end is woken.
+    pub(super) fn crash_silently(&self, sandbox: &str) {
+        for vm in self.live_vms_of(sandbox) {
+            vm.exit_reason.send_if_modified(|reason| {
+                *reason = Some("it crashed".into());
+                false
+            });
+        }
+    }
+
+    pub(super) fn crash_all(&self) {
+        for vm in self.live_vms() {
+            vm.end("its host crashed");
+        }
+    }
+}
+
+impl Hypervisor for StandIn {
+    fn start(&self, request: VmRequest<'_>) -> Result<Arc<dyn Vm>> {
+        let Origin::Snapshot(snapshot) = &request.origin else { return Err(unsupported("templates")) };
+        begin(&self.chance)?;
+        let has_secret = !request.access.secrets.is_empty();
+        let vm = Arc::new(StandInVm {
+            sandbox: request.record.id.clone(),
+            scratch: self.scratch.clone(),
+            chance: Arc::clone(&self.chance),
+            guest: Mutex::new(Guest { memory: memory_of(snapshot), is_paused: false, has_secret }),
+            exit_reason: watch::Sender::new(None),
+        });
+        lock(&self.vms).push(Arc::clone(&vm));
+        Ok(vm)
+    }
+}
+
+impl StandInVm {
+    fn end(&self, why: &str) {
+        self.exit_reason.send_modify(|reason| _ = reason.get_or_insert(why.into()));
+    }
+
+    fn check_alive(&self) -> Result<()> {
+        match self.exit_reason() {
+            Some(why) => Err(Kind::Unreachable.because(why)),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Vm for StandInVm {
+    fn pause(&self) -> Result<()> {
+        begin(&self.chance)?;
+        self.check_alive()?;
+        lock(&self.guest).is_paused = true;
+        Ok(())
+    }
+
+    /// Like a real VM, it fails to resume only once it has ended.
+    fn resume(&self) -> Result<()> {
+        self.check_alive()?;
+        lock(&self.guest).is_paused = false;
+        Ok(())
+    }
+
+    fn snapshot(&self, dir: &Path) -> Result<()> {
+        begin(&self.chance)?;
+        self.check_alive()?;
+        let memory = lock(&self.guest).memory;
+        write_snapshot(dir, memory)?;
+        Ok(())
+    }
+
+    fn transient_snapshot(&self) -> Result<Snapshot> {
+        let dir = self.scratch.join(random::id());
+        self.snapshot(&dir)?;
+        let snapshot = Snapshot::open(&dir)?;
+        std::fs::remove_dir_all(dir).unwrap();
+        Ok(snapshot)
+    }
+
+    fn set_access(&self, access: Access) -> Result<()> {
+        lock(&self.guest).has_secret = !access.secrets.is_empty();
+        Ok(())
+    }
+
+    fn connect_to_agent(&self) -> Result<UnixStream> {
+        Err(unsupported("an agent"))
+    }
+
+    fn stop(&self) {
+        self.end("it was stopped");
+    }
+
+    fn exit_reason(&self) -> Option<String> {
+        self.exit_reason.borrow().clone()
+    }
+
+    fn exited(&self) -> Exited {
+        let mut reason = self.exit_reason.subscribe();
+        Box::pin(async move { _ = reason.wait_for(Option::is_some).await })
+    }
+}
