@@ -34,9 +34,13 @@ pub struct DnsConfig {
     query_options: ResolverOpts,
 }
 
-pub fn parse_name(name: &str) -> io::Result<Name> {
-    Name::from_str_relaxed(name)
-        .map_err(|_| io::Error::new(ErrorKind::InvalidInput, format!("{name:?} is not a valid host name")))
+/// Takes each label as it is, since hickory's own parsers refuse names that exist, such as `-a.example.com`.
+pub fn parse_name(text: &str) -> io::Result<Name> {
+    let invalid = |_| io::Error::new(ErrorKind::InvalidInput, format!("{text:?} is not a valid host name"));
+    let labels = text.strip_suffix('.').unwrap_or(text).split('.');
+    let mut name = Name::from_labels(labels.map(str::as_bytes)).map_err(invalid)?;
+    name.set_fqdn(text.ends_with('.'));
+    Ok(name)
 }
 
 impl DnsConfig {
