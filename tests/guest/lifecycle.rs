@@ -121,7 +121,7 @@ fn a_process_goes_on_after_pause_suspend_many_diffs_fork_and_rollback() {
 #[test]
 fn a_process_goes_on_in_a_jailed_worker_with_two_vcpus_and_io_in_flight() {
     let options = small().cpus(2).isolation(PROCESS_ISOLATION.clone());
-    go_through_every_change(&options, Workload { busy: true, diffs: scaled(3, 50), children: scaled(2, 10) });
+    go_through_every_change(&options, Workload { busy: true, diffs: scaled(2, 50), children: scaled(1, 10) });
 }
 
 #[test]

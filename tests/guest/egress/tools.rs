@@ -168,31 +168,34 @@ fn real_tools_use_a_secret_that_the_guest_never_holds() {
         assert_secret_arrived(&["/two HTTP/2.0"]);
         assert_eq!(other.heads().iter().filter(|head| head.contains(secret.placeholder())).count(), 2);
 
-        let node = "fetch(`https://${process.env.API}/node`, {method: 'POST', body: 'sent', \
+        // Node, git and pip take most of this test's three minutes under emulation.
+        if is_full_run() {
+            let node = "fetch(`https://${process.env.API}/node`, {method: 'POST', body: 'sent', \
                     headers: {'x-key': process.env.TOKEN}}).then(r => r.text()).then(console.log)";
-        assert_eq!(sh(&format!("node -e \"$(cat <<'END'\n{node}\nEND\n)\"")), "sent");
-        assert_secret_arrived(&["POST /node"]);
+            assert_eq!(sh(&format!("node -e \"$(cat <<'END'\n{node}\nEND\n)\"")), "sent");
+            assert_secret_arrived(&["POST /node"]);
 
-        // A push of more than 1 MiB has no length known in advance.
-        let git = sh("cd /root; git clone -q https://me:$TOKEN@$API/repo.git; cd repo; git for-each-ref | grep -c topic
+            // A push of more than 1 MiB has no length known in advance.
+            let git = sh("cd /root; git clone -q https://me:$TOKEN@$API/repo.git; cd repo; git for-each-ref | grep -c topic
             head -c 1500000 /dev/urandom >file; git add file
             git -c user.name=a -c user.email=a@example.com commit -qm second; git push -q; git rev-parse HEAD");
-        assert_eq!(
-            git,
-            format!(
-                "2000\n{}",
-                std::fs::read_to_string(FILES.path().join("repo.git/refs/heads/main")).unwrap().trim()
-            )
-        );
-        assert_secret_arrived(&["POST", "git-upload-pack"]);
-        assert_secret_arrived(&["POST", "git-receive-pack"]);
+            assert_eq!(
+                git,
+                format!(
+                    "2000\n{}",
+                    std::fs::read_to_string(FILES.path().join("repo.git/refs/heads/main")).unwrap().trim()
+                )
+            );
+            assert_secret_arrived(&["POST", "git-upload-pack"]);
+            assert_secret_arrived(&["POST", "git-receive-pack"]);
 
-        let pip = "pip install -q --disable-pip-version-check --no-compile --target /root/lib \
-                   --index-url https://me:$TOKEN@$API/simple tiny; cat /root/lib/tiny.py; sync";
-        assert_eq!(sh(pip), "answer = 42");
-        assert_secret_arrived(&["GET /simple/tiny/"]);
+            let pip = "pip install -q --disable-pip-version-check --no-compile --target /root/lib \
+                   --index-url https://me:$TOKEN@$API/simple tiny; cat /root/lib/tiny.py";
+            assert_eq!(sh(pip), "answer = 42");
+            assert_secret_arrived(&["GET /simple/tiny/"]);
+        }
 
+        sh("echo $TOKEN >/root/placeholder; sync");
         assert_guest_holds_only_the_placeholder(&guest, &secret);
-        std::fs::remove_dir_all(FILES.path()).unwrap();
     });
 }

@@ -83,6 +83,15 @@ def test_a_secret_is_known_everywhere_at_once_and_kubernetes_cannot_read_it(clus
     assert two.api("GET", "/secrets").json() == []
 
 
+def test_a_snapshot_serves_as_a_template_on_another_node(cluster):
+    one, two = cluster.nodes(2)
+    source = cluster.create_on(one)
+    source.files.write("/tmp/note", "stored")
+    snapshot = source.create_snapshot(request_timeout=LONG_TIMEOUT).snapshot_id
+    assert cluster.create_on(two, template=snapshot).files.read("/tmp/note") == "stored"
+
+
+@pytest.mark.full
 @pytest.mark.timeout(3 * LONG_TIMEOUT, func_only=True)
 def test_templates_and_snapshots_serve_on_every_node_and_their_layers_go_with_them(cluster, tmp_path):
     one, two = cluster.nodes(2)
