@@ -29,6 +29,11 @@ const QUEUE_AVAILABLE: u32 = 0x90;
 const QUEUE_USED: u32 = 0xa0;
 const REGISTERS_END: u32 = 0x110;
 
+/// mov al, 0xfe; out 0x64, al
+const REBOOT: &[u8] = &[0xb0, 0xfe, 0xe6, 0x64];
+/// again: hlt; jmp again
+const HALT: &[u8] = &[0xf4, 0xeb, 0xfd];
+
 /// A 32-bit write to a guest-physical address.
 struct Write {
     address: u32,
@@ -50,8 +55,8 @@ impl Queue {
     }
 }
 
-/// An ELF kernel that makes each write and reads it back, and then asks for a reboot.
-fn kernel(writes: &[Write]) -> Vec<u8> {
+/// An ELF kernel that makes each write and reads it back, and then runs the code of `ending`.
+fn kernel(writes: &[Write], ending: &[u8]) -> Vec<u8> {
     let load = |opcode, value: u32| [&[opcode][..], &value.to_le_bytes()].concat();
     let mut image = [
         load(0xb8, TABLES),                           // mov eax, TABLES
@@ -61,7 +66,7 @@ fn kernel(writes: &[Write]) -> Vec<u8> {
         vec![0xad, 0x89, 0xc7, 0xad],                 // next: lodsd; mov edi, eax; lodsd
         vec![0x89, 0x07, 0x8b, 0x07],                 // mov [rdi], eax; mov eax, [rdi]
         vec![0xff, 0xc9, 0x75, 0xf4],                 // dec ecx; jnz next
-        vec![0xb0, 0xfe, 0xe6, 0x64],                 // mov al, 0xfe; out 0x64, al
+        ending.to_vec(),
     ]
     .concat();
     // Page tables for the first 4 GiB.
@@ -145,28 +150,35 @@ fn junk_in_every_register_and_ring_ends_only_its_own_vm() {
     let neighbour = sandbox(&small());
     sh(&neighbour, "echo unharmed >/dev/shm/note");
     let image = random_bytes(1 << 20);
-    let seeds = scaled(8, 100);
-    let mut finished = 0;
-    let mut device_faults = 0;
     std::fs::write(dir.path().join("disk"), &image).unwrap();
-    for seed in 0..seeds {
+    let boot = |seed, ending| {
         let mut rng = Rng::new(seed);
         let writes = Vec::from_iter((0..8 * DEVICES).flat_map(|round| attack(round % DEVICES, &mut rng)));
-        std::fs::write(dir.path().join("kernel"), kernel(&writes)).unwrap();
-        let (_ours, theirs) = UnixDatagram::pair().unwrap();
+        std::fs::write(dir.path().join("kernel"), kernel(&writes, ending)).unwrap();
+        let (ours, theirs) = UnixDatagram::pair().unwrap();
         let config = Config::new(dir.path().join("kernel"))
             .memory_mib(RAM >> 20)
             .balloon(true)
             .net(Net::frames(theirs));
         let vm = Vm::boot(config.disk(Disk::copy_on_write(dir.path().join("disk"), dir.path()))).unwrap();
+        (vm, ours)
+    };
+
+    let seeds = scaled(8, 100);
+    let mut finished = 0;
+    for seed in 0..seeds {
+        let (vm, _network) = boot(seed, REBOOT);
         // A device may be made to overwrite the loop itself.
         let exit = vm.wait_timeout(TIMEOUT / 20);
         assert!(!matches!(exit, Some(Exit::VmmError(_))), "seed {seed}: {exit:?}");
-        device_faults += vm.device_faults().len();
         finished += u64::from(exit == Some(Exit::Reboot));
     }
     assert!(finished * 2 > seeds, "only {finished} played all their writes");
-    assert!(device_faults > 0, "no device ever read the junk");
+
+    // A VM that has stopped reports no faults, so this one stays up.
+    let (vm, _network) = boot(0, HALT);
+    eventually(|| !vm.device_faults().is_empty());
+
     assert!(std::fs::read(dir.path().join("disk")).unwrap() == image);
     assert_eq!(sh(&neighbour, "cat /dev/shm/note"), "unharmed");
 }
