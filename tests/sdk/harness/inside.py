@@ -61,9 +61,17 @@ def copy_cached_snapshot(template, data):
         sandboxd run --accel kvm --template "$1" -- true
         cache=${SANDBOXD_CACHE_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/sandboxd}
         newest=$(ls -t "$cache/snapshots/$1" | grep -v '[.]' | head -n 1)
-        mkdir -p "$2/templates/$1"
+        source=$cache/snapshots/$1/${newest:?}
+        copy=$2/templates/$1/$newest
+        mkdir -p "$copy"
         cp -R "$cache/authority" "$2"
-        cp -R "$cache/snapshots/$1/${newest:?}" "$2/templates/$1"
+        # The image is a sparse file of 64 GiB, all of which a copy would read.
+        for file in "$source"/*; do
+            case $file in
+                *-image) ln -s "$file" "$copy" ;;
+                *) cp "$file" "$copy" ;;
+            esac
+        done
     """
     status = os.spawnlp(os.P_WAIT, "sh", "sh", "-ec", script, "sh", template, data)
     if status != 0:
