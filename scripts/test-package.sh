@@ -26,10 +26,11 @@ exec strace -D -f --seccomp-bpf -qq -e trace=execve,connect,sendto -e signal=non
     env -i PATH="$work/root/usr/bin" SANDBOXD_CACHE_DIR="$work/cache" SANDBOXD_DATA_DIR="\${TMPDIR:-/tmp}/data" \\
     TMPDIR="\${TMPDIR:-/tmp}" SANDBOXD_EMULATED=1 sandboxd "\$@"
 END
+# Under strace the boot overlaps the first report of free pages, which can hold all of a 128 MiB guest's free memory.
 cat >session <<'END'
 #!/bin/sh -e
-./traced run --accel kvm --memory 128 -- python3 -c 'print(6*7)'
-./traced serve --config root/etc/sandboxd/sandboxd.toml --default-memory 128 --log-level error &
+./traced run --accel kvm --memory 256 -- python3 -c 'print(6*7)'
+./traced serve --config root/etc/sandboxd/sandboxd.toml --default-memory 256 --log-level error &
 export PATH="$PWD/root/usr/bin:$PATH" SANDBOXD_DATA_DIR="$TMPDIR/data"
 until test -e "$SANDBOXD_DATA_DIR/url"; do
     kill -0 $!
