@@ -1,6 +1,7 @@
 //! Where workers run: on threads of this process, or in processes of their own.
 
 use std::fs::File;
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -93,7 +94,8 @@ impl Forker {
             tasks: size.cpus.saturating_add(EXTRA_TASKS),
         };
         let cgroup = match &self.cgroups {
-            Some(cgroups) => Some(cgroups.create(limits).map_err(|error| Error::Vm(text::explain(&error)))?),
+            // The cause stays in the error's chain, where the daemon looks for a host that has run out of something.
+            Some(cgroups) => Some(cgroups.create(limits).map_err(io::Error::other).doing("limit the VM")?),
             None => None,
         };
         let mut zygote = lock(&self.zygote);

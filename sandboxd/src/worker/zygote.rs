@@ -10,6 +10,7 @@ use std::process::{Child, Command, Stdio};
 use std::thread;
 
 use jailer::Nursery;
+use rustix::io::Errno;
 use rustix::process::WaitOptions;
 
 use super::serve::serve;
@@ -72,7 +73,7 @@ impl Zygote {
         let mut reply = wire::receive::<Reply>(&self.socket, &mut buffer)?;
         reply.head.map_err(io::Error::other)?;
         // The kernel drops a descriptor that this process has no room for.
-        reply.fds.pop().ok_or_else(|| io::Error::other("too many descriptors are open"))
+        reply.fds.pop().ok_or_else(|| Errno::MFILE.into())
     }
 }
 
