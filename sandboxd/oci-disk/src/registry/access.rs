@@ -40,7 +40,8 @@ impl Access {
 
     /// Dials only the addresses that `vet` gives for a host and a port, and uses no proxy.
     ///
-    /// `vet` is asked before every request, also for a redirect and for a host that is an IP address.
+    /// `vet` is asked before every request, also for a redirect and for a host that is an IP address. It may give
+    /// another port, but no other address for such a host.
     #[must_use]
     pub fn vetted(
         self,

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
-use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, LOCATION};
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HOST, HeaderMap, HeaderName, HeaderValue, LOCATION};
 use reqwest::{Client, Method, StatusCode, Url};
 
 use super::access::Vet;
@@ -95,6 +95,18 @@ enum Route {
     Direct,
     Proxy(Url),
     Vetted(VettedAddresses),
+}
+
+impl Route {
+    /// reqwest dials the URL's port, whatever the resolver says.
+    fn url_to_dial(&self, url: &Url) -> Url {
+        let mut dialled = url.clone();
+        if let Self::Vetted(VettedAddresses(addresses)) = self {
+            // This fails only for a URL with no host.
+            let _ = dialled.set_port(addresses.first().map(SocketAddr::port));
+        }
+        dialled
+    }
 }
 
 /// A resolver that answers every name with the same addresses, so that no second lookup can differ.
@@ -180,9 +192,12 @@ impl Http {
         }
         let host = url.host_str().unwrap_or_default().to_owned();
         let route = self.route(url).map_err(|error| connection_failure(&error))?;
+        let dialled = route.url_to_dial(url);
+        let authority = url.port().map_or_else(|| host.clone(), |port| format!("{host}:{port}"));
         let client = self.client(Destination { host, route })?;
         let method = if request.form.is_some() { Method::POST } else { Method::GET };
-        let mut builder = client.request(method, url.clone()).headers(request.headers.clone());
+        let mut builder =
+            client.request(method, dialled).headers(request.headers.clone()).header(HOST, authority);
         if let Some(form) = &request.form {
             builder = builder.body(form.clone());
         }
@@ -248,16 +263,17 @@ fn vetted_addresses(vet: &Vet, url: &Url) -> io::Result<VettedAddresses> {
     let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
     let port = url.port_or_known_default().unwrap_or_default();
     let mut addresses = vet(host, port)?;
-    // Whatever the resolver says, reqwest dials the URL's port, and the URL's IP address if it has one.
-    addresses.retain(|address| address.port() == port);
+    // Whatever the resolver says, reqwest dials the URL's IP address if it has one.
     if let Ok(literal) = host.parse::<IpAddr>() {
         addresses.retain(|address| address.ip().to_canonical() == literal.to_canonical());
     }
-    addresses.truncate(MAX_ADDRESSES);
-    if addresses.is_empty() {
+    let Some(dialled_port) = addresses.first().map(SocketAddr::port) else {
         let why = format!("{host} has no address that may be reached");
         return Err(io::Error::new(io::ErrorKind::PermissionDenied, why));
-    }
+    };
+    // One request has one port.
+    addresses.retain(|address| address.port() == dialled_port);
+    addresses.truncate(MAX_ADDRESSES);
     Ok(VettedAddresses(addresses))
 }
 

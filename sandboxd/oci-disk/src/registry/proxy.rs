@@ -12,7 +12,7 @@ const EXCEPTION_VARIABLES: [&str; 2] = ["NO_PROXY", "no_proxy"];
 /// The proxy for requests to `host`, which is in lower case. `variable` reads the environment.
 pub(super) fn for_host(host: &str, variable: impl Fn(&str) -> Option<String>) -> Option<Url> {
     let exceptions = EXCEPTION_VARIABLES.into_iter().find_map(&variable).unwrap_or_default();
-    if exceptions.to_ascii_lowercase().split(',').any(|pattern| matches(pattern, host)) {
+    if exceptions.to_ascii_lowercase().split(',').any(|pattern| matches(pattern.trim(), host)) {
         return None;
     }
     for value in PROXY_VARIABLES.into_iter().filter_map(&variable) {
@@ -61,7 +61,7 @@ mod tests {
     #[test]
     fn no_proxy_excepts_hosts_suffixes_and_prefixes() {
         let environment =
-            [("HTTPS_PROXY", "proxy"), ("no_proxy", "A.example,.b.example,*.c.example,192.0.*")];
+            [("HTTPS_PROXY", "proxy"), ("no_proxy", "A.example, .b.example ,*.c.example,192.0.*")];
         for host in ["a.example", "x.b.example", "x.c.example", "192.0.2.1"] {
             assert_eq!(proxy(host, &environment), None, "{host}");
         }

@@ -189,6 +189,19 @@ fn a_redirect_is_vetted_like_the_registry() {
 }
 
 #[test]
+fn a_registry_is_dialled_at_the_port_that_the_vet_gives() {
+    let Registry { server, .. } = registry(usize::MAX);
+    let mirror = server.address;
+    let vet = move |host: &str, port| match host {
+        "localhost" => Ok(vec![mirror]),
+        _ => Ok(vec![SocketAddr::from(([127, 0, 0, 1], port))]),
+    };
+    let disk = Disk::of("localhost:1/team/app:v1", logged_in("p").vetted(vet)).unwrap();
+    assert_eq!(disk.ask("cat a"), "text");
+    assert!(server.log().contains("host: localhost:1\r\n"), "{}", server.log());
+}
+
+#[test]
 fn an_ip_address_is_not_dialled_unless_the_vet_gives_that_very_address() {
     let Registry { image, server, .. } = registry(usize::MAX);
     let vet = |_: &str, port| Ok(vec![SocketAddr::from(([127, 0, 0, 2], port))]);
