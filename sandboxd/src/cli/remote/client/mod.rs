@@ -19,7 +19,7 @@ use serde_json::Value;
 use tokio::runtime::{Builder, Runtime};
 
 use crate::cli::Failure;
-use crate::schema::{NEXT_TOKEN, Problem};
+use crate::schema::NEXT_TOKEN;
 use crate::text;
 
 const MAX_LINE: usize = 32 << 20;
@@ -36,6 +36,12 @@ pub(super) fn sandbox_path(id: &str) -> String {
 /// The body of a request that takes no arguments.
 #[derive(Serialize)]
 pub(super) struct NoFields {}
+
+/// The part of an error's body that a reverse proxy's has in common with the daemon's.
+#[derive(Deserialize)]
+struct ErrorBody {
+    message: String,
+}
 
 /// A parsed answer that serializes as the daemon sent it, so `--json` also prints a newer daemon's fields.
 pub(super) struct WithJson<T> {
@@ -193,8 +199,8 @@ impl Client {
             return Ok(response);
         }
         let body = response.bytes().await.map_err(transport::broken)?;
-        match serde_json::from_slice::<Problem>(&body) {
-            Ok(problem) => Err(text::last_lines(&problem.message, 40).into()),
+        match serde_json::from_slice::<ErrorBody>(&body) {
+            Ok(error) => Err(text::last_lines(&error.message, 40).into()),
             Err(_) => Err(format!("the daemon answered {status}").into()),
         }
     }

@@ -70,6 +70,7 @@ fn a_list_follows_its_pages_and_keeps_fields_that_the_cli_does_not_know() {
 fn a_failure_gives_the_daemons_message_or_else_the_status_and_no_redirect_is_followed() {
     let server = answering(vec![
         answer("404 Not Found", r#"{"code": 404, "message": "it was not found\u001b"}"#),
+        answer("403 Forbidden", r#"{"message": "a proxy says no"}"#),
         answer("307 Temporary Redirect\r\nlocation: /elsewhere", ""),
         answer("200 OK", "<html>"),
         String::new(),
@@ -77,6 +78,7 @@ fn a_failure_gives_the_daemons_message_or_else_the_status_and_no_redirect_is_fol
     let client = client(&format!("http://{}", server.address));
     let failure = || client.get::<Value>("/a").unwrap_err().to_string();
     assert_eq!(failure(), r"it was not found\u{1b}");
+    assert_eq!(failure(), "a proxy says no");
     assert_eq!(failure(), "the daemon answered 307 Temporary Redirect");
     assert!(failure().starts_with("cannot understand the answer"));
     assert_eq!(failure(), "connection closed before message completed");
