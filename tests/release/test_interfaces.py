@@ -24,7 +24,9 @@ def test_every_route_and_field_remains_and_no_request_needs_more(stored, admin):
     old = openapi.describe(stored.openapi)
     new = openapi.describe(admin.call("GET", "/openapi.json"))
     assert "POST /sandboxes > request > network > secrets > * > hosts" in old
-    assert sorted(old.keys() - new.keys()) == []
+    # 4dd180b described a policy as a map of lists. It took only three keys, which today's document names.
+    expected = {name.replace("policy > *", f"policy > {key}") for name in old for key in ["allow", "deny", "always"]}
+    assert sorted(expected - new.keys()) == []
     assert openapi.newly_required(old, new) == []
 
 
