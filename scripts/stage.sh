@@ -68,6 +68,10 @@ run_stage() {
 }
 
 export SANDBOXD_TEST_STAGE=$1
+# One emulated CPU for the one core that a stage has. The long run and `outside` keep the host that users get.
+if [[ -z ${SANDBOXD_TEST_FULL:-} && $1 != outside ]]; then
+    export SANDBOXD_EMULATED_ONE_CPU=1
+fi
 results=$CARGO_TARGET_DIR/stages
 mkdir -p "$results"
 echo "$1: starting"

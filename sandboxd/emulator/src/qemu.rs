@@ -15,6 +15,8 @@ use crate::{initramfs, spawn, tools};
 const SCRATCH_BYTES: u64 = 64 << 30;
 const CONSOLE_BYTES: usize = 16 << 10;
 const CONSOLE_LINES: usize = 50;
+/// Emulated CPUs spend time on waiting for each other, so hosts that share cores are faster with one each.
+const ONE_CPU_VARIABLE: &str = "SANDBOXD_EMULATED_ONE_CPU";
 
 /// A loaded machine upsets the kernel's timer checks, though the emulated timers are sound.
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 oops=panic no_timer_check tsc=reliable \
@@ -99,7 +101,8 @@ fn add_arguments(command: &mut Command, machine: Machine, version: &str, fds: &I
     command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"]);
     command.args(["-accel", "tcg", "-M", "q35,sata=off,smbus=off", "-serial", "stdio"]);
     command.args(["-m", &format!("{}M", machine.memory_mib)]);
-    command.args(["-smp", &cpus(machine.counted, version).to_string()]);
+    let wants_one_cpu = machine.counted || std::env::var_os(ONE_CPU_VARIABLE).is_some();
+    command.args(["-smp", &cpus(wants_one_cpu, version).to_string()]);
     if machine.counted {
         // With fast string moves, each byte copied would count as an instruction.
         command.args(["-icount", "shift=0,sleep=off", "-cpu", "max,-erms,-fsrm"]);
@@ -121,12 +124,12 @@ fn add_arguments(command: &mut Command, machine: Machine, version: &str, fds: &I
 
 /// Before 8.1, QEMU crashes a kernel that patches its own code while another CPU runs.
 /// Of three, the first runs no command: see `init.sh`.
-fn cpus(counted: bool, version: &str) -> u8 {
+fn cpus(wants_one: bool, version: &str) -> u8 {
     let (_, number) = version.split_once("version ").unwrap_or_default();
     let mut parts = number.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().unwrap_or(0_u32));
     let major = parts.next().unwrap_or(0);
     let minor = parts.next().unwrap_or(0);
-    if !counted && (major, minor) >= (8, 1) { 3 } else { 1 }
+    if !wants_one && (major, minor) >= (8, 1) { 3 } else { 1 }
 }
 
 /// An empty ext4 in a sparse file that has no name, and so cannot be left behind.
