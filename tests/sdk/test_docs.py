@@ -21,8 +21,13 @@ def blocks(page, kind):
     return re.findall(rf"^```{kind}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-def pages_with(kind):
-    return pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, kind)], ids=lambda page: page.name)
+def pages_with(kind, long_pages=()):
+    cases = []
+    for page in PAGES:
+        if blocks(page, kind):
+            marks = [pytest.mark.full] if page.name in long_pages else []
+            cases.append(pytest.param(page, id=page.name, marks=marks))
+    return pytest.mark.parametrize("page", cases)
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +40,7 @@ def cache(tmp_path_factory):
 
 
 @pytest.mark.timeout(1200, func_only=True)
-@pages_with("sh tested")
+@pages_with("sh tested", long_pages=["cli.md", "emulated-host.md"])
 def test_the_examples_of_a_page_succeed(server, cache, page, tmp_path):
     variables = {**os.environ, "SANDBOXD_URL": server.url, "SANDBOXD_API_KEY": server.key}
     # An example that uses an SDK must set these itself.

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from harness import MOCK_NAME, TESTS
 
 
@@ -18,6 +20,7 @@ def test_the_coding_agent_keeps_the_fix_that_passes():
     assert "+    return sum(values) / (len(values))" in said
 
 
+@pytest.mark.full
 def test_the_data_analysis_gives_totals_and_a_chart(interpreter, tmp_path):
     assert "'units': [41, 37]" in run("data_analysis.py", tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")

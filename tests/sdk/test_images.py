@@ -178,6 +178,7 @@ CMD ["hello.sh"]
 REPORT = "hello.sh; cat /tmp/last /tmp/served; pidof sleep | wc -w; stat -c '%n %U %a' /app/* /copied/*; hostname -i"
 
 
+@pytest.mark.full
 def test_a_dockerfile_builds_and_a_change_to_its_last_step_reruns_only_that(cli):
     image = write_layout(cli.home / "busybox", [busybox_layer()], {})
     folder = cli.home / "context"

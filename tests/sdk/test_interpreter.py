@@ -103,6 +103,7 @@ def test_contexts_are_apart_and_can_be_restarted_and_removed(box):
         box.run_code("true", context=context)
 
 
+@pytest.mark.full
 def test_a_second_python_context_has_its_own_variables(box):
     value(box, "only_here = 1")
     assert box.run_code("only_here", context=box.create_code_context()).error.name == "NameError"

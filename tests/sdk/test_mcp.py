@@ -5,6 +5,7 @@ import base64
 import os
 from contextlib import asynccontextmanager
 
+import pytest
 from mcp import ClientSession, StdioServerParameters
 from mcp.client.stdio import stdio_client
 
@@ -63,6 +64,7 @@ def test_every_tool_is_listed_and_works(server, sandbox, interpreter):
     assert len(everything()) == before
 
 
+@pytest.mark.full
 def test_with_no_daemon_it_runs_one_of_its_own(tmp_path):
     async def use():
         nothing = {"SANDBOXD_URL": "", "SANDBOXD_API_KEY": "", "SANDBOXD_DATA_DIR": str(tmp_path / "none")}
