@@ -11,7 +11,6 @@ cd "$root"
 
 # The files of tests/sdk that have a stage, and so a server, of their own.
 IMAGE_TESTS=(test_docs.py test_images.py test_templates.py)
-INTERPRETER_TESTS=(test_examples.py test_interpreter.py test_mcp.py)
 # One test at a time on a small machine, where another stage has the other core.
 GUEST_THREADS=--test-threads=$((($(nproc) + 3) / 4))
 
@@ -52,9 +51,8 @@ run_stage() {
         doc) cargo test --locked --release --workspace --no-fail-fast --doc ;;
         guest) run_guest_tests "$GUEST_THREADS" --skip daemon:: ;;
         daemon) run_guest_tests "$GUEST_THREADS" daemon:: ;;
-        sdk) scripts/test-sdk.sh --ignore=cluster "${IMAGE_TESTS[@]/#/--ignore=}" "${INTERPRETER_TESTS[@]/#/--ignore=}" ;;
+        sdk) scripts/test-sdk.sh --ignore=cluster "${IMAGE_TESTS[@]/#/--ignore=}" ;;
         images) scripts/test-sdk.sh "${IMAGE_TESTS[@]}" ;;
-        interpreter) scripts/test-sdk.sh "${INTERPRETER_TESTS[@]}" ;;
         cluster) scripts/test-sdk.sh cluster ;;
         package) scripts/test-package.sh ;;
         outside) scripts/test-outside.sh ;;

@@ -24,9 +24,10 @@ def pytest_runtest_makereport():
 
 @pytest.fixture(scope="session", autouse=True)
 def server(request):
+    fixtures = {name for test in request.session.items for name in test.fixturenames}
     # The interpreter's snapshot takes minutes under emulation, so only a full run has the server take its own.
-    uses_interpreter = any("interpreter" in test.fixturenames for test in request.session.items)
-    server = Server(cached_template=INTERPRETER if uses_interpreter and not IS_FULL_RUN else "")
+    cached_template = INTERPRETER if "interpreter" in fixtures and not IS_FULL_RUN else ""
+    server = Server(cached_template, has_registry="registry" in fixtures)
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for name in list(os.environ):
             if name.startswith("E2B_") or name.lower().endswith("_proxy"):
@@ -35,6 +36,12 @@ def server(request):
             patch.setenv(name, value)
         with server.running(folder):
             yield server
+
+
+@pytest.fixture(scope="session")
+def registry(server):
+    """The address of an OCI registry on the server's host. It runs only if a selected test asks for it."""
+    return server.registry
 
 
 @contextmanager

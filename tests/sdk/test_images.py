@@ -30,9 +30,9 @@ CAP_FOWNER_AND_DAC_OVERRIDE = "\x01\0\0\x02\n" + "\0" * 15
 
 
 @pytest.fixture(scope="module")
-def cli(server):
+def cli(registry):
     with tempfile.TemporaryDirectory() as home:
-        yield Cli(Path(home), server.registry)
+        yield Cli(Path(home), registry)
 
 
 @pytest.fixture(scope="module")
@@ -102,13 +102,13 @@ def tree(listing):
     return {path: (text, sorted(xattrs), sharing[inode]) for path, inode, text, *xattrs in lines if path not in ADDED}
 
 
-def test_the_guests_tree_equals_the_one_that_umoci_unpacks(cli, layout, server):
+def test_the_guests_tree_equals_the_one_that_umoci_unpacks(cli, layout, registry):
     as_root = [] if os.geteuid() == 0 else ["sudo"]
     root = cli.home / "umoci"
     subprocess.run([*as_root, "umoci", "raw", "unpack", "--image", layout.removeprefix("oci:"), root], check=True)
     expected = subprocess.check_output([*as_root, cli.home / "describe", "tree", root], text=True)
     subprocess.run([*as_root, "rm", "-r", root], check=True)
-    image = push(layout, f"{server.registry}/tree:v1", "--dest-compress-format=zstd")
+    image = push(layout, f"{registry}/tree:v1", "--dest-compress-format=zstd")
     found, progress = cli("run", *SMALL, "--image", image, "-u", "0", "--", "tree", "/")
     assert "downloading layer 3 of 3 [##########]" in progress
     assert len(tree(expected)) > 45
@@ -125,8 +125,8 @@ def test_flags_replace_what_a_layout_says(cli, layout):
     assert cli("run", *SMALL, "--image", layout, *flags, "--", "own")[0] == "7:0 /etc hi own\n"
 
 
-def test_a_pull_without_the_login_is_refused(cli, layout, server):
-    image = push(layout, f"{server.registry}/private:v1", "--format=v2s2")
+def test_a_pull_without_the_login_is_refused(cli, layout, registry):
+    image = push(layout, f"{registry}/private:v1", "--format=v2s2")
     assert "docker login" in cli("template", "build", "private", "--image", image, code=125, DOCKER_CONFIG="/none")[1]
     assert cli("template", "build", "Private", "--image", image)[0] == "private\n"
 

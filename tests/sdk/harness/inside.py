@@ -2,7 +2,7 @@
 
 usage: inside.py CERTIFICATES MOCK_PORT REGISTRY_ADDRESS CACHED_TEMPLATE SERVE_ARGS...
 
-CACHED_TEMPLATE may be empty. Every import costs time under emulation, hence no http.server.
+REGISTRY_ADDRESS and CACHED_TEMPLATE may be empty. Every import costs time under emulation, hence no http.server.
 """
 
 import os
@@ -87,9 +87,10 @@ def main():
     listener = socket.create_server(("127.0.0.1", int(mock_port)))
     parent = os.getpid()
     if os.fork() == 0:
-        pid = start_registry(registry, certificates)
+        pid = start_registry(registry, certificates) if registry else None
         serve_mock(listener, certificates, parent)
-        os.kill(pid, 9)
+        if pid:
+            os.kill(pid, 9)
     else:
         os.execvp("sandboxd", ["sandboxd", "serve", "--data-dir", data, *options])
 

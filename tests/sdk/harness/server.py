@@ -9,9 +9,10 @@ from pathlib import Path
 
 import httpx
 
-from harness import ENVIRONMENTS, MOCK_NAME, STAGE, TESTS, TIMEOUT
+from harness import ENVIRONMENTS, MOCK_NAME, STAGE, TESTS
 from harness.certificates import make_certificates
 from harness.images import HTPASSWD
+from harness.loopback import client
 from harness.ports import free_ports
 from harness.waiting import eventually
 
@@ -49,7 +50,7 @@ class Endpoint:
         """Sends a request with no credentials, to a path or to a URL on this server."""
         url = httpx.URL(self.url).join(target)
         assert (url.host, url.port) == ("127.0.0.1", self.port), f"{url} is not on the server"
-        return httpx.request(method, url, trust_env=False, **{"timeout": TIMEOUT, **options})
+        return client.request(method, url, **options)
 
     def api(self, method, path, headers=None, **options):
         return self.request(method, path, headers={"X-API-Key": self.key, **(headers or {})}, **options)
@@ -62,12 +63,12 @@ def unreachable_variables():
 
 
 class Server(Endpoint):
-    def __init__(self, cached_template=""):
+    def __init__(self, cached_template, has_registry):
         """The server starts with the cache's snapshot of `cached_template`, in place of taking its own."""
         self.cached_template = cached_template
         port, self.mock_port, self.registry_port = free_ports(3)
         super().__init__(port, new_key())
-        self.registry = f"127.0.0.1:{self.registry_port}"
+        self.registry = f"127.0.0.1:{self.registry_port}" if has_registry else ""
 
     @contextmanager
     def running(self, folder):
@@ -104,7 +105,8 @@ class Server(Endpoint):
     def _is_healthy(self, process):
         assert process.poll() is None, f"the server exited with {process.returncode}"
         try:
-            httpx.get(f"http://{self.registry}/v2/", trust_env=False)
+            if self.registry:
+                client.get(f"http://{self.registry}/v2/")
             return self.request("GET", "/health").status_code == 200
         except httpx.TransportError:
             return False

@@ -8,7 +8,8 @@ import subprocess
 
 import httpx
 
-from harness import ENVIRONMENTS, TIMEOUT
+from harness import ENVIRONMENTS
+from harness.loopback import client
 from harness.ports import free_ports
 from harness.waiting import eventually
 
@@ -64,7 +65,7 @@ class Kubernetes:
         )
 
     def start_etcd(self):
-        self.etcd.start(lambda: httpx.get(f"{self.etcd_url}/health", trust_env=False).is_success)
+        self.etcd.start(lambda: client.get(f"{self.etcd_url}/health").is_success)
 
     def start_server(self):
         def is_ready():
@@ -121,7 +122,7 @@ class Store:
         )
 
     def request(self, method, path="", **options):
-        return httpx.request(method, f"{self.url}/{self.BUCKET}{path}", timeout=TIMEOUT, trust_env=False, **options)
+        return client.request(method, f"{self.url}/{self.BUCKET}{path}", **options)
 
     def start(self):
         self.server.start(lambda: self.request("PUT").status_code in (200, 409))
