@@ -42,7 +42,7 @@ on_host() {
 
 # Runs every test program but `guest`. The arguments go to each of them.
 run_native_tests() {
-    cargo_for_tests test --no-fail-fast --tests --exclude guest-tests -- "$@"
+    cargo_for_tests test --no-fail-fast --tests --exclude guest-tests -- ${SANDBOXD_TEST_FULL:+--include-ignored} "$@"
 }
 
 # Runs tests/guest on a KVM host, with these arguments.
@@ -50,7 +50,8 @@ run_guest_tests() {
     local scratch status=0
     # For the files that the tests share, which no single test can remove.
     scratch=$(mktemp -d)
-    TMPDIR=$scratch cargo_for_tests test "$(on_host --memory 8192)" --test guest -- "$@" || status=$?
+    TMPDIR=$scratch cargo_for_tests test "$(on_host --memory 8192)" --test guest -- \
+        ${SANDBOXD_TEST_FULL:+--include-ignored} "$@" || status=$?
     rm -rf "$scratch"
     return "$status"
 }

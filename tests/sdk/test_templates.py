@@ -39,6 +39,7 @@ def recipe(tmp_path_factory):
     return recipe
 
 
+@pytest.mark.full
 def test_a_second_build_reruns_only_the_changed_step_and_breaks_no_sandbox(create, recipe):
     assert "\nfirst step as root" in build(recipe("one"), "web")
     old = create("web")
@@ -68,16 +69,18 @@ def test_a_second_build_reruns_only_the_changed_step_and_breaks_no_sandbox(creat
 
 
 @pytest.fixture(scope="module")
-def image(server, tmp_path_factory):
+def image(registry, tmp_path_factory):
     layout = write_layout(tmp_path_factory.mktemp("layout"), [busybox_layer()], {"Env": ["FROM=image"]})
-    return push(layout, f"{server.registry}/tools:v1")
+    return push(layout, f"{registry}/tools:v1")
 
 
-def test_an_image_without_bash_or_an_account_gets_both_and_then_tags(create, image):
+def test_an_image_without_bash_or_an_account_gets_both_and_then_tags(create, image, tmp_path):
+    (tmp_path / "draft").write_text("made")
     template = (
-        Template()
+        Template(tmp_path)
         .from_image(image, *LOGIN)
-        .run_cmd("echo made > note")
+        .copy("draft", "draft")
+        .run_cmd("cat draft > note")
         .set_start_cmd("httpd -f -p 8000", wait_for_port(8000))
     )
     build(template, "tools:v1")
@@ -86,7 +89,7 @@ def test_an_image_without_bash_or_an_account_gets_both_and_then_tags(create, ima
     )
 
     assert Template.assign_tags("tools:v1", ["default", "old"]).tags == ["default", "old"]
-    assert "(cached)" not in build(template, "tools:v2", skip_cache=True)
+    assert "(cached)" in build(template, "tools:v2")
     Template.remove_tags("tools", "old")
     with pytest.raises(TemplateException, match="name of a tag"):
         Template.remove_tags("other", "feature/tools")
@@ -96,6 +99,13 @@ def test_an_image_without_bash_or_an_account_gets_both_and_then_tags(create, ima
     assert [(it.template_id, it.memory_mb) for it in Template.list().next_items() if it.template_id == "tools"] == [
         ("tools", MEMORY_MIB)
     ]
+
+
+@pytest.mark.full
+def test_a_build_that_skips_the_cache_reruns_every_step(image):
+    template = Template().from_image(image, *LOGIN).run_cmd("echo made > note")
+    build(template, "again")
+    assert "(cached)" not in build(template, "again", skip_cache=True)
 
 
 def test_a_failed_step_gives_its_last_words_and_no_template(image):

@@ -107,6 +107,7 @@ fn the_host_has_kvm_cgroups_namespaces_scratch_and_no_network() {
 }
 
 #[test]
+#[ignore = "for --full: the terminal's test has a Ctrl-C"]
 fn ctrl_c_reaches_a_command_that_reads_nothing_and_whose_output_is_stalled() {
     let mut child = shell(&[], "head -c 300000 /dev/zero; echo ready >&2; yes").spawn().unwrap();
     let mut stdin = child.stdin.take().unwrap();
@@ -117,6 +118,7 @@ fn ctrl_c_reaches_a_command_that_reads_nothing_and_whose_output_is_stalled() {
 }
 
 #[test]
+#[ignore = "for --full: the streams' test is its short form"]
 fn a_closed_stdout_ends_the_command_as_sigpipe_does() {
     let mut child = host(&[]).arg("yes").spawn().unwrap();
     expect_line(&mut BufReader::new(child.stdout.take().unwrap()), "y");
@@ -231,6 +233,7 @@ fn bad_options_are_our_own_failure() {
 }
 
 #[test]
+#[ignore = "for --full: it waits out a boot's deadline; a boot that dies is its short form"]
 fn a_boot_that_stalls_or_dies_is_tried_again() {
     let mut child = shell(&[], "echo up").spawn().unwrap();
     let mut last = None;

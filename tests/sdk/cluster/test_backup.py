@@ -1,4 +1,4 @@
-"""One host, with a store and no Kubernetes."""
+"""One host, with a store and no Kubernetes. The short forms are in sandboxd/src/daemon/tests/backup.rs."""
 
 import secrets
 import signal
@@ -14,6 +14,7 @@ COUNTER = "mkfifo /in /out; (n=0; while :; do cat /in; n=$((n + 1)); echo $n >/o
 COUNT = ": >/in; cat /out"
 
 
+@pytest.mark.full
 @pytest.mark.timeout(3 * LONG_TIMEOUT, func_only=True)
 def test_a_new_host_goes_on_from_the_backup_of_one_that_is_gone(store, tmp_path, request):
     key = new_key()

@@ -34,7 +34,7 @@ def test_what_could_never_be_stored_is_refused_at_once(cluster):
 
 
 def test_one_sandbox_outlasts_a_drain_and_a_frozen_owner(cluster):
-    """The short form of the tests below. test_backup.py has a store outage, and the daemon's unit tests have more."""
+    """The short form of the tests below. The daemon's unit tests have the outages."""
     first, second = cluster.nodes(2)
     sandbox = cluster.create_on(first)
     pid = start_counter(sandbox)
