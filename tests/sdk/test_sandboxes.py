@@ -167,3 +167,11 @@ def test_killing_a_sandbox_ends_the_wait_for_its_command(create):
     sandbox.kill()
     with pytest.raises(SandboxNotRunningException):
         handle.wait()
+
+
+@pytest.mark.parametrize("body", [[1], 1, "1"], ids=str)
+def test_a_body_that_is_no_json_object_is_refused(server, sandbox, body):
+    before = sandbox.get_info().end_at
+    reply = server.api("POST", f"/sandboxes/{sandbox.sandbox_id}/timeout", json=body)
+    assert (reply.status_code, "must be an object" in reply.text) == (400, True)
+    assert sandbox.get_info().end_at == before

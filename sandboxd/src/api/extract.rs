@@ -65,6 +65,10 @@ pub(super) fn parse_json<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     if json.is_empty() {
         json = b"{}";
     }
+    // Serde would take an array's items for a struct's fields, in their order.
+    if !json.starts_with(b"{") {
+        return Err(Kind::Invalid.because("the request's JSON must be an object"));
+    }
     serde_json::from_slice(json)
         .map_err(|error| Kind::Invalid.because(format!("cannot read the request's JSON: {error}")))
 }
