@@ -52,11 +52,14 @@ def test_a_websocket_carries_messages_both_ways(server, host):
             assert websocket.recv(TIMEOUT) == message
 
 
-def test_a_server_gets_its_own_access_token_and_never_the_sandboxs(server, sandbox, host):
-    ours = server.api("GET", f"/sandboxes/{sandbox.sandbox_id}").json()["envdAccessToken"]
-    for token, is_passed_on in [("the-apps-own", True), (ours, False)]:
-        reply = server.request("GET", "/", headers={"Host": host, "X-Access-Token": token})
-        assert (reply.status_code, token in reply.text) == (200, is_passed_on)
+@pytest.mark.parametrize(
+    ("name", "scheme"), [("Authorization", "Bearer "), ("X-Access-Token", ""), ("X-API-Key", "")], ids=str
+)
+def test_a_server_gets_its_own_credentials_and_never_ours(server, sandbox, private, host, name, scheme):
+    infos = [server.api("GET", f"/sandboxes/{it.sandbox_id}").json() for it in (sandbox, private)]
+    for ours in [server.key, *(info["envdAccessToken"] for info in infos)]:
+        headers = [("Host", host), (name, f"{scheme}the-apps-own"), (name, scheme + ours)]
+        assert server.request("GET", "/", headers=headers).text == f"GET / HTTP/1.1\r\n{scheme}the-apps-own"
 
 
 def test_a_closed_port_says_so(server, sandbox):

@@ -12,14 +12,17 @@ use super::extract::{Caller, header, same_token};
 use super::guest::{self, Channel, has_access_token};
 use super::{Api, ApiState};
 use crate::daemon::{Kind, Result, SandboxRecord};
+use crate::random;
 use crate::schema::INTERPRETER_PORT;
 
 const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
+/// The guest's server may have its own use for these names, so only the values that are ours are removed.
+const CREDENTIAL_HEADERS: [&str; 3] = ["authorization", "x-access-token", "x-api-key"];
 
 pub(super) async fn forward(api: &Api, id: &str, port: u16, mut request: Request) -> Result<Response> {
     let record = guest::find_for_traffic(api, id)?;
     check_tokens(&record, port, &request)?;
-    remove_our_headers(api, &record, request.headers_mut());
+    remove_our_headers(api, request.headers_mut());
     if let Some(mask) = &record.ingress.host
         && let Ok(host) = HeaderValue::from_str(&mask.replace("${PORT}", &port.to_string()))
     {
@@ -63,17 +66,28 @@ fn check_tokens(record: &SandboxRecord, port: u16, request: &Request) -> Result<
 }
 
 /// Removes the headers that are meant for the daemon, so that the guest learns no token or API key.
-fn remove_our_headers(api: &Api, record: &SandboxRecord, headers: &mut HeaderMap) {
+fn remove_our_headers(api: &Api, headers: &mut HeaderMap) {
     for name in [TRAFFIC_TOKEN, "e2b-sandbox-id", "e2b-sandbox-port"] {
         headers.remove(name);
     }
-    // The guest's server may have its own use for these two names, so they go only if the values are ours.
-    if has_access_token(headers, record) {
-        headers.remove("x-access-token");
+    for name in CREDENTIAL_HEADERS {
+        let values: Vec<_> = headers.get_all(name).iter().cloned().collect();
+        headers.remove(name);
+        for value in values {
+            let text = value.to_str().unwrap_or_default().trim();
+            let after_scheme = text.split_once(' ').map_or(text, |(_, rest)| rest.trim());
+            if !is_our_credential(api, text) && !is_our_credential(api, after_scheme) {
+                headers.append(name, value);
+            }
+        }
     }
-    if header(headers, "x-api-key").is_some_and(|key| api.daemon.tenants.keys.authenticate(key).is_ok()) {
-        headers.remove("x-api-key");
-    }
+}
+
+/// Whether this is an API key, or the access token of any sandbox on this host.
+fn is_our_credential(api: &Api, text: &str) -> bool {
+    let sandbox = text.get(..random::ID_LENGTH).and_then(|id| api.daemon.sandboxes.get(id));
+    let is_access_token = sandbox.is_some_and(|record| same_token(text, &record.access_token));
+    is_access_token || api.daemon.tenants.keys.authenticate(text).is_ok()
 }
 
 /// Upgrades the connection, and joins it to the guest's agent. The agent gives a tenant nothing that root in

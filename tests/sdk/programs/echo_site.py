@@ -1,4 +1,4 @@
-"""Runs in a guest: echoes an HTTP request's first line, token and body, or each short WebSocket message."""
+"""Runs in a guest: echoes an HTTP request's first line, credentials and body, or each short WebSocket message."""
 
 import base64
 import hashlib
@@ -13,14 +13,17 @@ class Echo(socketserver.StreamRequestHandler):
     def handle(self):
         request = self.rfile.readline()
         headers = {}
+        credentials = b""
         while line := self.rfile.readline().strip():
             name, _, value = line.partition(b":")
             headers[name.lower()] = value.strip()
+            if name.lower() in (b"authorization", b"x-access-token", b"x-api-key"):
+                credentials += value.strip()
         if key := headers.get(b"sec-websocket-key"):
             self.echo_messages(key)
         else:
             length = int(headers.get(b"content-length", 0))
-            body = request + headers.get(b"x-access-token", b"") + self.rfile.read(length)
+            body = request + credentials + self.rfile.read(length)
             self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\nConnection: close\r\n\r\n" % len(body) + body)
 
     def echo_messages(self, key):
