@@ -164,11 +164,12 @@ impl Dispatcher {
 
     /// Answers another node's own request.
     async fn answer_node(&self, request: Request) -> Result<Response> {
-        let path = request.uri().path().to_owned();
+        let (head, body) = request.into_parts();
+        let path = head.uri.path();
         if path == CHANGES_PATH {
-            let body = read_body(request.into_body()).await?;
+            let body = read_body(body).await?;
             self.replication()?.apply_change(parse_json(&body)?).await?;
-        } else if path == "/files" && guest::signer_of(&self.api, request.method(), request.uri()).is_none() {
+        } else if path == "/files" && guest::signer_of(&self.api, &head.method, &head.uri).await.is_none() {
             return Ok(StatusCode::NOT_FOUND.into_response());
         }
         // Any other path is a check that this node is alive.
@@ -302,7 +303,7 @@ impl Dispatcher {
 
     /// Finds the other node, if any, that has the sandbox whose token signed this URL.
     async fn find_signer(&self, cluster: &Cluster, method: &Method, uri: &Uri) -> Option<Arc<Node>> {
-        if !uri.query()?.contains("signature=") || guest::signer_of(&self.api, method, uri).is_some() {
+        if !uri.query()?.contains("signature=") || guest::signer_of(&self.api, method, uri).await.is_some() {
             return None;
         }
         let _permit = SIGNER_SEARCHES.acquire().await;

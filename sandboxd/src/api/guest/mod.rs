@@ -7,6 +7,7 @@ mod download;
 mod envelopes;
 mod filesystem;
 mod process;
+mod signature;
 mod transfer;
 mod upload;
 

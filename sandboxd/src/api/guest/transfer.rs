@@ -5,14 +5,17 @@ use std::sync::Arc;
 use axum::extract::Request;
 use axum::http::{Method, Uri};
 use axum::response::{IntoResponse, Response};
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD_NO_PAD;
 use serde::Deserialize;
+use tokio::sync::Semaphore;
 
+use super::signature::{Signature, SignedRequest};
 use super::{Guest, download, upload};
 use crate::api::Api;
-use crate::api::extract::{Json, parse_query, same_token};
-use crate::daemon::{Kind, Refusal, Result, SandboxRecord, now};
+use crate::api::extract::{Json, parse_query};
+use crate::daemon::{Daemon, Kind, Refusal, Result, SandboxRecord, now};
+
+/// A search through all sandboxes needs no API key, so such searches together get one thread.
+static SEARCHES: Semaphore = Semaphore::const_new(1);
 
 #[derive(Deserialize)]
 struct Parameters {
@@ -24,37 +27,32 @@ struct Parameters {
 }
 
 impl Parameters {
-    /// The signature that a sandbox's access token gives these parameters.
-    fn expected_signature(&self, method: &Method, access_token: &str) -> String {
-        let path = self.path.as_deref().unwrap_or_default();
-        let operation = if method == Method::POST { "write" } else { "read" };
-        let user = self.username.as_deref().unwrap_or_default();
-        let mut signed = format!("{path}:{operation}:{user}:{access_token}");
-        if let Some(expiration) = self.signature_expiration {
-            signed += &format!(":{expiration}");
-        }
-        let digest = ring::digest::digest(&ring::digest::SHA256, signed.as_bytes());
-        format!("v1_{}", BASE64_STANDARD_NO_PAD.encode(digest))
-    }
-
     /// Finds the sandbox whose token signed the URL. Without an `id`, every sandbox's token is tried.
-    fn find_signer(&self, api: &Api, id: Option<&str>, method: &Method) -> Option<Arc<SandboxRecord>> {
-        // A plus sign that the client did not escape has been decoded as a space.
-        let signature = self.signature.as_ref()?.replace(' ', "+");
-        let candidates = match id {
-            Some(id) => Vec::from_iter(api.daemon.sandboxes.get(id)),
-            None => api.daemon.sandboxes.all(),
+    async fn find_signer(&self, api: &Api, id: Option<&str>, method: &Method) -> Option<Arc<SandboxRecord>> {
+        let signed = SignedRequest {
+            path: self.path.as_deref().unwrap_or_default(),
+            is_write: method == Method::POST,
+            user: self.username.as_deref().unwrap_or_default(),
+            expiration: self.signature_expiration,
         };
-        candidates
-            .into_iter()
-            .find(|record| same_token(&signature, &self.expected_signature(method, &record.access_token)))
+        let signature = Signature::parse(self.signature.as_ref()?, &signed)?;
+        let is_signer = move |record: &Arc<SandboxRecord>| signature.is_by(&record.access_token);
+        if let Some(id) = id {
+            return api.daemon.sandboxes.get(id).filter(is_signer);
+        }
+        let permit = SEARCHES.acquire().await;
+        let search = move |daemon: &Daemon| {
+            let _permit = permit;
+            Ok(daemon.sandboxes.all().into_iter().find(is_signer))
+        };
+        api.daemon.blocking(search).await.ok()?
     }
 }
 
 /// Finds the sandbox on this node whose token signed a URL.
-pub(in crate::api) fn signer_of(api: &Api, method: &Method, uri: &Uri) -> Option<Arc<SandboxRecord>> {
+pub(in crate::api) async fn signer_of(api: &Api, method: &Method, uri: &Uri) -> Option<Arc<SandboxRecord>> {
     let parameters: Parameters = parse_query(uri).ok()?;
-    parameters.find_signer(api, None, method)
+    parameters.find_signer(api, None, method).await
 }
 
 /// `by_token` is the outcome of checking the request's token. If that failed, the URL's signature is checked.
@@ -69,7 +67,7 @@ pub(super) async fn answer(
     let mut guest = match by_token {
         Ok(guest) => guest,
         Err(refusal) => {
-            let Some(record) = parameters.find_signer(api, id, &head.method) else {
+            let Some(record) = parameters.find_signer(api, id, &head.method).await else {
                 if parameters.signature.is_some() && refusal.kind == Kind::Unauthenticated {
                     return Err(Kind::Unauthenticated.because("the URL's signature is wrong"));
                 }
