@@ -6,7 +6,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::Body;
+use axum::http::HeaderValue;
+use axum::http::header::{CONNECTION, EXPECT};
+use axum::response::Response;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use rustls::pki_types::pem::PemObject;
@@ -17,6 +20,7 @@ use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 
 use super::Dispatcher;
+use super::request_body::drained_on_drop;
 
 /// Further connections wait in the listen queue.
 const MAX_CONNECTIONS: usize = 16_384;
@@ -77,12 +81,19 @@ async fn serve_connection(stream: TcpStream, tls: Option<TlsAcceptor>, dispatche
 }
 
 async fn serve_http(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, dispatcher: Dispatcher) {
-    let service = hyper::service::service_fn(move |request: hyper::Request<_>| {
-        let dispatcher = dispatcher.clone();
-        async move { Ok::<_, Infallible>(dispatcher.answer(request.map(Body::new)).await) }
-    });
+    let service = hyper::service::service_fn(move |request| answer(dispatcher.clone(), request));
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
     // An error means that the client hung up or sent invalid HTTP, which is not worth a line of the log.
     let _ = builder.serve_connection(TokioIo::new(stream), service).with_upgrades().await;
+}
+
+async fn answer(dispatcher: Dispatcher, request: hyper::Request<Incoming>) -> Result<Response, Infallible> {
+    let waits_to_send_body = request.headers().contains_key(EXPECT);
+    let mut response = dispatcher.answer(request.map(drained_on_drop)).await;
+    // Such a client may now leave its body out, and its next request would be taken for that body.
+    if waits_to_send_body && !response.status().is_informational() {
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    Ok(response)
 }

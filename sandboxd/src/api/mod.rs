@@ -16,6 +16,7 @@ mod openapi;
 mod paging;
 mod proxy;
 mod recipe;
+mod request_body;
 mod routes;
 mod sandboxes;
 mod secrets;
