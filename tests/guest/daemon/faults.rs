@@ -92,7 +92,7 @@ fn kill_9_of_the_daemon_or_a_worker_at_any_point_loses_nothing_that_was_stored()
     let dir = tempfile::tempdir().unwrap();
     let mut rng = Rng::new(9);
     let mut server = Server::start(dir.path(), &[]);
-    let mut id = server.create_counting(&[]);
+    let id = server.create_counting(&[]);
     let first_snapshot = server.cli(&["snapshot", &id]);
     // How long each change takes on this host, so that the kills fall within it and just after.
     let durations = CHANGES.map(|change| {
@@ -132,23 +132,17 @@ fn kill_9_of_the_daemon_or_a_worker_at_any_point_loses_nothing_that_was_stored()
         eventually(|| server.status(&id) == "lost" || runs_a_command(&server, &id));
 
         let is_stored = change == "connect" || answer.is_ok() && ["pause", "checkpoint"].contains(&change);
-        if server.status(&id) == "lost" {
-            // A rollback gives up the checkpoint, and the snapshot is what remains.
-            assert_eq!(change, "rollback", "{context}");
-            id = server.cli(&["create", "--template", &first_snapshot]);
-            checkpoint = None;
-        } else {
-            let found = server.count(&id) - 1;
-            let allowed = match change {
-                "rollback" if answer.is_ok() => vec![1],
-                "rollback" => vec![1, now, stored],
-                _ if is_stored => vec![now],
-                _ => vec![now, stored],
-            };
-            assert!(allowed.contains(&found), "{context}: {found} is none of {allowed:?}");
-            let is_in_checkpoint = is_stored || change != "rollback" && found == stored;
-            checkpoint = is_in_checkpoint.then_some(found);
-        }
+        assert_ne!(server.status(&id), "lost", "{context}");
+        let found = server.count(&id) - 1;
+        let allowed = match change {
+            "rollback" if answer.is_ok() => vec![1],
+            "rollback" => vec![1, now, stored],
+            _ if is_stored => vec![now],
+            _ => vec![now, stored],
+        };
+        assert!(allowed.contains(&found), "{context}: {found} is none of {allowed:?}");
+        let is_in_checkpoint = is_stored || change != "rollback" && found == stored;
+        checkpoint = is_in_checkpoint.then_some(found);
         match &answer {
             Ok(body) => {
                 if let Some(snapshot) = body["snapshotID"].as_str() {

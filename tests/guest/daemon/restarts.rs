@@ -53,6 +53,10 @@ fn after_kill_9_what_was_stored_is_whole_the_rest_is_lost_and_nothing_is_left_ov
     let checkpointed = server.create_counting(&["--checkpoint", "3"]);
     let plain = server.create_counting(&[]);
     let snapshot = server.cli(&["snapshot", &plain]);
+    let rolled_back = server.create_counting(&[]);
+    assert_eq!(server.count(&rolled_back), 2);
+    server.cli(&["suspend", &rolled_back]);
+    server.cli(&["rollback", &rolled_back, &snapshot]);
     server.cli(&["suspend", &suspended]);
     // Checkpoints are numbered directories, and the older of two is the one that is surely finished.
     let last_checkpoint = || {
@@ -63,7 +67,7 @@ fn after_kill_9_what_was_stored_is_whole_the_rest_is_lost_and_nothing_is_left_ov
     let seen = last_checkpoint();
     eventually(|| last_checkpoint() >= seen + 2);
     let workers = server.workers();
-    assert_eq!(workers.len(), 2);
+    assert_eq!(workers.len(), 3);
     assert!(!server.stop(Signal::KILL));
     eventually(|| workers.iter().all(|worker| !worker.exists()));
     fs::create_dir_all(data.join("sandboxes").join(&plain).join(".0.partial")).unwrap();
@@ -75,6 +79,8 @@ fn after_kill_9_what_was_stored_is_whole_the_rest_is_lost_and_nothing_is_left_ov
     );
     let refusal = server.expect(404, &format!("GET /sandboxes/{plain}"), "");
     assert!(refusal.to_string().contains("lost: the daemon or its host crashed"), "{refusal}");
+    assert_eq!(server.count(&rolled_back), 2);
+    server.cli(&["rm", &rolled_back]);
     server.cli(&["resume", &suspended]);
     let revived = server.cli(&["create", "--template", &snapshot]);
     assert_eq!([&suspended, &checkpointed, &revived].map(|id| server.sh(id, COUNT)), ["2", "2", "2"]);

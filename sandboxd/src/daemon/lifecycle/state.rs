@@ -95,8 +95,8 @@ impl State {
                 Suspend | TimeoutSuspend => Some(suspended(next_snapshot, None)),
                 Evacuate => Some(suspended(next_snapshot, Some(ResumeAs::Running))),
                 Checkpoint => Some(Self::Running { checkpoint: Some(next_snapshot) }),
-                // A crash must not bring back what the rollback undid.
-                RollBack => Some(Self::Running { checkpoint: None }),
+                // The rollback's snapshot becomes the checkpoint, so a crash does not bring back what it undid.
+                RollBack => Some(Self::Running { checkpoint: Some(next_snapshot) }),
                 VmExited => Some(fall_back(checkpoint, None)),
                 LoadAfterCrash => Some(fall_back(checkpoint, Some(ResumeAs::Running))),
                 Kill | TimeoutKill | Moved => Some(Self::Gone),
@@ -109,7 +109,7 @@ impl State {
                 Suspend | TimeoutSuspend => Some(suspended(next_snapshot, None)),
                 Evacuate => Some(suspended(next_snapshot, Some(ResumeAs::Paused))),
                 Checkpoint => Some(Self::Paused { checkpoint: Some(next_snapshot) }),
-                RollBack => Some(Self::Running { checkpoint: None }),
+                RollBack => Some(Self::Running { checkpoint: Some(next_snapshot) }),
                 VmExited => Some(fall_back(checkpoint, None)),
                 LoadAfterCrash => Some(fall_back(checkpoint, Some(ResumeAs::Paused))),
                 Kill | TimeoutKill | Moved => Some(Self::Gone),
@@ -118,7 +118,7 @@ impl State {
             },
             Self::Suspended { snapshot, resume_as, since: _ } => match cause {
                 Resume => Some(Self::Running { checkpoint: Some(snapshot) }),
-                RollBack => Some(Self::Running { checkpoint: None }),
+                RollBack => Some(Self::Running { checkpoint: Some(next_snapshot) }),
                 Amend => Some(self),
                 // The retention runs on across a restart, unless the daemon is to bring the sandbox back.
                 Load if resume_as.is_none() => Some(self),

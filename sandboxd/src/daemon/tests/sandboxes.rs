@@ -39,6 +39,21 @@ fn a_crashed_vm_goes_back_to_its_periodic_checkpoint() {
 }
 
 #[test]
+fn after_a_rollback_a_crash_leads_to_that_snapshot_even_if_it_has_been_removed() {
+    let mut host = Host::standalone(0);
+    let id = host.create(1);
+    let snapshot = host.run(host.daemon().take_snapshot(TENANT, &id, None)).unwrap();
+    host.vms.set_memory(&id, 2);
+    host.run(host.daemon().sandboxes.suspend(TENANT, &id)).unwrap();
+    host.run(host.daemon().roll_back(TENANT, &id, snapshot.id.clone())).unwrap();
+    host.daemon().catalog.remove(TENANT, &snapshot.id).unwrap();
+    host.vms.set_memory(&id, 3);
+    host.crash();
+    host.start();
+    assert_eq!(host.guest(&id).unwrap().memory, 1);
+}
+
+#[test]
 fn racing_repeats_of_a_create_make_one_sandbox_and_another_request_with_that_key_is_refused() {
     let host = Host::standalone(0);
     let create = |request: &str| {

@@ -17,7 +17,7 @@ const TABLE: &str = "
     Suspend           -     -         S0    S5    S0    S5    -     -     -     -
     Evacuate          -     -         S0r   S5r   S0p   S5p   -     -     -     -
     Checkpoint        -     -         R0    R5    P0    P5    -     -     -     -
-    RollBack          -     -         R     R     R     R     R     R     R     -
+    RollBack          -     -         R0    R5    R0    R5    R5    R5    R5    -
     Amend             -     -         R     R4    P     P4    s4    s4r   s4p   lost
     Kill              -     -         gone  gone  gone  gone  gone  gone  gone  gone
     TimeoutSuspend    -     -         S0    S5    S0    S5    -     -     -     -

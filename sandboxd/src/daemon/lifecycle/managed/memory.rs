@@ -1,7 +1,7 @@
 //! Pausing, storing and restoring a sandbox. When one of these fails, the sandbox is as it was.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use snapshot::Draft;
@@ -98,27 +98,38 @@ impl Managed {
     /// Takes the sandbox's next snapshot. The last one goes only once the database names the new one.
     fn store(&self, vm: &dyn Vm, cause: Cause) -> Result<()> {
         let record = self.record();
-        let dir = self.snapshot_dir(record.state.next_snapshot());
-        // A crash may have left a snapshot that the database never heard of.
-        let _ = fs::remove_dir_all(&dir);
-        vm.snapshot(&dir)?;
+        vm.snapshot(&self.clear_next_snapshot_dir())?;
         self.commit(cause, record.after(cause)?, Survive::HostCrash)?;
-        if let Some(last) = record.state.snapshot() {
-            let _ = fs::remove_dir_all(self.snapshot_dir(last));
-        }
+        self.remove_snapshot_of(&record);
         Ok(())
     }
 
-    /// Puts the sandbox, under its own id, back to a snapshot. `snapshot` is called only once there is room for the VM.
+    fn clear_next_snapshot_dir(&self) -> PathBuf {
+        let dir = self.snapshot_dir(self.record().state.next_snapshot());
+        // A crash may have left a snapshot that the database never heard of.
+        let _ = fs::remove_dir_all(&dir);
+        dir
+    }
+
+    fn remove_snapshot_of(&self, earlier: &SandboxRecord) {
+        if let Some(number) = earlier.state.snapshot() {
+            let _ = fs::remove_dir_all(self.snapshot_dir(number));
+        }
+    }
+
+    /// Puts the sandbox, under its own id, back to a snapshot, of which a copy becomes the sandbox's checkpoint.
+    /// `snapshot` is called only once there is room for the VM.
     pub(in crate::daemon) fn roll_back(&mut self, snapshot: impl FnOnce() -> Result<Snapshot>) -> Result<()> {
         let record = self.record();
         let mut next = record.after(Cause::RollBack)?;
         let admission = Arc::clone(&self.services().admission);
         let _ticket = admit_again(&admission, &record)?;
-        let vm = self.restore_vm(snapshot()?)?;
+        let dir = self.clear_next_snapshot_dir();
+        let checkpoint = copy_snapshot(&snapshot()?, &dir)?;
+        let vm = self.restore_vm(checkpoint).inspect_err(|_| _ = fs::remove_dir_all(&dir))?;
         next.extend_timeout(if record.state.has_vm() { 0 } else { WAKE_SECONDS });
         self.commit_with_vm(Cause::RollBack, next, Survive::HostCrash, vm)?;
-        let _ = fs::remove_dir_all(self.dir());
+        self.remove_snapshot_of(&record);
         Ok(())
     }
 
@@ -128,8 +139,7 @@ impl Managed {
         if self.record().state.has_vm() {
             return self.require_vm()?.snapshot(dir);
         }
-        let own = self.open_snapshot()?;
-        Draft::new(dir, own.contents().clone())?.publish(own.state().into(), own.note().into())?;
+        copy_snapshot(&self.open_snapshot()?, dir)?;
         Ok(())
     }
 
@@ -182,6 +192,11 @@ impl Managed {
         self.last_checkpoint = now();
         Ok(next)
     }
+}
+
+/// Makes the new folder `dir`, which shares the layers of `source` and outlives it.
+fn copy_snapshot(source: &Snapshot, dir: &Path) -> Result<Snapshot> {
+    Ok(Draft::new(dir, source.contents().clone())?.publish(source.state().into(), source.note().into())?)
 }
 
 /// Admits another VM for a sandbox that exists already.

@@ -70,7 +70,9 @@ impl Model {
             }
             (Call::Checkpoint, _) => self.stored = self.memory.or(self.stored),
             (Call::Snapshot | Call::Fork, _) => return Answer::Copied(self.memory.or(self.stored).unwrap()),
-            (Call::RollBack(memory), _) => *self = Self::running(memory, self.auto_pause),
+            (Call::RollBack(memory), _) => {
+                *self = Self { stored: Some(memory), ..Self::running(memory, self.auto_pause) }
+            }
             (Call::Expire, _) if !has_vm => {}
             (Call::Expire, _) if self.auto_pause => self.suspend(),
             (Call::Expire | Call::Kill, _) => self.end(),
