@@ -172,7 +172,7 @@ impl Admission {
             Ok(())
         };
         let quotas = self.tenants.quotas.of(tenant);
-        check(usage.sandboxes, quotas.sandboxes, "sandboxes")?;
+        check(usage.sandboxes, quotas.sandboxes, "sandboxes, which counts paused and lost ones too")?;
         check(usage.cpus, quotas.cpus, "vCPUs")?;
         check(usage.memory_mib, quotas.memory_mib, "MiB of memory")
     }

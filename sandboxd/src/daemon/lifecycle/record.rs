@@ -15,6 +15,11 @@ use crate::random;
 /// The least time that a sandbox gets when traffic, a rollback or the recovery from a crash wakes it.
 pub(super) const WAKE_SECONDS: u32 = 300;
 
+/// A lost sandbox's record stays until its timeout, so that its owner can read the cause, but at least this long.
+const MIN_LOST_SECONDS: u32 = 300;
+/// A lost sandbox's record stays at most this long.
+const MAX_LOST_SECONDS: u32 = 24 * 3600;
+
 /// Times are in milliseconds since 1970.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct SandboxRecord {
@@ -107,7 +112,12 @@ impl SandboxRecord {
     /// A copy in the state that `cause` leads to.
     pub(super) fn after(&self, cause: Cause) -> Result<Self> {
         let state = self.state.after(cause, clock::now()).ok_or_else(|| self.refusal())?;
-        Ok(Self { state, ..self.clone() })
+        let mut next = Self { state, ..self.clone() };
+        if state.is_lost() {
+            next.extend_timeout(MIN_LOST_SECONDS);
+            next.ends = next.ends.min(clock::after(MAX_LOST_SECONDS));
+        }
+        Ok(next)
     }
 
     /// What a caller hears who asks for something that the sandbox's state does not allow.
@@ -149,9 +159,9 @@ impl SandboxRecord {
     pub(super) fn claim(&self) -> Claim {
         let usage = match self.state {
             State::Running { .. } | State::Paused { .. } => Usage::of_one_vm(self.cpus, self.memory_mib),
-            State::Suspended { .. } => Usage { sandboxes: 1, ..Usage::default() },
+            State::Suspended { .. } | State::Lost => Usage { sandboxes: 1, ..Usage::default() },
             // While a sandbox starts, its ticket counts for it.
-            State::Starting | State::Lost | State::Gone => Usage::default(),
+            State::Starting | State::Gone => Usage::default(),
         };
         Claim { tenant: self.tenant.clone(), usage }
     }

@@ -130,9 +130,9 @@ impl State {
             },
             Self::Lost => match cause {
                 Amend | Load | LoadAfterCrash | RemovalFailed => Some(self),
-                Kill | Moved => Some(Self::Gone),
+                Kill | RetentionExpired | Moved => Some(Self::Gone),
                 Create | Started | StartFailed | Pause | Resume | Suspend | Evacuate | Checkpoint
-                | RollBack | TimeoutSuspend | TimeoutKill | RetentionExpired | VmExited => None,
+                | RollBack | TimeoutSuspend | TimeoutKill | VmExited => None,
             },
         }
     }
@@ -143,6 +143,10 @@ impl State {
             Self::Running { .. } | Self::Paused { .. } | Self::Suspended { .. } | Self::Lost => true,
             Self::Starting | Self::Gone => false,
         }
+    }
+
+    pub(super) fn is_lost(self) -> bool {
+        self.is_listed() && !self.is_usable()
     }
 
     pub(crate) fn is_gone(self) -> bool {

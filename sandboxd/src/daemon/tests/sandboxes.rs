@@ -6,8 +6,10 @@ use futures_util::FutureExt;
 use futures_util::future::join_all;
 
 use super::host::{FOREVER_SECONDS, Host, TENANT, new_sandbox, wait_until};
+use crate::daemon::database::Survive;
 use crate::daemon::labels::Labels;
-use crate::daemon::{Idempotency, Kind, NewSandbox, SandboxRecord, State};
+use crate::daemon::lifecycle::Managed;
+use crate::daemon::{Idempotency, Kind, NewSandbox, SandboxRecord, State, now};
 
 fn create(host: &Host, new: NewSandbox) -> String {
     host.run(host.daemon().creator.create(TENANT, new)).unwrap().id.clone()
@@ -51,6 +53,24 @@ fn after_a_rollback_a_crash_leads_to_that_snapshot_even_if_it_has_been_removed()
     host.crash();
     host.start();
     assert_eq!(host.guest(&id).unwrap().memory, 1);
+}
+
+#[test]
+fn a_lost_sandbox_counts_against_the_quota_until_its_record_expires() {
+    let host = Host::standalone(0);
+    let sandboxes = &host.daemon().sandboxes;
+    let id = create(&host, NewSandbox { timeout_seconds: u32::MAX, ..new_sandbox() });
+    host.vms.crash(&id);
+    wait_until("the sandbox is lost", || sandboxes.get(&id).unwrap().state == State::Lost);
+    assert_eq!(host.daemon().admission.usage_by_tenant()[TENANT].sandboxes, 1);
+    let hours_left = (sandboxes.get(&id).unwrap().ends - now()) / 3_600_000;
+    assert!((23..=24).contains(&hours_left), "{hours_left}");
+
+    let let_the_day_pass =
+        |sandbox: &mut Managed| sandbox.amend(Survive::DaemonCrash, |record| record.ends = now());
+    host.run(sandboxes.handle(&id).unwrap().call(let_the_day_pass)).unwrap();
+    wait_until("the record is gone", || !host.has(&id));
+    assert!(host.daemon().admission.usage_by_tenant().is_empty());
 }
 
 #[test]

@@ -22,7 +22,7 @@ const TABLE: &str = "
     Kill              -     -         gone  gone  gone  gone  gone  gone  gone  gone
     TimeoutSuspend    -     -         S0    S5    S0    S5    -     -     -     -
     TimeoutKill       -     -         gone  gone  gone  gone  -     -     -     -
-    RetentionExpired  -     -         -     -     -     -     gone  gone  gone  -
+    RetentionExpired  -     -         -     -     -     -     gone  gone  gone  gone
     VmExited          -     -         lost  S4    lost  S4    -     -     -     -
     Load              -     -         -     -     -     -     s4    S4r   S4p   lost
     LoadAfterCrash    -     -         lost  S4r   lost  S4p   S4    S4r   S4p   lost

@@ -11,6 +11,8 @@ enum Duty {
     Timeout,
     Checkpoint,
     EndOfRetention,
+    /// Removes the record of a lost sandbox.
+    EndOfLostRecord,
     /// Repeats a removal that the database refused.
     Removal,
 }
@@ -22,7 +24,7 @@ impl Managed {
             State::Running { .. } => &[Duty::Timeout, Duty::Checkpoint],
             State::Paused { .. } => &[Duty::Timeout],
             State::Suspended { .. } => &[Duty::EndOfRetention],
-            State::Lost => &[Duty::Removal],
+            State::Lost => &[Duty::Removal, Duty::EndOfLostRecord],
             State::Starting | State::Gone => &[],
         }
     }
@@ -30,7 +32,7 @@ impl Managed {
     fn deadline(&self, duty: Duty) -> Option<i64> {
         let record = self.record();
         match duty {
-            Duty::Timeout => Some(record.ends),
+            Duty::Timeout | Duty::EndOfLostRecord => Some(record.ends),
             Duty::Checkpoint => Some(self.last_checkpoint + millis(record.checkpoint_seconds?)),
             Duty::EndOfRetention => record.expires(),
             Duty::Removal => Some(self.removal_failed? + millis(1)),
@@ -57,7 +59,7 @@ impl Managed {
         match self.duties().iter().find(is_due) {
             Some(Duty::Timeout) if self.record().auto_pause => self.suspend(Cause::TimeoutSuspend),
             Some(Duty::Timeout) => self.kill(Cause::TimeoutKill),
-            Some(Duty::EndOfRetention) => self.kill(Cause::RetentionExpired),
+            Some(Duty::EndOfRetention | Duty::EndOfLostRecord) => self.kill(Cause::RetentionExpired),
             Some(Duty::Removal) => self.remove(Cause::Kill),
             Some(Duty::Checkpoint) => {
                 // A failure is not returned, as the timeout must not wait for a retry.

@@ -64,7 +64,7 @@ impl Managed {
         {
             // The time for which we kept the sandbox from running does not count against its timeout.
             next.ends += (now() - since).max(0);
-        } else if self.services().table.get(&record.id).is_some() {
+        } else if next.ends == record.ends && self.services().table.get(&record.id).is_some() {
             // Nothing has changed, and a restart should not write thousands of records again.
             self.announce(Cause::Load, record);
             return Ok(());

@@ -259,8 +259,8 @@ impl Run {
             }
             usage += match model.phase {
                 Phase::Running | Phase::Paused => Usage::of_one_vm(SIZES.cpus, SIZES.memory_mib),
-                Phase::Suspended => Usage { sandboxes: 1, ..Usage::default() },
-                Phase::Lost | Phase::Gone => Usage::default(),
+                Phase::Suspended | Phase::Lost => Usage { sandboxes: 1, ..Usage::default() },
+                Phase::Gone => Usage::default(),
             };
         }
         let daemon = self.host.daemon();
