@@ -1,7 +1,7 @@
 //! Turns the daemon's errors into HTTP responses, and refuses the parts of E2B's requests that we lack.
 
 use axum::Extension;
-use axum::http::header::WWW_AUTHENTICATE;
+use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 
@@ -31,7 +31,7 @@ pub(super) fn http_status(kind: Kind) -> StatusCode {
         Kind::Forbidden => StatusCode::FORBIDDEN,
         Kind::NotFound => StatusCode::NOT_FOUND,
         Kind::Conflict | Kind::LostRace => StatusCode::CONFLICT,
-        Kind::Quota => StatusCode::TOO_MANY_REQUESTS,
+        Kind::Quota | Kind::Busy => StatusCode::TOO_MANY_REQUESTS,
         Kind::Capacity | Kind::Outage => StatusCode::SERVICE_UNAVAILABLE,
         Kind::Unsupported => StatusCode::NOT_IMPLEMENTED,
         Kind::Unreachable => StatusCode::BAD_GATEWAY,
@@ -56,6 +56,9 @@ impl IntoResponse for Refusal {
         let mut response = (http_status(kind), Extension(kind), Json(report(self))).into_response();
         if kind == Kind::Unauthenticated {
             response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        if kind == Kind::Busy {
+            response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
         }
         response
     }

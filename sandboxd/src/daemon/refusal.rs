@@ -21,6 +21,8 @@ pub(crate) enum Kind {
     LostRace,
     /// The tenant's quota is used up.
     Quota,
+    /// Too many calls wait already. The same call may succeed a moment later.
+    Busy,
     /// The host is short of memory, disk or descriptors.
     Capacity,
     /// The object store or the cluster is unavailable.

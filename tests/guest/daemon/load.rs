@@ -3,8 +3,11 @@
 use std::io::{self, BufReader, Read, Write};
 use std::{fs, thread};
 
-use super::server::{Answer, Server, TextAnswer};
+use rustix::process::{Signal, kill_process};
+
+use super::server::{Answer, Server, TextAnswer, string};
 use crate::fixtures::*;
+use crate::workers::pid_of;
 
 #[test]
 fn racing_calls_on_one_sandbox_each_get_a_defined_answer() {
@@ -89,4 +92,27 @@ fn a_large_file_goes_in_and_out_in_flat_memory_and_a_stalled_reader_holds_up_nob
     assert_eq!(download.read(&mut back).unwrap(), 0);
     assert_eq!(server.sh(&id, "echo quick"), "quick");
     assert!(server.peak_mib() < before + 16, "from {before} MiB to {}", server.peak_mib());
+}
+
+#[test]
+fn calls_beyond_a_sandboxs_queue_get_429_and_another_tenant_is_served() {
+    let dir = tempfile::tempdir().unwrap();
+    let server = Server::start(dir.path(), &[]);
+    let other_key = server.cli(&["key", "create", "--tenant", "other"]);
+    let id = server.cli(&["create"]);
+    // While the worker is stopped, the first pause holds up the sandbox's queue.
+    let worker = pid_of(&server.workers()[0]);
+    kill_process(worker, Signal::STOP).unwrap();
+    let key = format!("X-API-Key: {}\r\n", server.key);
+    let pause = |_| server.open(&format!("POST /sandboxes/{id}/pause-in-memory"), &key, 0);
+    let calls = Vec::from_iter((0..300).map(pause));
+    eventually(|| string(&server.expect(200, "GET /metrics", "")).contains("429\""));
+    assert_eq!(server.call_as(&other_key, "POST /sandboxes", "").status, 201);
+    kill_process(worker, Signal::CONT).unwrap();
+
+    let answers = Vec::from_iter(calls.into_iter().map(|call| io::read_to_string(call).unwrap()));
+    let count = |part: &str| answers.iter().filter(|answer| answer.contains(part)).count();
+    assert_eq!(count(" 204 No Content"), 1);
+    assert_eq!(count(" 409 Conflict") + count(" 429 Too Many"), 299);
+    assert_eq!(count("retry-after: 1"), count(" 429 Too Many"));
 }

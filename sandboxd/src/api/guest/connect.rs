@@ -209,7 +209,7 @@ impl From<Refusal> for ConnectError {
             Kind::Forbidden => "permission_denied",
             Kind::NotFound => "not_found",
             Kind::Conflict => "already_exists",
-            Kind::Quota | Kind::GuestDiskFull => "resource_exhausted",
+            Kind::Quota | Kind::Busy | Kind::GuestDiskFull => "resource_exhausted",
             Kind::Capacity | Kind::LostRace | Kind::Outage | Kind::Unreachable => "unavailable",
             Kind::Unsupported => "unimplemented",
             Kind::Deadline => "deadline_exceeded",

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
+use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{mpsc, oneshot};
 
 use super::managed::Managed;
@@ -10,8 +11,8 @@ use super::vm::Vm;
 use crate::daemon::refusal::{Kind, Result, panicked};
 use crate::lock;
 
-/// The jobs that may wait for one sandbox. Further callers wait for a place in the queue, and hold no thread.
-const QUEUE_LENGTH: usize = 64;
+/// The jobs that may wait for one sandbox.
+const QUEUE_LENGTH: usize = 256;
 
 /// A message to a sandbox's task.
 pub(super) type Job = Box<dyn FnOnce(&mut Managed) + Send>;
@@ -63,6 +64,7 @@ impl Handle {
     }
 
     /// Runs `operation` in the sandbox's task, after the jobs that are already waiting. `operation` may block.
+    /// If the queue is full, this waits for a place, and holds no thread meanwhile.
     pub(in crate::daemon) async fn call<T: Send + 'static>(
         &self,
         operation: impl FnOnce(&mut Managed) -> Result<T> + Send + 'static,
@@ -70,6 +72,19 @@ impl Handle {
         let (job, reply) = self.job(operation);
         // If the task has ended, the job is dropped, and the reply says so.
         let _ = self.jobs.send(job).await;
+        reply.wait().await
+    }
+
+    /// Like [`call`](Self::call), but a full queue refuses the job.
+    pub(super) async fn call_unless_busy<T: Send + 'static>(
+        &self,
+        operation: impl FnOnce(&mut Managed) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (job, reply) = self.job(operation);
+        if let Err(TrySendError::Full(_)) = self.jobs.try_send(job) {
+            let why = format!("{QUEUE_LENGTH} calls are waiting for this sandbox already; try again later");
+            return Err(Kind::Busy.because(why));
+        }
         reply.wait().await
     }
 

@@ -73,6 +73,18 @@ impl Sandboxes {
     }
 }
 
+fn unless_lost<T>(
+    operation: impl FnOnce(&mut Managed) -> Result<T>,
+) -> impl FnOnce(&mut Managed) -> Result<T> {
+    move |sandbox| {
+        let record = sandbox.record();
+        if !record.state.is_usable() {
+            return Err(record.refusal());
+        }
+        operation(sandbox)
+    }
+}
+
 /// A tenant's calls.
 impl Sandboxes {
     /// Runs `operation` in the task of a tenant's sandbox, unless the sandbox is lost by then.
@@ -82,16 +94,7 @@ impl Sandboxes {
         id: &str,
         operation: impl FnOnce(&mut Managed) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let checked = move |sandbox: &mut Managed| {
-            let record = sandbox.record();
-            if !record.state.is_usable() {
-                return Err(record.refusal());
-            }
-            operation(sandbox)
-        };
-        let handle = self.tenants_handle(tenant, id)?;
-        // The caller may hang up while the job waits for a place in the queue.
-        to_completion(async move { handle.call(checked).await }).await
+        self.tenants_handle(tenant, id)?.call_unless_busy(unless_lost(operation)).await
     }
 
     pub(crate) async fn pause(&self, tenant: &str, id: &str) -> Result<()> {
@@ -115,7 +118,7 @@ impl Sandboxes {
         self.call(tenant, id, resume).await
     }
 
-    /// Also removes a lost sandbox.
+    /// Also removes a lost sandbox. A kill is never refused for a full queue.
     pub(crate) async fn kill(&self, tenant: &str, id: &str) -> Result<()> {
         let handle = self.tenants_handle(tenant, id)?;
         to_completion(async move { handle.call(|sandbox| sandbox.kill(Cause::Kill)).await }).await
@@ -149,7 +152,9 @@ impl Sandboxes {
                 return Err(unreachable(" among those that are running; connect to it first"));
             }
             let seconds = if record.auto_resume { WAKE_SECONDS } else { 0 };
-            self.resume(&record.tenant, &record.id, seconds).await?;
+            let wake = unless_lost(move |sandbox| sandbox.resume(seconds));
+            // A burst of traffic waits for the wake, and is not refused.
+            self.tenants_handle(&record.tenant, &record.id)?.call(wake).await?;
         }
         self.handle(&record.id).and_then(|handle| handle.vm()).ok_or_else(|| unreachable(""))
     }

@@ -98,7 +98,7 @@ fn a_call_does_not_act_on_a_vm_whose_end_has_not_been_signalled_yet() {
 }
 
 #[test]
-fn a_kill_takes_effect_though_its_caller_hangs_up_while_the_queue_is_full() {
+fn a_full_queue_refuses_calls_holds_up_no_other_sandbox_and_takes_a_kill_whose_caller_hangs_up() {
     let host = Host::standalone(0);
     let id = host.create(1);
     let sandboxes = &host.daemon().sandboxes;
@@ -116,6 +116,8 @@ fn a_kill_takes_effect_though_its_caller_hangs_up_while_the_queue_is_full() {
     for _ in 0..1000 {
         assert!(handle.call(|_| Ok(())).now_or_never().is_none());
     }
+    assert_eq!(host.run(sandboxes.checkpoint(TENANT, &id)).unwrap_err().kind, Kind::Busy);
+    host.run(sandboxes.checkpoint(TENANT, &host.create(2))).unwrap();
     host.run(async { assert!(sandboxes.kill(TENANT, &id).now_or_never().is_none()) });
     release.send(()).unwrap();
     wait_until("the sandbox is gone", || !host.has(&id));
