@@ -175,3 +175,24 @@ def test_a_body_that_is_no_json_object_is_refused(server, sandbox, body):
     reply = server.api("POST", f"/sandboxes/{sandbox.sandbox_id}/timeout", json=body)
     assert (reply.status_code, "must be an object" in reply.text) == (400, True)
     assert sandbox.get_info().end_at == before
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"user": "stranger"}, 'no user "stranger"'),
+        ({"workdir": "/etc/passwd/below"}, "/etc/passwd/below"),
+        ({"envVars": {"LARGE": "x" * 200_000}}, "LARGE is too long"),
+    ],
+    ids=["user", "workdir", "variable"],
+)
+def test_a_create_whose_commands_could_never_run_is_refused(server, unique, fields, cause):
+    reply = server.api("POST", "/sandboxes", json={"metadata": {"test": unique}, **fields})
+    assert (reply.status_code, cause in reply.json()["message"]) == (400, True), reply.text
+    assert unique not in server.api("GET", "/v2/sandboxes?state=running,paused,lost").text
+
+
+def test_a_missing_working_directory_is_made_for_the_user_and_the_longest_variable_arrives(server):
+    fields = {"workdir": "/srv/new/app", "envVars": {"A": "x" * ((128 << 10) - 3)}, "timeout": 600}
+    with Sandbox.connect(server.api("POST", "/sandboxes", json=fields).json()["sandboxID"]) as sandbox:
+        assert sandbox.commands.run("echo $PWD $(stat -c %U .) ${#A}").stdout == "/srv/new/app user 131069\n"

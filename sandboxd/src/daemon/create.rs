@@ -9,13 +9,16 @@ use super::deployment::Deployment;
 use super::keyed_lock::KeyedLock;
 use super::labels::{Labels, check_labels};
 use super::lifecycle::{
-    AccessResolver, Egress, Idempotency, Ingress, Origin, Reply, SandboxRecord, Sandboxes, State,
+    AccessResolver, Egress, GuestSetup, Idempotency, Ingress, Origin, Reply, SandboxRecord, Sandboxes, State,
 };
 use super::refusal::{Kind, Result};
 use super::sizes::Sizes;
 use super::tasks::{blocking, to_completion};
 use crate::template::names::Name;
 use crate::{Options, random};
+
+/// Linux starts no program with a longer `NAME=VALUE`: its `MAX_ARG_STRLEN`, less the NUL.
+const MAX_VARIABLE_BYTES: usize = (128 << 10) - 1;
 
 /// What a caller asks for. A size that is left out is the template's, the snapshot's or the operator's default.
 #[derive(Clone, Default)]
@@ -101,6 +104,7 @@ impl Creator {
         };
         let Sizes { cpus, memory_mib, disk_mib } = self.choose_sizes(&source, &new)?;
 
+        let setup = GuestSetup { env: new.env, user: new.user.clone(), workdir: new.workdir.clone() };
         let id = self.deployment.new_id();
         let record = SandboxRecord {
             access_token: SandboxRecord::new_access_token(&id),
@@ -132,7 +136,7 @@ impl Creator {
             Source::Template(template) => Ok(Origin::Template { template, cold: new.cold }),
             Source::Snapshot(snapshot) => Ok(Origin::Snapshot(catalog.snapshots.open(&snapshot)?)),
         };
-        self.sandboxes.launch(record, origin, new.env, new.timeout_seconds)
+        self.sandboxes.launch(record, origin, setup, new.timeout_seconds)
     }
 
     fn choose_sizes(&self, source: &Source, new: &NewSandbox) -> Result<Sizes> {
@@ -159,6 +163,10 @@ fn check_variables(env: &Labels) -> Result<()> {
     for (name, value) in env {
         if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
             let why = format!("{name:?} cannot be a variable, or its value holds a NUL");
+            return Err(Kind::Invalid.because(why));
+        }
+        if name.len() + "=".len() + value.len() > MAX_VARIABLE_BYTES {
+            let why = format!("the variable {name:.100} is too long: Linux takes less than 128 KiB for each");
             return Err(Kind::Invalid.because(why));
         }
     }

@@ -15,6 +15,8 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use guest_kernel::AGENT_PORT;
+use guest_kernel::files::FileOp;
+use guest_kernel::wire::{self, Fault, Reply, Request};
 
 use self::lifecycle::Lifecycle;
 pub(crate) use self::metadata::{Metadata, PageRun};
@@ -68,6 +70,19 @@ impl Sandbox {
     /// The parts of the jail that this host lacks.
     pub fn missing_protections(&self) -> Vec<vmm::Protection> {
         self.worker.missing_protections.clone()
+    }
+
+    /// Makes a directory for a user, unless the directory exists. Fails if the guest has no such user.
+    pub(crate) fn ensure_dir(&self, user: Option<String>, path: String) -> Result<(), Error> {
+        let request = Request::File { user, path, op: FileOp::MakeDir };
+        let reply = self.call(Some(AGENT_TIMEOUT), |stream| {
+            wire::send(&stream, &request)?;
+            Ok(wire::receive(&stream)?)
+        })?;
+        match reply {
+            Reply::Entries(_) | Reply::Refused { fault: Fault::Exists, .. } => Ok(()),
+            refusal => Err(Error::Invalid(guest_kernel::Error::from(refusal).to_string())),
+        }
     }
 
     /// Ends the VM as dropping the sandbox would, while others still refer to the sandbox.

@@ -27,7 +27,7 @@ pub(super) use self::managed::Managed;
 pub(crate) use self::record::{Idempotency, Ingress, SandboxRecord, not_found};
 pub(crate) use self::sandboxes::Sandboxes;
 pub(crate) use self::state::{Cause, State};
-pub(crate) use self::vm::{Hypervisor, Kvm, Origin, Vm};
+pub(crate) use self::vm::{GuestSetup, Hypervisor, Kvm, Origin, Vm};
 #[cfg(test)]
 pub(crate) use self::{
     state::ResumeAs,

@@ -10,10 +10,9 @@ use super::managed::Managed;
 use super::record::{Ingress, SandboxRecord, WAKE_SECONDS, not_found};
 use super::state::{Cause, ResumeAs, State};
 use super::task;
-use super::vm::{Origin, Vm};
+use super::vm::{GuestSetup, Origin, Vm};
 use crate::daemon::clock;
 use crate::daemon::database::{Survive, Table};
-use crate::daemon::labels::Labels;
 use crate::daemon::refusal::{Kind, Result};
 use crate::daemon::tasks::{blocking, for_each_sandbox, to_completion};
 use crate::files::remove_all_but;
@@ -188,7 +187,7 @@ impl Sandboxes {
     async fn start_child(&self, parent: &Parent, timeout_seconds: u32) -> Result<Arc<SandboxRecord>> {
         let record = self.child_of(&parent.record);
         let origin = Origin::Snapshot(parent.snapshot.clone());
-        let started = self.launch(record, || Ok(origin), Labels::new(), timeout_seconds)?;
+        let started = self.launch(record, || Ok(origin), GuestSetup::default(), timeout_seconds)?;
         started.wait().await
     }
 
@@ -257,13 +256,13 @@ impl Sandboxes {
         &self,
         record: SandboxRecord,
         origin: impl FnOnce() -> Result<Origin> + Send + 'static,
-        env: Labels,
+        setup: GuestSetup,
         timeout_seconds: u32,
     ) -> Result<Reply<Arc<SandboxRecord>>> {
         self.context.services.deployment.check_storable(&record)?;
         let (handle, queue) = Handle::new(record);
         let started = handle.queue_first(move |sandbox| {
-            let started = sandbox.start(origin, env, timeout_seconds);
+            let started = sandbox.start(origin, setup, timeout_seconds);
             // Before the caller hears of a failure.
             sandbox.abandon_if_starting();
             started

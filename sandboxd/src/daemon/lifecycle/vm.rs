@@ -27,8 +27,18 @@ pub(crate) struct VmRequest<'a> {
     pub record: &'a SandboxRecord,
     pub origin: Origin,
     pub access: Access,
+    pub setup: GuestSetup,
+}
+
+/// What a create asks of its guest. A fork or a resume asks nothing, as its snapshot has all of this.
+#[derive(Default)]
+pub(crate) struct GuestSetup {
     /// Variables for the guest's commands, beside those that a snapshot already has.
     pub env: Labels,
+    /// A user that the guest must have.
+    pub user: Option<String>,
+    /// A directory that is made for the user if it is missing.
+    pub workdir: Option<String>,
 }
 
 pub(crate) trait Hypervisor: Send + Sync {
@@ -74,7 +84,7 @@ pub(crate) struct Kvm {
 
 impl Hypervisor for Kvm {
     fn start(&self, request: VmRequest<'_>) -> Result<Arc<dyn Vm>> {
-        let VmRequest { record, origin, access, env } = request;
+        let VmRequest { record, origin, access, setup } = request;
         let mut options = record
             .sizes()
             .apply_to(self.options.clone())
@@ -83,13 +93,16 @@ impl Hypervisor for Kvm {
             .env("E2B_SANDBOX", "true")
             .env("E2B_SANDBOX_ID", &record.id)
             .env("E2B_TEMPLATE_ID", &record.template);
-        for (name, value) in env {
+        for (name, value) in setup.env {
             options = options.env(name, value);
         }
         let sandbox = match origin {
             Origin::Template { template, cold } => Sandbox::create(&template, &options.cold(cold))?,
             Origin::Snapshot(snapshot) => Sandbox::restore(&snapshot, &options)?,
         };
+        if setup.user.is_some() || setup.workdir.is_some() {
+            sandbox.ensure_dir(setup.user, setup.workdir.unwrap_or_else(|| "/".into()))?;
+        }
         Ok(Arc::new(KvmVm(sandbox)))
     }
 }

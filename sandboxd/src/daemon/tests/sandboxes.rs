@@ -7,8 +7,7 @@ use futures_util::future::join_all;
 
 use super::host::{FOREVER_SECONDS, Host, TENANT, new_sandbox, wait_until};
 use crate::daemon::database::Survive;
-use crate::daemon::labels::Labels;
-use crate::daemon::lifecycle::Managed;
+use crate::daemon::lifecycle::{GuestSetup, Managed};
 use crate::daemon::{Idempotency, Kind, NewSandbox, SandboxRecord, State, now};
 
 fn create(host: &Host, new: NewSandbox) -> String {
@@ -168,7 +167,7 @@ fn a_start_that_panics_is_an_internal_error_and_leaves_nothing() {
     let record = SandboxRecord { id: "new".into(), state: State::Gone, ..existing };
     let started = host.run(async {
         sandboxes
-            .launch(record, || panic!("on purpose"), Labels::new(), FOREVER_SECONDS)
+            .launch(record, || panic!("on purpose"), GuestSetup::default(), FOREVER_SECONDS)
             .unwrap()
             .wait()
             .await

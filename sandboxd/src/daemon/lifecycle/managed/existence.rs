@@ -6,10 +6,9 @@ use std::sync::Arc;
 use super::Managed;
 use crate::daemon::clock::{self, now};
 use crate::daemon::database::Survive;
-use crate::daemon::labels::Labels;
 use crate::daemon::lifecycle::record::{SandboxRecord, WAKE_SECONDS};
 use crate::daemon::lifecycle::state::Cause;
-use crate::daemon::lifecycle::vm::Origin;
+use crate::daemon::lifecycle::vm::{GuestSetup, Origin};
 use crate::daemon::refusal::Result;
 use crate::files::remove_all_but;
 use crate::lock;
@@ -25,13 +24,13 @@ impl Managed {
     pub(in crate::daemon::lifecycle) fn start(
         &mut self,
         origin: impl FnOnce() -> Result<Origin>,
-        env: Labels,
+        setup: GuestSetup,
         timeout_seconds: u32,
     ) -> Result<Arc<SandboxRecord>> {
         let mut next = self.record().after(Cause::Started)?;
         let admission = Arc::clone(&self.services().admission);
         let _ticket = admission.admit(&next.id, next.claim_with_vm())?;
-        let vm = self.start_vm(origin()?, env)?;
+        let vm = self.start_vm(origin()?, setup)?;
         next.ends = clock::after(timeout_seconds);
         self.commit_with_vm(Cause::Started, next, Survive::DaemonCrash, vm)
     }

@@ -11,10 +11,9 @@ use crate::Snapshot;
 use crate::daemon::admission::{Admission, Ticket};
 use crate::daemon::clock::now;
 use crate::daemon::database::Survive;
-use crate::daemon::labels::Labels;
 use crate::daemon::lifecycle::record::{SandboxRecord, WAKE_SECONDS, not_found};
 use crate::daemon::lifecycle::state::{Cause, ResumeAs};
-use crate::daemon::lifecycle::vm::{Origin, Vm, VmRequest};
+use crate::daemon::lifecycle::vm::{GuestSetup, Origin, Vm, VmRequest};
 use crate::daemon::refusal::Result;
 
 impl Managed {
@@ -168,13 +167,13 @@ impl Managed {
         if let Some(fence) = self.context.fence() {
             fence.confirm_ownership(&self.record())?;
         }
-        self.start_vm(Origin::Snapshot(snapshot), Labels::new())
+        self.start_vm(Origin::Snapshot(snapshot), GuestSetup::default())
     }
 
-    pub(super) fn start_vm(&self, origin: Origin, env: Labels) -> Result<Arc<dyn Vm>> {
+    pub(super) fn start_vm(&self, origin: Origin, setup: GuestSetup) -> Result<Arc<dyn Vm>> {
         let record = self.record();
         let access = self.services().access.resolve(&record.tenant, &record.egress)?;
-        self.services().hypervisor.start(VmRequest { record: &record, origin, access, env })
+        self.services().hypervisor.start(VmRequest { record: &record, origin, access, setup })
     }
 
     /// Commits a transition that gives the sandbox the VM `new`. If that fails, `new` is stopped.
