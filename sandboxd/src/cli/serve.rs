@@ -28,6 +28,7 @@ pub(super) const DEFAULT_ADDRESS: &str = "127.0.0.1:7070";
 /// The file in the data directory that gives the local CLI the daemon's address.
 pub(super) const URL_FILE: &str = "url";
 const EMULATED_MEMORY_MIB: u32 = 8192;
+const MAX_RESERVED_DESCRIPTORS: u64 = 4096;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum DefaultEgress {
@@ -225,7 +226,7 @@ fn serve_on_emulated_host(arguments: &Arguments, host: Host) -> Result<u8, Failu
 /// Serves until SIGTERM or SIGINT, and then suspends every sandbox.
 fn serve_here(arguments: &Arguments, dir: &Path) -> Result<u8, Failure> {
     start_logging(arguments.log_level);
-    raise_descriptor_limit()?;
+    take_descriptors_but_a_reserve()?;
     let tls = arguments.tls_acceptor()?;
     let listener = TcpListener::bind(arguments.listen).doing(&format!("listen on {}", arguments.listen))?;
     let address = listener.local_addr()?;
@@ -278,8 +279,13 @@ fn serve_here(arguments: &Arguments, dir: &Path) -> Result<u8, Failure> {
             tracing::warn!(%error, "the drain is not complete");
         }
     }
-    for server in &servers {
+    for server in servers {
         server.abort();
+        // Until it has ended, it could accept connections into the reserve.
+        let _ = runtime.block_on(server);
+    }
+    if let Err(error) = take_reserved_descriptors() {
+        tracing::warn!(%error, "cannot raise the limit on descriptors");
     }
     tracing::info!("suspending every sandbox, to resume them at the next start");
     let failures = runtime.block_on(daemon.stop());
@@ -301,10 +307,17 @@ fn start_logging(level: tracing::Level) {
     }
 }
 
-/// Each sandbox takes a few descriptors.
-fn raise_descriptor_limit() -> rustix::io::Result<()> {
-    let hard_limit = rustix::process::getrlimit(Resource::Nofile).maximum;
-    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: hard_limit, maximum: hard_limit })
+/// Takes nearly all the descriptors that the host allows, as each sandbox needs a few. The rest are kept for the
+/// stop, which must store every sandbox whatever has used up the others.
+fn take_descriptors_but_a_reserve() -> rustix::io::Result<()> {
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let current = maximum.map(|maximum| maximum - MAX_RESERVED_DESCRIPTORS.min(maximum / 8));
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current, maximum })
+}
+
+fn take_reserved_descriptors() -> rustix::io::Result<()> {
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })
 }
 
 /// Tells the local CLI and the log where the daemon serves.

@@ -211,6 +211,25 @@ fn a_daemon_that_runs_out_of_descriptors_refuses_and_loses_nothing() {
 }
 
 #[test]
+fn a_stop_stores_every_sandbox_though_idle_connections_hold_all_descriptors() {
+    let dir = tempfile::tempdir().unwrap();
+    let server = Server::start(dir.path(), &[]);
+    let ids = [server.create_counting(&[]), server.create_counting(&[])];
+    // The limits that the daemon sets for itself under a hard limit of 256, if it keeps a reserve.
+    let daemon = Some(Pid::from_child(&server.process));
+    let hard_limit = Rlimit { current: Some(256), maximum: Some(256) };
+    let own = prlimit(daemon, Resource::Nofile, hard_limit).unwrap();
+    let usable = if own.current < own.maximum { 224 } else { 256 };
+    prlimit(daemon, Resource::Nofile, Rlimit { current: Some(usable), ..hard_limit }).unwrap();
+
+    let _idle = Vec::from_iter((0..256).map(|_| TcpStream::connect(&server.address).unwrap()));
+    eventually(|| fs::read_to_string(dir.path().join("log")).unwrap().contains("cannot accept"));
+    assert!(server.stop(Signal::TERM));
+    let server = Server::start(dir.path(), &[]);
+    assert_eq!(ids.map(|id| server.count(&id)), [2, 2]);
+}
+
+#[test]
 fn a_daemon_whose_disk_is_full_refuses_and_loses_nothing() {
     on_small_disk(256, |dir| {
         let server = Server::start_unprepared(dir, &["--reserve-disk", "0"]);

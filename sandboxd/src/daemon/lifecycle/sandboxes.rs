@@ -322,8 +322,16 @@ impl Sandboxes {
     pub(in crate::daemon) async fn stop(&self) -> usize {
         // No VM starts after this. One that has been admitted already has a task, and so is evacuated below.
         self.context.services.admission.stop();
-        let ids = lock(&self.context.handles).keys().cloned().collect();
-        self.run_on_each(ids, |sandbox| sandbox.evacuate()).await
+        let ids: Vec<_> = lock(&self.context.handles).keys().cloned().collect();
+        let mut left = ids.len();
+        loop {
+            let failures = self.run_on_each(ids.clone(), |sandbox| sandbox.evacuate()).await;
+            // Each suspend frees descriptors and memory, with which a failed one may succeed.
+            if failures == 0 || failures >= left {
+                return failures;
+            }
+            left = failures;
+        }
     }
 
     /// Returns for how many sandboxes `operation` failed. A sandbox that has ended meanwhile is no failure.
