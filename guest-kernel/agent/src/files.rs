@@ -4,18 +4,18 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, chown, fchown, lchown, symlink};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, chown, lchown, symlink};
 use std::path::Path;
 use std::time::SystemTime;
 
 use guest_protocol::files::{Body, Entry, FileOp, Item};
 use guest_protocol::wire::{self, Kind, Reply};
-use rustix::fs::XattrFlags;
 
 use crate::account::{Account, Names};
+use crate::upload::{self, Attributes};
 use crate::{Doing, watch};
 
-const METADATA_PREFIX: &str = "user.e2b.";
+pub const METADATA_PREFIX: &str = "user.e2b.";
 const MAX_ATTRIBUTE: usize = 4096;
 const ENTRIES_PER_REPLY: usize = 256;
 
@@ -46,7 +46,8 @@ fn apply(host: &File, account: &Account, path: &Path, op: FileOp) -> io::Result<
         FileOp::Remove => remove(path).map(|()| Reply::Done),
         FileOp::Read { offset } => read(host, path, offset, &names).map(|()| Reply::Done),
         FileOp::Write { mode, metadata } => {
-            write(host, path, account, mode, &metadata)?;
+            make_parents(path, account)?;
+            upload::receive(host, path, &Attributes { account, mode, metadata: &metadata })?;
             entry_reply(path)
         }
         FileOp::Watch { recursive } => watch::run(host, path, recursive).map(|()| Reply::Done),
@@ -82,7 +83,7 @@ pub fn describe(path: &Path, names: &Names) -> io::Result<Entry> {
     })
 }
 
-fn metadata_names(path: &Path) -> Vec<String> {
+pub fn metadata_names(path: &Path) -> Vec<String> {
     let mut list = [0; MAX_ATTRIBUTE];
     let length = rustix::fs::listxattr(path, &mut list).unwrap_or(0);
     let list = String::from_utf8_lossy(&list[..length]);
@@ -137,7 +138,7 @@ fn make_parents(path: &Path, account: &Account) -> io::Result<()> {
 }
 
 /// Opens without blocking, since opening a FIFO would otherwise wait for its other end.
-fn open(path: &Path, options: &mut fs::OpenOptions) -> io::Result<File> {
+pub fn open(path: &Path, options: &mut fs::OpenOptions) -> io::Result<File> {
     let file = options.custom_flags(libc::O_NONBLOCK).open(path)?;
     if file.metadata()?.is_dir() { Err(ErrorKind::IsADirectory.into()) } else { Ok(file) }
 }
@@ -158,33 +159,7 @@ fn read(host: &File, path: &Path, offset: u64, names: &Names) -> io::Result<()> 
     }
 }
 
-fn write(
-    host: &File,
-    path: &Path,
-    account: &Account,
-    mode: Option<u32>,
-    metadata: &[(String, String)],
-) -> io::Result<()> {
-    make_parents(path, account)?;
-    let file = open(path, File::options().write(true).create(true).truncate(true))?;
-    if file.metadata()?.is_file() {
-        fchown(&file, Some(account.uid), Some(account.gid))?;
-    }
-    if let Some(mode) = mode {
-        file.set_permissions(fs::Permissions::from_mode(mode))?;
-    }
-    for name in metadata_names(path) {
-        rustix::fs::fremovexattr(&file, &name)?;
-    }
-    for (key, value) in metadata {
-        let name = format!("{METADATA_PREFIX}{key}");
-        rustix::fs::fsetxattr(&file, name, value.as_bytes(), XattrFlags::empty())?;
-    }
-    wire::send(host, &Reply::Done)?;
-    receive_bytes(host, &file)
-}
-
-fn receive_bytes(host: &File, mut file: &File) -> io::Result<()> {
+pub fn receive_bytes(host: &File, mut file: &File) -> io::Result<()> {
     loop {
         let (_, bytes) = wire::read_frame(host)?;
         if bytes.is_empty() {

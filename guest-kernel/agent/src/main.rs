@@ -12,6 +12,7 @@ mod relay;
 mod serve;
 mod settings;
 mod sys;
+mod upload;
 mod usage;
 mod watch;
 

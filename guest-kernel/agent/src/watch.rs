@@ -35,7 +35,8 @@ struct Watches {
 impl Watches {
     /// Watches `top`. With `recursive`, also watches the directories below it, and returns every path found there.
     fn add(&mut self, top: &Path, recursive: bool) -> io::Result<Vec<PathBuf>> {
-        let mut flags = WatchFlags::ONLYDIR;
+        // Files that have no name, such as an upload that is still arriving, are not reported.
+        let mut flags = WatchFlags::ONLYDIR | WatchFlags::EXCL_UNLINK;
         for (flag, _) in CHANGES {
             flags |= WatchFlags::from_bits_retain(flag.bits());
         }
