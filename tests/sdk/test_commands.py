@@ -182,3 +182,23 @@ def test_a_timeout_of_connect_spares_the_command(sandbox, cat):
         sandbox.commands.connect(cat.pid, timeout=1).wait()
     cat.send_stdin("alive\n")
     assert read_until(cat, "\n") == "alive\n"
+
+
+@pytest.mark.parametrize("end", ["kill", "timeout"])
+def test_a_kill_or_a_timeout_ends_every_descendant(sandbox, unique, end):
+    nap = f"/tmp/{unique}"
+    script = f"cp /bin/sleep {nap}; {nap} 999 & timeout 999 {nap} 999 & setsid -w {nap} 999 & "
+    script += f"until [ $(pgrep -c {unique}) = 3 ]; do :; done; echo all up; wait"
+    handle = sandbox.commands.run(script, background=True, timeout=8 if end == "timeout" else 0)
+    read_until(handle, "all up")
+    handle.disconnect()
+    if end == "kill":
+        assert sandbox.commands.kill(handle.pid)
+    eventually(lambda: output(sandbox, f"pgrep -c {unique} || true") == "0", "every descendant to end")
+
+
+def test_a_normal_exit_leaves_the_descendants_and_their_cgroup_goes_after_them(sandbox):
+    pid = output(sandbox, "sleep 999 >/dev/null 2>&1 & echo $!")
+    cgroup = output(sandbox, f"echo /sys/fs/cgroup$(cut -d: -f3 /proc/{pid}/cgroup); kill {pid}")
+    assert "/workload/command-" in cgroup
+    eventually(lambda: output(sandbox, f"test -d {cgroup} || echo gone"), "the cgroup to be removed")

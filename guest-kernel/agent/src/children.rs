@@ -10,12 +10,14 @@ use guest_protocol::WindowSize;
 use rustix::process::{Pid, Signal, WaitOptions};
 use rustix::termios::Winsize;
 
-use crate::{Doing, sys};
+use crate::family::Family;
+use crate::{Doing, jobs, sys};
 
 struct Child {
     /// When the process ends, this pipe gets its exit code and its signal, a byte each.
     ended: PipeWriter,
     terminal: Option<Arc<File>>,
+    family: Option<Arc<Family>>,
 }
 
 static CHILDREN: Mutex<BTreeMap<u32, Child>> = Mutex::new(BTreeMap::new());
@@ -25,12 +27,16 @@ fn table() -> MutexGuard<'static, BTreeMap<u32, Child>> {
 }
 
 /// Returns the process's ID, and a pipe that becomes readable when the process ends.
-pub fn spawn(command: &mut Command, terminal: Option<Arc<File>>) -> io::Result<(u32, PipeReader)> {
+pub fn spawn(
+    command: &mut Command,
+    terminal: Option<Arc<File>>,
+    family: Option<Arc<Family>>,
+) -> io::Result<(u32, PipeReader)> {
     let (reader, ended) = io::pipe()?;
     // Held across the spawn, so that the reaper cannot take the child before it is listed.
     let mut children = table();
     let pid = command.spawn()?.id();
-    children.insert(pid, Child { ended, terminal });
+    children.insert(pid, Child { ended, terminal, family });
     Ok((pid, reader))
 }
 
@@ -54,16 +60,23 @@ pub fn not_running(pid: u32) -> io::Error {
     io::Error::new(io::ErrorKind::NotFound, format!("no command with process ID {pid} is running"))
 }
 
+/// Signals a command's process group. SIGKILL also reaches the descendants that have left the group.
 pub fn signal(pid: u32, number: i32) -> io::Result<()> {
     let signal =
         Signal::from_named_raw(number).ok_or_else(|| io::Error::other(format!("unknown signal {number}")))?;
     // Held until the signal is sent, so that the process cannot be reaped and its ID reused meanwhile.
     let children = table();
     let group = Pid::from_raw(pid.cast_signed()).ok_or_else(|| not_running(pid))?;
-    if !children.contains_key(&pid) && crate::jobs::find(pid).is_err() {
-        return Err(not_running(pid));
+    let family = match children.get(&pid) {
+        Some(child) => child.family.clone(),
+        // A job lasts for as long as a descendant holds its output.
+        None => jobs::find(pid)?.family.clone(),
+    };
+    let sent = rustix::process::kill_process_group(group, signal).doing("send the signal");
+    match family {
+        Some(family) if signal == Signal::KILL => family.kill().or(sent),
+        _ => sent,
     }
-    rustix::process::kill_process_group(group, signal).doing("send the signal")
 }
 
 pub fn resize(pid: u32, size: WindowSize) -> io::Result<()> {

@@ -9,6 +9,7 @@ use guest_protocol::wire::{self, Reply};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::children::not_running;
+use crate::family::Family;
 use crate::lock;
 
 const MAX_LISTENERS: usize = 64;
@@ -16,6 +17,7 @@ const MAX_LISTENERS: usize = 64;
 pub struct Job {
     pid: u32,
     label: String,
+    pub family: Option<Arc<Family>>,
     stdin: Mutex<Option<Arc<File>>>,
     /// The host's connections that get the job's output. `None` once they have been sent its exit status.
     listeners: Mutex<Option<Vec<File>>>,
@@ -23,8 +25,14 @@ pub struct Job {
 
 static JOBS: Mutex<BTreeMap<u32, Arc<Job>>> = Mutex::new(BTreeMap::new());
 
-pub fn add(pid: u32, label: String, stdin: Option<Arc<File>>) -> Arc<Job> {
-    let job = Arc::new(Job { pid, label, stdin: Mutex::new(stdin), listeners: Mutex::new(Some(Vec::new())) });
+pub fn add(pid: u32, label: String, stdin: Option<Arc<File>>, family: Option<Arc<Family>>) -> Arc<Job> {
+    let job = Arc::new(Job {
+        pid,
+        label,
+        family,
+        stdin: Mutex::new(stdin),
+        listeners: Mutex::new(Some(Vec::new())),
+    });
     lock(&JOBS).insert(pid, Arc::clone(&job));
     job
 }

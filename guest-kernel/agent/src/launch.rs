@@ -16,7 +16,7 @@ use rustix::io::Errno;
 use rustix::pty::OpenptFlags;
 
 use crate::account::Account;
-use crate::boot::WORKLOAD;
+use crate::family::Family;
 use crate::{Doing, children, sys};
 
 /// The agent's ends of a command's standard streams. None of them blocks.
@@ -38,16 +38,20 @@ pub struct Running {
     pub pid: u32,
     pub streams: Streams,
     pub ended: PipeReader,
+    pub family: Option<Arc<Family>>,
 }
 
 pub fn start(request: &Command) -> Result<Running, Box<Reply>> {
     let account = Account::find(request.user.as_deref())?;
     let refusal = |error: io::Error| Reply::Refused { fault: Fault::Invalid, why: error.to_string() };
-    let (mut command, streams) = prepare(request, account).map_err(refusal)?;
+    // If root has removed the workload's cgroup, commands still run.
+    let family = Family::new().ok().map(Arc::new);
+    let cgroup = family.as_ref().and_then(|family| family.entrance().ok());
+    let (mut command, streams) = prepare(request, account, cgroup).map_err(refusal)?;
     let terminal = request.terminal.map(|_| Arc::clone(&streams.stdout));
-    let (pid, ended) =
-        children::spawn(&mut command, terminal).map_err(|error| spawn_failure(&command, &error))?;
-    Ok(Running { pid, streams, ended })
+    let (pid, ended) = children::spawn(&mut command, terminal, family.clone())
+        .map_err(|error| spawn_failure(&command, &error))?;
+    Ok(Running { pid, streams, ended, family })
 }
 
 fn spawn_failure(command: &process::Command, error: &io::Error) -> Reply {
@@ -65,7 +69,11 @@ fn spawn_failure(command: &process::Command, error: &io::Error) -> Reply {
     }
 }
 
-fn prepare(request: &Command, account: Account) -> io::Result<(process::Command, Streams)> {
+fn prepare(
+    request: &Command,
+    account: Account,
+    cgroup: Option<File>,
+) -> io::Result<(process::Command, Streams)> {
     let mut argv = request.argv.iter().map(|argument| OsStr::from_bytes(argument));
     let program = argv.next().ok_or_else(|| io::Error::other("the command is empty"))?;
     let mut command = process::Command::new(program);
@@ -95,8 +103,6 @@ fn prepare(request: &Command, account: Account) -> io::Result<(process::Command,
         rustix::fs::fchown(end, Some(Uid::from_raw(account.uid)), None::<Gid>)?;
     }
     command.current_dir(dir).stdin(child.stdin).stdout(child.stdout).stderr(child.stderr);
-    // If root has removed the cgroup, commands still run.
-    let cgroup = File::options().write(true).open(format!("{WORKLOAD}/cgroup.procs")).ok();
     sys::before_exec(&mut command, &account, cgroup, request.terminal.is_some());
     Ok((command, streams))
 }

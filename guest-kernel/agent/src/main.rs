@@ -3,6 +3,7 @@
 mod account;
 mod boot;
 mod children;
+mod family;
 mod files;
 mod jobs;
 mod launch;

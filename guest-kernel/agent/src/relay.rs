@@ -59,7 +59,7 @@ pub struct Detached {
 /// Returns when the command and all that share its output have ended.
 pub fn run(host: File, command: &Command, detached: Option<Detached>) -> io::Result<()> {
     let oom_kills_before = oom_kills();
-    let Running { pid, streams, ended } = match launch::start(command) {
+    let Running { pid, streams, ended, family } = match launch::start(command) {
         Ok(running) => running,
         Err(refusal) => return wire::send(&host, &refusal),
     };
@@ -83,7 +83,7 @@ pub fn run(host: File, command: &Command, detached: Option<Detached>) -> io::Res
     if let Some(detached) = detached {
         // This closes the command's stdin, unless the job is to keep it.
         let stdin = detached.stdin.then_some(streams.stdin);
-        let job = jobs::add(pid, detached.label, stdin);
+        let job = jobs::add(pid, detached.label, stdin, family.clone());
         // The job goes on even if the host has hung up already.
         let _ = job.attach(&host);
         drop(host);

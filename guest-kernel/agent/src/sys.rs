@@ -114,7 +114,7 @@ pub fn before_exec(command: &mut Command, account: &Account, cgroup: Option<File
     let in_child = move || {
         mask_child_signal(libc::SIG_UNBLOCK);
         if let Some(mut procs) = cgroup.as_ref() {
-            // The kernel refuses this once root has given the cgroup controllers and children of its own.
+            // Root may have changed the cgroup so that the kernel refuses this. The command still runs.
             let _ = procs.write(b"0");
         }
         rustix::process::setsid()?;

@@ -52,7 +52,7 @@ impl Sandbox {
         self.call(None, |stream| command.output(stream))
     }
 
-    /// Sends a signal to a command's process group.
+    /// Sends a signal to a command's process group. SIGKILL ends all the command's descendants.
     pub fn signal(&self, pid: u32, signal: i32) -> Result<(), Error> {
         self.call(Some(AGENT_TIMEOUT), |stream| guest_kernel::signal(&stream, pid, signal))
     }
