@@ -14,4 +14,4 @@ if [[ " $* " == *' --crate-name sandboxd '* ]]; then
     level=1
 fi
 # Level 0 would turn on the standard library's debug checks, whose system calls the jail refuses.
-exec "$@" -C opt-level="$level" -C debug-assertions=off
+exec "$@" -C opt-level="$level" -C lto=off -C debug-assertions=off
