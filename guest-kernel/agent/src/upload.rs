@@ -87,7 +87,10 @@ fn move_contents(mut staged: &File, mut file: &File) -> io::Result<()> {
 
 impl Attributes<'_> {
     fn apply(&self, path: &Path, file: &File) -> io::Result<()> {
-        if file.metadata()?.is_file() {
+        let found = file.metadata()?;
+        // /proc/sys refuses even a change of owner that changes nothing.
+        let has_other_owner = found.uid() != self.account.uid || found.gid() != self.account.gid;
+        if found.is_file() && has_other_owner {
             fchown(file, Some(self.account.uid), Some(self.account.gid))?;
         }
         if let Some(mode) = self.mode {
