@@ -147,6 +147,10 @@ impl Admission {
                 tenant_usage += claim.usage;
             }
         }
+        // A resume adds no sandbox, so it works for a tenant that has more sandboxes than its quota now allows.
+        if claims.settled.contains_key(id) {
+            tenant_usage.sandboxes = 0;
+        }
         self.check_quotas(&new.tenant, tenant_usage)?;
         self.check_memory(host_usage.memory_mib, claims.starting.len() as u64 + 1)?;
         self.check_disk()?;

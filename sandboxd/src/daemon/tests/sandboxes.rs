@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use super::host::{FOREVER_SECONDS, Host, TENANT, new_sandbox, wait_until};
 use crate::daemon::database::Survive;
 use crate::daemon::lifecycle::{GuestSetup, Managed};
-use crate::daemon::{Idempotency, Kind, NewSandbox, SandboxRecord, State, now};
+use crate::daemon::{Idempotency, Kind, NewSandbox, Quotas, SandboxRecord, State, now};
 
 fn create(host: &Host, new: NewSandbox) -> String {
     host.run(host.daemon().creator.create(TENANT, new)).unwrap().id.clone()
@@ -70,6 +70,23 @@ fn a_lost_sandbox_counts_against_the_quota_until_its_record_expires() {
     host.run(sandboxes.handle(&id).unwrap().call(let_the_day_pass)).unwrap();
     wait_until("the record is gone", || !host.has(&id));
     assert!(host.daemon().admission.usage_by_tenant().is_empty());
+}
+
+#[test]
+fn a_tenant_over_its_quota_of_sandboxes_creates_no_more_but_keeps_those_it_has() {
+    let mut host = Host::standalone(0);
+    let kept = host.create(1);
+    let lost = host.create(2);
+    host.vms.crash(&lost);
+    wait_until("the sandbox is lost", || host.guest(&lost).is_none());
+    let quotas = Quotas { sandboxes: 1, ..Quotas::default() };
+    host.daemon().tenants.keys.create(TENANT, false, Some(quotas)).unwrap();
+    host.stop();
+    host.start();
+    assert_eq!(host.guest(&kept).unwrap().memory, 1);
+    host.run(host.daemon().sandboxes.kill(TENANT, &kept)).unwrap();
+    let refused = host.run(host.daemon().creator.create(TENANT, new_sandbox()));
+    assert_eq!(refused.err().unwrap().kind, Kind::Quota);
 }
 
 #[test]
