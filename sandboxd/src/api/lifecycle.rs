@@ -88,9 +88,9 @@ pub(super) async fn roll_back(
     caller: Caller,
     Path(id): Path<String>,
     Json(request): Json<Rollback>,
-) -> Result<StatusCode> {
+) -> Result<Response> {
     api.daemon.roll_back(&caller.tenant, &id, request.snapshot).await?;
-    Ok(StatusCode::NO_CONTENT)
+    Ok(answer_after_upload(&api, &id).await)
 }
 
 pub(super) async fn connect(

@@ -89,6 +89,9 @@ def test_a_snapshot_serves_as_a_template_on_another_node(cluster):
     source.files.write("/tmp/note", "stored")
     snapshot = source.create_snapshot(request_timeout=LONG_TIMEOUT).snapshot_id
     assert cluster.create_on(two, template=snapshot).files.read("/tmp/note") == "stored"
+    rollback = two.api("POST", f"/sandboxes/{source.sandbox_id}/rollback", json={"snapshotID": snapshot})
+    assert rollback.headers["Sandboxd-Stored"] in ("true", "false")
+    two.await_stored(source)
 
 
 @pytest.mark.full
