@@ -188,8 +188,8 @@ def test_a_timeout_of_connect_spares_the_command(sandbox, cat):
 def test_a_kill_or_a_timeout_ends_every_descendant(sandbox, unique, end):
     nap = f"/tmp/{unique}"
     script = f"cp /bin/sleep {nap}; {nap} 999 & timeout 999 {nap} 999 & setsid -w {nap} 999 & "
-    script += f"until [ $(pgrep -c {unique}) = 3 ]; do :; done; echo all up; wait"
-    handle = sandbox.commands.run(script, background=True, timeout=8 if end == "timeout" else 0)
+    script += f"until [ $(pgrep -c {unique}) = 3 ]; do sleep 0.1; done; echo all up; wait"
+    handle = sandbox.commands.run(script, background=True, timeout=12 if end == "timeout" else 0)
     read_until(handle, "all up")
     handle.disconnect()
     if end == "kill":
@@ -202,3 +202,12 @@ def test_a_normal_exit_leaves_the_descendants_and_their_cgroup_goes_after_them(s
     cgroup = output(sandbox, f"echo /sys/fs/cgroup$(cut -d: -f3 /proc/{pid}/cgroup); kill {pid}")
     assert "/workload/command-" in cgroup
     eventually(lambda: output(sandbox, f"test -d {cgroup} || echo gone"), "the cgroup to be removed")
+
+
+def test_the_timeout_of_a_command_that_has_exited_spares_what_it_detached(sandbox, unique):
+    script = f"cp /bin/sleep /tmp/{unique}; setsid -f /tmp/{unique} 999 >/dev/null 2>&1; sleep 999 & echo started"
+    handle = sandbox.commands.run(script, background=True, timeout=6)
+    read_until(handle, "started")
+    handle.disconnect()
+    eventually(lambda: handle.pid not in pids(sandbox), "the timeout")
+    assert output(sandbox, f"pkill -c {unique}") == "1"

@@ -79,6 +79,17 @@ pub fn signal(pid: u32, number: i32) -> io::Result<()> {
     }
 }
 
+/// Kills a job whose time is up. If the command itself has exited, what it has detached from its group lives on.
+pub fn time_out(pid: u32) -> io::Result<()> {
+    let children = table();
+    if let Some(family) = children.get(&pid).and_then(|child| child.family.as_ref()) {
+        // The group is signalled even if this fails.
+        let _ = family.kill();
+    }
+    let group = Pid::from_raw(pid.cast_signed()).ok_or_else(|| not_running(pid))?;
+    rustix::process::kill_process_group(group, Signal::KILL).doing("send the signal")
+}
+
 pub fn resize(pid: u32, size: WindowSize) -> io::Result<()> {
     let children = table();
     let child = children.get(&pid).ok_or_else(|| not_running(pid))?;

@@ -121,7 +121,7 @@ impl Relay {
             sources.iter().filter_map(|&(fd, flags)| Some(PollFd::from_borrowed_fd(fd?, flags))).collect();
         if self.deadline.take_if(|deadline| *deadline <= Instant::now()).is_some() {
             // The command may have just ended by itself.
-            let _ = children::signal(self.pid, SIGKILL.into());
+            let _ = children::time_out(self.pid);
         }
         let left = self
             .deadline

@@ -83,7 +83,7 @@ fn ask(stream: &UnixStream, request: &Request) -> Result<(), Error> {
     }
 }
 
-/// Sends a signal to a running command's process group.
+/// Sends a signal to a running command's process group. SIGKILL ends all the command's descendants.
 pub fn signal(stream: &UnixStream, pid: u32, signal: i32) -> Result<(), Error> {
     ask(stream, &Request::Signal { pid, signal })
 }
