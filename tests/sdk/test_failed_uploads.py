@@ -3,8 +3,10 @@
 import gzip
 import random
 import socket
+from contextlib import contextmanager
 
 import pytest
+from e2b import SandboxException
 
 from harness import TIMEOUT
 from harness.guest import output
@@ -19,15 +21,46 @@ def path(sandbox, folder):
     return sandbox.files.write(f"{folder}/note", OLD).path
 
 
+@contextmanager
+def half_an_upload(server, sandbox, path):
+    """Cuts the upload off at the end of the block."""
+
+    def agent_has_a_nameless_file():
+        return "(deleted)" in output(sandbox, "ls -l /proc/1/fd | grep '> /#' || true", user="root")
+
+    url = sandbox.upload_url(path).removeprefix(server.url)
+    with socket.create_connection(("127.0.0.1", server.port), TIMEOUT) as connection:
+        connection.sendall(f"POST {url} HTTP/1.1\r\nContent-Length: 1000\r\n\r\nhalf of it".encode())
+        eventually(agent_has_a_nameless_file, "the upload to begin")
+        yield
+    eventually(lambda: not agent_has_a_nameless_file(), "the upload to end")
+
+
 def test_an_upload_that_is_cut_off_leaves_the_old_file_and_no_new_one(server, sandbox, folder, path):
     for target in [path, f"{folder}/new"]:
-        url = sandbox.upload_url(target).removeprefix(server.url)
-        with socket.create_connection(("127.0.0.1", server.port), TIMEOUT) as connection:
-            connection.sendall(f"POST {url} HTTP/1.1\r\nContent-Length: 1000\r\n\r\nhalf of it".encode())
-            is_open = f"sudo ls -l /proc/1/fd | grep -c {target} || true"
-            eventually(lambda command=is_open: output(sandbox, command) != "0", "the upload to begin")
-        eventually(lambda command=is_open: output(sandbox, command) == "0", "the upload to end")
+        with half_an_upload(server, sandbox, target):
+            pass
     assert output(sandbox, f"ls -A {folder}; cat {path}") == f"note\n{OLD}"
+
+
+def test_a_retry_outlasts_the_upload_that_it_replaces(server, sandbox, folder):
+    with half_an_upload(server, sandbox, f"{folder}/new"):
+        sandbox.files.write(f"{folder}/new", "retried")
+    assert sandbox.files.read(f"{folder}/new") == "retried"
+
+
+def test_metadata_that_is_refused_leaves_the_old_file(sandbox, path):
+    sandbox.files.write(path, OLD, metadata={"kept": "yes"})
+    with pytest.raises(SandboxException):
+        sandbox.files.write(path, "new", metadata={f"key{number}": "x" * 1000 for number in range(6)})
+    assert (sandbox.files.read(path), sandbox.files.get_info(path).metadata) == (OLD, {"kept": "yes"})
+
+
+def test_a_file_is_replaced_where_the_top_of_its_file_system_is_read_only(sandbox, folder):
+    script = "mkdir top; mount -t tmpfs t top; mkdir top/in; echo old >top/in/note; mount --bind top/in top/in"
+    sandbox.commands.run(f"{script}; mount -o remount,bind,ro top", cwd=folder, user="root")
+    sandbox.files.write(f"{folder}/top/in/note", "new")
+    assert sandbox.files.read(f"{folder}/top/in/note") == "new"
 
 
 def test_bad_gzip_leaves_the_old_file(server, sandbox, path):

@@ -67,3 +67,11 @@ def test_an_event_can_carry_its_entry(sandbox, folder):
     watch = sandbox.files.watch_dir(folder, include_entry=True)
     sandbox.files.make_dir(f"{folder}/new")
     assert events_until(watch, "new", Change.CREATE)[0].entry.path == f"{folder}/new"
+
+
+@pytest.mark.parametrize("name", ["old", "new"])
+def test_an_upload_is_reported_as_a_write_and_under_no_other_name(sandbox, folder, name):
+    sandbox.files.write(f"{folder}/old", "hello")
+    watch = sandbox.files.watch_dir(folder)
+    sandbox.files.write(f"{folder}/{name}", "changed")
+    assert {event.name for event in events_until(watch, name, Change.WRITE)} == {name}

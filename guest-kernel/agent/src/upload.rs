@@ -1,15 +1,15 @@
 //! Receives a file from the host. An upload that fails leaves the old file whole, and no new one.
 //!
-//! The new contents wait in a nameless file, and are then copied over the old ones. A rename would be cheaper, but
-//! would break hard links and bind mounts, and a watcher would see a new file where it expects a write.
+//! The new contents wait in a nameless file, which then gets the name or is copied over the old file. A rename would
+//! be cheaper, but would break hard links and bind mounts, and a watcher would see a new file where it expects a write.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use guest_protocol::wire::{self, Reply};
-use rustix::fs::{FallocateFlags, XattrFlags};
+use rustix::fs::{AtFlags, CWD, FallocateFlags, XattrFlags};
 
 use crate::account::Account;
 use crate::files::{METADATA_PREFIX, metadata_names, open, receive_bytes};
@@ -24,44 +24,55 @@ pub struct Attributes<'a> {
 }
 
 pub fn receive(host: &File, path: &Path, attributes: &Attributes<'_>) -> io::Result<()> {
-    let is_new = path.symlink_metadata().is_err();
-    let file = open(path, File::options().write(true).create(true))?;
-    if is_new {
-        return receive_in_place(host, path, &file, attributes).inspect_err(|_| _ = fs::remove_file(path));
-    }
-    let Some(staged) = staging_file(path, &file)? else {
-        let file = open(path, File::options().write(true).truncate(true))?;
-        return receive_in_place(host, path, &file, attributes);
+    // Opened now, so that a file that cannot be written is refused before the upload.
+    let old = match open(path, File::options().write(true)) {
+        Ok(file) => Some(file),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+        Err(error) => return Err(error),
     };
+    let Some(staged) = staging_file(path, old.as_ref())? else {
+        let file = open(path, File::options().write(true).create(true).truncate(true))?;
+        attributes.apply(path, &file)?;
+        wire::send(host, &Reply::Done)?;
+        return receive_bytes(host, &file);
+    };
+    // So that metadata is refused before the old file has changed.
+    attributes.add_metadata(&staged)?;
     wire::send(host, &Reply::Done)?;
     receive_bytes(host, &staged)?;
+
+    // This fails if the path exists, as it may by now even if it was new.
+    let is_linked = rustix::fs::linkat(&staged, "", CWD, path, AtFlags::EMPTY_PATH).is_ok();
+    let file = open(path, File::options().write(true).create(true))?;
     attributes.apply(path, &file)?;
+    if is_linked {
+        // This changes nothing, but tells watchers of a write.
+        return file.set_len(staged.metadata()?.len());
+    }
     file.set_len(0)?;
     move_contents(&staged, &file)
 }
 
-fn receive_in_place(host: &File, path: &Path, file: &File, attributes: &Attributes<'_>) -> io::Result<()> {
-    attributes.apply(path, file)?;
-    wire::send(host, &Reply::Done)?;
-    receive_bytes(host, file)
+/// A nameless file on the file system of `path`. `None` for a device, or a file system like /proc that has none.
+fn staging_file(path: &Path, old: Option<&File>) -> io::Result<Option<File>> {
+    let existing = match old {
+        Some(file) if !file.metadata()?.is_file() => return Ok(None),
+        Some(_) => path,
+        None => path.parent().unwrap_or(path),
+    };
+    // The watchers of a directory hear of writes to its nameless files too, so this keeps away from `path`.
+    let Some(top) = top_of_file_system(existing) else { return Ok(None) };
+    match File::options().read(true).write(true).custom_flags(libc::O_TMPFILE).open(top) {
+        Ok(staged) => Ok(Some(staged)),
+        Err(error) if error.kind() == io::ErrorKind::StorageFull => Err(error),
+        Err(_) => Ok(None),
+    }
 }
 
-/// A nameless file on the file system of `file`. `None` for a device, or a file system like /proc that has none.
-fn staging_file(path: &Path, file: &File) -> io::Result<Option<File>> {
-    let found = file.metadata()?;
-    if !found.is_file() {
-        return Ok(None);
-    }
-    // In the file system's top directory, as the watchers of a directory hear of writes to its nameless files too.
-    let real_path = path.canonicalize()?;
-    let is_same_device =
-        |dir: &&Path| dir.metadata().is_ok_and(|dir| dir.is_dir() && dir.dev() == found.dev());
-    let Some(top) = real_path.ancestors().filter(is_same_device).last() else { return Ok(None) };
-    match File::options().read(true).write(true).mode(0o600).custom_flags(libc::O_TMPFILE).open(top) {
-        Ok(staged) => Ok(Some(staged)),
-        Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(None),
-        Err(error) => Err(error),
-    }
+fn top_of_file_system(path: &Path) -> Option<PathBuf> {
+    let device = path.metadata().ok()?.dev();
+    let is_on_device = |dir: &&Path| dir.metadata().is_ok_and(|dir| dir.is_dir() && dir.dev() == device);
+    path.canonicalize().ok()?.ancestors().filter(is_on_device).last().map(Path::to_owned)
 }
 
 /// Frees each piece of `staged` before it writes that piece, so the copy needs no room of its own.
@@ -99,6 +110,10 @@ impl Attributes<'_> {
         for name in metadata_names(path) {
             rustix::fs::fremovexattr(file, &name)?;
         }
+        self.add_metadata(file)
+    }
+
+    fn add_metadata(&self, file: &File) -> io::Result<()> {
         for (key, value) in self.metadata {
             let name = format!("{METADATA_PREFIX}{key}");
             rustix::fs::fsetxattr(file, name, value.as_bytes(), XattrFlags::empty())?;
