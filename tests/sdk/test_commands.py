@@ -197,11 +197,12 @@ def test_a_kill_or_a_timeout_ends_every_descendant(sandbox, unique, end):
     eventually(lambda: output(sandbox, f"pgrep -c {unique} || true") == "0", "every descendant to end")
 
 
-def test_a_normal_exit_leaves_the_descendants_and_their_cgroup_goes_after_them(sandbox):
+def test_a_normal_exit_leaves_the_descendants_and_their_cgroup_is_reused_or_removed_after_them(sandbox):
     pid = output(sandbox, "sleep 999 >/dev/null 2>&1 & echo $!")
     cgroup = output(sandbox, f"echo /sys/fs/cgroup$(cut -d: -f3 /proc/{pid}/cgroup); kill {pid}")
     assert "/workload/command-" in cgroup
-    eventually(lambda: output(sandbox, f"test -d {cgroup} || echo gone"), "the cgroup to be removed")
+    probe = f"if test ! -d {cgroup} || grep -qx $$ {cgroup}/cgroup.procs; then echo yes; fi"
+    eventually(lambda: output(sandbox, probe), "the cgroup to be reused or removed")
 
 
 def test_the_timeout_of_a_command_that_has_exited_spares_what_it_detached(sandbox, unique):

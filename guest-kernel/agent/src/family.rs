@@ -9,7 +9,7 @@ use crate::boot::WORKLOAD;
 use crate::lock;
 
 static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
-/// The cgroups of commands that have ended, which still held a process when we last looked.
+/// The cgroups of commands that have ended. Some still hold descendants.
 static LEFT_BEHIND: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
 /// A command and all its descendants. Dropping this leaves them running.
@@ -19,6 +19,10 @@ pub struct Family {
 
 impl Family {
     pub fn new() -> io::Result<Self> {
+        // Making and removing a cgroup for each command would add 5% to a restore and its first command.
+        if let Some(cgroup) = take_empty_cgroup() {
+            return Ok(Self { cgroup });
+        }
         let cgroup = format!("{WORKLOAD}/command-{}", NEXT_NUMBER.fetch_add(1, Ordering::Relaxed));
         fs::create_dir(&cgroup)?;
         Ok(Self { cgroup })
@@ -36,10 +40,24 @@ impl Family {
 
 impl Drop for Family {
     fn drop(&mut self) {
-        let mut cgroups = lock(&LEFT_BEHIND);
-        cgroups.push(std::mem::take(&mut self.cgroup));
-        cgroups.retain(|cgroup| {
-            fs::remove_dir(cgroup).is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy)
-        });
+        lock(&LEFT_BEHIND).push(std::mem::take(&mut self.cgroup));
     }
+}
+
+/// Takes one empty cgroup from those that were left behind, and removes the other empty ones.
+fn take_empty_cgroup() -> Option<String> {
+    let mut left_behind = lock(&LEFT_BEHIND);
+    let mut taken = None;
+    for cgroup in std::mem::take(&mut *left_behind) {
+        // Root may have removed it.
+        let Ok(events) = fs::read_to_string(format!("{cgroup}/cgroup.events")) else { continue };
+        if events.contains("populated 1") {
+            left_behind.push(cgroup);
+        } else if taken.is_none() && events.contains("frozen 0") {
+            taken = Some(cgroup);
+        } else {
+            let _ = fs::remove_dir(cgroup);
+        }
+    }
+    taken
 }
