@@ -78,7 +78,7 @@ fn a_tenant_over_its_quota_of_sandboxes_creates_no_more_but_keeps_those_it_has()
     let kept = host.create(1);
     let lost = host.create(2);
     host.vms.crash(&lost);
-    wait_until("the sandbox is lost", || host.guest(&lost).is_none());
+    wait_until("the sandbox is lost", || host.daemon().sandboxes.get(&lost).unwrap().state == State::Lost);
     let quotas = Quotas { sandboxes: 1, ..Quotas::default() };
     host.daemon().tenants.keys.create(TENANT, false, Some(quotas)).unwrap();
     host.stop();
