@@ -6,7 +6,7 @@ use super::egress::Egress;
 use super::state::{Cause, State};
 use crate::daemon::admission::{Claim, Usage};
 use crate::daemon::clock::{self, millis};
-use crate::daemon::database::Record;
+use crate::daemon::database::{Record, Survive};
 use crate::daemon::labels::Labels;
 use crate::daemon::refusal::{Kind, Refusal, Result};
 use crate::daemon::sizes::Sizes;
@@ -139,6 +139,14 @@ impl SandboxRecord {
     /// Moves the timeout so that at least `seconds` are left.
     pub(super) fn extend_timeout(&mut self, seconds: u32) {
         self.ends = self.ends.max(clock::after(seconds));
+    }
+
+    /// What a write of this record must survive. A sandbox that has no snapshot ends with its host anyway.
+    pub(super) fn durability(&self) -> Survive {
+        match self.state.snapshot() {
+            Some(_) => Survive::HostCrash,
+            None => Survive::DaemonCrash,
+        }
     }
 
     pub(in crate::daemon) fn sizes(&self) -> Sizes {

@@ -125,12 +125,12 @@ impl Sandboxes {
 
     pub(crate) async fn set_timeout(&self, tenant: &str, id: &str, seconds: u32) -> Result<()> {
         let change = move |record: &mut SandboxRecord| record.ends = clock::after(seconds);
-        self.call(tenant, id, move |sandbox| sandbox.amend(Survive::DaemonCrash, change)).await
+        self.call(tenant, id, move |sandbox| sandbox.amend(sandbox.record().durability(), change)).await
     }
 
     pub(crate) async fn set_retention(&self, tenant: &str, id: &str, seconds: Option<u32>) -> Result<()> {
         let change = move |record: &mut SandboxRecord| record.retention_seconds = seconds;
-        self.call(tenant, id, move |sandbox| sandbox.amend(Survive::DaemonCrash, change)).await
+        self.call(tenant, id, move |sandbox| sandbox.amend(sandbox.record().durability(), change)).await
     }
 
     /// `change` makes the new rules from the current rules.

@@ -95,10 +95,7 @@ impl Managed {
         let record = self.record();
         let next = record.after(cause)?;
         // After a crash of the host, a record must not name a snapshot that has been removed.
-        let survive = match record.state.snapshot() {
-            Some(_) => Survive::HostCrash,
-            None => Survive::DaemonCrash,
-        };
+        let survive = record.durability();
         let first_try = self.commit(cause, next.clone(), survive);
         self.handle.replace_vm(None);
         let _ = fs::remove_dir_all(self.dir());

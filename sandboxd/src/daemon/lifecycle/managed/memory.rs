@@ -21,7 +21,7 @@ impl Managed {
         let next = self.record().after(Cause::Pause)?;
         let vm = self.require_vm()?;
         vm.pause()?;
-        if let Err(error) = self.commit(Cause::Pause, next, Survive::DaemonCrash) {
+        if let Err(error) = self.commit(Cause::Pause, next, self.record().durability()) {
             let _ = vm.resume();
             return Err(error);
         }
@@ -37,7 +37,7 @@ impl Managed {
             let _ticket = admit_again(&admission, &record)?;
             let vm = self.restore_vm(self.open_snapshot()?)?;
             next.extend_timeout(seconds);
-            return self.commit_with_vm(Cause::Resume, next, Survive::DaemonCrash, vm);
+            return self.commit_with_vm(Cause::Resume, next, record.durability(), vm);
         }
         let vm = self.require_vm()?;
         let was_paused = !record.state.is_running();
@@ -45,7 +45,7 @@ impl Managed {
             vm.resume()?;
         }
         next.extend_timeout(seconds);
-        let committed = self.commit(Cause::Resume, next, Survive::DaemonCrash);
+        let committed = self.commit(Cause::Resume, next, record.durability());
         if committed.is_err() && was_paused {
             let _ = vm.pause();
         }
