@@ -12,6 +12,34 @@ use crate::{Space, Stack, to_usize};
 /// Memory's bottom layer stores gaps up to this long as data, as each extent costs a mapping.
 const SHORT_GAP: u64 = 128 << 10;
 
+/// A merge for space must free at least this much more than it copies.
+const MIN_GAIN: u64 = 8 << 20;
+
+/// The lowest layer of the merge that frees the most space beyond what it copies, if there is such a merge.
+///
+/// So a stack takes at most about twice what it shows, and all merges together copy no more than was written.
+pub(crate) fn first_wasteful_layer(stack: &Stack) -> Option<usize> {
+    let mut visible = vec![0; stack.layers().len()];
+    for piece in stack.pieces(0..u64::MAX).filter(|piece| piece.data.is_some()) {
+        let (layer, _) = piece.extent;
+        visible[layer] += piece.range.end - piece.range.start;
+    }
+    let mut copied = 0;
+    let mut freed = 0;
+    let mut best = None;
+    let mut best_gain = MIN_GAIN;
+    for (level, layer) in stack.layers().iter().enumerate().rev() {
+        copied += visible[level];
+        freed += layer.data_length - visible[level];
+        let gain = freed.saturating_sub(copied);
+        if gain > best_gain {
+            best = Some(level);
+            best_gain = gain;
+        }
+    }
+    best
+}
+
 /// Leaves the bottom `keep` layers as they are, and merges the other layers into a new layer at `path`.
 pub(crate) fn compact(stack: &Stack, space: Space, keep: usize, path: &Path) -> Result<Stack, Error> {
     let writer = merge(stack, space, keep, path).at(path)?;

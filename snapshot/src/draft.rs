@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::compact::compact;
+use crate::compact::{compact, first_wasteful_layer};
 use crate::error::Error;
 use crate::folder::Folder;
 use crate::layer::{CHUNK, LayerWriter};
@@ -138,11 +138,10 @@ impl Draft {
         }
         // A transient snapshot's layer gets its checksum by being merged.
         let unchecked = layers.iter().position(|layer| self.durable && !layer.has_checksum());
-        if layers.len() > MAX_LAYERS && unchecked != Some(0) {
-            // The bottom layer is usually a template's, and worth sharing.
-            return Some(1);
-        }
-        unchecked
+        // The bottom layer is usually a template's, and worth sharing.
+        let too_many = (layers.len() > MAX_LAYERS).then_some(1);
+        let wasteful = if self.durable { first_wasteful_layer(stack) } else { None };
+        [unchecked, too_many, wasteful].into_iter().flatten().min()
     }
 
     /// The parent's stack for `space`. Fails unless `range` is whole blocks within that stack.

@@ -52,7 +52,7 @@ pub struct Layer {
     pub(crate) length: u64,
     /// Whether the layer only repeats the layers under it, as a resident copy does.
     pub(crate) is_copy: bool,
-    data_length: u64,
+    pub(crate) data_length: u64,
     data_checksum: Checksum,
     extents: Vec<Extent>,
 }

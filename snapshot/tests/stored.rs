@@ -178,3 +178,30 @@ fn a_resident_copy_cannot_be_written_and_is_not_stored() {
     assert_eq!(second.contents().memory.layers().len(), 1);
     assert!(memory_of(&second) == memory_of(&first));
 }
+
+#[test]
+fn layers_that_later_layers_cover_are_merged_away_and_the_layers_under_them_stay_shared() {
+    const MIB: usize = 1 << 20;
+    let dir = tempfile::tempdir_in("/dev/shm").unwrap();
+    let mut memory = vec![0; 32 * MIB];
+    memory[..MIB].fill(9);
+    let first = seal(&dir.path().join("first"), &Contents::blank(32 << 20, Vec::new()), &memory);
+    let stored_mib = |snapshot: &Snapshot| {
+        let layers = snapshot.contents().memory.layers().iter();
+        layers.map(|layer| layer.file().metadata().unwrap().len()).sum::<u64>() >> 20
+    };
+    let mut last = first.clone();
+    for round in 1..=6 {
+        memory[16 * MIB..28 * MIB].fill(round);
+        last = seal(&dir.path().join(round.to_string()), last.contents(), &memory);
+        assert!(stored_mib(&last) <= 25, "{}", stored_mib(&last));
+    }
+    memory[16 * MIB..].fill(0);
+    last = seal(&dir.path().join("freed"), last.contents(), &memory);
+    assert_eq!(stored_mib(&last), 1);
+    let bottom = |snapshot: &Snapshot| fs::metadata(snapshot.dir().join("memory-0")).unwrap().ino();
+    assert_eq!(bottom(&last), bottom(&first));
+    let mut found = vec![1; memory.len()];
+    last.contents().memory.read_at(0, &mut found).unwrap();
+    assert!(found == memory);
+}
