@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD};
@@ -24,7 +24,7 @@ pub(crate) fn create_file(path: &Path) -> io::Result<File> {
 
 pub(crate) struct Folder {
     pub(crate) destination: PathBuf,
-    /// The temporary path; `None` once the directory is published.
+    /// Where the directory is until it is published and durable; `None` after that.
     hidden: Option<PathBuf>,
     /// Holds a lock, which distinguishes a live writer's directory from a directory that a crash left.
     handle: File,
@@ -93,9 +93,29 @@ impl Folder {
         }
         self.handle.sync_all().at(&hidden)?;
         fs::rename(&hidden, &self.destination).at(&self.destination)?;
+        // If a sync fails, nothing stays at the destination.
+        self.hidden = Some(self.destination.clone());
+        self.sync_ancestors()?;
         self.hidden = None;
-        let parent = self.destination.parent().unwrap_or(Path::new("/"));
-        File::open(parent).and_then(|parent| parent.sync_all()).at(parent)
+        Ok(())
+    }
+
+    /// Syncs the entries that lead to the destination on its file system. Any of them may be new: made for this
+    /// snapshot, or for another that failed or is still being written.
+    fn sync_ancestors(&self) -> Result<(), Error> {
+        let device = self.handle.metadata().at(&self.destination)?.dev();
+        for ancestor in self.destination.ancestors().skip(1) {
+            let handle = match File::open(ancestor) {
+                // We did not make a directory that we may not read.
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => break,
+                opened => opened.at(ancestor)?,
+            };
+            if handle.metadata().at(ancestor)?.dev() != device {
+                break;
+            }
+            handle.sync_all().at(ancestor)?;
+        }
+        Ok(())
     }
 }
 
