@@ -1,7 +1,8 @@
-//! Writes a file atomically, and clears a directory.
+//! Writes a file atomically, syncs a directory, and clears a directory.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use crate::Error;
@@ -14,11 +15,31 @@ pub(crate) fn write_private(path: &Path, bytes: &[u8]) -> Result<(), Error> {
 
 fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let dir = path.parent().unwrap_or(Path::new("."));
-    let mut file = tempfile::NamedTempFile::new_in(dir)?;
-    file.write_all(bytes)?;
+    // The crate's own ways to create and write hide the error's code, by which callers tell a full disk.
+    let create = |path: &Path| File::options().write(true).create_new(true).mode(0o600).open(path);
+    let file = tempfile::Builder::new().make_in(dir, create)?;
+    file.as_file().write_all(bytes)?;
     file.as_file().sync_all()?;
     file.persist(path)?;
     File::open(dir)?.sync_all()
+}
+
+/// Makes the entries of `dir` durable, and those that lead to `dir` on its file system.
+pub(crate) fn sync_dir_and_ancestors(dir: &Path) -> Result<(), Error> {
+    let dir = std::path::absolute(dir).on("find", dir)?;
+    let device = fs::metadata(&dir).on("sync", &dir)?.dev();
+    for ancestor in dir.ancestors() {
+        let handle = match File::open(ancestor) {
+            // We did not make a directory that we may not read.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => break,
+            opened => opened.on("sync", ancestor)?,
+        };
+        if handle.metadata().on("sync", ancestor)?.dev() != device {
+            break;
+        }
+        handle.sync_all().on("sync", ancestor)?;
+    }
+    Ok(())
 }
 
 /// Removes each file and directory in `dir` whose name `keep` rejects. Returns how many were removed.

@@ -14,6 +14,7 @@
 //! [`Daemon`] only holds the parts, and has the few calls that need more than one of them.
 
 mod admission;
+mod ballast;
 mod catalog;
 mod clock;
 mod create;

@@ -3,6 +3,7 @@
 use std::error::Error as StdError;
 use std::io;
 
+use rusqlite::ErrorCode;
 use rustix::io::Errno;
 
 use crate::{Error, text};
@@ -60,8 +61,11 @@ pub(super) fn panicked() -> Refusal {
 
 fn is_exhaustion(error: &Error) -> bool {
     let causes = std::iter::successors(Some(error as &dyn StdError), |error| (*error).source());
-    let mut codes = causes.filter_map(|cause| cause.downcast_ref::<io::Error>()?.raw_os_error());
-    codes.next().is_some_and(|code| EXHAUSTED.map(Errno::raw_os_error).contains(&code))
+    causes.filter_map(|cause| cause.downcast_ref::<io::Error>()).any(is_exhaustion_code)
+}
+
+fn is_exhaustion_code(error: &io::Error) -> bool {
+    Errno::from_io_error(error).is_some_and(|code| EXHAUSTED.contains(&code))
 }
 
 impl From<Error> for Refusal {
@@ -90,13 +94,19 @@ impl From<snapshot::Error> for Refusal {
     }
 }
 
+/// The conversion must directly follow the call that failed, as it reads the thread's `errno`.
 impl From<rusqlite::Error> for Refusal {
     fn from(error: rusqlite::Error) -> Self {
-        let kind = match error.sqlite_error_code() {
-            Some(rusqlite::ErrorCode::DiskFull) => Kind::Capacity,
-            _ => Kind::Internal,
-        };
-        kind.because(format!("cannot use the database: {error}"))
+        // SQLite's own codes tell only a write's ENOSPC from other failures. `sqlite3_system_errno` is this value too.
+        let cause = io::Error::last_os_error();
+        let message = format!("cannot use the database: {error}");
+        match error.sqlite_error_code() {
+            Some(ErrorCode::DiskFull) => Kind::Capacity.because(message),
+            Some(ErrorCode::SystemIoFailure | ErrorCode::CannotOpen) if is_exhaustion_code(&cause) => {
+                Kind::Capacity.because(format!("{message}: {cause}"))
+            }
+            _ => Kind::Internal.because(message),
+        }
     }
 }
 
