@@ -16,8 +16,8 @@ use super::stand_in::{Guest, StandIn, write_snapshot};
 use crate::Options;
 use crate::daemon::replication::Ownership;
 use crate::daemon::{
-    ClusterSettings, Connection, Daemon, Egress, Grant, HostLimits, NewSandbox, Settings, Setup, Sizes,
-    SnapshotRecord, now,
+    ClusterSettings, Connection, Daemon, Egress, Grant, HostLimits, NewSandbox, Result, Settings, Setup,
+    Sizes, SnapshotRecord, now,
 };
 
 pub(super) const TENANT: &str = "team";
@@ -28,7 +28,7 @@ pub(super) const SIZES: Sizes = Sizes { cpus: 1, memory_mib: 128, disk_mib: 1024
 /// Longer than any test, so that no timeout passes and no lease expires unless a test makes it.
 pub(super) const FOREVER_SECONDS: u32 = 3600;
 
-static GATEWAY: LazyLock<Gateway> = LazyLock::new(|| {
+pub(super) static GATEWAY: LazyLock<Gateway> = LazyLock::new(|| {
     let dir = tempfile::tempdir().unwrap();
     Gateway::new(Authority::open(dir.path()).unwrap(), egressd::Settings::new()).unwrap()
 });
@@ -74,6 +74,8 @@ pub(super) struct Host {
     pub vms: Arc<StandIn>,
     process: Option<Process>,
     store: Store,
+    /// Without the operator's key, the first start makes a key.
+    api_key: Option<String>,
     dir: TempDir,
 }
 
@@ -92,11 +94,18 @@ impl Host {
         Self::new(Store::Cluster { link: servers.connect(), socket }, 0)
     }
 
+    /// A standalone host whose daemon has never run, and whose operator sets no key.
+    pub(super) fn unstarted(dir: TempDir) -> Self {
+        let vms = StandIn::new(dir.path().join("scratch"), 0);
+        Self { vms, process: None, store: Store::None, api_key: None, dir }
+    }
+
     fn new(store: Store, seed: u64) -> Self {
         // In memory, where a sync costs nothing.
         let dir = tempfile::tempdir_in("/dev/shm").unwrap();
         let vms = StandIn::new(dir.path().join("scratch"), seed);
-        let mut host = Self { vms, process: None, store, dir };
+        let api_key = Some("the operator's key".into());
+        let mut host = Self { vms, process: None, store, api_key, dir };
         host.start();
         if host.daemon().catalog.snapshots.find(TENANT, BLANK).is_err() {
             host.add_blank_snapshot();
@@ -104,7 +113,7 @@ impl Host {
         host
     }
 
-    fn add_blank_snapshot(&self) {
+    pub(super) fn add_blank_snapshot(&self) {
         let snapshots = &self.daemon().catalog.snapshots;
         write_snapshot(&snapshots.dir_of(BLANK), 0).unwrap();
         let record = SnapshotRecord {
@@ -120,6 +129,10 @@ impl Host {
     }
 
     pub(super) fn start(&mut self) {
+        self.try_start().unwrap();
+    }
+
+    pub(super) fn try_start(&mut self) -> Result<()> {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
         let context = runtime.enter();
@@ -130,19 +143,20 @@ impl Host {
                 default_sizes: SIZES,
                 build_rules: Vec::new(),
                 limits: HostLimits::default(),
-                api_key: Some("the operator's key".into()),
+                api_key: self.api_key.clone(),
                 templates_to_prepare: Vec::new(),
             },
             options: Options::new().gateway(GATEWAY.clone()),
             history: Arc::default(),
             connection: self.connect(),
         };
-        let daemon = Daemon::start_on(Arc::<StandIn>::clone(&self.vms), setup).unwrap();
+        let daemon = Daemon::start_on(Arc::<StandIn>::clone(&self.vms), setup)?;
         drop(context);
         self.process = Some(Process { daemon, runtime });
         if let Store::Cluster { .. } = self.store {
-            self.run(self.ownership().open()).unwrap();
+            self.run(self.ownership().open())?;
         }
+        Ok(())
     }
 
     fn connect(&self) -> Option<Connection> {
@@ -175,6 +189,10 @@ impl Host {
             drop(daemon);
         }
         self.vms.crash_all();
+    }
+
+    pub(super) fn is_up(&self) -> bool {
+        self.process.is_some()
     }
 
     fn process(&self) -> &Process {

@@ -1,6 +1,8 @@
 //! Tests of the daemon's logic. They run the whole daemon, with a stand-in in place of KVM.
 
 mod backup;
+mod crash_points;
+mod database;
 mod host;
 mod model;
 mod nodes;

@@ -1,4 +1,4 @@
-//! VMs with no guest. The "memory" of such a VM is one number, which its snapshots really store.
+//! VMs with no guest. The "memory" of such a VM is one number, which its snapshots store in real layers.
 
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -6,23 +6,36 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use egressd::Access;
-use snapshot::{Contents, Draft};
+use snapshot::{Contents, Draft, Sink, Space};
 use tokio::sync::watch;
+use vmm::worker::Lineage;
 
 use crate::daemon::lifecycle::{Exited, Hypervisor, Origin, Vm, VmRequest};
 use crate::daemon::refusal::{Kind, Result, unsupported};
+use crate::error::Doing;
 use crate::{Snapshot, lock, random};
 
 /// The message of every failure that the stand-in injects.
 pub(super) const INJECTED: &str = "an injected failure";
 
+/// Writes a snapshot that has no parent.
 pub(super) fn write_snapshot(dir: &Path, memory: u64) -> Result<Snapshot> {
-    Ok(Draft::new(dir, Contents::blank(1 << 20, Vec::new()))?
-        .publish(memory.to_le_bytes().into(), Vec::new())?)
+    let mut draft = Draft::new(dir, Contents::blank(1 << 20, Vec::new()))?;
+    write_memory(&mut draft, memory)?;
+    Ok(draft.publish(Vec::new(), Vec::new())?)
 }
 
-pub(super) fn memory_of(snapshot: &Snapshot) -> u64 {
-    u64::from_le_bytes(snapshot.state().try_into().unwrap())
+/// The number is at the start of the first page.
+fn write_memory(draft: &mut Draft, memory: u64) -> Result<()> {
+    let mut page = [0; 4096];
+    page[..8].copy_from_slice(&memory.to_le_bytes());
+    Ok(draft.data(Space::Memory, 0, &page).doing("store the memory")?)
+}
+
+pub(super) fn memory_of(snapshot: &Snapshot) -> Result<u64> {
+    let mut bytes = [0; 8];
+    snapshot.contents().memory.read_at(0, &mut bytes).doing("read the memory")?;
+    Ok(u64::from_le_bytes(bytes))
 }
 
 /// What can be seen of a VM from outside.
@@ -51,6 +64,7 @@ struct StandInVm {
     scratch: PathBuf,
     chance: Arc<Mutex<Chance>>,
     guest: Mutex<Guest>,
+    lineage: Mutex<Lineage>,
     exit_reason: watch::Sender<Option<String>>,
 }
 
@@ -134,7 +148,8 @@ impl Hypervisor for StandIn {
             sandbox: request.record.id.clone(),
             scratch: self.scratch.clone(),
             chance: Arc::clone(&self.chance),
-            guest: Mutex::new(Guest { memory: memory_of(snapshot), is_paused: false, has_secret }),
+            guest: Mutex::new(Guest { memory: memory_of(snapshot)?, is_paused: false, has_secret }),
+            lineage: Mutex::new(Lineage::new(snapshot.contents().clone())),
             exit_reason: watch::Sender::new(None),
         });
         lock(&self.vms).push(Arc::clone(&vm));
@@ -152,6 +167,17 @@ impl StandInVm {
             Some(why) => Err(Kind::Unreachable.because(why)),
             None => Ok(()),
         }
+    }
+
+    /// As for a real VM, the snapshot is a layer on top of the VM's last snapshot.
+    fn capture(&self, dir: &Path, configure: fn(Draft) -> Draft) -> Result<Snapshot> {
+        begin(&self.chance)?;
+        self.check_alive()?;
+        let memory = lock(&self.guest).memory;
+        lock(&self.lineage).seal(dir, configure, |_, draft| {
+            write_memory(draft, memory)?;
+            Ok((Vec::new(), Vec::new()))
+        })
     }
 }
 
@@ -171,19 +197,12 @@ impl Vm for StandInVm {
     }
 
     fn snapshot(&self, dir: &Path) -> Result<()> {
-        begin(&self.chance)?;
-        self.check_alive()?;
-        let memory = lock(&self.guest).memory;
-        write_snapshot(dir, memory)?;
+        self.capture(dir, |draft| draft)?;
         Ok(())
     }
 
     fn transient_snapshot(&self) -> Result<Snapshot> {
-        let dir = self.scratch.join(random::id());
-        self.snapshot(&dir)?;
-        let snapshot = Snapshot::open(&dir)?;
-        std::fs::remove_dir_all(dir).unwrap();
-        Ok(snapshot)
+        self.capture(&self.scratch.join(random::id()), Draft::transient)
     }
 
     fn set_access(&self, access: Access) -> Result<()> {

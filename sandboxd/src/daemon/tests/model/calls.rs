@@ -54,7 +54,7 @@ impl Caller {
             Call::Crash => self.vms.crash(id),
             Call::Snapshot => {
                 let record = self.daemon.take_snapshot(TENANT, id, None).await?;
-                let memory = memory_of(&self.daemon.catalog.snapshots.open(&record)?);
+                let memory = memory_of(&self.daemon.catalog.snapshots.open(&record)?)?;
                 return Ok(Outcome { answer: Answer::Copied(memory), made: Some(record.id.clone()) });
             }
             Call::Fork => {

@@ -45,7 +45,7 @@ pub(super) fn observe(host: &Host, id: &str, auto_pause: bool, has_secret: bool)
     if folders != Vec::from_iter(state.snapshot().map(|number| number.to_string())) {
         return Err(format!("it is {state:?}, but has the snapshots {folders:?}"));
     }
-    let stored = folders.first().map(|name| memory_of(&Snapshot::open(dir.join(name)).unwrap()));
+    let stored = folders.first().map(|name| memory_of(&Snapshot::open(dir.join(name)).unwrap()).unwrap());
     Ok(Model { phase, memory: guests.first().map(|guest| guest.memory), stored, auto_pause })
 }
 
