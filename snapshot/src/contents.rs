@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::envelope::Checksum;
 use crate::layer::CHUNK;
-use crate::{BLOCK, Space, Stack, to_usize};
+use crate::{BLOCK, Layer, Space, Stack, to_usize};
 
 /// The memory and the disks of a VM at one moment, as open files. Clones share them.
 #[derive(Clone, Debug)]
@@ -64,6 +64,17 @@ impl Contents {
         std::iter::once((Space::Memory, &self.memory)).chain(disks)
     }
 
+    pub(crate) fn layers(&self) -> impl Iterator<Item = &Layer> {
+        self.stacks().flat_map(|(_, stack)| stack.layers()).map(Arc::as_ref)
+    }
+
+    /// The layers of every stack, and then the images.
+    #[doc(hidden)]
+    pub fn files(&self) -> impl Iterator<Item = &File> {
+        let images = self.disks.iter().map(|disk| disk.image.file());
+        self.layers().map(Layer::file).chain(images)
+    }
+
     pub(crate) fn stack_mut(&mut self, space: Space) -> &mut Stack {
         match space {
             Space::Memory => &mut self.memory,
@@ -107,6 +118,12 @@ impl Image {
     /// The image's file, open for reading only.
     pub fn file(&self) -> &File {
         &self.file
+    }
+
+    /// A name that is the same for every copy of the image.
+    #[doc(hidden)]
+    pub fn id(&self) -> String {
+        format!("{:.32}-{}", blake3::Hash::from(self.fingerprint.first_block).to_hex(), self.size())
     }
 
     /// The image's size, in bytes.

@@ -17,20 +17,26 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod checked;
 mod compact;
 mod contents;
 mod draft;
 mod envelope;
 mod error;
 mod folder;
+mod identity;
+mod inventory;
 mod layer;
 mod resident;
 mod snapshot;
 mod stack;
 
+pub use checked::CheckedLayers;
 pub use contents::{Contents, Disk, Image};
 pub use draft::{Draft, Sink, Space};
 pub use error::Error;
+pub use identity::FileId;
+pub use inventory::Inventory;
 pub use layer::{Extent, Layer};
 pub use snapshot::{Snapshot, image_name};
 pub use stack::{Piece, Stack};

@@ -84,10 +84,8 @@ impl Snapshot {
 
     /// Reads every layer, and checks it against its checksum.
     pub fn verify(&self) -> Result<(), Error> {
-        for (_, stack) in self.0.contents.stacks() {
-            for layer in stack.layers() {
-                layer.verify()?;
-            }
+        for layer in self.0.contents.layers() {
+            layer.verify()?;
         }
         Ok(())
     }
@@ -129,9 +127,7 @@ impl Snapshot {
     /// The snapshot's files, in the order that [`load`](Self::load) asks for them.
     #[doc(hidden)]
     pub fn files(&self) -> Vec<&File> {
-        let layers = self.0.contents.stacks().flat_map(|(_, stack)| stack.layers()).map(|layer| layer.file());
-        let images = self.0.contents.disks.iter().map(|disk| disk.image.file());
-        std::iter::once(&self.0.manifest).chain(layers).chain(images).collect()
+        std::iter::once(&self.0.manifest).chain(self.0.contents.files()).collect()
     }
 
     /// Like [`open`](Self::open), for a process that is handed the files.

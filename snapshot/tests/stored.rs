@@ -1,13 +1,13 @@
 //! Snapshots on disk: what they hold, what they share, and what is refused.
 
 use std::fs::{self, File};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use snapshot::{Contents, Draft, Error, Image, Sink, Snapshot, Space};
+use snapshot::{CheckedLayers, Contents, Draft, Error, Image, Inventory, Sink, Snapshot, Space};
 
 const PAGE: usize = 4096;
 const PAGES: usize = 80;
@@ -204,4 +204,45 @@ fn layers_that_later_layers_cover_are_merged_away_and_the_layers_under_them_stay
     let mut found = vec![1; memory.len()];
     last.contents().memory.read_at(0, &mut found).unwrap();
     assert!(found == memory);
+}
+
+#[test]
+fn a_layer_is_checked_unless_it_is_known_to_be_intact_and_has_not_changed_since() {
+    let dir = tempfile::tempdir().unwrap();
+    let parent = blank(dir.path());
+    let snapshot = seal(&dir.path().join("s"), &parent, &[5; PAGE]);
+    let checked = CheckedLayers::default();
+    checked.trust_new(snapshot.contents(), &parent);
+
+    let path = snapshot.dir().join("memory-0");
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o644)).unwrap();
+    let layer = File::options().write(true).open(&path).unwrap();
+    let written = layer.metadata().unwrap().modified().unwrap();
+    layer.write_all_at(&[6], 0).unwrap();
+    layer.set_modified(written).unwrap();
+    checked.check(snapshot.contents()).expect("the data is not read again");
+    assert!(CheckedLayers::default().check(snapshot.contents()).is_err());
+
+    layer.set_modified(written + std::time::Duration::from_secs(1)).unwrap();
+    let child = seal(&dir.path().join("child"), snapshot.contents(), &[]);
+    checked.trust_new(child.contents(), snapshot.contents());
+    let error = checked.check(child.contents()).unwrap_err();
+    assert!(error.to_string().contains("memory-0 is corrupt"), "{error}");
+}
+
+#[test]
+fn an_inventory_finds_nameless_layers_among_other_files_and_takes_no_copy_for_them() {
+    let dir = tempfile::tempdir().unwrap();
+    let first = seal(&dir.path().join("first"), &blank(dir.path()), &[5; PAGE]);
+    let twin = seal(&dir.path().join("twin"), &blank(dir.path()), &[5; PAGE]);
+    let resident = first.with_resident(std::slice::from_ref(&(0..PAGE as u64))).unwrap();
+    fs::remove_dir_all(first.dir()).unwrap();
+    let inventory = Inventory::of(resident.contents()).unwrap();
+    let files_of = |snapshot: &Snapshot| {
+        Vec::from_iter(snapshot.files().into_iter().rev().map(|file| file.try_clone().unwrap()))
+    };
+    assert!(inventory.open(&files_of(&twin)).is_err());
+    let second = seal(&dir.path().join("second"), &inventory.open(&files_of(&resident)).unwrap(), &[]);
+    assert_eq!(second.contents().memory.layers().len(), 1);
+    assert!(memory_of(&second) == memory_of(&first));
 }
