@@ -36,6 +36,7 @@ mod error;
 pub mod flags;
 mod flow;
 mod gateway;
+mod journal;
 mod link;
 mod net;
 mod policy;
@@ -54,6 +55,8 @@ pub use gateway::Gateway;
 pub use link::Link;
 pub use net::{GATEWAY_ADDRESS, GUEST_ADDRESS, MTU, PREFIX, socket_pair};
 pub use policy::{Cidr, Decision, HostPattern, Policy, Rule};
+#[doc(hidden)]
+pub use rate::Rate;
 pub use saved::Saved;
 pub use settings::{Limits, Settings};
 

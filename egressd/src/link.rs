@@ -1,6 +1,7 @@
 //! One sandbox's attachment to the gateway.
 
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
@@ -8,6 +9,7 @@ use std::{fmt, io};
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, watch};
 
+use crate::journal::{Entry, Journal};
 use crate::net::{self, Names, Stack};
 use crate::policy::Query;
 use crate::rate::Rate;
@@ -16,7 +18,6 @@ use crate::{Access, AuditRecord, Decision, Gateway, Policy, Saved, lock};
 /// A guest's network. Dropping it resets every connection and closes the socket.
 pub struct Link {
     sandbox: Arc<Sandbox>,
-    stack: Arc<Mutex<Stack>>,
     driver: tokio::task::AbortHandle,
     /// Closes when the driver ends.
     running: watch::Receiver<()>,
@@ -35,8 +36,11 @@ impl Link {
         };
         let settings = gateway.settings();
         let limits = settings.limits;
+        let stack = Arc::new(Mutex::new(Stack::new(socket, limits)?));
         let sandbox = Arc::new(Sandbox {
             id: id.to_owned(),
+            stack: stack.clone(),
+            journal: Mutex::default(),
             access: watch::Sender::new(Arc::new(access)),
             names: Mutex::new(saved.names),
             lookup_permits: settings.resolver.new_permits(),
@@ -45,15 +49,14 @@ impl Link {
             denial_budget: Mutex::new(AuditBudget::new(limits.audit_records_per_second)),
             gateway,
         });
-        let stack = Arc::new(Mutex::new(Stack::new(socket, limits)?));
         lock(&stack).reset_saved(saved.connections);
         let (alive, running) = watch::channel(());
-        let driver = net::drive(stack.clone(), sandbox.clone());
+        let driver = net::drive(stack, sandbox.clone());
         let driver = runtime.spawn(async move {
             driver.await;
             drop(alive);
         });
-        Ok(Self { sandbox, stack, driver: driver.abort_handle(), running })
+        Ok(Self { sandbox, driver: driver.abort_handle(), running })
     }
 
     /// Replaces what the sandbox may do, and resets the connections that are no longer allowed.
@@ -63,8 +66,35 @@ impl Link {
 
     /// The state to store with the guest. Call it once the guest is paused.
     pub fn save(&self) -> Saved {
-        let names = lock(&self.sandbox.names).clone();
-        Saved::new(names, lock(&self.stack).connections())
+        self.sandbox.save()
+    }
+
+    /// From now on, writes each change of [`save`](Self::save) to `path` before the guest learns of the change.
+    #[doc(hidden)]
+    pub fn keep_journal(&self, path: PathBuf) {
+        let max_entries = self.sandbox.gateway.settings().limits.connections;
+        *lock(&self.sandbox.journal) = Some(Journal::new(path, max_entries));
+    }
+
+    /// Writes the journal now, and not only at the next change.
+    #[doc(hidden)]
+    pub fn write_journal(&self) -> io::Result<()> {
+        match &mut *lock(&self.sandbox.journal) {
+            Some(journal) => journal.write_whole(&self.save()),
+            None => Ok(()),
+        }
+    }
+
+    /// Once this returns, the journal's file is not written again.
+    #[doc(hidden)]
+    pub fn close_journal(&self) {
+        *lock(&self.sandbox.journal) = None;
+    }
+
+    /// Another descriptor of the gateway's end of the frame socket.
+    #[doc(hidden)]
+    pub fn clone_socket(&self) -> io::Result<OwnedFd> {
+        lock(&self.sandbox.stack).clone_socket()
     }
 
     /// Waits until the other end of a `SOCK_SEQPACKET` socket has closed.
@@ -76,7 +106,7 @@ impl Link {
 impl Drop for Link {
     fn drop(&mut self) {
         self.driver.abort();
-        lock(&self.stack).close();
+        lock(&self.sandbox.stack).close();
     }
 }
 
@@ -89,6 +119,8 @@ impl fmt::Debug for Link {
 /// What a link's tasks share.
 pub struct Sandbox {
     id: String,
+    stack: Arc<Mutex<Stack>>,
+    journal: Mutex<Option<Journal>>,
     pub gateway: Gateway,
     pub access: watch::Sender<Arc<Access>>,
     pub names: Mutex<Names>,
@@ -121,6 +153,23 @@ impl AuditBudget {
 }
 
 impl Sandbox {
+    fn save(&self) -> Saved {
+        let names = lock(&self.names).clone();
+        Saved::new(names, lock(&self.stack).connections())
+    }
+
+    /// Call it once the names or the stack show `entry`, and hold the lock of neither.
+    pub fn add_to_journal(&self, entry: &Entry) -> io::Result<()> {
+        match &mut *lock(&self.journal) {
+            Some(journal) => journal.add(entry, || self.save()),
+            None => Ok(()),
+        }
+    }
+
+    pub fn is_journal_behind(&self) -> bool {
+        lock(&self.journal).as_ref().is_some_and(Journal::is_behind)
+    }
+
     pub fn access(&self) -> Arc<Access> {
         self.access.borrow().clone()
     }

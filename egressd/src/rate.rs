@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+/// Limits how much is taken in a second.
+#[derive(Debug)]
 pub struct Rate {
     per_second: u64,
     burst: Duration,
@@ -22,9 +24,14 @@ impl Rate {
         self.repaid_at.saturating_duration_since(now + self.burst)
     }
 
+    /// Whether [`admit`](Self::admit) would succeed.
+    pub fn has_token(&self, now: Instant) -> bool {
+        self.repaid_at < now + self.burst
+    }
+
     /// Takes one token, if the bucket has any.
     pub fn admit(&mut self, now: Instant) -> bool {
-        let admitted = self.repaid_at < now + self.burst;
+        let admitted = self.has_token(now);
         if admitted {
             self.take(1, now);
         }

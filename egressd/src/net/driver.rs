@@ -13,7 +13,8 @@ use tokio::time::sleep_until;
 use super::packet::{self, Key};
 use super::stack::Arrival;
 use super::wire::{ARP, ETHERNET_HEADER, IPV4};
-use super::{GUEST_ADDRESS, Stack, Stream, dns};
+use super::{Connections, GUEST_ADDRESS, Stack, Stream, dns};
+use crate::journal::Entry;
 use crate::link::Sandbox;
 use crate::policy::{Query, Use};
 use crate::rate::Rate;
@@ -166,6 +167,9 @@ fn dispatch_tcp(stack: &Arc<Mutex<Stack>>, sandbox: &Arc<Sandbox>, ip: &Ipv4Pack
     match arrival {
         Arrival::Handled => {}
         Arrival::New { id, gone } => {
+            let opened = Connections::one(lock(stack).wire.guest_mac, key);
+            // At worst, a guest that waits on this connection would not hear of the gateway's end.
+            let _ = sandbox.add_to_journal(&Entry::Opened(opened));
             flow::spawn(sandbox.clone(), query(), Stream::new(stack.clone(), key, id), gone)
         }
         Arrival::OverLimit(limit) => {

@@ -25,9 +25,13 @@ impl Names {
         self.list.get(index).map(Arc::as_ref)
     }
 
+    pub(super) fn contains(&self, name: &str) -> bool {
+        self.numbers.contains_key(name)
+    }
+
     /// The address of `name`. `None` if the name is new and the table already holds `limit` names.
-    pub(super) fn assign_address(&mut self, name: &str, limit: usize) -> Option<Ipv4Addr> {
-        if !self.numbers.contains_key(name) {
+    pub(crate) fn assign_address(&mut self, name: &str, limit: usize) -> Option<Ipv4Addr> {
+        if !self.contains(name) {
             if self.list.len() >= limit {
                 return None;
             }

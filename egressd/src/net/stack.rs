@@ -25,6 +25,18 @@ pub struct Connections {
     keys: Vec<Key>,
 }
 
+impl Connections {
+    pub(super) fn one(guest_mac: [u8; 6], key: Key) -> Self {
+        Self { guest_mac, keys: vec![key] }
+    }
+
+    /// The newer come first, as only so many are reset.
+    pub fn add_newer(&mut self, newer: Self) {
+        self.guest_mac = newer.guest_mac;
+        self.keys.splice(..0, newer.keys);
+    }
+}
+
 /// What came of a TCP segment.
 pub enum Arrival {
     Handled,
@@ -247,6 +259,10 @@ impl Stack {
             }
         }
         self.work.notify_one();
+    }
+
+    pub fn clone_socket(&self) -> io::Result<OwnedFd> {
+        self.wire.socket.as_ref().ok_or(io::ErrorKind::NotConnected)?.get_ref().try_clone()
     }
 
     pub fn close(&mut self) {

@@ -260,3 +260,33 @@ fn the_link_outlives_any_frames() {
     checked.unwrap();
     assert_contains(get(&mut rig.https("a.test"), "a.test", "/", "").unwrap(), "200 OK");
 }
+
+#[test]
+fn a_journal_gives_the_next_gateway_every_name_and_connection_that_the_guest_knows_of() {
+    let dir = tempfile::tempdir().unwrap();
+    let folder = dir.path().join("later");
+    let path = folder.join("journal");
+    let rig = limited(&["*.test:PORT"], |limits| limits.connections = 4);
+    rig.link.keep_journal(path.clone());
+    assert_eq!(Saved::from_journal(&path).unwrap(), None);
+    for _ in 0..2 {
+        assert_eq!(rig.guest.lookup("a.test"), None, "the journal cannot be written");
+    }
+
+    std::fs::create_dir(folder).unwrap();
+    let address = rig.guest.lookup("a.test").unwrap();
+    let early = rig.tcp("b.test");
+    // Enough for the journal to be rewritten.
+    let others = Vec::from_iter((0..5).map(|number| rig.guest.lookup(&format!("n{number}.test"))));
+    let late = rig.tcp("b.test");
+    let cut_short = std::fs::read_to_string(&path).unwrap() + r#"{"name":"x"#;
+    std::fs::write(&path, cut_short).unwrap();
+
+    let saved = Saved::from_journal(&path).unwrap().unwrap();
+    let (_link, guest) = attach(&rig.gateway, rig.access(&["*.test:PORT"]), saved);
+    for waiting in [late, early] {
+        assert_eq!(failure(waiting.moved_to(&guest).read(&mut [0])), Some(ErrorKind::ConnectionReset));
+    }
+    assert_eq!(guest.lookup("n4.test"), others[4]);
+    assert_eq!(guest.lookup("a.test"), Some(address));
+}
