@@ -53,9 +53,15 @@ impl Cgroups {
     /// Makes a cgroup that is removed when dropped, if it is empty by then.
     pub fn create(&self, limits: Limits) -> Result<Cgroup, Error> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        let number = NEXT.fetch_add(1, Ordering::Relaxed);
-        let path = self.0.join(format!("{PREFIX}{}-{number}", std::process::id()));
-        Cgroup::create(&path, limits).map_err(Error::during("make a cgroup"))
+        loop {
+            let number = NEXT.fetch_add(1, Ordering::Relaxed);
+            let path = self.0.join(format!("{PREFIX}{}-{number}", std::process::id()));
+            match fs::create_dir(&path).and_then(|()| Cgroup::open(&path, limits)) {
+                // An earlier process with this ID has left a cgroup that is still in use.
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                created => return created.map_err(Error::during("make a cgroup")),
+            }
+        }
     }
 }
 
@@ -102,8 +108,9 @@ pub struct Cgroup {
 }
 
 impl Cgroup {
-    fn create(path: &Path, limits: Limits) -> io::Result<Self> {
-        fs::create_dir_all(path)?;
+    /// Takes over the cgroup at `path`, and sets its limits.
+    #[doc(hidden)]
+    pub fn open(path: &Path, limits: Limits) -> io::Result<Self> {
         // Made before the limits are written, so that a failure removes the directory.
         let cgroup = Self { handle: File::open(path)?, path: path.to_owned() };
         let quota = u64::from(limits.cpu_percent) * PERIOD_MICROSECONDS / 100;
@@ -111,6 +118,12 @@ impl Cgroup {
         fs::write(path.join("memory.max"), limits.memory.to_string())?;
         fs::write(path.join("pids.max"), limits.tasks.to_string())?;
         Ok(cgroup)
+    }
+
+    /// The cgroup's directory.
+    #[doc(hidden)]
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 }
 

@@ -45,6 +45,23 @@ impl Lineage {
         Self { contents, since: 0, latest: 0 }
     }
 
+    /// The lineage of a running VM, from any earlier [`parent`](Self::parent) and [`since`](Self::since) of that VM.
+    ///
+    /// Generations that a later capture has used may be used again. That only makes a capture offer more.
+    pub fn continued(parent: Contents, since: u64) -> Self {
+        Self { contents: parent, since, latest: since }
+    }
+
+    /// What the next snapshot builds on.
+    pub fn parent(&self) -> &Contents {
+        &self.contents
+    }
+
+    /// The first generation of disk writes that the parent lacks.
+    pub fn since(&self) -> u64 {
+        self.since
+    }
+
     /// Writes a snapshot to `dir`, and makes it the parent of the next if it is durable.
     ///
     /// `configure` sets the draft's options. `capture` is given the first generation of disk writes to

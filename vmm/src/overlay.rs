@@ -35,6 +35,8 @@ pub(crate) struct Overlay {
     /// The total size of `allocated`, which writes cannot take over `limit`.
     allocated_bytes: u64,
     limit: u64,
+    /// Writes that would leave less than this free on the scratch file's disk wait.
+    reserve: Option<u64>,
 }
 
 impl Overlay {
@@ -42,7 +44,27 @@ impl Overlay {
         let with_data = base.changes.pieces(0..u64::MAX).filter(|piece| piece.data.is_some());
         let allocated: RangeSet<u64> = with_data.map(|piece| piece.range).collect();
         let allocated_bytes = allocated.iter().map(length).sum();
-        Self { base, scratch, changes: RangeMap::new(), generation: 0, allocated, allocated_bytes, limit }
+        let changes = RangeMap::new();
+        Self { base, scratch, changes, generation: 0, allocated, allocated_bytes, limit, reserve: None }
+    }
+
+    pub(crate) fn set_reserve(&mut self, bytes: u64) {
+        self.reserve = Some(bytes);
+    }
+
+    fn has_room_for(&self, offset: u64, len: u64) -> bool {
+        let (Some(reserve), Some(scratch)) = (self.reserve, &self.scratch) else { return true };
+        let blocks = offset / BLOCK * BLOCK..(offset + len).next_multiple_of(BLOCK);
+        let in_scratch = self.changes.overlapping(&blocks).filter(|(_, change)| !change.discarded);
+        let rewritten: u64 =
+            in_scratch.map(|(range, _)| range.end.min(blocks.end) - range.start.max(blocks.start)).sum();
+        let added = length(&blocks) - rewritten;
+        if added == 0 {
+            return true;
+        }
+        // If the disk cannot be measured, the write itself will tell.
+        let Ok(disk) = rustix::fs::fstatvfs(scratch) else { return true };
+        disk.f_bavail.saturating_mul(disk.f_frsize) >= reserve.saturating_add(added)
     }
 
     /// Gives `sink` what changed in generation `since` or later.
@@ -161,6 +183,10 @@ impl devices::Disk for SharedOverlay {
 
     fn write_at(&mut self, offset: u64, from: &[VolatileSlice<'_>]) -> io::Result<()> {
         if total_len(from) == 0 { Ok(()) } else { lock(&self.0).write(offset, from) }
+    }
+
+    fn has_room_for(&mut self, offset: u64, len: u64) -> bool {
+        len == 0 || lock(&self.0).has_room_for(offset, len)
     }
 
     /// The scratch file ends with the VM: only a snapshot makes it durable.
@@ -301,6 +327,18 @@ mod tests {
             }
             prop_assert!(std::fs::read(dir.path().join("image")).unwrap() == original);
         }
+    }
+
+    #[test]
+    fn only_writes_that_need_new_blocks_wait_for_the_reserve() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut disk = open(&blank(dir.path(), &[0; SECTORS * 512]), u64::MAX);
+        disk.write(BLOCK, &[[1; 8192].as_mut_slice().into()]).unwrap();
+        disk.discard(2 * BLOCK, BLOCK).unwrap();
+        disk.set_reserve(u64::MAX);
+        assert_eq!([0, 1, 2].map(|block| disk.has_room_for(block * BLOCK + 512, 512)), [false, true, false]);
+        disk.set_reserve(0);
+        assert!(disk.has_room_for(0, 3 * BLOCK));
     }
 
     #[test]

@@ -37,7 +37,7 @@ impl Kind {
                 .calls(&[libc::SYS_pread64, libc::SYS_pwrite64])
                 .calls(&[libc::SYS_preadv, libc::SYS_pwritev, libc::SYS_fallocate, libc::SYS_fdatasync])
                 .calls(&[libc::SYS_recvfrom, libc::SYS_recvmsg, libc::SYS_sendmsg, libc::SYS_sendto])
-                .call(libc::SYS_shutdown)
+                .calls(&[libc::SYS_fstatfs, libc::SYS_shutdown])
                 .call_with(libc::SYS_socketpair, &[(0, libc::AF_UNIX.cast_unsigned())])
                 .ioctl(TUNSETOFFLOAD),
         }

@@ -106,6 +106,14 @@ impl Vm {
         self.threads.control.close_on_exit(fd);
     }
 
+    /// Makes the guest's disks wait, rather than leave less than this free on the file system of their writes.
+    #[doc(hidden)]
+    pub fn set_disk_reserve(&self, bytes: u64) {
+        for overlay in &self.parts.overlays {
+            lock(overlay).set_reserve(bytes);
+        }
+    }
+
     /// Waits for the guest to connect to a port that was given to [`Config::listen`].
     pub fn accept(&self, port: u32, timeout: Duration) -> Result<UnixStream, Error> {
         let Some(listener) = self.listeners.get(&port) else {

@@ -25,6 +25,11 @@ pub trait Disk: Send {
     fn read_at(&mut self, offset: u64, into: &[VolatileSlice<'_>]) -> io::Result<()>;
     /// Stores all of `from`.
     fn write_at(&mut self, offset: u64, from: &[VolatileSlice<'_>]) -> io::Result<()>;
+    /// Whether a write to this range may go ahead now. If not, that write and all later requests wait, and this is
+    /// asked again a few times a second.
+    fn has_room_for(&mut self, _offset: u64, _len: u64) -> bool {
+        true
+    }
     /// Makes every earlier write survive a crash of the host.
     fn flush(&mut self) -> io::Result<()>;
     /// The guest no longer needs this range, and expects nothing of its content.

@@ -5,6 +5,7 @@ mod rate_limit;
 
 use std::io;
 use std::num::NonZeroU64;
+use std::time::{Duration, Instant};
 
 use event_manager::EventOps;
 use virtio_bindings::virtio_blk::{
@@ -36,6 +37,9 @@ const DISCARD_ALIGNMENT_SECTORS: u32 = 8;
 /// A turn ends once it has moved this much, counting each request as at least `MIN_REQUEST_COST`.
 const BYTES_PER_TURN: usize = 2 << 20;
 const MIN_REQUEST_COST: usize = 32 << 10;
+
+/// How often a write that waits for room is tried again.
+const ROOM_POLL: Duration = Duration::from_millis(250);
 
 /// The status byte of a request that failed.
 #[derive(Clone, Copy)]
@@ -103,6 +107,15 @@ impl Block {
             return Err(Failure::Io);
         }
         Ok(sector * SECTOR)
+    }
+
+    fn must_wait_for_room(&mut self, request: Request, chain: &Chain<'_>) -> bool {
+        let payload = (chain.readable.len() - HEADER_LEN) as u64;
+        request.kind == VIRTIO_BLK_T_OUT
+            && !self.read_only
+            && self
+                .locate(request.sector, payload)
+                .is_ok_and(|offset| !self.disk.has_room_for(offset, payload))
     }
 
     /// Returns the number of bytes written to the guest, without the status.
@@ -202,6 +215,10 @@ impl Model for Block {
             }
             let Some(chain) = requests.pop(ram)? else { return Ok(Turn::Idle) };
             let request = Request::parse(&chain)?;
+            if self.must_wait_for_room(request, &chain) {
+                requests.put_back(1);
+                return Ok(Turn::Later(Instant::now() + ROOM_POLL));
+            }
             let room = request.room;
             let cost = (chain.readable.len() + room).clamp(MIN_REQUEST_COST, MAX_REQUEST_BYTES);
             if let Some(limit) = &mut self.rate_limit {
