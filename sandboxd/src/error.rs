@@ -3,6 +3,8 @@
 use std::io;
 use std::path::Path;
 
+use rustix::io::Errno;
+
 /// What can go wrong with templates and sandboxes.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -58,6 +60,21 @@ pub enum Error {
         /// The host's error.
         source: io::Error,
     },
+}
+
+/// The errors by which Linux says that the host has run out of something.
+const EXHAUSTED: [Errno; 5] = [Errno::NOSPC, Errno::DQUOT, Errno::NOMEM, Errno::MFILE, Errno::NFILE];
+
+impl Error {
+    /// Whether the host has run out of disk, memory or descriptors.
+    pub(crate) fn is_exhaustion(&self) -> bool {
+        let causes = std::iter::successors(Some(self as &dyn std::error::Error), |error| (*error).source());
+        causes.filter_map(|cause| cause.downcast_ref::<io::Error>()).any(is_exhaustion_code)
+    }
+}
+
+pub(crate) fn is_exhaustion_code(error: &io::Error) -> bool {
+    Errno::from_io_error(error).is_some_and(|code| EXHAUSTED.contains(&code))
 }
 
 impl From<vmm::Error> for Error {

@@ -38,6 +38,12 @@ pub(crate) fn check_name<'a>(of: &str, name: &'a str) -> Result<&'a str, Error> 
     Ok(name)
 }
 
+/// The number after `field` in a file of /proc such as `meminfo`, where sizes are in KiB.
+pub(crate) fn kib_field(text: &str, field: &str) -> Option<u64> {
+    let (_, after_field) = text.split_once(field)?;
+    after_field.split_whitespace().next()?.parse().ok()
+}
+
 /// 32 hex digits of the BLAKE3 hash, for use in file names.
 pub(crate) fn hash(bytes: impl AsRef<[u8]>) -> String {
     blake3::hash(bytes.as_ref()).to_hex()[..32].to_owned()

@@ -12,7 +12,7 @@ use crate::fixtures::*;
 const CANARY: &str = "canary-7f3a9c";
 
 /// Processes are named by their directories in /proc. The oldest child comes first.
-fn children(process: &Path) -> Vec<PathBuf> {
+pub fn children(process: &Path) -> Vec<PathBuf> {
     let threads = fs::read_dir(process.join("task")).unwrap();
     // A thread may end while we look.
     let lists: String =

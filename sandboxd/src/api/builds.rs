@@ -12,7 +12,9 @@ use tempfile::NamedTempFile;
 use super::errors::refuse_unknown;
 use super::extract::{BODY_TIMEOUT, Caller, Json, Query, header};
 use super::{ApiState, recipe};
-use crate::daemon::{BuildStatus, Daemon, Kind, Result, TaggedName, TemplateSizes, unsupported};
+use crate::daemon::{
+    BuildStatus, Daemon, ExpectedUpload, Kind, Result, TaggedName, TemplateSizes, unsupported,
+};
 use crate::error::Doing;
 use crate::schema::builds::{
     BuildFailure, BuildProgress, BuildRequest, BuildStart, BuildState, LogEntry, LogOffset, Login,
@@ -22,6 +24,8 @@ use crate::schema::timestamp;
 
 const MAX_UPLOAD_BYTES: u64 = 16 << 30;
 const LOG_LINES_PER_ANSWER: usize = 1000;
+/// The storage quota is checked after each part of an upload of this size.
+const QUOTA_CHECK_BYTES: u64 = 16 << 20;
 
 pub(super) async fn request(
     State(api): ApiState,
@@ -31,8 +35,12 @@ pub(super) async fn request(
     refuse_unknown(&request.unknown)?;
     let name = TaggedName::parse(&request.name, &request.tags.unwrap_or_default())?;
     let sizes = TemplateSizes { cpus: request.cpu_count, memory_mib: request.memory_mib };
-    let build =
-        api.daemon.blocking(move |daemon| daemon.catalog.builds.request(&caller.tenant, name, sizes)).await?;
+    let build = api
+        .daemon
+        .blocking(&caller.tenant.clone(), move |daemon| {
+            daemon.catalog.builds.request(&caller.tenant, name, sizes)
+        })
+        .await?;
     let TaggedName { name: template, tags } = &build.template;
     let answer = RequestedBuild {
         template: template.clone(),
@@ -64,23 +72,37 @@ pub(super) async fn upload(
     Path(token): Path<String>,
     mut body: Body,
 ) -> Result<StatusCode> {
-    let path = api.daemon.catalog.builds.redeem_upload(&token)?;
+    let ExpectedUpload { tenant, path, .. } = api.daemon.catalog.builds.redeem_upload(&token)?;
     let dir = path.parent().unwrap_or(&path);
     let mut file = NamedTempFile::new_in(dir).doing("store the upload")?;
     let mut size = 0;
+    let mut next_check = 0;
     while let Some(chunk) = next_chunk(&mut body).await? {
+        let is_check_due = size >= next_check;
+        if is_check_due {
+            next_check = size + QUOTA_CHECK_BYTES;
+        }
         size += chunk.len() as u64;
         if size > MAX_UPLOAD_BYTES {
             return Err(Kind::Invalid.because("an upload may hold at most 16 GiB"));
         }
+        let owner = tenant.clone();
         let append = move |daemon: &Daemon| {
+            if is_check_due {
+                daemon.admission.check_storage(&owner)?;
+            }
             file.write_all(&chunk).doing("store the upload")?;
             daemon.admission.check_disk()?;
             Ok(file)
         };
-        file = api.daemon.blocking(append).await?;
+        file = api.daemon.blocking(&tenant, append).await?;
     }
-    api.daemon.blocking(move |_| Ok(persist(file, &path).doing("store the upload")?)).await?;
+    let owner = tenant.clone();
+    let finish = move |daemon: &Daemon| {
+        daemon.admission.check_storage(&owner)?;
+        Ok(persist(file, &path).doing("store the upload")?)
+    };
+    api.daemon.blocking(&tenant, finish).await?;
     Ok(StatusCode::OK)
 }
 
@@ -108,11 +130,12 @@ pub(super) async fn start(
     let build = api.daemon.catalog.builds.find(&caller.tenant, &template, Some(&id))?;
     refuse_unknown(&request.unknown)?;
     let credentials = request.from_image_registry.take().map(registry_credentials).transpose()?;
+    let tenant = caller.tenant.clone();
     let start = move |daemon: &Daemon| {
         let recipe = recipe::from_request(daemon, &caller.tenant, &request)?;
         daemon.catalog.builds.start(&caller.tenant, build, recipe, credentials)
     };
-    api.daemon.blocking(start).await?;
+    api.daemon.blocking(&tenant, start).await?;
     Ok(StatusCode::ACCEPTED)
 }
 

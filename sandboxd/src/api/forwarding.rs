@@ -17,9 +17,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
+use super::access::authenticate;
 use super::extract::{header, parse_json, parse_query, parse_timestamp, percent_decode, read_body};
 use super::paging::{Page, sort_key};
-use super::routes::authenticate;
 use super::target::Target;
 use super::{Dispatcher, guest, nodes};
 use crate::daemon::{CHANGES_PATH, Cluster, Kind, Location, Refusal, Replication, Result, not_a_cluster};
@@ -145,7 +145,7 @@ impl Dispatcher {
             }
             Subject::Build => {
                 // All of a tenant's builds go to the same node.
-                let caller = authenticate(&self.api, request.headers())?;
+                let caller = authenticate(&self.api, &request)?;
                 let placement =
                     PlacementRequest { key: Some(caller.tenant.clone()), ..PlacementRequest::default() };
                 cluster.members().rank(&placement).into_iter().next()
@@ -234,7 +234,7 @@ impl Dispatcher {
         request: Request,
         forwarded: Forwarded,
     ) -> Result<Response> {
-        authenticate(&self.api, request.headers())?;
+        authenticate(&self.api, &request)?;
         let (head, body) = request.into_parts();
         let body = read_body(body).await?;
         let copy_request = || Request::from_parts(head.clone(), Body::from(body.clone()));
@@ -256,7 +256,7 @@ impl Dispatcher {
     }
 
     async fn place_sandbox(&self, cluster: &Cluster, request: Request) -> Result<Response> {
-        let caller = authenticate(&self.api, request.headers())?;
+        let caller = authenticate(&self.api, &request)?;
         let (head, body) = add_hop(request, 0).into_parts();
         let body = read_body(body).await?;
 

@@ -29,6 +29,8 @@ fn with_defaults(quotas: Quotas) -> daemon::Quotas {
         memory_mib: quotas.memory_mib.unwrap_or(defaults.memory_mib),
         snapshots: quotas.snapshots.unwrap_or(defaults.snapshots),
         secrets: quotas.secrets.unwrap_or(defaults.secrets),
+        storage_mib: quotas.storage_mib,
+        rate: quotas.rate,
     }
 }
 
@@ -39,8 +41,10 @@ pub(super) async fn create(
 ) -> Result<(StatusCode, Json<Key>)> {
     let tenant = request.tenant.unwrap_or_else(|| caller.tenant.clone());
     let quotas = request.quotas.map(with_defaults);
-    let new =
-        api.daemon.blocking(move |daemon| daemon.tenants.keys.create(&tenant, request.admin, quotas)).await?;
+    let new = api
+        .daemon
+        .blocking(&caller.tenant, move |daemon| daemon.tenants.keys.create(&tenant, request.admin, quotas))
+        .await?;
     Ok((StatusCode::CREATED, Json(Key { key: Some(new.text), ..describe(&new.record) })))
 }
 
@@ -50,9 +54,14 @@ pub(super) async fn list(State(api): ApiState, Query(paging): Query<Paging>) -> 
     page.respond(|key| describe(&key))
 }
 
-pub(super) async fn revoke(State(api): ApiState, Path(id): Path<String>) -> Result<StatusCode> {
+pub(super) async fn revoke(
+    State(api): ApiState,
+    caller: Caller,
+    Path(id): Path<String>,
+) -> Result<StatusCode> {
     let key_id = id.clone();
-    let existed = api.daemon.blocking(move |daemon| daemon.tenants.keys.revoke(&key_id)).await?;
+    let existed =
+        api.daemon.blocking(&caller.tenant, move |daemon| daemon.tenants.keys.revoke(&key_id)).await?;
     if !existed {
         return Err(Kind::NotFound.because(format!("the key {id:?} was not found")));
     }

@@ -20,6 +20,7 @@ use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 
 use super::Dispatcher;
+use super::access::Peer;
 use super::request_body::drained_on_drop;
 
 /// Further connections wait in the listen queue.
@@ -50,8 +51,8 @@ fn unusable_for_tls(path: &Path, error: impl Display) -> String {
 pub(crate) async fn listen(listener: TcpListener, tls: Option<TlsAcceptor>, dispatcher: Dispatcher) {
     let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(permit) = Arc::clone(&permits).acquire_owned().await {
-        let stream = match listener.accept().await {
-            Ok((stream, _)) => stream,
+        let (stream, address) = match listener.accept().await {
+            Ok(accepted) => accepted,
             Err(error) => {
                 tracing::warn!(%error, "cannot accept a connection");
                 tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
@@ -61,34 +62,46 @@ pub(crate) async fn listen(listener: TcpListener, tls: Option<TlsAcceptor>, disp
         let tls = tls.clone();
         let dispatcher = dispatcher.clone();
         tokio::spawn(async move {
-            serve_connection(stream, tls, dispatcher).await;
+            serve_connection(stream, Peer(address.ip()), tls, dispatcher).await;
             drop(permit);
         });
     }
 }
 
-async fn serve_connection(stream: TcpStream, tls: Option<TlsAcceptor>, dispatcher: Dispatcher) {
+async fn serve_connection(stream: TcpStream, peer: Peer, tls: Option<TlsAcceptor>, dispatcher: Dispatcher) {
     // If this fails, the connection is only slower.
     let _ = stream.set_nodelay(true);
     match tls {
         Some(tls) => {
             if let Ok(Ok(stream)) = tokio::time::timeout(IDLE_TIMEOUT, tls.accept(stream)).await {
-                serve_http(stream, dispatcher).await;
+                serve_http(stream, peer, dispatcher).await;
             }
         }
-        None => serve_http(stream, dispatcher).await,
+        None => serve_http(stream, peer, dispatcher).await,
     }
 }
 
-async fn serve_http(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, dispatcher: Dispatcher) {
-    let service = hyper::service::service_fn(move |request| answer(dispatcher.clone(), request));
+async fn serve_http(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    peer: Peer,
+    dispatcher: Dispatcher,
+) {
+    let service = hyper::service::service_fn(move |request| answer(dispatcher.clone(), peer, request));
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
     // An error means that the client hung up or sent invalid HTTP, which is not worth a line of the log.
     let _ = builder.serve_connection(TokioIo::new(stream), service).with_upgrades().await;
 }
 
-async fn answer(dispatcher: Dispatcher, request: hyper::Request<Incoming>) -> Result<Response, Infallible> {
+async fn answer(
+    dispatcher: Dispatcher,
+    peer: Peer,
+    mut request: hyper::Request<Incoming>,
+) -> Result<Response, Infallible> {
+    // A node is not to blame for the requests that it forwards.
+    if !dispatcher.serves_nodes {
+        request.extensions_mut().insert(peer);
+    }
     let waits_to_send_body = request.headers().contains_key(EXPECT);
     let mut response = dispatcher.answer(request.map(drained_on_drop)).await;
     // Such a client may now leave its body out, and its next request would be taken for that body.

@@ -1,6 +1,7 @@
 //! The HTTP API, which is E2B's with a few routes of our own. One listener serves three things: the control
 //! plane (`routes`), each sandbox's guest API (`guest`), and each sandbox's ports (`proxy`).
 
+mod access;
 mod builds;
 mod errors;
 mod extract;

@@ -11,7 +11,7 @@ use time::OffsetDateTime;
 use super::ApiState;
 use super::errors::{allow_only, refuse_unknown};
 use super::extract::{Caller, Json};
-use crate::daemon::{Egress, Grant, Kind, Result, SandboxRecord};
+use crate::daemon::{Daemon, Egress, Grant, Kind, Result, SandboxRecord};
 use crate::schema::network::{
     AuditEntry, EgressRules, HostRule, HostRuleInfo, Network, NetworkInfo, NetworkUpdate, PolicyRules,
     SecretGrantInfo, TransformInfo,
@@ -66,8 +66,9 @@ fn merge_headers(rules: Vec<HostRule>) -> BTreeMap<String, String> {
     headers
 }
 
-pub(super) fn describe(record: &SandboxRecord) -> NetworkInfo {
+pub(super) fn describe(daemon: &Daemon, record: &SandboxRecord) -> NetworkInfo {
     let egress = &record.egress;
+    let from_policy = policy_as_e2b_rules(egress);
     let mut rules = BTreeMap::new();
     for (host, headers) in &egress.headers {
         let transform = TransformInfo { headers: headers.clone() };
@@ -78,14 +79,36 @@ pub(super) fn describe(record: &SandboxRecord) -> NetworkInfo {
         secrets.push(SecretGrantInfo { name: grant.name.clone(), hosts: grant.hosts.clone() });
     }
     NetworkInfo {
-        allow_out: egress.allow_out.clone(),
-        deny_out: egress.deny_out.clone(),
+        allow_out: with_missing(&egress.allow_out, from_policy.allow_out),
+        deny_out: with_missing(&egress.deny_out, from_policy.deny_out),
+        default_policy: egress.policy.is_none().then(|| describe_policy(&daemon.default_policy())),
         rules,
         policy: egress.policy.as_ref().map(describe_policy),
         secrets,
         allow_public_traffic: record.ingress.token.is_none(),
         mask_request_host: record.ingress.host.clone(),
     }
+}
+
+#[derive(Default)]
+struct E2bRules {
+    allow_out: Vec<String>,
+    deny_out: Vec<String>,
+}
+
+/// The policy's rules that are in force, for E2B's SDKs, which show no policy.
+fn policy_as_e2b_rules(egress: &Egress) -> E2bRules {
+    let Some(policy) = &egress.policy else { return E2bRules::default() };
+    let PolicyRules { allow, deny, mut always } = describe_policy(policy);
+    if !egress.deny_out.iter().chain(&deny).any(|rule| rule.trim() == ALL_ADDRESSES) {
+        always.extend(allow);
+    }
+    E2bRules { allow_out: always, deny_out: deny }
+}
+
+fn with_missing(own: &[String], mut more: Vec<String>) -> Vec<String> {
+    more.retain(|rule| !own.contains(rule));
+    [own, &more].concat()
 }
 
 /// A `Policy` shows its rules only by being serialised.
@@ -104,6 +127,9 @@ pub(super) async fn update(
     let change = move |old: &Egress| {
         if new.policy.is_none() {
             new.policy = old.policy.clone();
+            // A client may send back what it was shown. In `allowOut`, a policy's rule would win over every denial.
+            let shown = policy_as_e2b_rules(&new);
+            new.allow_out.retain(|rule| !shown.allow_out.contains(rule) || old.allow_out.contains(rule));
         }
         if keeps_secrets {
             new.secrets = old.secrets.clone();

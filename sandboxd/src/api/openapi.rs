@@ -7,7 +7,8 @@ use schemars::{Schema, SchemaGenerator, json_schema};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::routes::{Access, Route};
+use super::access::Access;
+use super::routes::Route;
 use crate::schema::Problem;
 
 /// The name of the document's one security scheme.

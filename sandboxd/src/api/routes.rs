@@ -6,19 +6,19 @@ use std::sync::Arc;
 use axum::Router;
 use axum::extract::Request;
 use axum::handler::Handler;
-use axum::http::{HeaderMap, Method, Uri};
+use axum::http::{Method, Uri};
 use axum::middleware::{self, Next};
-use axum::response::Response;
 use axum::routing::{MethodFilter, MethodRouter, on};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::Value;
 
-use super::extract::{Json, credentials, header};
+use super::access::{Access, check_access};
+use super::extract::Json;
 use super::{
     Api, builds, host, keys, lifecycle, network, nodes, openapi, proxy, sandboxes, secrets, snapshots,
     templates, usage,
 };
-use crate::daemon::{self, Kind, Refusal, Result, unsupported};
+use crate::daemon::{Refusal, unsupported};
 use crate::schema::builds::{BuildProgress, BuildRequest, BuildStart, LogOffset, RequestedBuild, Upload};
 use crate::schema::host::{Collected, Health, Node};
 use crate::schema::keys::{Key, NewKey};
@@ -30,14 +30,6 @@ use crate::schema::snapshots::{NewSnapshot, Snapshot};
 use crate::schema::templates::{Alias, AssignedTags, Tag, Tags, Template};
 use crate::schema::usage::{Metric, Period};
 use crate::schema::{self, Paging};
-
-/// Who may call a route.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Access {
-    Anyone,
-    Tenants,
-    Administrators,
-}
 
 type SchemaFn = fn(&mut SchemaGenerator) -> Schema;
 
@@ -257,24 +249,6 @@ pub(super) fn router(api: &Arc<Api>) -> Router {
         router = router.route(path, handler.route_layer(middleware::from_fn(check)));
     }
     router.fallback(unknown_route).method_not_allowed_fallback(unknown_route).with_state(Arc::clone(api))
-}
-
-/// Finds the request's API key. The key may also come as a bearer token, which is all that Prometheus can send.
-pub(super) fn authenticate(api: &Api, headers: &HeaderMap) -> Result<Arc<daemon::Key>> {
-    let key = header(headers, "x-api-key").or_else(|| credentials(headers, "bearer"));
-    api.daemon.tenants.keys.authenticate(key.unwrap_or_default())
-}
-
-/// Runs the handler if the caller may call it. The handler gets the caller's key as its `Caller`.
-async fn check_access(api: Arc<Api>, access: Access, mut request: Request, next: Next) -> Result<Response> {
-    if access != Access::Anyone {
-        let key = authenticate(&api, request.headers())?;
-        if access == Access::Administrators && !key.admin {
-            return Err(Kind::Forbidden.because("this needs an administrator's key"));
-        }
-        request.extensions_mut().insert(key);
-    }
-    Ok(next.run(request).await)
 }
 
 /// Names the feature if the path belongs to a part of E2B's API that we lack.

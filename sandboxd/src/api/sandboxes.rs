@@ -72,7 +72,7 @@ fn describe(daemon: &Daemon, record: &SandboxRecord) -> Sandbox {
         end_at: timestamp(record.ends),
         disk_mib: record.disk_mib,
         metadata: record.metadata.clone(),
-        network: network::describe(record),
+        network: network::describe(daemon, record),
         allow_internet_access: record.egress.internet,
         lifecycle: Lifecycle { on_timeout: on_timeout.into(), auto_resume: record.auto_resume },
         paused_retention_seconds: record.retention_seconds,

@@ -56,6 +56,7 @@ pub(super) async fn list(
     caller: Caller,
     Query(paging): Query<Paging>,
 ) -> Result<Response> {
+    let tenant = caller.tenant.clone();
     let list = move |daemon: &Daemon| {
         let all_tags = daemon.catalog.templates.all_tags(&caller.tenant)?;
         let tags_by_template: Vec<&[Tagged]> = all_tags.chunk_by(|a, b| a.name == b.name).collect();
@@ -63,7 +64,7 @@ pub(super) async fn list(
         // A template that cannot be read is listed as null, and does not fail the list.
         Ok(page.respond(|tags| describe(daemon, &caller.tenant, tags).unwrap_or(None)))
     };
-    api.daemon.blocking(list).await
+    api.daemon.blocking(&tenant, list).await
 }
 
 pub(super) async fn get(
@@ -71,11 +72,12 @@ pub(super) async fn get(
     caller: Caller,
     Path(name): Path<String>,
 ) -> Result<Json<Option<Template>>> {
+    let tenant = caller.tenant.clone();
     let get = move |daemon: &Daemon| {
         let tags = daemon.catalog.templates.tags_of(&caller.tenant, &name)?;
         describe(daemon, &caller.tenant, &tags)
     };
-    let template = api.daemon.blocking(get).await?;
+    let template = api.daemon.blocking(&tenant, get).await?;
     Ok(Json(template))
 }
 
@@ -116,7 +118,9 @@ pub(super) async fn add_tags(
 ) -> Result<(StatusCode, Json<AssignedTags>)> {
     let added = api
         .daemon
-        .blocking(move |daemon| daemon.catalog.tag(&caller.tenant, &request.target, &request.tags))
+        .blocking(&caller.tenant.clone(), move |daemon| {
+            daemon.catalog.tag(&caller.tenant, &request.target, &request.tags)
+        })
         .await?;
     Ok((StatusCode::CREATED, Json(AssignedTags { build: added.build, tags: added.tags })))
 }
@@ -127,7 +131,9 @@ pub(super) async fn remove_tags(
     Json(request): Json<Tags>,
 ) -> Result<StatusCode> {
     api.daemon
-        .blocking(move |daemon| daemon.catalog.untag(&caller.tenant, &request.target, &request.tags))
+        .blocking(&caller.tenant.clone(), move |daemon| {
+            daemon.catalog.untag(&caller.tenant, &request.target, &request.tags)
+        })
         .await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -137,6 +143,8 @@ pub(super) async fn remove(
     caller: Caller,
     Path(name): Path<String>,
 ) -> Result<StatusCode> {
-    api.daemon.blocking(move |daemon| daemon.catalog.remove(&caller.tenant, &name)).await?;
+    api.daemon
+        .blocking(&caller.tenant.clone(), move |daemon| daemon.catalog.remove(&caller.tenant, &name))
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -2,8 +2,10 @@
 
 mod accel;
 mod config;
+mod detach;
 mod doctor;
 mod flags;
+mod fsck;
 mod output;
 mod policy;
 mod progress;
@@ -48,6 +50,10 @@ enum Action {
     Run(Box<run::Arguments>),
     /// Run the daemon, which keeps sandboxes for this CLI and for E2B's SDKs
     Serve(Box<serve::Arguments>),
+    /// Stop the daemon alone; its sandboxes run on, and the next daemon adopts them
+    Detach(serve::DataDirFlag),
+    /// Check the data directory of a daemon that is not running: its database, its files and their checksums
+    Fsck(fsck::Arguments),
     #[command(flatten)]
     Remote(remote::Action),
     /// Build, list, export and remove this machine's templates
@@ -130,6 +136,8 @@ fn perform(Cli { action, json }: Cli) -> Result<u8, Failure> {
     match action {
         Action::Run(arguments) => run::run(&arguments),
         Action::Serve(arguments) => serve::serve(*arguments),
+        Action::Detach(data_dir) => detach::detach(&data_dir),
+        Action::Fsck(arguments) => fsck::check(&arguments),
         Action::Remote(action) => remote::perform(action, &out),
         Action::Template(action) => template::perform(action, &out),
         Action::Mcp(arguments) => remote::mcp::serve(&arguments),

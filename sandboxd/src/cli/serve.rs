@@ -7,15 +7,18 @@ use std::num::NonZeroU64;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use egressd::flags::OperatorFlags;
 use egressd::{Authority, Gateway};
 use emulator::Host;
 use rustix::process::{Resource, Rlimit, Signal};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinHandle;
 use tokio_rustls::TlsAcceptor;
 
 use super::accel::{self, Accel};
+use super::detach::DetachSocket;
 use super::flags::Strength;
 use super::sharing::{Sharing, SharingFlags};
 use super::{Failure, Progress};
@@ -39,14 +42,26 @@ enum DefaultEgress {
 }
 
 #[derive(clap::Args)]
+pub(super) struct DataDirFlag {
+    /// Where sandboxes, snapshots and keys are kept [default: ~/.local/share/sandboxd]
+    #[arg(long, env = "SANDBOXD_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+}
+
+impl DataDirFlag {
+    pub(super) fn path(&self) -> std::io::Result<PathBuf> {
+        std::path::absolute(self.data_dir.clone().unwrap_or_else(default_data_dir))
+    }
+}
+
+#[derive(clap::Args)]
 #[command(args_override_self = true)]
 pub(super) struct Arguments {
     /// The address to serve HTTP on
     #[arg(long, default_value = DEFAULT_ADDRESS, value_name = "ADDR")]
     listen: SocketAddr,
-    /// Where sandboxes, snapshots and keys are kept [default: ~/.local/share/sandboxd]
-    #[arg(long, env = "SANDBOXD_DATA_DIR", value_name = "DIR")]
-    data_dir: Option<PathBuf>,
+    #[command(flatten)]
+    data_dir: DataDirFlag,
     /// A TOML file of serve's options; the command line overrides the file
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -89,12 +104,16 @@ pub(super) struct Arguments {
     /// Limit on the memory of all running sandboxes together, in MiB [default: no limit]
     #[arg(long, value_name = "MIB")]
     max_memory: Option<u64>,
-    /// Refuse new sandboxes when the host has less free memory than this, in MiB
+    /// Refuse new sandboxes when the host has less free memory than this, in MiB; suspend the largest below half of it
     #[arg(long, default_value_t = 512, value_name = "MIB")]
     reserve_memory: u64,
-    /// Refuse new sandboxes when the data directory's disk has less free space than this, in MiB
+    /// Refuse new sandboxes, and make guests' writes wait, when the data directory's disk has less free space than
+    /// this, in MiB
     #[arg(long, default_value_t = 1024, value_name = "MIB")]
     reserve_disk: u64,
+    /// How long sandboxes run on after the daemon's end, for the next daemon to adopt; 0 ends them with the daemon
+    #[arg(long, default_value_t = 3600, value_name = "SECONDS")]
+    orphan_timeout: u32,
     /// How much to log: error, warn, info, or debug, which logs every request
     #[arg(long, default_value = "info", value_name = "LEVEL")]
     log_level: tracing::Level,
@@ -113,6 +132,15 @@ impl Arguments {
         let mut names = vec![BASE.name];
         names.extend(self.prepare.iter().map(String::as_str));
         names
+    }
+
+    /// Zero where no daemon could come after this one.
+    fn orphan_timeout(&self) -> Duration {
+        let has_own_emulated_host = crate::is_emulated() && self.accel != Accel::Kvm;
+        if self.isolation == Strength::Thread || self.end_with_parent || has_own_emulated_host {
+            return Duration::ZERO;
+        }
+        Duration::from_secs(self.orphan_timeout.into())
     }
 
     fn tls_acceptor(&self) -> Result<Option<TlsAcceptor>, Failure> {
@@ -191,7 +219,7 @@ pub(super) fn serve(arguments: Arguments) -> Result<u8, Failure> {
     if arguments.end_with_parent && !crate::is_emulated() {
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
     }
-    let dir = std::path::absolute(arguments.data_dir.clone().unwrap_or_else(default_data_dir))?;
+    let dir = arguments.data_dir.path()?;
     // A host that cannot run a sandbox should fail now, and the first caller should not wait for a build.
     let emulated_host = accel::emulated_host(arguments.accel)?;
     let _lock = lock_data_dir(&dir)?;
@@ -205,7 +233,7 @@ pub(super) fn serve(arguments: Arguments) -> Result<u8, Failure> {
 }
 
 /// The lock lasts as long as the returned file is open.
-fn lock_data_dir(dir: &Path) -> Result<File, Failure> {
+pub(super) fn lock_data_dir(dir: &Path) -> Result<File, Failure> {
     DirBuilder::new().recursive(true).mode(0o700).create(dir).on("create", dir)?;
     let lock = File::create(dir.join("lock")).on("write in", dir)?;
     lock.try_lock().map_err(|_| format!("another sandboxd is serving from {}", dir.display()))?;
@@ -223,14 +251,17 @@ fn serve_on_emulated_host(arguments: &Arguments, host: Host) -> Result<u8, Failu
     accel::run_again(&host.memory_mib(EMULATED_MEMORY_MIB).forward(port, port))
 }
 
-/// Serves until SIGTERM or SIGINT, and then suspends every sandbox.
+/// Serves until SIGTERM or SIGINT, and then suspends every sandbox; or until `sandboxd detach`.
 fn serve_here(arguments: &Arguments, dir: &Path) -> Result<u8, Failure> {
     start_logging(arguments.log_level);
     take_descriptors_but_a_reserve()?;
     let tls = arguments.tls_acceptor()?;
     let listener = TcpListener::bind(arguments.listen).doing(&format!("listen on {}", arguments.listen))?;
     let address = listener.local_addr()?;
-    let runtime = tokio::runtime::Runtime::new()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .max_blocking_threads(daemon::MAX_BLOCKING_THREADS)
+        .enable_all()
+        .build()?;
     let _context = runtime.enter();
 
     let Sharing { connection, node_listener } = arguments.sharing.connect(dir)?;
@@ -246,8 +277,10 @@ fn serve_here(arguments: &Arguments, dir: &Path) -> Result<u8, Failure> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let settings = arguments.daemon_settings();
-    let daemon =
-        Daemon::start(daemon::Setup { data_dir: dir.to_owned(), settings, options, history, connection })?;
+    let setup = daemon::Setup { data_dir: dir.to_owned(), settings, options, history, connection };
+    let orphan_timeout = arguments.orphan_timeout();
+    let daemon = Daemon::start(setup, orphan_timeout)?;
+    let detach_socket = DetachSocket::open(dir, !orphan_timeout.is_zero());
     announce(dir, address, tls.is_some())?;
 
     let dispatcher = api::Dispatcher::new(Arc::clone(&daemon), tls.is_some());
@@ -264,36 +297,65 @@ fn serve_here(arguments: &Arguments, dir: &Path) -> Result<u8, Failure> {
         }
     }
     servers.push(runtime.spawn(api::listen(into_async(listener)?, tls, dispatcher)));
-    runtime.block_on(async {
+    let detacher = runtime.block_on(async {
         tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
+            _ = terminate.recv() => None,
+            _ = interrupt.recv() => None,
+            detacher = detach_socket.wait_for_request() => Some(detacher),
         }
     });
+    drop(detach_socket);
 
+    let outcome = match detacher {
+        Some(detacher) => {
+            tracing::info!("leaving every sandbox running, for the next daemon to adopt");
+            runtime.block_on(stop_listening(servers));
+            runtime.block_on(daemon.detach());
+            // The connection closes when this process ends, which is what the other end waits for.
+            std::mem::forget(detacher);
+            Ok(0)
+        }
+        None => runtime.block_on(store_everything(&daemon, servers, orphan_timeout)),
+    };
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn stop_listening(servers: Vec<JoinHandle<()>>) {
+    for server in servers {
+        server.abort();
+        // Until it has ended, it could accept connections into the reserve of descriptors.
+        let _ = server.await;
+    }
+}
+
+async fn store_everything(
+    daemon: &Daemon,
+    servers: Vec<JoinHandle<()>>,
+    orphan_timeout: Duration,
+) -> Result<u8, Failure> {
     if let Some(replication) = &daemon.replication
         && replication.cluster().is_some()
     {
         tracing::info!("moving every sandbox to another node");
-        if let Err(error) = runtime.block_on(replication.ownership.drain_to_stop()) {
+        if let Err(error) = replication.ownership.drain_to_stop().await {
             tracing::warn!(%error, "the drain is not complete");
         }
     }
-    for server in servers {
-        server.abort();
-        // Until it has ended, it could accept connections into the reserve.
-        let _ = runtime.block_on(server);
-    }
+    stop_listening(servers).await;
     if let Err(error) = take_reserved_descriptors() {
         tracing::warn!(%error, "cannot raise the limit on descriptors");
     }
     tracing::info!("suspending every sandbox, to resume them at the next start");
-    let failures = runtime.block_on(daemon.stop());
-    runtime.shutdown_background();
-    if failures > 0 {
-        return Err(format!("{failures} sandboxes could not be suspended").into());
+    let failures = daemon.stop().await;
+    if failures == 0 {
+        return Ok(0);
     }
-    Ok(0)
+    let mut message = format!("{failures} sandboxes could not be suspended");
+    if !orphan_timeout.is_zero() {
+        message += &format!("; they run on for {} s, for the next daemon to adopt", orphan_timeout.as_secs());
+    }
+    Err(message.into())
 }
 
 /// Logs are text on a terminal, and lines of JSON anywhere else.

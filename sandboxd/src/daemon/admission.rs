@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::ops::AddAssign;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::refusal::{Kind, Result};
+use super::sizes::Sizes;
 use super::tenants::Tenants;
 use crate::error::Doing;
-use crate::lock;
+use crate::{lock, text};
 
 /// The host memory that a sandbox is assumed to need at its start. A guest gets more only as it touches more.
 const INITIAL_MIB: u64 = 32;
@@ -31,11 +32,13 @@ pub(super) struct Usage {
     pub sandboxes: u64,
     pub cpus: u64,
     pub memory_mib: u64,
+    /// The sizes of the disks that have a VM, and so may fill up at any time. Nodes do not share this number.
+    pub disk_mib: u64,
 }
 
 impl Usage {
-    pub(super) fn of_one_vm(cpus: u32, memory_mib: u32) -> Self {
-        Self { sandboxes: 1, cpus: cpus.into(), memory_mib: memory_mib.into() }
+    pub(super) fn of_one_vm(Sizes { cpus, memory_mib, disk_mib }: Sizes) -> Self {
+        Self { sandboxes: 1, cpus: cpus.into(), memory_mib: memory_mib.into(), disk_mib: disk_mib.into() }
     }
 }
 
@@ -44,6 +47,7 @@ impl AddAssign for Usage {
         self.sandboxes = self.sandboxes.saturating_add(more.sandboxes);
         self.cpus = self.cpus.saturating_add(more.cpus);
         self.memory_mib = self.memory_mib.saturating_add(more.memory_mib);
+        self.disk_mib = self.disk_mib.saturating_add(more.disk_mib);
     }
 }
 
@@ -77,12 +81,18 @@ impl Drop for Ticket<'_> {
 /// Returns what a tenant uses on the other nodes of a cluster.
 type UsageElsewhere = Box<dyn Fn(&str) -> Usage + Send + Sync>;
 
+pub(super) trait StorageMeter: Send + Sync {
+    /// The space that the tenant's files take on this host. It blocks.
+    fn stored_mib(&self, tenant: &str) -> u64;
+}
+
 pub(crate) struct Admission {
     data_dir: PathBuf,
     limits: HostLimits,
     tenants: Arc<Tenants>,
     claims: Mutex<Claims>,
     usage_elsewhere: OnceLock<UsageElsewhere>,
+    storage_meter: OnceLock<Weak<dyn StorageMeter>>,
     is_draining: AtomicBool,
     is_stopping: AtomicBool,
 }
@@ -95,6 +105,7 @@ impl Admission {
             tenants,
             claims: Mutex::default(),
             usage_elsewhere: OnceLock::new(),
+            storage_meter: OnceLock::new(),
             is_draining: AtomicBool::new(false),
             is_stopping: AtomicBool::new(false),
         })
@@ -102,6 +113,12 @@ impl Admission {
 
     pub(super) fn count_usage_elsewhere(&self, usage: impl Fn(&str) -> Usage + Send + Sync + 'static) {
         self.usage_elsewhere.get_or_init(|| Box::new(usage));
+    }
+
+    /// The caller keeps `meter` alive.
+    pub(super) fn set_storage_meter<M: StorageMeter + 'static>(&self, meter: &Arc<M>) {
+        let meter: Weak<M> = Arc::downgrade(meter);
+        self.storage_meter.get_or_init(|| meter);
     }
 
     /// A draining node refuses creates, but still resumes and forks its sandboxes.
@@ -133,6 +150,7 @@ impl Admission {
     }
 
     fn admit_beside(&self, id: &str, new: Claim, elsewhere: Usage) -> Result<Ticket<'_>> {
+        let storage = self.storage_of(&new.tenant);
         let mut claims = lock(&self.claims);
         if self.is_stopping() {
             return Err(Kind::Capacity.because("the daemon is stopping"));
@@ -147,9 +165,11 @@ impl Admission {
                 tenant_usage += claim.usage;
             }
         }
-        // A resume adds no sandbox, so it works for a tenant that has more sandboxes than its quota now allows.
+        // A resume adds no sandbox, and lets a tenant get at its work. So these two quotas do not refuse it.
         if claims.settled.contains_key(id) {
             tenant_usage.sandboxes = 0;
+        } else if let Some(storage) = storage {
+            storage.check(tenant_usage.disk_mib)?;
         }
         self.check_quotas(&new.tenant, tenant_usage)?;
         self.check_memory(host_usage.memory_mib, claims.starting.len() as u64 + 1)?;
@@ -181,6 +201,19 @@ impl Admission {
         check(usage.memory_mib, quotas.memory_mib, "MiB of memory")
     }
 
+    /// `None` for a tenant that has no storage quota. It blocks.
+    fn storage_of(&self, tenant: &str) -> Option<TenantStorage> {
+        let quota_mib = self.tenants.quotas.of(tenant).storage_mib?;
+        let files_mib = self.storage_meter.get()?.upgrade()?.stored_mib(tenant);
+        Some(TenantStorage { quota_mib, files_mib })
+    }
+
+    /// Refuses a tenant that is over its storage quota. It blocks.
+    pub(crate) fn check_storage(&self, tenant: &str) -> Result<()> {
+        let Some(storage) = self.storage_of(tenant) else { return Ok(()) };
+        storage.check(self.usage_by_tenant().get(tenant).map_or(0, |usage| usage.disk_mib))
+    }
+
     fn check_memory(&self, given_out_mib: u64, starting_vms: u64) -> Result<()> {
         if let Some(max) = self.limits.max_memory_mib
             && given_out_mib > max
@@ -188,7 +221,7 @@ impl Admission {
             return Err(Kind::Capacity.because(format!("this host gives out at most {max} MiB of memory")));
         }
         let needed = self.limits.reserve_memory_mib.saturating_add(INITIAL_MIB * starting_vms);
-        if let Some(free) = meminfo_mib("MemAvailable:")
+        if let Some(free) = available_mib()
             && free < needed
         {
             return Err(Kind::Capacity.because(format!("this host is short of memory: {free} MiB is free")));
@@ -196,10 +229,14 @@ impl Admission {
         Ok(())
     }
 
-    /// The reserve is left for the writes and the suspends of running sandboxes.
-    pub(crate) fn check_disk(&self) -> Result<()> {
+    pub(super) fn free_disk_mib(&self) -> Result<u64> {
         let disk = rustix::fs::statvfs(&self.data_dir).on("measure", &self.data_dir)?;
-        let free = disk.f_bavail.saturating_mul(disk.f_frsize) >> 20;
+        Ok(disk.f_bavail.saturating_mul(disk.f_frsize) >> 20)
+    }
+
+    /// The reserve is left for suspends and for the database.
+    pub(crate) fn check_disk(&self) -> Result<()> {
+        let free = self.free_disk_mib()?;
         if free < self.limits.reserve_disk_mib {
             return Err(Kind::Capacity.because(format!("this host is short of disk: {free} MiB is free")));
         }
@@ -231,9 +268,30 @@ impl Admission {
     }
 }
 
+struct TenantStorage {
+    quota_mib: u64,
+    files_mib: u64,
+}
+
+impl TenantStorage {
+    fn check(&self, disks_mib: u64) -> Result<()> {
+        let Self { quota_mib, files_mib } = self;
+        if files_mib.saturating_add(disks_mib) > *quota_mib {
+            return Err(Kind::Quota.because(format!(
+                "this would go over the quota of {quota_mib} MiB of storage: \
+                 stored files take {files_mib} MiB, and the disks of running sandboxes may take {disks_mib} MiB"
+            )));
+        }
+        Ok(())
+    }
+}
+
+/// The memory that the host can give out without swapping.
+pub(super) fn available_mib() -> Option<u64> {
+    meminfo_mib("MemAvailable:")
+}
+
 fn meminfo_mib(field: &str) -> Option<u64> {
-    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let (_, after_field) = text.split_once(field)?;
-    let kib: u64 = after_field.split_whitespace().next()?.parse().ok()?;
-    Some(kib >> 10)
+    let meminfo = std::fs::read_to_string("/proc/meminfo").ok()?;
+    Some(text::kib_field(&meminfo, field)? >> 10)
 }

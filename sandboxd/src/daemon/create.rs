@@ -13,7 +13,8 @@ use super::lifecycle::{
 };
 use super::refusal::{Kind, Result};
 use super::sizes::Sizes;
-use super::tasks::{blocking, to_completion};
+use super::tasks::to_completion;
+use super::tenants::{Lane, Threads};
 use crate::template::names::Name;
 use crate::{Options, random};
 
@@ -52,6 +53,7 @@ pub(crate) struct Creator {
     pub(super) admission: Arc<Admission>,
     pub(super) access: Arc<AccessResolver>,
     pub(super) deployment: Deployment,
+    pub(super) threads: Arc<Threads>,
     /// Locked for the whole of a create, so that a repeat waits for the first create and then finds its sandbox.
     pub(super) idempotency_keys: KeyedLock,
 }
@@ -85,7 +87,8 @@ impl Creator {
     }
 
     async fn create_new(self: Arc<Self>, tenant: String, new: NewSandbox) -> Result<Arc<SandboxRecord>> {
-        let started = blocking(move || self.launch(tenant, new)).await?;
+        let threads = Arc::clone(&self.threads);
+        let started = threads.run(&tenant.clone(), Lane::Changes, move || self.launch(tenant, new)).await?;
         started.wait().await
     }
 
@@ -130,6 +133,7 @@ impl Creator {
             ends: 0,
             failure: None,
             epoch: None,
+            worker: None,
         };
         let catalog = Arc::clone(&self.catalog);
         let origin = move || match source {

@@ -104,7 +104,11 @@ fn log(Event { from, cause, record }: &Event) {
         Cause::Kill | Cause::TimeoutKill | Cause::RetentionExpired => tracing::info!(sandbox, "killed"),
         Cause::Moved => tracing::info!(sandbox, "now belongs to another node"),
         Cause::VmExited => tracing::warn!(sandbox, why = record.failure, "its VM has ended"),
-        Cause::LoadAfterCrash if from.has_vm() => tracing::warn!(sandbox, "its VM ended with the daemon"),
+        Cause::LoadAfterCrash if from.has_vm() => {
+            tracing::warn!(sandbox, why = record.failure, "its VM ended while no daemon ran")
+        }
+        Cause::Adopt => tracing::info!(sandbox, "adopted"),
+        Cause::Shed => tracing::warn!(sandbox, "suspended, as the host is short of memory"),
         Cause::Create
         | Cause::StartFailed
         | Cause::Pause

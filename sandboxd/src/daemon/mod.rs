@@ -4,10 +4,12 @@
 //!
 //! | Part | Owns |
 //! |---|---|
-//! | `tenants` | API keys, quotas and secrets |
+//! | `tenants` | API keys, quotas, secrets, and each tenant's share of calls and threads |
 //! | `admission` | What each sandbox and build counts for against the quotas and the host's limits |
+//! | `images` | Copies of the disk images that lie on other file systems |
 //! | `lifecycle` | The sandboxes: for each a state, a record, a task and a VM |
 //! | `catalog` | Templates, builds and snapshots |
+//! | `storage`, `watchdog` | What a tenant's files take, and what is done when the host is short of memory or disk |
 //! | `history` | What is remembered in memory about each sandbox, and the log of transitions |
 //! | `replication` | The backup or the cluster. It follows the lifecycle's events, and no other part calls it |
 //!
@@ -20,31 +22,38 @@ mod clock;
 mod create;
 mod database;
 mod deployment;
+pub(crate) mod fsck;
 mod history;
+mod images;
 mod keyed_lock;
 mod labels;
+mod layout;
 mod lifecycle;
 mod refusal;
 mod replication;
 mod shared_table;
 mod sizes;
 mod start;
+mod storage;
 mod tasks;
 mod tenants;
 #[cfg(test)]
 mod tests;
+mod watchdog;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use self::admission::Admission;
 pub(crate) use self::admission::HostLimits;
 use self::catalog::Catalog;
-pub(crate) use self::catalog::{BuildStatus, SnapshotRecord, TaggedName};
+pub(crate) use self::catalog::{BuildStatus, ExpectedUpload, SnapshotRecord, TaggedName};
 pub(crate) use self::clock::now;
 use self::create::Creator;
 pub(crate) use self::create::NewSandbox;
 pub(crate) use self::history::{History, UsageSample};
+use self::images::Images;
 use self::labels::Labels;
+pub(crate) use self::layout::WORKERS;
 pub(crate) use self::lifecycle::{Egress, Grant, Idempotency, SandboxRecord, State, Vm, not_found};
 use self::lifecycle::{Managed, Sandboxes};
 pub(crate) use self::refusal::{Kind, Refusal, Result, unsupported};
@@ -54,10 +63,11 @@ pub(crate) use self::replication::{
 };
 pub(crate) use self::sizes::{Sizes, TemplateSizes};
 pub(crate) use self::start::{Settings, Setup};
-pub(crate) use self::tasks::blocking;
-use self::tasks::to_completion;
+use self::storage::Storage;
+use self::tasks::{blocking, to_completion};
 use self::tenants::Tenants;
-pub(crate) use self::tenants::{KEY_FILE, Key, Quotas, StoredSecret};
+pub(crate) use self::tenants::{KEY_FILE, Key, Lane, MAX_BLOCKING_THREADS, Quotas, StoredSecret};
+use self::watchdog::Watchdog;
 use crate::random;
 
 pub(crate) struct Daemon {
@@ -69,6 +79,9 @@ pub(crate) struct Daemon {
     pub history: Arc<History>,
     /// `None` on a host that has no store.
     pub replication: Option<Arc<Replication>>,
+    images: Arc<Images>,
+    _storage: Arc<Storage>,
+    watchdog: OnceLock<Option<Watchdog>>,
 }
 
 /// What [`Daemon::collect_garbage`] removed.
@@ -78,13 +91,19 @@ pub(crate) struct Collected {
 }
 
 impl Daemon {
-    /// Runs a call that blocks. The call goes on to its end even if the caller hangs up.
+    /// Runs a call that blocks, on one of the tenant's threads. A call that has begun goes on if its caller hangs up.
     pub(crate) async fn blocking<T: Send + 'static>(
         self: &Arc<Self>,
+        tenant: &str,
         call: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let daemon = Arc::clone(self);
-        blocking(move || call(&daemon)).await
+        self.tenants.threads.run(tenant, Lane::Changes, move || call(&daemon)).await
+    }
+
+    /// The policy of a sandbox that has none of its own.
+    pub(crate) fn default_policy(&self) -> egressd::Policy {
+        self.creator.access.default_policy()
     }
 
     /// Stores a copy of a sandbox in the catalog.
@@ -104,13 +123,13 @@ impl Daemon {
                     name.map(|name| daemon.catalog.check_snapshot_name(&tenant, &name)).transpose()
                 }
             };
-            let name = daemon.blocking(check_name).await?;
+            let name = daemon.blocking(&tenant, check_name).await?;
             let _no_collection = daemon.catalog.snapshots.hold_off_collection().await;
             let catalog = Arc::clone(&daemon.catalog);
             let copy = move |sandbox: &mut Managed| copy_into(&catalog, sandbox, name);
             let record = daemon.sandboxes.call(&tenant, &sandbox, copy).await?;
             // Outside the sandbox's task, as a cluster uploads the snapshot first.
-            daemon.blocking(move |daemon| daemon.catalog.snapshots.add(&record)).await
+            daemon.blocking(&tenant, move |daemon| daemon.catalog.snapshots.add(&record)).await
         })
         .await
     }
@@ -171,9 +190,10 @@ impl Daemon {
             move || change(&tenants, &tenant)
         };
         let sandboxes = self.sandboxes.clone();
+        let threads = Arc::clone(&self.tenants.threads);
         let tenant = tenant.to_owned();
         to_completion(async move {
-            let written = blocking(write).await?;
+            let written = threads.run(&tenant, Lane::Changes, write).await?;
             sandboxes.refresh_access(&tenant).await;
             Ok(written)
         })
@@ -193,7 +213,7 @@ impl Daemon {
                 }
             }
             let strays = daemon.remove_stray_folders().await?;
-            let pruned = daemon.blocking(|daemon| daemon.catalog.prune()).await?;
+            let pruned = blocking(move || Ok(daemon.catalog.prune()? + daemon.images.prune())).await?;
             Ok(Collected { lost_sandboxes, folders: strays + pruned })
         })
         .await

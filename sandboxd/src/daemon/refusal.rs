@@ -1,15 +1,11 @@
 //! Why the daemon did not do what a caller asked.
 
-use std::error::Error as StdError;
 use std::io;
 
 use rusqlite::ErrorCode;
-use rustix::io::Errno;
 
+use crate::error::is_exhaustion_code;
 use crate::{Error, text};
-
-/// The errors by which Linux says that the host has run out of something.
-const EXHAUSTED: [Errno; 5] = [Errno::NOSPC, Errno::DQUOT, Errno::NOMEM, Errno::MFILE, Errno::NFILE];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -59,19 +55,10 @@ pub(super) fn panicked() -> Refusal {
     Kind::Internal.because("the daemon failed; its log says more")
 }
 
-fn is_exhaustion(error: &Error) -> bool {
-    let causes = std::iter::successors(Some(error as &dyn StdError), |error| (*error).source());
-    causes.filter_map(|cause| cause.downcast_ref::<io::Error>()).any(is_exhaustion_code)
-}
-
-fn is_exhaustion_code(error: &io::Error) -> bool {
-    Errno::from_io_error(error).is_some_and(|code| EXHAUSTED.contains(&code))
-}
-
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
         let kind = match &error {
-            _ if is_exhaustion(&error) => Kind::Capacity,
+            _ if error.is_exhaustion() => Kind::Capacity,
             Error::Invalid(_) | Error::Image(_) | Error::Egress(_) => Kind::Invalid,
             Error::NotFound(_) => Kind::NotFound,
             Error::Incompatible(_) => Kind::Conflict,

@@ -1,7 +1,8 @@
 //! Puts the daemon's parts together, and stops them.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use tokio::runtime::Handle;
 
@@ -12,14 +13,19 @@ use super::create::Creator;
 use super::database::{Database, Table};
 use super::deployment::Deployment;
 use super::history::History;
+use super::images::Images;
+use super::layout;
 use super::lifecycle::{AccessResolver, Hypervisor, Kvm, Sandboxes, Services};
-use super::refusal::Result;
+use super::refusal::{Kind, Result};
 use super::replication::{Connection, Core, Replication};
 use super::sizes::Sizes;
+use super::storage::Storage;
 use super::tenants::Tenants;
+use super::watchdog::Watchdog;
 use crate::Options;
 use crate::error::Doing;
 use crate::files::remove_all_but;
+use crate::sandbox::WorkersDir;
 
 /// The operator's choices.
 pub(crate) struct Settings {
@@ -48,14 +54,19 @@ pub(crate) struct Setup {
 }
 
 impl Daemon {
-    /// Opens the data folder, and resumes what was running. It blocks, and needs the context of a tokio runtime.
-    pub(crate) fn start(mut setup: Setup) -> Result<Arc<Self>> {
+    /// Opens the data folder, and adopts or resumes what was running. It blocks, and needs the context of a tokio runtime.
+    ///
+    /// VMs run on for `orphan_timeout` after the daemon's end. With zero they end with the daemon.
+    pub(crate) fn start(mut setup: Setup, orphan_timeout: Duration) -> Result<Arc<Self>> {
         let scratch = empty_scratch_dir(&setup.data_dir)?;
         // The emulated host's shared files cannot be nameless.
         if !crate::is_emulated() {
             setup.options = setup.options.scratch_dir(scratch);
         }
-        let kvm = Kvm { options: setup.options.clone() };
+        setup.options.disk_reserve = Some(setup.settings.limits.reserve_disk_mib.saturating_mul(1 << 20));
+        setup.options.checked_layers = Some(Arc::default());
+        let workers = WorkersDir::open(&setup.data_dir.join(layout::WORKERS))?;
+        let kvm = Kvm { options: setup.options.clone(), workers, orphan_timeout };
         Self::start_on(Arc::new(kvm), setup)
     }
 
@@ -69,8 +80,11 @@ impl Daemon {
             tenants: Arc::clone(&tenants),
             is_public_by_default: settings.is_public_by_default,
         });
+        let images = Images::new(&data_dir);
         let sandboxes = Sandboxes::new(Services {
-            dir: data_dir.join("sandboxes"),
+            dir: data_dir.join(layout::SANDBOXES),
+            threads: Arc::clone(&tenants.threads),
+            images: Arc::clone(&images),
             table: Table::load(&database)?,
             deployment: deployment.clone(),
             admission: Arc::clone(&admission),
@@ -85,12 +99,16 @@ impl Daemon {
             tenants: &tenants,
             admission: &admission,
             access: &access,
+            images: &images,
             options: &options,
             default_sizes: settings.default_sizes,
             build_rules: &settings.build_rules,
             reserve_disk_mib: settings.limits.reserve_disk_mib,
         })?;
+        let storage = Storage::new(&data_dir, sandboxes.clone(), Arc::clone(&catalog));
+        admission.set_storage_meter(&storage);
         let creator = Arc::new(Creator {
+            threads: Arc::clone(&tenants.threads),
             sandboxes: sandboxes.clone(),
             catalog: Arc::clone(&catalog),
             admission: Arc::clone(&admission),
@@ -104,27 +122,54 @@ impl Daemon {
             .map(|connection| Replication::attach(connection, core.clone(), &database))
             .transpose()?;
         let Core { tenants, admission, sandboxes, catalog } = core;
-        let daemon = Arc::new(Self { tenants, admission, sandboxes, catalog, creator, history, replication });
+        let daemon = Arc::new(Self {
+            tenants,
+            admission,
+            sandboxes,
+            catalog,
+            creator,
+            history,
+            replication,
+            images,
+            _storage: storage,
+            watchdog: OnceLock::new(),
+        });
         daemon.get_ready(&data_dir, &settings)?;
         Ok(daemon)
     }
 
     fn get_ready(&self, data_dir: &Path, settings: &Settings) -> Result<()> {
+        let runtime = Handle::current();
+        // This comes first, as the guests have no network until then.
+        runtime.block_on(self.sandboxes.adopt_all())?;
+        let watchdog = Watchdog::start(settings.limits, &self.admission, &self.sandboxes)?;
+        self.watchdog.get_or_init(|| watchdog);
         match &settings.api_key {
             Some(key) => self.tenants.keys.set_environment_key(key)?,
             None => self.tenants.keys.ensure_an_administrator(data_dir)?,
         }
         for name in &settings.templates_to_prepare {
-            self.catalog.templates.prepare(name)?;
+            match self.admission.check_disk().and_then(|()| self.catalog.templates.prepare(name)) {
+                // The daemon must serve all the same, so that its sandboxes can be reached, and room be made.
+                Err(error) if error.kind == Kind::Capacity => {
+                    tracing::warn!(template = name, %error, "not prepared")
+                }
+                prepared => prepared?,
+            }
         }
         self.sandboxes.load_all()?;
-        let runtime = Handle::current();
         runtime.block_on(self.remove_stray_folders())?;
+        self.images.bring_in_all();
         runtime.block_on(self.sandboxes.revive_all());
         if let Some(replication) = &self.replication {
             replication.start_background_work();
         }
         Ok(())
+    }
+
+    /// Prepares for an exit that leaves every VM running. In a cluster the node keeps its lease, for the next daemon.
+    pub(crate) async fn detach(&self) {
+        self.sandboxes.detach().await;
     }
 
     /// Suspends every sandbox, to be resumed at the next start. Returns how many could not be suspended.
@@ -138,7 +183,7 @@ impl Daemon {
 }
 
 fn empty_scratch_dir(data_dir: &Path) -> Result<PathBuf> {
-    let scratch = data_dir.join("scratch");
+    let scratch = data_dir.join(layout::SCRATCH);
     std::fs::create_dir_all(&scratch).on("create", &scratch)?;
     remove_all_but(&scratch, |_| false);
     Ok(scratch)

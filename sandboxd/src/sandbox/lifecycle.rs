@@ -9,6 +9,7 @@ use guest_kernel::Setup;
 use snapshot::Draft;
 use vmm::worker::Lineage;
 
+use super::custody::Custody;
 use super::{AGENT_TIMEOUT, Metadata, Sandbox, network};
 use crate::error::Doing;
 use crate::{Error, Options, Snapshot, lock, random};
@@ -16,10 +17,14 @@ use crate::{Error, Options, Snapshot, lock, random};
 const MAX_CHILDREN: usize = 100;
 /// The shortest timeout that a socket accepts.
 const NO_WAIT: Duration = Duration::from_nanos(1);
+/// How long an adoption waits for the guest to thaw. A slower guest thaws all the same.
+const THAW_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The state that pauses, snapshots and changes of access share. Its lock makes them run one at a time.
 pub(super) struct Lifecycle {
     pub lineage: Lineage,
+    /// `Some` if the VM outlives this process.
+    pub custody: Option<Custody>,
     pub metadata: Metadata,
     pub options: Options,
     /// `Some` while the sandbox is paused.
@@ -59,6 +64,15 @@ impl Sandbox {
         Ok(())
     }
 
+    /// Pauses or resumes a VM that may be in either state, with its processes frozen or not.
+    pub(super) fn force_state(&self, is_paused: bool) -> Result<(), Error> {
+        let frozen = Frozen { agent: self.agent()? };
+        let timeout = if is_paused { AGENT_TIMEOUT } else { THAW_TIMEOUT };
+        frozen.agent.set_read_timeout(Some(timeout)).doing("set a timeout")?;
+        lock(&self.lifecycle).paused = Some(frozen);
+        if is_paused { self.pause() } else { self.resume() }
+    }
+
     /// Stores the sandbox, with its processes, in the new directory `dir`. The sandbox then continues, unless
     /// it was paused.
     ///
@@ -85,15 +99,19 @@ impl Sandbox {
         let (access, setup) = network::keep_placeholders(access, &mut lifecycle.metadata, Setup::new())?;
         self.link.update(access.clone());
         lifecycle.options.access = access;
-        if lifecycle.metadata.placeholders.len() == placeholders_before {
-            return Ok(());
-        }
-        if lifecycle.paused.is_some() {
+        let told = if lifecycle.metadata.placeholders.len() == placeholders_before {
+            Ok(())
+        } else if lifecycle.paused.is_some() {
             // A paused guest cannot reply. It takes the request when it is resumed.
             let _ = self.call(Some(NO_WAIT), |agent| setup.apply(&agent));
-            return Ok(());
+            Ok(())
+        } else {
+            self.call(Some(AGENT_TIMEOUT), |agent| setup.apply(&agent))
+        };
+        if let Lifecycle { custody: Some(custody), metadata, .. } = &mut *lifecycle {
+            custody.record_placeholders(metadata)?;
         }
-        self.call(Some(AGENT_TIMEOUT), |agent| setup.apply(&agent))
+        told
     }
 
     /// How long the sandbox's processes were frozen for its last snapshot or fork.
@@ -113,7 +131,9 @@ impl Sandbox {
     pub(crate) fn snapshot_with(&self, dir: &Path, configure: fn(Draft) -> Draft) -> Result<Snapshot, Error> {
         let mut lifecycle = lock(&self.lifecycle);
         let Lifecycle { lineage, metadata, paused, last_standstill, .. } = &mut *lifecycle;
-        lineage.seal(dir, configure, |generations, draft| {
+        let parent = lineage.parent().clone();
+        let since = lineage.since();
+        let snapshot = lineage.seal(dir, configure, |generations, draft| {
             let start = Instant::now();
             let frozen = if paused.is_some() { None } else { Some(self.freeze()?) };
             let captured = self.worker.capture(generations, draft);
@@ -123,8 +143,16 @@ impl Sandbox {
             }
             *last_standstill = start.elapsed();
             let state = captured.map_err(|error| self.explain(error))?;
-            Ok((state, metadata.encode()))
-        })
+            Ok::<_, Error>((state, metadata.encode()))
+        })?;
+        if let Some(checked) = &lifecycle.options.checked_layers {
+            checked.trust_new(snapshot.contents(), &parent);
+        }
+        if lifecycle.lineage.since() != since {
+            // The snapshot is whole even if this fails.
+            let _ = self.record_lineage(&mut lifecycle);
+        }
+        Ok(snapshot)
     }
 
     fn freeze(&self) -> Result<Frozen, Error> {

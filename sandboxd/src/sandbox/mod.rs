@@ -3,11 +3,13 @@
 //! This module knows nothing of templates, which are themselves made by running sandboxes. So
 //! [`Sandbox::create`] is in `template/create.rs`.
 
+mod custody;
 mod lifecycle;
 mod metadata;
 pub(crate) mod network;
 mod options;
 mod start;
+mod workers_dir;
 
 use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
@@ -22,6 +24,7 @@ use self::lifecycle::Lifecycle;
 pub(crate) use self::metadata::{Metadata, PageRun};
 pub use self::options::Options;
 pub(crate) use self::start::Boot;
+pub(crate) use self::workers_dir::{WorkerFiles, WorkersDir};
 use crate::error::Doing;
 use crate::worker::Worker;
 use crate::{Command, Error, Output, Process, WindowSize, lock};
@@ -88,6 +91,12 @@ impl Sandbox {
     /// Ends the VM as dropping the sandbox would, while others still refer to the sandbox.
     pub(crate) fn end(&self) {
         self.worker.stop();
+        self.link.close_journal();
+    }
+
+    /// The memory that the host gets back when the VM ends. `None` if that cannot be measured.
+    pub(crate) fn private_mib(&self) -> Option<u64> {
+        self.worker.private_mib()
     }
 
     /// Why the VM has ended; `None` while it runs.

@@ -90,13 +90,22 @@ pub(super) fn attach(
     }
     let (access, setup) = keep_placeholders(access.clone(), metadata, setup)?;
 
+    let (gateway_end, vm_end) = egressd::socket_pair().doing("make the network's socket")?;
+    Ok((join(gateway, access, metadata, gateway_end)?, vm_end, setup))
+}
+
+/// Serves the guest at the other end of `socket`, and takes the network's saved state out of `metadata`.
+pub(super) fn join(
+    gateway: &Gateway,
+    access: Access,
+    metadata: &mut Metadata,
+    socket: OwnedFd,
+) -> Result<Link, Error> {
     let runtime = gateway_runtime().doing("start the gateway's threads")?;
     let _context = runtime.enter();
-    let (gateway_end, vm_end) = egressd::socket_pair().doing("make the network's socket")?;
     let id = metadata.hostname.as_deref().unwrap_or_default();
     let saved = std::mem::take(&mut metadata.network);
-    let link = gateway.attach(id, gateway_end, access, saved).doing("join the gateway")?;
-    Ok((link, vm_end, setup))
+    gateway.attach(id, socket, access, saved).doing("join the gateway")
 }
 
 /// Running programs hold the placeholders that they were first given, so each secret keeps its placeholder.

@@ -3,8 +3,10 @@
 use std::num::NonZeroU64;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use egressd::{Access, Gateway};
+use snapshot::CheckedLayers;
 use vmm::worker::{MEMORY_MIB, VCPUS};
 
 use crate::worker::VmSize;
@@ -26,6 +28,10 @@ pub struct Options {
     pub(crate) disk_mib: u32,
     /// The disk's rate limit, in bytes a second.
     pub(crate) disk_rate: Option<NonZeroU64>,
+    /// The guest's writes wait, rather than leave less than this many bytes free on the scratch directory's disk.
+    pub(crate) disk_reserve: Option<u64>,
+    /// With this, each layer's data is checked before its first use.
+    pub(crate) checked_layers: Option<Arc<CheckedLayers>>,
     pub(crate) hostname: Option<String>,
     pub(crate) cold: bool,
     pub(crate) isolation: Isolation,
@@ -63,6 +69,8 @@ impl Options {
             chosen_memory_mib: None,
             disk_mib: 10 << 10,
             disk_rate: None,
+            disk_reserve: None,
+            checked_layers: None,
             hostname: None,
             cold: false,
             isolation: Isolation::thread(),

@@ -36,6 +36,9 @@ impl Sandbox {
     /// and its kernel reseeded before any process runs. Random generators inside processes are not reseeded.
     pub fn restore(snapshot: &Snapshot, options: &Options) -> Result<Self, Error> {
         options.check()?;
+        if let Some(checked) = &options.checked_layers {
+            checked.check(snapshot.contents())?;
+        }
         let mut metadata = Metadata::of(snapshot)?;
         let setup = assign_hostname_and_quota(&mut metadata, Setup::new(), options);
         let gateway = options.chosen_gateway()?;
@@ -75,6 +78,9 @@ impl Sandbox {
             .balloon(true)
             .listen(READY_PORT);
         let (plan, contents) = Plan::boot(config)?;
+        if let Some(checked) = &options.checked_layers {
+            checked.check(&contents)?;
+        }
         let sandbox = Self::start_vm(plan, contents, link, metadata, options)?;
         let agent =
             sandbox.worker.accept(READY_PORT, BOOT_TIMEOUT).map_err(|error| sandbox.explain(error))?;
@@ -91,21 +97,30 @@ impl Sandbox {
         options: &Options,
     ) -> Result<Self, Error> {
         let worker = Worker::start(&options.isolation, plan.disk_rate(options.disk_rate), metadata.size())?;
+        Ok(Self::new(worker, link, Lineage::new(contents), metadata, options))
+    }
+
+    pub(super) fn new(
+        worker: Worker,
+        link: Link,
+        lineage: Lineage,
+        metadata: Metadata,
+        options: &Options,
+    ) -> Self {
+        if let Some(bytes) = options.disk_reserve {
+            // A failure stops the worker, which the next call reports.
+            let _ = worker.reserve_disk(bytes);
+        }
         let hostname = metadata.hostname.clone().unwrap_or_default();
         let lifecycle = Lifecycle {
-            lineage: Lineage::new(contents),
+            lineage,
+            custody: None,
             metadata,
             options: options.clone(),
             paused: None,
             last_standstill: Duration::ZERO,
         };
-        Ok(Self {
-            worker,
-            link,
-            hostname,
-            spare_connection: Mutex::default(),
-            lifecycle: Mutex::new(lifecycle),
-        })
+        Self { worker, link, hostname, spare_connection: Mutex::default(), lifecycle: Mutex::new(lifecycle) }
     }
 
     fn set_up_guest(&self, agent: UnixStream, mut setup: Setup, options: &Options) -> Result<(), Error> {

@@ -1,5 +1,7 @@
 //! API keys and tenants' quotas.
 
+use std::num::NonZeroU64;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -42,6 +44,13 @@ pub(crate) struct Quotas {
     #[serde(deserialize_with = "not_null", skip_serializing_if = "Option::is_none")]
     #[schemars(with = "u64")]
     pub secrets: Option<u64>,
+    /// The disks of the sandboxes that are in memory, and the files of snapshots, templates and uploads, in MiB.
+    /// Unlimited by default.
+    #[serde(rename = "storageMB", skip_serializing_if = "Option::is_none")]
+    pub storage_mib: Option<u64>,
+    /// The calls a second that each of the tenant's keys may make. Unlimited by default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rate: Option<NonZeroU64>,
 }
 
 /// Refuses null, which a caller might take to mean "unlimited".

@@ -24,7 +24,8 @@ pub(crate) struct Network {
 }
 
 /// A request to replace a sandbox's egress rules. A field that is left out is cleared, except `policy` and
-/// `secrets`, which E2B's SDKs never send.
+/// `secrets`, which E2B's SDKs never send. An empty `secrets` removes all secrets. An empty `policy` allows nothing,
+/// whatever the operator's default.
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "struct Update")]
 pub(crate) struct NetworkUpdate {
@@ -96,14 +97,18 @@ pub(crate) struct PolicyRules {
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct NetworkInfo {
-    /// Domains, addresses and CIDR ranges that are allowed. These win over `denyOut`.
+    /// Domains, addresses and CIDR ranges that are allowed, and win over `denyOut`. Then the policy's rules that
+    /// allow, unless `denyOut` denies all.
     pub allow_out: Vec<String>,
-    /// Addresses and CIDR ranges that are denied.
+    /// Addresses and CIDR ranges that are denied. Then the policy's rules that deny.
     pub deny_out: Vec<String>,
     /// Headers set on HTTPS requests, by host.
     pub rules: BTreeMap<String, Vec<HostRuleInfo>>,
     /// Null if the operator's default applies.
     pub policy: Option<PolicyRules>,
+    /// The operator's default, if it applies.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub default_policy: Option<PolicyRules>,
     /// The secrets whose placeholders the sandbox has.
     pub secrets: Vec<SecretGrantInfo>,
     /// False if the sandbox's ports need the header `E2B-Traffic-Access-Token`.

@@ -13,7 +13,7 @@ use super::Template;
 use crate::files::remove_all_but;
 use crate::sandbox::{Metadata, PageRun, network};
 use crate::worker::VmSize;
-use crate::{Command, Error, Options, Sandbox, Snapshot, lock, random};
+use crate::{Command, Error, Options, Sandbox, Snapshot, SnapshotError, lock, random};
 
 /// Part of each snapshot's name. Raise it when this code changes the stored guest, so that snapshots are retaken.
 const RECIPE_VERSION: u32 = 2;
@@ -66,8 +66,8 @@ fn size_label(size: VmSize) -> String {
 }
 
 impl Template {
-    /// Calls `restore` with the snapshot for the size in `options`. A snapshot that this host cannot restore is
-    /// taken again.
+    /// Calls `restore` with the snapshot for the size in `options`. A snapshot that is damaged, or that this host
+    /// cannot restore, is taken again.
     pub(crate) fn with_snapshot<T>(
         &self,
         options: &Options,
@@ -76,7 +76,7 @@ impl Template {
         let slot = self.inner.snapshots.slot(options.size());
         let snapshot = self.use_slot(&mut lock(&slot), options)?;
         let restored = restore(&snapshot);
-        if !matches!(restored, Err(Error::Incompatible(_))) {
+        if !matches!(restored, Err(Error::Incompatible(_) | Error::Snapshot(SnapshotError::Corrupt { .. }))) {
             return restored;
         }
         let retaken = {

@@ -2,17 +2,16 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
-use jailer::{Cgroup, Cgroups, Limits};
-use rustix::event::{PollFd, PollFlags};
-use rustix::process::Signal;
+use jailer::{Cgroups, Limits};
 use vmm::Protection;
 
+use super::process::WorkerProcess;
 use super::serve::serve;
 use super::zygote::Zygote;
 use super::{VmSize, Worker};
@@ -71,11 +70,11 @@ fn spawn_thread(socket: UnixStream) -> Result<Runner, Error> {
     let pagemap = File::open("/proc/self/pagemap").doing("open /proc/self/pagemap")?;
     let body = move || {
         // A failure closes the socket, which is how the other end learns of it.
-        let _ = serve(&socket, &pagemap, Vec::new());
+        let _ = serve(socket, &pagemap, Vec::new());
     };
     let thread =
         thread::Builder::new().name("worker".into()).spawn(body).doing("start a thread for the VM")?;
-    Ok(Runner::Thread(Some(thread)))
+    Ok(Runner::Thread(thread))
 }
 
 /// Makes worker processes, each in a cgroup of its own where the host allows that.
@@ -88,11 +87,7 @@ struct Forker {
 
 impl Forker {
     fn fork(&self, socket: &UnixStream, size: VmSize) -> Result<Runner, Error> {
-        let limits = Limits {
-            cpu_percent: size.cpus.saturating_mul(100).saturating_add(EXTRA_CPU_PERCENT),
-            memory: (u64::from(size.memory_mib) * 101 / 100 + EXTRA_MEMORY_MIB) << 20,
-            tasks: size.cpus.saturating_add(EXTRA_TASKS),
-        };
+        let limits = limits_for(size);
         let cgroup = match &self.cgroups {
             // The cause stays in the error's chain, where the daemon looks for a host that has run out of something.
             Some(cgroups) => Some(cgroups.create(limits).map_err(io::Error::other).doing("limit the VM")?),
@@ -103,43 +98,39 @@ impl Forker {
             *zygote = Zygote::start(&self.program)?;
         }
         let pidfd = zygote.fork(socket, cgroup.as_ref().map(AsFd::as_fd))?;
-        Ok(Runner::Process { pidfd, cgroup })
+        Ok(Runner::Process(WorkerProcess { pidfd, cgroup }))
+    }
+}
+
+pub(super) fn limits_for(size: VmSize) -> Limits {
+    Limits {
+        cpu_percent: size.cpus.saturating_mul(100).saturating_add(EXTRA_CPU_PERCENT),
+        memory: (u64::from(size.memory_mib) * 101 / 100 + EXTRA_MEMORY_MIB) << 20,
+        tasks: size.cpus.saturating_add(EXTRA_TASKS),
     }
 }
 
 /// A worker's thread or process.
-///
-/// Dropping a `Runner` waits for the worker to end. A process is killed, and a thread ends when its socket closes.
 #[derive(Debug)]
 pub(super) enum Runner {
-    Thread(Option<JoinHandle<()>>),
-    Process { pidfd: OwnedFd, cgroup: Option<Cgroup> },
+    Thread(JoinHandle<()>),
+    Process(WorkerProcess),
 }
 
 impl Runner {
     /// The protections that are known to be missing before the worker has reported on its jail.
     pub(super) fn missing_protections(&self) -> Vec<Protection> {
         match self {
-            Self::Process { cgroup: None, .. } => vec![Protection::Cgroup],
-            Self::Process { .. } | Self::Thread(_) => Vec::new(),
+            Self::Process(WorkerProcess { cgroup: None, .. }) => vec![Protection::Cgroup],
+            Self::Process(_) | Self::Thread(_) => Vec::new(),
         }
     }
-}
 
-impl Drop for Runner {
-    fn drop(&mut self) {
+    /// Waits for the worker to end. A process is killed, and a thread ends when its socket closes.
+    pub(super) fn end(self) {
         match self {
-            Self::Thread(thread) => {
-                if let Some(thread) = thread.take() {
-                    let _ = thread.join();
-                }
-            }
-            Self::Process { pidfd, .. } => {
-                // The process may have ended already.
-                let _ = rustix::process::pidfd_send_signal(&pidfd, Signal::KILL);
-                let mut polled = [PollFd::new(pidfd, PollFlags::IN)];
-                let _ = rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None));
-            }
+            Self::Thread(thread) => _ = thread.join(),
+            Self::Process(process) => process.kill(),
         }
     }
 }

@@ -1,6 +1,9 @@
 //! Runs a VM behind a socket, on a thread or in a jailed process. A worker's replies are not trusted.
 
+mod adoption;
 mod isolation;
+mod orphan;
+mod process;
 mod serve;
 mod wire;
 pub(crate) mod zygote;
@@ -10,6 +13,7 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -17,8 +21,11 @@ use snapshot::Sink;
 use vmm::worker::Plan;
 use vmm::{Exit, Protection};
 
+pub(crate) use self::adoption::{Adoption, Orphan};
 pub use self::isolation::Isolation;
 use self::isolation::Runner;
+pub(crate) use self::process::ProcessRecord;
+pub(crate) use self::wire::Terms;
 use self::wire::{Change, Message, Reply, Request};
 use crate::error::Doing;
 use crate::{Error, lock, text};
@@ -35,7 +42,7 @@ pub(crate) struct VmSize {
     pub memory_mib: u32,
 }
 
-/// The handle to one worker. Dropping the handle ends the VM.
+/// The handle to one worker. Dropping the handle ends the VM, unless the worker was told to outlive it.
 #[derive(Debug)]
 pub(crate) struct Worker {
     socket: UnixStream,
@@ -46,7 +53,9 @@ pub(crate) struct Worker {
     /// Hangs up when the guest stops or the worker dies.
     pub(crate) exit_notifier: UnixStream,
     pub(crate) missing_protections: Vec<Protection>,
+    /// `None` once the worker has been stopped.
     runner: Mutex<Option<Runner>>,
+    outlives_handle: AtomicBool,
 }
 
 impl Worker {
@@ -71,14 +80,25 @@ impl Worker {
         socket.set_write_timeout(Some(REPLY_TIMEOUT)).doing("set a timeout")?;
         wire::send(&socket, &(), &[], &[workers_notifier.as_fd()]).doing("write to the VM's worker")?;
         let runner = isolation.run(workers_socket, size)?;
-        Ok(Self {
+        let missing_protections = runner.missing_protections();
+        Ok(Self::new(socket, exit_notifier, runner, missing_protections))
+    }
+
+    fn new(
+        socket: UnixStream,
+        exit_notifier: UnixStream,
+        runner: Runner,
+        missing_protections: Vec<Protection>,
+    ) -> Self {
+        Self {
             socket,
             send_lock: Mutex::default(),
             call_lock: Mutex::default(),
             exit_notifier,
-            missing_protections: runner.missing_protections(),
+            missing_protections,
             runner: Mutex::new(Some(runner)),
-        })
+            outlives_handle: AtomicBool::new(false),
+        }
     }
 
     fn receive_jail_report(&mut self) -> Result<(), Error> {
@@ -137,6 +157,19 @@ impl Worker {
         let (ours, theirs) = UnixStream::pair().doing("make a socket to the guest")?;
         self.send(&Request::Attach { port }, &[], &[theirs.as_fd()])?;
         Ok(ours)
+    }
+
+    /// Makes the guest's writes wait, rather than leave less than this free on the host's disk.
+    pub(crate) fn reserve_disk(&self, bytes: u64) -> Result<(), Error> {
+        self.send(&Request::ReserveDisk { bytes }, &[], &[])
+    }
+
+    /// The memory that the host gets back when the VM ends. `None` if that cannot be measured.
+    pub(crate) fn private_mib(&self) -> Option<u64> {
+        match lock(&self.runner).as_ref()? {
+            Runner::Process(process) => process.private_mib(),
+            Runner::Thread(_) => None,
+        }
     }
 
     pub(crate) fn pause(&self) -> Result<(), Error> {
@@ -198,13 +231,19 @@ impl Worker {
     /// Ends the VM, and returns once all that the VM held is released.
     pub(crate) fn stop(&self) {
         let _ = self.socket.shutdown(Shutdown::Both);
-        *lock(&self.runner) = None;
+        // Held until the end, so that a second caller waits for the end too.
+        let mut runner = lock(&self.runner);
+        if let Some(runner) = runner.take() {
+            runner.end();
+        }
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        self.stop();
+        if !self.outlives_handle.load(Ordering::Relaxed) {
+            self.stop();
+        }
     }
 }
 

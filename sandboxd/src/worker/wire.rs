@@ -1,6 +1,9 @@
 //! The protocol with a worker, over a Unix stream.
 //!
 //! A message is its length in four bytes, a head encoded with postcard, and then raw bytes. It may carry descriptors.
+//!
+//! A daemon adopts the workers of earlier releases, so a released message never changes: add a variant at the end of
+//! its enum, and raise the version in `sandbox/custody.rs`.
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
@@ -42,6 +45,27 @@ pub(super) enum Request {
         with_memory: bool,
     },
     Status,
+    /// Makes the guest's writes wait, rather than leave less than this free on the host's disk. There is no reply.
+    ReserveDisk {
+        bytes: u64,
+    },
+    /// Makes the worker outlive this connection, and wait for a daemon on the listener in the message. There is no
+    /// reply.
+    Outlive(Terms),
+    /// Replaces the descriptors that the worker keeps for the next daemon with those in the message. There is no reply.
+    Hold,
+    /// The first request on a connection to the listener. The message holds a new exit notifier, and the reply holds
+    /// the descriptors that the worker has kept.
+    Adopt(Terms),
+}
+
+/// Who may adopt a worker, and for how long.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Terms {
+    /// Known only to the worker, and to whoever can read the daemon's data directory.
+    pub key: [u8; 32],
+    /// A worker ends after this long with no daemon.
+    pub orphan_timeout: Duration,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -126,4 +150,41 @@ pub(super) fn receive<'a, T: DeserializeOwned>(
     stream.read_exact(&mut buffer[..length])?;
     let (head, bytes) = postcard::take_from_bytes(&buffer[..length]).map_err(io::Error::other)?;
     Ok(Message { head, bytes, fds })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn bytes(message: &impl Serialize) -> Vec<u8> {
+        postcard::to_stdvec(message).unwrap()
+    }
+
+    #[test]
+    fn version_1_keeps_its_bytes() {
+        let terms = Terms { key: [7; 32], orphan_timeout: Duration::from_secs(3) };
+        let requests = [
+            (Request::Attach { port: 9 }, vec![2, 9]),
+            (Request::Pause, vec![3]),
+            (Request::Resume, vec![4]),
+            (Request::Capture { generations: (1, 2), with_memory: true }, vec![5, 1, 2, 1]),
+            (Request::Status, vec![6]),
+            (Request::ReserveDisk { bytes: 9 }, vec![7, 9]),
+            (Request::Hold, vec![9]),
+            (Request::Adopt(terms), [&[10][..], &[7; 32], &[3, 0]].concat()),
+        ];
+        for (request, expected) in requests {
+            assert_eq!(bytes(&request), expected);
+        }
+        let change = Change { space: Space::Disk(3), range: 4..5, has_data: true };
+        let replies = [
+            (Reply::Done, vec![1]),
+            (Reply::Changes(vec![change]), vec![2, 1, 1, 3, 4, 5, 1]),
+            (Reply::Status { exit: Some(Exit::Stopped), console: "a".into() }, vec![3, 1, 6, 1, b'a']),
+            (Reply::Failed("a".into()), vec![5, 1, b'a']),
+        ];
+        for (reply, expected) in replies {
+            assert_eq!(bytes(&reply), expected);
+        }
+    }
 }

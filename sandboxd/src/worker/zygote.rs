@@ -91,7 +91,11 @@ pub(crate) fn main() -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     // Workers keep the standard streams, and must not be able to ask for siblings.
     rustix::stdio::dup2_stdin(io::stdout())?;
-    let nursery = Nursery::new(vmm::worker::allow_list()).map_err(|error| text::explain(&error));
+    // Workers inherit this. Should the kernel have to kill for memory, it then takes a VM before the daemon.
+    let _ = std::fs::write("/proc/self/oom_score_adj", "500");
+    // A worker cannot make a listener, so it can accept only on the listener that its daemon gives it.
+    let allowed = vmm::worker::allow_list().call(libc::SYS_accept4);
+    let nursery = Nursery::new(allowed).map_err(|error| text::explain(&error));
     let mut buffer = Vec::new();
     while let Ok(request) = wire::receive::<String>(&socket, &mut buffer) {
         match fork_worker(&nursery, &request.head, request.fds) {
@@ -119,7 +123,7 @@ fn fork_worker(
     let cgroup = fds.next();
     let forked = nursery.fork(cgroup.as_ref().map(AsFd::as_fd), socket, |socket, pagemap, missing| {
         // A failure closes the socket, which is how the other end learns of it.
-        let _ = serve(&socket.into(), &pagemap, missing);
+        let _ = serve(socket.into(), &pagemap, missing);
     });
     forked.map_err(|error| text::explain(&error))
 }

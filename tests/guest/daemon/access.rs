@@ -220,3 +220,35 @@ fn a_create_without_room_is_refused_and_the_others_run_on() {
         assert!(refusal.to_string().contains(cause), "{refusal}");
     }
 }
+
+#[test]
+fn a_sandboxs_description_shows_the_rules_in_force_and_an_update_widens_none_unasked() {
+    let dir = tempfile::tempdir().unwrap();
+    let server = Server::start(dir.path(), &["--default-egress", "public"]);
+    server.expect(201, "POST /secrets", r#"{"name": "STORED", "value": "stored-value-81"}"#);
+    let id = server.cli(&["create", "--allow", "a.test", "--secret", "STORED@a.test"]);
+    let update = |body: &str| {
+        server.expect(204, &format!("PUT /sandboxes/{id}/network"), body);
+        server.expect(200, &format!("GET /sandboxes/{id}"), "")["network"].clone()
+    };
+    let resolves = |name: &str| !server.sh(&id, &format!("getent ahostsv4 {name} || true")).is_empty();
+
+    let shown = update(r#"{"denyOut": ["0.0.0.0/0"]}"#);
+    assert_eq!(shown["allowOut"], serde_json::json!([]));
+    assert!(!resolves("a.test"));
+    let shown = update("{}");
+    assert_eq!(shown["allowOut"], serde_json::json!(["a.test"]));
+    assert_eq!(shown["secrets"][0]["name"], "STORED");
+    assert!(resolves("a.test"));
+
+    // What was shown and is sent back stays the policy's rule, which a denial beats.
+    update(r#"{"allowOut": ["a.test"], "denyOut": ["a.test"]}"#);
+    assert!(!resolves("a.test"));
+    assert_eq!(update(r#"{"secrets": []}"#)["secrets"], serde_json::json!([]));
+    assert_eq!(update(r#"{"policy": {}}"#)["allowOut"], serde_json::json!([]));
+    assert_eq!(["a.test", "b.test"].map(resolves), [false; 2]);
+
+    let plain = server.expect(201, "POST /sandboxes", "{}");
+    let shown = server.expect(200, &format!("GET /sandboxes/{}", plain["sandboxID"].as_str().unwrap()), "");
+    assert_eq!(shown["network"]["defaultPolicy"]["allow"], serde_json::json!(["public"]));
+}

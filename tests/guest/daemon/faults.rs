@@ -15,14 +15,14 @@ use crate::workers::pid_of;
 const CHANGES: [&str; 7] = ["pause", "checkpoint", "snapshots", "connect", "fork", "rollback", "create"];
 
 /// A connection that the daemon has accepted, and a request that is not sent yet.
-struct PendingChange {
+pub struct PendingChange {
     stream: TcpStream,
     request: String,
 }
 
 impl PendingChange {
     /// For a `connect`, this first suspends the sandbox.
-    fn new(server: &Server, change: &str, id: &str, snapshot: &str) -> Self {
+    pub fn new(server: &Server, change: &str, id: &str, snapshot: &str) -> Self {
         if change == "connect" {
             server.cli(&["suspend", id]);
         }
@@ -48,7 +48,7 @@ impl PendingChange {
     }
 
     /// Returns the answer's body if the change succeeded, and otherwise all that arrived of the answer.
-    fn send(mut self, meanwhile: impl FnOnce()) -> Result<Value, String> {
+    pub fn send(mut self, meanwhile: impl FnOnce()) -> Result<Value, String> {
         self.stream.write_all(self.request.as_bytes()).unwrap();
         meanwhile();
         let answer = io::read_to_string(self.stream).unwrap_or_default();
@@ -88,7 +88,7 @@ fn runs_a_command(server: &Server, id: &str) -> bool {
 }
 
 #[test]
-fn kill_9_of_the_daemon_or_a_worker_at_any_point_loses_nothing_that_was_stored() {
+fn kill_9_of_the_workers_with_or_without_the_daemon_at_any_point_loses_nothing_that_was_stored() {
     let dir = tempfile::tempdir().unwrap();
     let mut rng = Rng::new(9);
     let mut server = Server::start(dir.path(), &[]);
@@ -118,7 +118,10 @@ fn kill_9_of_the_daemon_or_a_worker_at_any_point_loses_nothing_that_was_stored()
         let delay = durations[round % CHANGES.len()] * (rng.any() % 130) / 100;
         let answer = PendingChange::new(&server, change, &id, &first_snapshot).send(|| {
             std::thread::sleep(delay);
-            let victims = if kills_daemon { vec![server.proc()] } else { server.workers() };
+            let mut victims = server.workers();
+            if kills_daemon {
+                victims.insert(0, server.proc());
+            }
             for victim in victims {
                 // A worker may have ended as part of the change.
                 let _ = kill_process(pid_of(&victim), Signal::KILL);

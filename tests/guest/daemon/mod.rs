@@ -1,10 +1,14 @@
 //! `sandboxd serve` and its CLI. What E2B's SDKs can do is tested through them, in `tests/sdk`.
 
 mod access;
+mod adoption;
 mod commands;
+mod damage;
+mod fairness;
 mod faults;
 mod hostile;
 mod load;
 mod restarts;
 mod server;
+mod shortages;
 mod soak;

@@ -45,10 +45,11 @@ fn sigterm_and_a_restart_lose_nothing_and_the_gateway_still_works() {
 }
 
 #[test]
-fn after_kill_9_what_was_stored_is_whole_the_rest_is_lost_and_nothing_is_left_over() {
+fn after_a_crash_of_the_host_what_was_stored_is_whole_the_rest_is_lost_and_nothing_is_left_over() {
     let dir = tempfile::tempdir().unwrap();
     let data = dir.path().join("data");
-    let server = Server::start(dir.path(), &[]);
+    // The workers end with the daemon.
+    let server = Server::start(dir.path(), &["--orphan-timeout", "0"]);
     let suspended = server.create_counting(&[]);
     let checkpointed = server.create_counting(&["--checkpoint", "3"]);
     let plain = server.create_counting(&[]);

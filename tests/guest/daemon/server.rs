@@ -13,7 +13,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::fixtures::*;
-use crate::workers::grandchildren;
+use crate::workers::{grandchildren, pid_of};
 
 /// A shell that counts, in its own memory, how often it was asked.
 const COUNTER: &str =
@@ -64,12 +64,16 @@ impl Server {
 
     /// Like `start`, but a daemon with a new data directory makes its own authority and snapshot.
     pub fn start_unprepared(dir: &Path, flags: &[&str]) -> Self {
+        Self::start_as(program("sandboxd"), dir, flags)
+    }
+
+    /// Like `start_unprepared`, with the caller's own command for the program.
+    pub fn start_as(mut serve: Command, dir: &Path, flags: &[&str]) -> Self {
         LazyLock::force(&BASE);
         let data = dir.join("data");
         let log = dir.join("log");
         // An earlier daemon may have left one.
         let _ = fs::remove_file(data.join("url"));
-        let mut serve = program("sandboxd");
         serve.args(SERVE.split(' ')).args(flags).current_dir(dir).env_remove("SANDBOXD_API_KEY");
         let mut process = serve.stderr(File::create(&log).unwrap()).spawn().unwrap();
         eventually(|| {
@@ -187,9 +191,34 @@ impl Server {
         process_status(&self.proc(), "VmHWM") >> 10
     }
 
-    /// The workers' directories in /proc, oldest first. The daemon's child, the zygote, forks them.
+    /// The workers' directories in /proc, oldest first. The daemon's child, the zygote, forks those that it has not
+    /// adopted.
     pub fn workers(&self) -> Vec<PathBuf> {
-        grandchildren(&self.proc())
+        let forked = grandchildren(&self.proc());
+        let mut all = self.recorded_workers();
+        all.retain(|worker| !forked.contains(worker));
+        all.extend(forked);
+        all
+    }
+
+    fn recorded_workers(&self) -> Vec<PathBuf> {
+        let files = fs::read_dir(self.dir.join("data/workers")).into_iter().flatten().flatten();
+        let records = files.map(|file| file.path()).filter(|path| path.extension() == Some("json".as_ref()));
+        let records = records.filter_map(|path| serde_json::from_slice::<Value>(&fs::read(path).ok()?).ok());
+        let workers = records.map(|record| Path::new("/proc").join(record["process"]["pid"].to_string()));
+        workers.filter(|worker| worker.exists()).collect()
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.dir.join("log")).unwrap_or_default()
+    }
+
+    /// The stderr of a CLI command that must fail.
+    #[track_caller]
+    pub fn refusal(&self, arguments: &[&str]) -> String {
+        let output = self.command(arguments).output().unwrap();
+        assert!(!output.status.success(), "{arguments:?}: {}", text(&output.stdout));
+        text(&output.stderr)
     }
 
     /// The headers that lead to a sandbox's guest API.
@@ -201,11 +230,17 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
+        let was_stopped = self.process.try_wait().unwrap().is_some();
         // Both fail only if the daemon has ended already.
         let _ = self.process.kill();
         let _ = self.process.wait();
+        if !was_stopped || std::thread::panicking() {
+            for worker in self.recorded_workers() {
+                let _ = kill_process(pid_of(&worker), Signal::KILL);
+            }
+        }
         if std::thread::panicking() {
-            let log = fs::read_to_string(self.dir.join("log")).unwrap_or_default();
+            let log = self.log();
             println!("The daemon's log, from its end: {:#?}", Vec::from_iter(log.lines().rev().take(15)));
         }
     }
@@ -217,7 +252,7 @@ pub fn string(value: &Value) -> String {
 }
 
 /// Copies a directory with hard links. A daemon never changes a file of a snapshot or an authority.
-fn link_tree(source: &Path, destination: &Path) {
+pub fn link_tree(source: &Path, destination: &Path) {
     fs::create_dir_all(destination).unwrap();
     for path in paths_in(source) {
         let copy = destination.join(path.file_name().unwrap());

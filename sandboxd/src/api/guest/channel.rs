@@ -11,7 +11,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use crate::api::Api;
-use crate::daemon::{Kind, Refusal, Result, SandboxRecord, blocking};
+use crate::daemon::{Kind, Lane, Refusal, Result, SandboxRecord};
 use crate::error::Doing;
 use crate::text;
 
@@ -34,7 +34,8 @@ impl Channel {
     /// Connects to the agent. This resumes a sandbox that is set to resume on traffic.
     pub(in crate::api) async fn open(api: &Api, record: &Arc<SandboxRecord>) -> Result<Self> {
         let vm = api.running_vm(record).await?;
-        let stream = blocking(move || vm.connect_to_agent()).await?;
+        let connect = move || vm.connect_to_agent();
+        let stream = api.daemon.tenants.threads.run(&record.tenant, Lane::Traffic, connect).await?;
         stream.set_nonblocking(true).doing("use a socket")?;
         let stream = UnixStream::from_std(stream).doing("use a socket")?;
         Ok(Self { stream, partial_frame: BytesMut::new() })

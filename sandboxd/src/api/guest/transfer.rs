@@ -45,7 +45,8 @@ impl Parameters {
             let _permit = permit;
             Ok(daemon.sandboxes.all().into_iter().find(is_signer))
         };
-        api.daemon.blocking(search).await.ok()?
+        // All callers without a key share the threads of a tenant that cannot exist.
+        api.daemon.blocking("", search).await.ok()?
     }
 }
 

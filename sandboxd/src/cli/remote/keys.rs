@@ -18,8 +18,8 @@ pub(in crate::cli) enum Action {
         /// Let the key manage keys and the host
         #[arg(long)]
         admin: bool,
-        /// Replace the tenant's quotas: sandboxes, cpus, memory (in MiB), snapshots or secrets. A quota that is
-        /// not named goes back to its default
+        /// Replace the tenant's quotas: sandboxes, cpus, memory (in MiB), snapshots, secrets, storage (in MiB) or
+        /// rate (each key's calls a second). A quota that is not named goes back to its default
         #[arg(long, value_name = "NAME=N", value_parser = parse_quota)]
         quota: Vec<Quota>,
     },
@@ -44,6 +44,8 @@ fn parse_quota(text: &str) -> Result<Quota, &'static str> {
     let mut name = name.trim().to_ascii_lowercase();
     if name == "memory" || name == "memorymb" {
         name = "memoryMB".into();
+    } else if name == "storage" || name == "storagemb" {
+        name = "storageMB".into();
     }
     let limit = number.trim().parse().map_err(|_| "a quota is a whole number")?;
     Ok(Quota { name, limit })

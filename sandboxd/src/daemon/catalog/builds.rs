@@ -13,9 +13,10 @@ use super::templates::Templates;
 use crate::daemon::admission::{Admission, Claim, Ticket, Usage};
 use crate::daemon::clock::now;
 use crate::daemon::deployment::Deployment;
+use crate::daemon::images::Images;
 use crate::daemon::lifecycle::{AccessResolver, Egress};
 use crate::daemon::refusal::{Kind, Result};
-use crate::daemon::sizes::TemplateSizes;
+use crate::daemon::sizes::{Sizes, TemplateSizes};
 use crate::daemon::tasks::blocking;
 use crate::daemon::tenants::Tenants;
 use crate::error::Doing;
@@ -80,9 +81,10 @@ impl Build {
 }
 
 /// An upload that a client has been invited to make.
-struct ExpectedUpload {
+pub(crate) struct ExpectedUpload {
     token_hash: String,
-    path: PathBuf,
+    pub tenant: String,
+    pub path: PathBuf,
 }
 
 /// The answer to a client that asks whether to upload an archive.
@@ -114,6 +116,7 @@ pub(crate) struct Builds {
     tenants: Arc<Tenants>,
     admission: Arc<Admission>,
     access: Arc<AccessResolver>,
+    images: Arc<Images>,
     deployment: Deployment,
     options: Options,
     rules: Vec<egressd::Rule>,
@@ -129,6 +132,7 @@ impl Builds {
             tenants: Arc::clone(setup.tenants),
             admission: Arc::clone(setup.admission),
             access: Arc::clone(setup.access),
+            images: Arc::clone(setup.images),
             deployment: setup.deployment.clone(),
             options: setup.options.clone(),
             rules: setup.build_rules.to_vec(),
@@ -209,24 +213,24 @@ impl Builds {
         if uploads.len() >= MAX_UPLOADS {
             uploads.pop_front();
         }
-        uploads.push_back(ExpectedUpload { token_hash: text::hash(&token), path });
+        uploads.push_back(ExpectedUpload { token_hash: text::hash(&token), tenant: tenant.into(), path });
         Ok(UploadOffer { is_present, token })
     }
 
-    /// Uses up the token. Returns where its archive goes, in a folder that exists.
-    pub(crate) fn redeem_upload(&self, token: &str) -> Result<PathBuf> {
+    /// Uses up the token. The folder of the upload's path then exists.
+    pub(crate) fn redeem_upload(&self, token: &str) -> Result<ExpectedUpload> {
         let token_hash = text::hash(token);
         let found = lock(&self.by_tenant).values_mut().find_map(|own| {
             let index = own.uploads.iter().position(|upload| upload.token_hash == token_hash)?;
             own.uploads.remove(index)
         });
-        let Some(ExpectedUpload { path, .. }) = found else {
+        let Some(upload) = found else {
             return Err(Kind::Unauthenticated.because("this upload's URL is wrong, or has been used"));
         };
-        if let Some(dir) = path.parent() {
-            fs::create_dir_all(dir).on("make the folder of", &path)?;
+        if let Some(dir) = upload.path.parent() {
+            fs::create_dir_all(dir).on("create", dir)?;
         }
-        Ok(path)
+        Ok(upload)
     }
 
     /// Returns how many archives it removed. A build that has been told its files are present must still find them.
@@ -250,6 +254,7 @@ impl Builds {
         recipe: Recipe,
         credentials: Option<Credentials>,
     ) -> Result<()> {
+        self.admission.check_storage(tenant)?;
         let _starting = lock(&self.starting);
         self.admission.check_disk()?;
         self.check_tag_quota(tenant, &build.template)?;
@@ -308,12 +313,19 @@ impl Builds {
         for rule in &self.rules {
             access.policy = access.policy.allow(rule.clone());
         }
-        let set_tags = || self.templates.set_tags(tenant, &build.template, Some(&build.id));
+        let set_tags = || {
+            self.images.try_to_bring_in(&cache.build_dir(&build.id));
+            self.templates.set_tags(tenant, &build.template, Some(&build.id))
+        };
         cache.build(&recipe, &options.access(access), &build.id, set_tags)
     }
 
     fn admit(&self, tenant: &str, build: &Build, options: &Options) -> Result<Ticket<'_>> {
-        let usage = Usage::of_one_vm(options.cpus, options.memory_mib);
+        let usage = Usage::of_one_vm(Sizes {
+            cpus: options.cpus,
+            memory_mib: options.memory_mib,
+            disk_mib: options.disk_mib,
+        });
         self.admission.admit(&build.id, Claim { tenant: tenant.into(), usage })
     }
 }

@@ -8,8 +8,8 @@ mod templates;
 use std::path::Path;
 use std::sync::Arc;
 
-pub(crate) use self::builds::BuildStatus;
 use self::builds::Builds;
+pub(crate) use self::builds::{BuildStatus, ExpectedUpload};
 pub(crate) use self::snapshots::SnapshotRecord;
 use self::snapshots::{Snapshots, full_name};
 pub(super) use self::tags::SharedTag;
@@ -18,6 +18,7 @@ use self::templates::{Templates, no_template};
 use super::admission::Admission;
 use super::database::Database;
 use super::deployment::Deployment;
+use super::images::Images;
 use super::lifecycle::AccessResolver;
 use super::refusal::{Kind, Result};
 use super::sizes::Sizes;
@@ -34,6 +35,7 @@ pub(super) struct CatalogSetup<'a> {
     pub tenants: &'a Arc<Tenants>,
     pub admission: &'a Arc<Admission>,
     pub access: &'a Arc<AccessResolver>,
+    pub images: &'a Arc<Images>,
     /// The options that every sandbox starts from.
     pub options: &'a Options,
     pub default_sizes: Sizes,

@@ -9,6 +9,7 @@ use tokio::sync::{RwLock, RwLockReadGuard};
 
 use super::CatalogSetup;
 use crate::daemon::database::Record;
+use crate::daemon::layout;
 use crate::daemon::refusal::{Kind, Result};
 use crate::daemon::shared_table::SharedTable;
 use crate::daemon::sizes::Sizes;
@@ -68,7 +69,7 @@ impl Snapshots {
     pub(super) fn load(setup: &CatalogSetup<'_>) -> Result<Self> {
         Ok(Self {
             table: Arc::new(SharedTable::load(setup.database, setup.deployment)?),
-            dir: setup.data_dir.join("snapshots"),
+            dir: setup.data_dir.join(layout::SNAPSHOTS),
             tenants: Arc::clone(setup.tenants),
             writing: (!setup.deployment.is_cluster()).then(Mutex::default),
             collecting: RwLock::default(),
@@ -115,14 +116,15 @@ impl Snapshots {
         self.collecting.read().await
     }
 
-    /// Records a snapshot whose folder is complete. If that fails, the folder is removed.
+    /// Records a snapshot whose folder is complete. If that fails, the folder is removed, unless a crash could still
+    /// bring the record back.
     pub(in crate::daemon) fn add(&self, record: &SnapshotRecord) -> Result<Arc<SnapshotRecord>> {
         let _writing = self.writing.as_ref().map(lock);
         let added = self.table.put(&record.id, |_| {
             self.check_quota(&record.tenant)?;
             Ok(record.clone())
         });
-        if added.is_err() {
+        if added.is_err() && self.table.local.settle().is_ok() {
             self.remove_folder(&record.id);
         }
         added
@@ -144,6 +146,13 @@ impl Snapshots {
         let _collecting = self.collecting.write().await;
         let dir = self.dir.clone();
         let table = Arc::clone(&self.table);
-        blocking(move || Ok(remove_all_but(&dir, |id| table.local.get(id).is_some()))).await
+        blocking(move || {
+            // A write that failed may have named one of the folders.
+            if table.local.settle().is_err() {
+                return Ok(0);
+            }
+            Ok(remove_all_but(&dir, |id| table.local.get(id).is_some()))
+        })
+        .await
     }
 }

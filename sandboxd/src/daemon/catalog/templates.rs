@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 
 use super::{CatalogSetup, SharedTag};
+use crate::daemon::layout;
 use crate::daemon::refusal::{Kind, Refusal, Result};
 use crate::daemon::shared_table::SharedTable;
 use crate::daemon::sizes::{Sizes, TemplateSizes};
@@ -40,9 +41,9 @@ pub(super) fn own_sizes(template: &Template) -> TemplateSizes {
 impl Templates {
     pub(super) fn load(setup: &CatalogSetup<'_>) -> Result<Self> {
         let mut cache = Cache::default().on_progress(|line| tracing::info!(line, "preparing a template"));
-        cache.own_snapshots = Some(setup.data_dir.join("templates"));
+        cache.own_snapshots = Some(setup.data_dir.join(layout::TEMPLATE_SNAPSHOTS));
         Ok(Self {
-            tenants_dir: setup.data_dir.join("tenants"),
+            tenants_dir: setup.data_dir.join(layout::TENANTS),
             cache,
             options: setup.options.clone(),
             default_sizes: setup.default_sizes,

@@ -12,6 +12,8 @@ use super::vm::Hypervisor;
 use crate::daemon::admission::Admission;
 use crate::daemon::database::Table;
 use crate::daemon::deployment::Deployment;
+use crate::daemon::images::Images;
+use crate::daemon::tenants::Threads;
 use crate::lock;
 
 /// What the lifecycle needs of the rest of the daemon.
@@ -22,6 +24,8 @@ pub(in crate::daemon) struct Services {
     pub deployment: Deployment,
     pub admission: Arc<Admission>,
     pub access: Arc<AccessResolver>,
+    pub threads: Arc<Threads>,
+    pub images: Arc<Images>,
     pub hypervisor: Arc<dyn Hypervisor>,
 }
 

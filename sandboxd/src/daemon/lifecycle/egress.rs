@@ -104,12 +104,16 @@ impl AccessResolver {
         Ok(access)
     }
 
+    /// The policy of a sandbox that has none of its own.
+    pub(in crate::daemon) fn default_policy(&self) -> Policy {
+        if !self.is_public_by_default {
+            return Policy::default();
+        }
+        Policy::default().allow("public".parse().expect("a valid rule"))
+    }
+
     fn policy(&self, egress: &Egress) -> Result<Policy> {
-        let mut policy = match &egress.policy {
-            Some(policy) => policy.clone(),
-            None if self.is_public_by_default => Policy::default().allow("public".parse()?),
-            None => Policy::default(),
-        };
+        let mut policy = egress.policy.clone().unwrap_or_else(|| self.default_policy());
         for rule in &egress.deny_out {
             policy = policy.deny(rule.parse()?);
         }

@@ -21,6 +21,8 @@ pub(super) type Job = Box<dyn FnOnce(&mut Managed) + Send>;
 struct Published {
     record: Arc<SandboxRecord>,
     vm: Option<Arc<dyn Vm>>,
+    /// Why the daemon itself has ended that VM, if it has.
+    end_reason: Option<String>,
 }
 
 #[derive(Clone)]
@@ -51,7 +53,7 @@ impl<T> Reply<T> {
 impl Handle {
     pub(super) fn new(record: SandboxRecord) -> (Self, mpsc::Receiver<Job>) {
         let (jobs, queue) = mpsc::channel(QUEUE_LENGTH);
-        let published = Published { record: Arc::new(record), vm: None };
+        let published = Published { record: Arc::new(record), vm: None, end_reason: None };
         (Self { jobs, published: Arc::new(Mutex::new(published)) }, queue)
     }
 
@@ -128,13 +130,29 @@ impl Handle {
         self.replace_vm(None);
     }
 
+    /// Ends the VM at once, ahead of any job. The task then treats that like any other end of a VM. It may block.
+    pub(super) fn end_vm(&self, why: &str) {
+        let mut published = lock(&self.published);
+        let Some(vm) = published.vm.clone() else { return };
+        published.end_reason = Some(why.into());
+        drop(published);
+        vm.stop();
+    }
+
+    pub(super) fn end_reason(&self) -> Option<String> {
+        lock(&self.published).end_reason.clone()
+    }
+
     pub(super) fn publish(&self, record: Arc<SandboxRecord>) {
         lock(&self.published).record = record;
     }
 
     /// Stops the VM that the sandbox had, whoever else still refers to that VM.
     pub(super) fn replace_vm(&self, new: Option<Arc<dyn Vm>>) {
-        let old = std::mem::replace(&mut lock(&self.published).vm, new);
+        let mut published = lock(&self.published);
+        let old = std::mem::replace(&mut published.vm, new);
+        published.end_reason = None;
+        drop(published);
         if let Some(old) = old {
             old.stop();
         }

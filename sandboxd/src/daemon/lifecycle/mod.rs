@@ -10,6 +10,7 @@ mod context;
 mod egress;
 mod handle;
 mod hooks;
+mod kvm;
 mod managed;
 mod record;
 mod sandboxes;
@@ -23,11 +24,13 @@ pub(crate) use self::egress::{Egress, Grant};
 pub(super) use self::handle::Reply;
 pub(super) use self::hooks::Fence;
 pub(crate) use self::hooks::{Event, Listener};
+pub(super) use self::kvm::Kvm;
 pub(super) use self::managed::Managed;
 pub(crate) use self::record::{Idempotency, Ingress, SandboxRecord, not_found};
 pub(crate) use self::sandboxes::Sandboxes;
+pub(super) use self::sandboxes::Shedder;
 pub(crate) use self::state::{Cause, State};
-pub(crate) use self::vm::{GuestSetup, Hypervisor, Kvm, Origin, Vm};
+pub(crate) use self::vm::{GuestSetup, Hypervisor, Origin, Vm};
 #[cfg(test)]
 pub(crate) use self::{
     state::ResumeAs,

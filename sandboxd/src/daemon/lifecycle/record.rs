@@ -57,6 +57,9 @@ pub(crate) struct SandboxRecord {
     pub failure: Option<String>,
     /// The fencing epoch of its entry in the ledger; `None` until the sandbox is first uploaded.
     pub epoch: Option<u64>,
+    /// The name of its VM's worker, if that worker outlives the daemon.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub worker: Option<String>,
 }
 
 /// Who may reach a sandbox's ports.
@@ -113,6 +116,9 @@ impl SandboxRecord {
     pub(super) fn after(&self, cause: Cause) -> Result<Self> {
         let state = self.state.after(cause, clock::now()).ok_or_else(|| self.refusal())?;
         let mut next = Self { state, ..self.clone() };
+        if !state.has_vm() {
+            next.worker = None;
+        }
         if state.is_lost() {
             next.extend_timeout(MIN_LOST_SECONDS);
             next.ends = next.ends.min(clock::after(MAX_LOST_SECONDS));
@@ -160,13 +166,13 @@ impl SandboxRecord {
 
     /// What the sandbox counts for against the quotas while it has a VM.
     pub(super) fn claim_with_vm(&self) -> Claim {
-        Claim { tenant: self.tenant.clone(), usage: Usage::of_one_vm(self.cpus, self.memory_mib) }
+        Claim { tenant: self.tenant.clone(), usage: Usage::of_one_vm(self.sizes()) }
     }
 
     /// What the sandbox counts for in its present state.
     pub(super) fn claim(&self) -> Claim {
         let usage = match self.state {
-            State::Running { .. } | State::Paused { .. } => Usage::of_one_vm(self.cpus, self.memory_mib),
+            State::Running { .. } | State::Paused { .. } => Usage::of_one_vm(self.sizes()),
             State::Suspended { .. } | State::Lost => Usage { sandboxes: 1, ..Usage::default() },
             // While a sandbox starts, its ticket counts for it.
             State::Starting | State::Gone => Usage::default(),

@@ -43,6 +43,8 @@ pub(crate) enum Cause {
     Suspend,
     /// The daemon is stopping, or the node is draining.
     Evacuate,
+    /// The host is short of memory, and this sandbox has the most.
+    Shed,
     Checkpoint,
     RollBack,
     /// A setting changed, such as the timeout or the network rules.
@@ -57,6 +59,8 @@ pub(crate) enum Cause {
     Load,
     /// Like `Load`, but the sandbox's last daemon died before it had stored the sandbox.
     LoadAfterCrash,
+    /// The VM has outlived its last daemon, and this daemon has taken it over.
+    Adopt,
     /// The sandbox now belongs to another node.
     Moved,
     /// The VM and the files are gone, but the database would not let go of the record.
@@ -80,19 +84,19 @@ impl State {
                 Create => Some(Self::Starting),
                 Started | StartFailed | Pause | Resume | Suspend | Evacuate | Checkpoint | RollBack
                 | Amend | Kill | TimeoutSuspend | TimeoutKill | RetentionExpired | VmExited | Load
-                | LoadAfterCrash | Moved | RemovalFailed => None,
+                | LoadAfterCrash | Moved | RemovalFailed | Shed | Adopt => None,
             },
             Self::Starting => match cause {
                 Started => Some(Self::Running { checkpoint: None }),
                 StartFailed => Some(Self::Gone),
                 Create | Pause | Resume | Suspend | Evacuate | Checkpoint | RollBack | Amend | Kill
                 | TimeoutSuspend | TimeoutKill | RetentionExpired | VmExited | Load | LoadAfterCrash
-                | Moved | RemovalFailed => None,
+                | Moved | RemovalFailed | Shed | Adopt => None,
             },
             Self::Running { checkpoint } => match cause {
                 Pause => Some(Self::Paused { checkpoint }),
-                Resume | Amend => Some(self),
-                Suspend | TimeoutSuspend => Some(suspended(next_snapshot, None)),
+                Resume | Amend | Adopt => Some(self),
+                Suspend | TimeoutSuspend | Shed => Some(suspended(next_snapshot, None)),
                 Evacuate => Some(suspended(next_snapshot, Some(ResumeAs::Running))),
                 Checkpoint => Some(Self::Running { checkpoint: Some(next_snapshot) }),
                 // The rollback's snapshot becomes the checkpoint, so a crash does not bring back what it undid.
@@ -105,8 +109,8 @@ impl State {
             },
             Self::Paused { checkpoint } => match cause {
                 Resume => Some(Self::Running { checkpoint }),
-                Amend => Some(self),
-                Suspend | TimeoutSuspend => Some(suspended(next_snapshot, None)),
+                Amend | Adopt => Some(self),
+                Suspend | TimeoutSuspend | Shed => Some(suspended(next_snapshot, None)),
                 Evacuate => Some(suspended(next_snapshot, Some(ResumeAs::Paused))),
                 Checkpoint => Some(Self::Paused { checkpoint: Some(next_snapshot) }),
                 RollBack => Some(Self::Running { checkpoint: Some(next_snapshot) }),
@@ -126,13 +130,13 @@ impl State {
                 Kill | RetentionExpired | Moved => Some(Self::Gone),
                 RemovalFailed => Some(Self::Lost),
                 Create | Started | StartFailed | Pause | Suspend | Evacuate | Checkpoint | TimeoutSuspend
-                | TimeoutKill | VmExited => None,
+                | TimeoutKill | VmExited | Shed | Adopt => None,
             },
             Self::Lost => match cause {
                 Amend | Load | LoadAfterCrash | RemovalFailed => Some(self),
                 Kill | RetentionExpired | Moved => Some(Self::Gone),
                 Create | Started | StartFailed | Pause | Resume | Suspend | Evacuate | Checkpoint
-                | RollBack | TimeoutSuspend | TimeoutKill | VmExited => None,
+                | RollBack | TimeoutSuspend | TimeoutKill | VmExited | Shed | Adopt => None,
             },
         }
     }
@@ -146,7 +150,14 @@ impl State {
     }
 
     pub(super) fn is_lost(self) -> bool {
-        self.is_listed() && !self.is_usable()
+        match self {
+            Self::Lost => true,
+            Self::Starting
+            | Self::Running { .. }
+            | Self::Paused { .. }
+            | Self::Suspended { .. }
+            | Self::Gone => false,
+        }
     }
 
     pub(crate) fn is_gone(self) -> bool {

@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::handle::Job;
 use super::managed::Managed;
 use crate::daemon::clock::now;
+use crate::daemon::tenants::Lane;
 
 const RETRY_AFTER: Duration = Duration::from_secs(30);
 /// A timer does not follow the wall clock when the clock is set, so a long wait is taken in steps.
@@ -17,6 +18,8 @@ const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 
 /// Returns when the sandbox is gone.
 pub(super) async fn run(mut sandbox: Managed, mut queue: mpsc::Receiver<Job>) {
+    let threads = sandbox.threads();
+    let tenant = sandbox.record().tenant.clone();
     loop {
         let job = tokio::select! {
             biased;
@@ -24,9 +27,9 @@ pub(super) async fn run(mut sandbox: Managed, mut queue: mpsc::Receiver<Job>) {
             () = needs_attention(&sandbox) => None,
         };
         // A thread is taken only while the step runs.
-        let running = tokio::task::spawn_blocking(move || {
+        let running = threads.run(&tenant, Lane::Changes, move || {
             step(&mut sandbox, job);
-            sandbox
+            Ok(sandbox)
         });
         match running.await {
             Ok(returned) if returned.record().state.is_listed() => sandbox = returned,

@@ -1,17 +1,18 @@
-//! The traits between a sandbox's task and its VM, and their implementation on KVM.
+//! The traits between a sandbox's task and its VM, which `kvm.rs` implements.
 
+use std::collections::BTreeSet;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::pin::Pin;
 use std::sync::Arc;
 
 use egressd::Access;
-use tokio::io::AsyncReadExt;
 
 use super::record::SandboxRecord;
 use crate::daemon::labels::Labels;
 use crate::daemon::refusal::Result;
-use crate::{Options, Sandbox, Snapshot, Template, text};
+use crate::worker::Adoption;
+use crate::{Snapshot, Template};
 
 /// What a VM starts from.
 pub(crate) enum Origin {
@@ -44,12 +45,28 @@ pub(crate) struct GuestSetup {
 pub(crate) trait Hypervisor: Send + Sync {
     /// Blocks until the VM can run commands.
     fn start(&self, request: VmRequest<'_>) -> Result<Arc<dyn Vm>>;
+
+    /// The names of the workers that earlier daemons have left. Some may have ended since.
+    fn orphans(&self) -> Result<BTreeSet<String>>;
+
+    /// Takes over the VM of `record`, and leaves it paused or running as the record says. It blocks. After an error
+    /// the VM runs on.
+    fn adopt(&self, worker: &str, record: &SandboxRecord, access: Access) -> Result<Adoption<Arc<dyn Vm>>>;
+
+    /// Ends a worker that an earlier daemon has left. It blocks.
+    fn end_orphan(&self, worker: &str) -> Result<()>;
 }
 
 pub(crate) type Exited = Pin<Box<dyn Future<Output = ()> + Send>>;
 
-/// Every call but the last two may block.
+/// Every call but `worker`, `exit_reason` and `exited` may block.
 pub(crate) trait Vm: Send + Sync {
+    /// The name by which the next daemon can adopt the VM. `None` if the VM ends with this daemon.
+    fn worker(&self) -> Option<String>;
+
+    /// The memory that the host gets back when the VM ends. `None` if that cannot be measured.
+    fn private_mib(&self) -> Option<u64>;
+
     /// Pausing a paused VM does nothing.
     fn pause(&self) -> Result<()>;
 
@@ -66,7 +83,7 @@ pub(crate) trait Vm: Send + Sync {
 
     fn connect_to_agent(&self) -> Result<UnixStream>;
 
-    /// Ends the VM, even while others refer to it.
+    /// Ends the VM, even while others refer to it. Dropping a VM that has a worker's name does not end it.
     fn stop(&self);
 
     /// Why the VM has ended, if it has.
@@ -74,84 +91,4 @@ pub(crate) trait Vm: Send + Sync {
 
     /// Completes when the VM has ended.
     fn exited(&self) -> Exited;
-}
-
-/// Starts real VMs.
-pub(crate) struct Kvm {
-    /// The isolation, the gateway and the scratch folder, which all sandboxes share.
-    pub options: Options,
-}
-
-impl Hypervisor for Kvm {
-    fn start(&self, request: VmRequest<'_>) -> Result<Arc<dyn Vm>> {
-        let VmRequest { record, origin, access, setup } = request;
-        let mut options = record
-            .sizes()
-            .apply_to(self.options.clone())
-            .hostname(&record.id)
-            .access(access)
-            .env("E2B_SANDBOX", "true")
-            .env("E2B_SANDBOX_ID", &record.id)
-            .env("E2B_TEMPLATE_ID", &record.template);
-        for (name, value) in setup.env {
-            options = options.env(name, value);
-        }
-        let sandbox = match origin {
-            Origin::Template { template, cold } => Sandbox::create(&template, &options.cold(cold))?,
-            Origin::Snapshot(snapshot) => Sandbox::restore(&snapshot, &options)?,
-        };
-        if setup.user.is_some() || setup.workdir.is_some() {
-            sandbox.ensure_dir(setup.user, setup.workdir.unwrap_or_else(|| "/".into()))?;
-        }
-        Ok(Arc::new(KvmVm(sandbox)))
-    }
-}
-
-struct KvmVm(Sandbox);
-
-impl Vm for KvmVm {
-    fn pause(&self) -> Result<()> {
-        Ok(self.0.pause()?)
-    }
-
-    fn resume(&self) -> Result<()> {
-        Ok(self.0.resume()?)
-    }
-
-    fn snapshot(&self, dir: &Path) -> Result<()> {
-        self.0.snapshot(dir)?;
-        Ok(())
-    }
-
-    fn transient_snapshot(&self) -> Result<Snapshot> {
-        Ok(self.0.transient_snapshot()?)
-    }
-
-    fn set_access(&self, access: Access) -> Result<()> {
-        Ok(self.0.set_access(access)?)
-    }
-
-    fn connect_to_agent(&self) -> Result<UnixStream> {
-        Ok(self.0.agent()?)
-    }
-
-    fn stop(&self) {
-        self.0.end();
-    }
-
-    fn exit_reason(&self) -> Option<String> {
-        self.0.ended().map(|error| text::explain(&error))
-    }
-
-    fn exited(&self) -> Exited {
-        let socket = self.0.exit_notifier();
-        Box::pin(async move {
-            match socket.and_then(tokio::net::UnixStream::from_std) {
-                // A byte, the end of the stream and an error all mean the same.
-                Ok(mut socket) => _ = socket.read_u8().await,
-                // The host is out of descriptors. The task asks again after its next job.
-                Err(_) => std::future::pending().await,
-            }
-        })
-    }
 }

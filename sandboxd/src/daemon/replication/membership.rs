@@ -63,7 +63,7 @@ impl Cluster {
         tenants.sort_by_key(|(_, usage)| Reverse(*usage));
         tenants.truncate(MAX_ANNOUNCED_TENANTS);
         let announce =
-            |Usage { sandboxes, cpus, memory_mib }| TenantUsage { sandboxes, cpus, memory_mib }.into();
+            |Usage { sandboxes, cpus, memory_mib, .. }| TenantUsage { sandboxes, cpus, memory_mib }.into();
         Announcement {
             name: self.node_name.clone(),
             address: self.address.to_string(),
@@ -95,7 +95,7 @@ fn usage_elsewhere(members: &Members, tenant: &str) -> Usage {
     let mut total = Usage::default();
     for node in members.others() {
         let TenantUsage { sandboxes, cpus, memory_mib } = node.announcement().usage_of(tenant);
-        total += Usage { sandboxes, cpus, memory_mib };
+        total += Usage { sandboxes, cpus, memory_mib, disk_mib: 0 };
     }
     total
 }

@@ -1,8 +1,10 @@
-//! Tenants, with their quotas, API keys and secrets.
+//! Tenants, with their quotas, API keys and secrets, and their shares of the daemon's calls and threads.
 
+mod calls;
 mod keys;
 mod quotas;
 mod secrets;
+mod threads;
 
 use std::sync::Arc;
 
@@ -10,7 +12,8 @@ pub(crate) use self::keys::{KEY_FILE, Key};
 pub(crate) use self::quotas::Quotas;
 pub(super) use self::quotas::Tenant;
 pub(crate) use self::secrets::StoredSecret;
-use self::{keys::Keys, quotas::QuotaTable, secrets::Secrets};
+pub(crate) use self::threads::{Lane, MAX_BLOCKING_THREADS, Threads};
+use self::{calls::Calls, keys::Keys, quotas::QuotaTable, secrets::Secrets};
 use super::database::Database;
 use super::deployment::Deployment;
 use super::refusal::Result;
@@ -22,6 +25,8 @@ pub(crate) struct Tenants {
     pub(super) quotas: Arc<QuotaTable>,
     pub keys: Keys,
     pub secrets: Secrets,
+    pub calls: Calls,
+    pub threads: Arc<Threads>,
 }
 
 impl Tenants {
@@ -29,6 +34,7 @@ impl Tenants {
         let quotas = Arc::new(QuotaTable::load(database, deployment)?);
         let keys = Keys::load(database, deployment, Arc::clone(&quotas))?;
         let secrets = Secrets::load(database, deployment, Arc::clone(&quotas))?;
-        Ok(Arc::new(Self { quotas, keys, secrets }))
+        let calls = Calls::new(Arc::clone(&quotas));
+        Ok(Arc::new(Self { quotas, keys, secrets, calls, threads: Arc::default() }))
     }
 }

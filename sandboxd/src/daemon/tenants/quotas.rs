@@ -1,5 +1,6 @@
 //! How much each tenant may have.
 
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -23,11 +24,25 @@ pub(crate) struct Quotas {
     /// Snapshots. The same number limits the tags of templates.
     pub snapshots: u64,
     pub secrets: u64,
+    /// Disks, snapshots, templates and uploads. `None` is unlimited.
+    #[serde(rename = "storageMB", skip_serializing_if = "Option::is_none")]
+    pub storage_mib: Option<u64>,
+    /// The calls a second that each of the tenant's keys may make. `None` is unlimited.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rate: Option<NonZeroU64>,
 }
 
 impl Default for Quotas {
     fn default() -> Self {
-        Self { sandboxes: 10_000, cpus: 20_000, memory_mib: 16 << 20, snapshots: 10_000, secrets: 1000 }
+        Self {
+            sandboxes: 10_000,
+            cpus: 20_000,
+            memory_mib: 16 << 20,
+            snapshots: 10_000,
+            secrets: 1000,
+            storage_mib: None,
+            rate: None,
+        }
     }
 }
 

@@ -184,11 +184,16 @@ impl Host {
 
     /// Ends the daemon and its VMs with no warning.
     pub(super) fn crash(&mut self) {
+        self.kill_daemon();
+        self.vms.crash_all();
+    }
+
+    /// Ends the daemon with no warning. Its VMs run on.
+    pub(super) fn kill_daemon(&mut self) {
         if let Some(Process { daemon, runtime }) = self.process.take() {
             runtime.shutdown_timeout(Duration::from_secs(60));
             drop(daemon);
         }
-        self.vms.crash_all();
     }
 
     pub(super) fn is_up(&self) -> bool {

@@ -1,8 +1,10 @@
 //! Tests of the daemon's logic. They run the whole daemon, with a stand-in in place of KVM.
 
+mod adoption;
 mod backup;
 mod crash_points;
 mod database;
+mod fairness;
 mod host;
 mod model;
 mod nodes;

@@ -1,5 +1,7 @@
 //! Several nodes of a cluster in one process, over an object store and an API server in memory.
 
+use std::sync::atomic::Ordering;
+
 use cluster::memory::{Fault, Servers};
 
 use super::host::{FOREVER_SECONDS, Host, SECRET, TENANT, new_sandbox, new_sandbox_with_secret, wait_until};
@@ -237,7 +239,7 @@ fn a_snapshot_serves_on_every_node_and_its_files_go_with_it() {
     assert_eq!(second.guest(&copy.id).unwrap().memory, 5);
     assert!(snapshots.dir_of(&snapshot.id).exists());
 
-    first.run(first.daemon().blocking(|daemon| daemon.catalog.remove(TENANT, "saved"))).unwrap();
+    first.run(first.daemon().blocking(TENANT, |daemon| daemon.catalog.remove(TENANT, "saved"))).unwrap();
     wait_until("the second node's files are gone", || !snapshots.dir_of(&snapshot.id).exists());
     assert!(snapshots.find(TENANT, "saved").is_err());
 }
@@ -248,7 +250,7 @@ fn a_key_and_its_tenants_quota_span_the_nodes() {
     let quotas = Quotas { sandboxes: 1, ..Quotas::default() };
     let create_key =
         move |daemon: &crate::daemon::Daemon| daemon.tenants.keys.create(TENANT, false, Some(quotas));
-    let key = first.run(first.daemon().blocking(create_key)).unwrap();
+    let key = first.run(first.daemon().blocking(TENANT, create_key)).unwrap();
     wait_until("the second node knows the key", || {
         second.daemon().tenants.keys.authenticate(&key.text).is_ok()
     });
@@ -319,4 +321,26 @@ fn through_random_drains_deaths_and_restarts_each_sandbox_runs_once_with_its_las
             assert_eq!(guests[0].memory, memory);
         }
     }
+}
+
+#[test]
+fn a_node_adopts_a_vm_only_if_its_sandbox_has_no_successor() {
+    let [mut node, other] = start_cluster();
+    let id = node.create(1);
+    checkpoint(&node, &id);
+    node.vms.set_memory(&id, 2);
+    node.kill_daemon();
+    node.start();
+    assert_eq!(node.guest(&id).unwrap().memory, 2);
+    assert_eq!(node.vms.adoptions.swap(0, Ordering::Relaxed), 1);
+
+    let node_id = id_of(&node);
+    node.kill_daemon();
+    other.declare_dead(&node_id);
+    wait_until("the other node runs the sandbox", || other.guest(&id).is_some());
+    node.start();
+    assert_eq!(node.vms.vm_count(), 0);
+    assert_eq!(node.vms.adoptions.load(Ordering::Relaxed), 0);
+    wait_until("the old copy is gone", || !node.has(&id));
+    assert_eq!(other.guest(&id).unwrap().memory, 1);
 }

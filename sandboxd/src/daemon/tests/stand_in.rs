@@ -1,7 +1,9 @@
 //! VMs with no guest. The "memory" of such a VM is one number, which its snapshots store in real layers.
 
+use std::collections::BTreeSet;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -10,9 +12,10 @@ use snapshot::{Contents, Draft, Sink, Space};
 use tokio::sync::watch;
 use vmm::worker::Lineage;
 
-use crate::daemon::lifecycle::{Exited, Hypervisor, Origin, Vm, VmRequest};
+use crate::daemon::lifecycle::{Exited, Hypervisor, Origin, SandboxRecord, Vm, VmRequest};
 use crate::daemon::refusal::{Kind, Result, unsupported};
 use crate::error::Doing;
+use crate::worker::Adoption;
 use crate::{Snapshot, lock, random};
 
 /// The message of every failure that the stand-in injects.
@@ -57,10 +60,12 @@ pub(super) struct StandIn {
     scratch: PathBuf,
     chance: Arc<Mutex<Chance>>,
     vms: Mutex<Vec<Arc<StandInVm>>>,
+    pub adoptions: AtomicUsize,
 }
 
 struct StandInVm {
     sandbox: String,
+    worker: String,
     scratch: PathBuf,
     chance: Arc<Mutex<Chance>>,
     guest: Mutex<Guest>,
@@ -83,7 +88,12 @@ fn begin(chance: &Mutex<Chance>) -> Result<()> {
 impl StandIn {
     pub(super) fn new(scratch: PathBuf, seed: u64) -> Arc<Self> {
         let chance = Chance { rng: fastrand::Rng::with_seed(seed), failure_percent: 0 };
-        Arc::new(Self { scratch, chance: Arc::new(Mutex::new(chance)), vms: Mutex::default() })
+        Arc::new(Self {
+            scratch,
+            chance: Arc::new(Mutex::new(chance)),
+            vms: Mutex::default(),
+            adoptions: AtomicUsize::new(0),
+        })
     }
 
     pub(super) fn set_failure_percent(&self, percent: u32) {
@@ -146,6 +156,7 @@ impl Hypervisor for StandIn {
         let has_secret = !request.access.secrets.is_empty();
         let vm = Arc::new(StandInVm {
             sandbox: request.record.id.clone(),
+            worker: random::id(),
             scratch: self.scratch.clone(),
             chance: Arc::clone(&self.chance),
             guest: Mutex::new(Guest { memory: memory_of(snapshot)?, is_paused: false, has_secret }),
@@ -154,6 +165,28 @@ impl Hypervisor for StandIn {
         });
         lock(&self.vms).push(Arc::clone(&vm));
         Ok(vm)
+    }
+
+    fn orphans(&self) -> Result<BTreeSet<String>> {
+        Ok(self.live_vms().iter().map(|vm| vm.worker.clone()).collect())
+    }
+
+    fn adopt(&self, worker: &str, record: &SandboxRecord, access: Access) -> Result<Adoption<Arc<dyn Vm>>> {
+        begin(&self.chance)?;
+        let Some(vm) = self.live_vms().into_iter().find(|vm| vm.worker == worker) else {
+            return Ok(Adoption::Gone("it has ended".into()));
+        };
+        self.adoptions.fetch_add(1, Ordering::Relaxed);
+        lock(&vm.guest).is_paused = !record.state.is_running();
+        vm.set_access(access)?;
+        Ok(Adoption::Adopted(vm))
+    }
+
+    fn end_orphan(&self, worker: &str) -> Result<()> {
+        for vm in self.live_vms().iter().filter(|vm| vm.worker == worker) {
+            vm.stop();
+        }
+        Ok(())
     }
 }
 
@@ -182,6 +215,15 @@ impl StandInVm {
 }
 
 impl Vm for StandInVm {
+    fn worker(&self) -> Option<String> {
+        Some(self.worker.clone())
+    }
+
+    /// A test sets a VM's size by setting its memory.
+    fn private_mib(&self) -> Option<u64> {
+        Some(lock(&self.guest).memory)
+    }
+
     fn pause(&self) -> Result<()> {
         begin(&self.chance)?;
         self.check_alive()?;

@@ -16,6 +16,7 @@ const TABLE: &str = "
     Resume            -     -         R     R4    R     R4    R4    R4    R4    -
     Suspend           -     -         S0    S5    S0    S5    -     -     -     -
     Evacuate          -     -         S0r   S5r   S0p   S5p   -     -     -     -
+    Shed              -     -         S0    S5    S0    S5    -     -     -     -
     Checkpoint        -     -         R0    R5    P0    P5    -     -     -     -
     RollBack          -     -         R0    R5    R0    R5    R5    R5    R5    -
     Amend             -     -         R     R4    P     P4    s4    s4r   s4p   lost
@@ -26,6 +27,7 @@ const TABLE: &str = "
     VmExited          -     -         lost  S4    lost  S4    -     -     -     -
     Load              -     -         -     -     -     -     s4    S4r   S4p   lost
     LoadAfterCrash    -     -         lost  S4r   lost  S4p   S4    S4r   S4p   lost
+    Adopt             -     -         R     R4    P     P4    -     -     -     -
     Moved             -     -         gone  gone  gone  gone  gone  gone  gone  gone
     RemovalFailed     -     -         lost  lost  lost  lost  lost  lost  lost  lost
 ";
@@ -74,7 +76,8 @@ fn next_cause(cause: Cause) -> Option<Cause> {
         Pause => Resume,
         Resume => Suspend,
         Suspend => Evacuate,
-        Evacuate => Checkpoint,
+        Evacuate => Shed,
+        Shed => Checkpoint,
         Checkpoint => RollBack,
         RollBack => Amend,
         Amend => Kill,
@@ -84,7 +87,8 @@ fn next_cause(cause: Cause) -> Option<Cause> {
         RetentionExpired => VmExited,
         VmExited => Load,
         Load => LoadAfterCrash,
-        LoadAfterCrash => Moved,
+        LoadAfterCrash => Adopt,
+        Adopt => Moved,
         Moved => RemovalFailed,
         RemovalFailed => return None,
     })

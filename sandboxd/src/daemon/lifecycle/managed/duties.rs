@@ -43,16 +43,22 @@ impl Managed {
         self.duties().iter().filter_map(|&duty| self.deadline(duty)).min()
     }
 
+    /// Commits the VM's end, if the VM has ended. Returns whether it had.
+    pub(super) fn follow_vm_exit(&self) -> Result<bool> {
+        let Some(why) = self.vm().and_then(|vm| vm.exit_reason()) else { return Ok(false) };
+        let mut next = self.record().after(Cause::VmExited)?;
+        next.failure = Some(self.handle.end_reason().unwrap_or(why));
+        self.commit(Cause::VmExited, next, Survive::DaemonCrash)?;
+        self.handle.replace_vm(None);
+        Ok(true)
+    }
+
     /// Acts on the VM's end, or on a deadline that has passed.
     pub(in crate::daemon::lifecycle) fn attend(&mut self) -> Result<()> {
         if self.is_daemon_stopping() {
             return Ok(());
         }
-        if let Some(why) = self.vm().and_then(|vm| vm.exit_reason()) {
-            let mut next = self.record().after(Cause::VmExited)?;
-            next.failure = Some(why);
-            self.commit(Cause::VmExited, next, Survive::DaemonCrash)?;
-            self.handle.replace_vm(None);
+        if self.follow_vm_exit()? {
             return Ok(());
         }
         let is_due = |duty: &&Duty| self.deadline(**duty).is_some_and(|deadline| deadline <= now());

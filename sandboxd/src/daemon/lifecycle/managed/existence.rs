@@ -9,9 +9,10 @@ use crate::daemon::database::Survive;
 use crate::daemon::lifecycle::record::{SandboxRecord, WAKE_SECONDS};
 use crate::daemon::lifecycle::state::Cause;
 use crate::daemon::lifecycle::vm::{GuestSetup, Origin};
-use crate::daemon::refusal::Result;
+use crate::daemon::refusal::{Kind, Result};
 use crate::files::remove_all_but;
 use crate::lock;
+use crate::worker::Adoption;
 
 impl Managed {
     pub(in crate::daemon::lifecycle) fn begin(&self) -> Result<()> {
@@ -72,6 +73,31 @@ impl Managed {
         Ok(())
     }
 
+    /// Takes over the VM that outlived the sandbox's last daemon. After an error the VM runs on, with no daemon.
+    pub(in crate::daemon::lifecycle) fn adopt(&self, worker: &str) -> Result<Adoption<()>> {
+        let record = self.record();
+        let mut next = record.after(Cause::Adopt)?;
+        // This comes first, as the adoption gives the VM its network back.
+        if let Some(fence) = self.context.fence() {
+            match fence.confirm_ownership(&record) {
+                Err(moved) if moved.kind == Kind::Conflict => return Ok(Adoption::Gone(moved.message)),
+                confirmed => confirmed?,
+            }
+        }
+        let access = self.services().access.resolve(&record.tenant, &record.egress)?;
+        match self.services().hypervisor.adopt(worker, &record, access)? {
+            Adoption::Adopted(vm) => self.handle.replace_vm(Some(vm)),
+            Adoption::Gone(why) => return Ok(Adoption::Gone(why)),
+        }
+        // Nobody could extend a timeout that passed while no daemon ran.
+        if next.ends <= now() {
+            next.extend_timeout(WAKE_SECONDS);
+        }
+        // Nothing is written, so that an adoption works on a full disk.
+        self.announce(Cause::Adopt, Arc::new(next));
+        Ok(Adoption::Adopted(()))
+    }
+
     /// Ends the sandbox for good: on this host, and wherever else a copy is.
     pub(in crate::daemon::lifecycle) fn kill(&mut self, cause: Cause) -> Result<()> {
         let record = self.record();
@@ -95,11 +121,14 @@ impl Managed {
         let record = self.record();
         let next = record.after(cause)?;
         // After a crash of the host, a record must not name a snapshot that has been removed.
-        let survive = record.durability();
+        let stored = self.services().table.get(&record.id);
+        let survive = stored.map_or(Survive::DaemonCrash, |stored| stored.durability());
         let first_try = self.commit(cause, next.clone(), survive);
         self.handle.replace_vm(None);
-        let _ = fs::remove_dir_all(self.dir());
-        // On a full disk, the database needs the room that those two steps free.
+        // On a full disk, the database needs the room. After any other failure, the files stay with their record.
+        if first_try.as_ref().is_err_and(|refusal| refusal.kind == Kind::Capacity) {
+            let _ = fs::remove_dir_all(self.dir());
+        }
         if let Err(error) = first_try.or_else(|_| self.commit(cause, next, survive)) {
             let mut lost = record.after(Cause::RemovalFailed)?;
             lost.failure = Some(format!("it was ended, but its record could not be removed: {error}"));
@@ -107,13 +136,23 @@ impl Managed {
             self.removal_failed = Some(now());
             return Err(error);
         }
+        let _ = fs::remove_dir_all(self.dir());
         lock(&self.context.handles).remove(&record.id);
         Ok(())
     }
 
     /// Removes the snapshots that a crash left behind. Returns how many there were.
     pub(in crate::daemon::lifecycle) fn remove_stray_snapshots(&self) -> usize {
-        let current = self.record().state.snapshot().map(|number| number.to_string());
+        // After a failed write, the record on the disk may name another snapshot than this record does.
+        if self.removal_failed.is_some() || self.services().table.settle().is_err() {
+            return 0;
+        }
+        let number = self.record().state.snapshot();
+        // With the record's own snapshot missing, another may be all that is left. `sandboxd fsck` can put it in place.
+        if number.is_some_and(|number| !self.snapshot_dir(number).exists()) {
+            return 0;
+        }
+        let current = number.map(|number| number.to_string());
         remove_all_but(&self.dir(), |name| Some(name) == current.as_deref())
     }
 }

@@ -71,22 +71,41 @@ impl Managed {
 
     /// Suspends a sandbox that is in memory, with a note of the state to bring it back to.
     pub(in crate::daemon) fn evacuate(&self) -> Result<()> {
-        if self.record().state.has_vm() { self.suspend(Cause::Evacuate) } else { Ok(()) }
+        if !self.record().state.has_vm() {
+            return Ok(());
+        }
+        match self.suspend(Cause::Evacuate) {
+            // A VM that has ended by itself leaves nothing to store.
+            Err(_) if self.follow_vm_exit()? => Ok(()),
+            outcome => outcome,
+        }
     }
 
     /// Brings back a sandbox that an evacuation or a crash suspended. Any other sandbox is left alone.
     pub(in crate::daemon) fn revive(&mut self) -> Result<()> {
-        let Some(resume_as) = self.record().state.resume_as() else { return Ok(()) };
-        self.resume(0)?;
-        match resume_as {
-            ResumeAs::Running => Ok(()),
-            ResumeAs::Paused => self.pause(),
+        match self.record().state.resume_as() {
+            Some(ResumeAs::Running) => _ = self.resume(0)?,
+            Some(ResumeAs::Paused) => self.restore_paused()?,
+            None => {}
         }
+        Ok(())
+    }
+
+    /// Commits once, so that neither a crash nor a failed write leaves the sandbox running.
+    fn restore_paused(&mut self) -> Result<()> {
+        let record = self.record();
+        let next = record.after(Cause::Resume)?.after(Cause::Pause)?;
+        let admission = Arc::clone(&self.services().admission);
+        let _ticket = admit_again(&admission, &record)?;
+        let vm = self.restore_vm(self.open_snapshot()?)?;
+        vm.pause().inspect_err(|_| vm.stop())?;
+        self.commit_with_vm(Cause::Resume, next, record.durability(), vm)?;
+        Ok(())
     }
 
     /// Stores what the sandbox goes back to after a crash. A suspended sandbox is stored already.
     pub(in crate::daemon) fn checkpoint(&mut self) -> Result<()> {
-        let stored = self.services().admission.check_disk().and_then(|()| match self.vm() {
+        let stored = self.check_room().and_then(|()| match self.vm() {
             Some(vm) => self.store(&*vm, Cause::Checkpoint),
             None => Ok(()),
         });
@@ -94,20 +113,35 @@ impl Managed {
         stored
     }
 
+    /// Refuses to store more than the sandbox must: a suspend alone may use the reserve, or go over the quota.
+    fn check_room(&self) -> Result<()> {
+        let admission = &self.services().admission;
+        admission.check_disk()?;
+        admission.check_storage(&self.record().tenant)
+    }
+
     /// Takes the sandbox's next snapshot. The last one goes only once the database names the new one.
     fn store(&self, vm: &dyn Vm, cause: Cause) -> Result<()> {
         let record = self.record();
-        vm.snapshot(&self.clear_next_snapshot_dir())?;
-        self.commit(cause, record.after(cause)?, Survive::HostCrash)?;
+        let dir = self.clear_next_snapshot_dir()?;
+        vm.snapshot(&dir)?;
+        self.services().images.try_to_bring_in(&dir);
+        let mut next = record.after(cause)?;
+        if cause == Cause::Shed {
+            next.failure = Some("it was suspended, as its host was short of memory".into());
+        }
+        self.commit(cause, next, Survive::HostCrash)?;
         self.remove_snapshot_of(&record);
         Ok(())
     }
 
-    fn clear_next_snapshot_dir(&self) -> PathBuf {
+    fn clear_next_snapshot_dir(&self) -> Result<PathBuf> {
+        // A write that failed may have named this folder.
+        self.services().table.settle()?;
         let dir = self.snapshot_dir(self.record().state.next_snapshot());
         // A crash may have left a snapshot that the database never heard of.
         let _ = fs::remove_dir_all(&dir);
-        dir
+        Ok(dir)
     }
 
     fn remove_snapshot_of(&self, earlier: &SandboxRecord) {
@@ -123,7 +157,7 @@ impl Managed {
         let mut next = record.after(Cause::RollBack)?;
         let admission = Arc::clone(&self.services().admission);
         let _ticket = admit_again(&admission, &record)?;
-        let dir = self.clear_next_snapshot_dir();
+        let dir = self.clear_next_snapshot_dir()?;
         let checkpoint = copy_snapshot(&snapshot()?, &dir)?;
         let vm = self.restore_vm(checkpoint).inspect_err(|_| _ = fs::remove_dir_all(&dir))?;
         next.extend_timeout(if record.state.has_vm() { 0 } else { WAKE_SECONDS });
@@ -134,11 +168,13 @@ impl Managed {
 
     /// Stores a copy of the sandbox, which outlives it, in the new folder `dir`.
     pub(in crate::daemon) fn copy_to(&self, dir: &Path) -> Result<()> {
-        self.services().admission.check_disk()?;
+        self.check_room()?;
         if self.record().state.has_vm() {
-            return self.require_vm()?.snapshot(dir);
+            self.require_vm()?.snapshot(dir)?;
+        } else {
+            copy_snapshot(&self.open_snapshot()?, dir)?;
         }
-        copy_snapshot(&self.open_snapshot()?, dir)?;
+        self.services().images.try_to_bring_in(dir);
         Ok(())
     }
 
@@ -180,10 +216,11 @@ impl Managed {
     pub(super) fn commit_with_vm(
         &mut self,
         cause: Cause,
-        next: SandboxRecord,
+        mut next: SandboxRecord,
         survive: Survive,
         new: Arc<dyn Vm>,
     ) -> Result<Arc<SandboxRecord>> {
+        next.worker = new.worker();
         let next = self.services().table.put(next, survive).inspect_err(|_| new.stop())?;
         // Whoever reads that the sandbox runs must find its VM.
         self.handle.replace_vm(Some(new));

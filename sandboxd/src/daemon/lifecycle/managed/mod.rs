@@ -19,6 +19,7 @@ use super::vm::Vm;
 use crate::daemon::clock::now;
 use crate::daemon::database::Survive;
 use crate::daemon::refusal::Result;
+use crate::daemon::tenants::Threads;
 
 /// Only the sandbox's task has this, so no two operations overlap. Operations may block.
 pub(in crate::daemon) struct Managed {
@@ -52,6 +53,10 @@ impl Managed {
 
     fn services(&self) -> &Services {
         &self.context.services
+    }
+
+    pub(super) fn threads(&self) -> Arc<Threads> {
+        Arc::clone(&self.services().threads)
     }
 
     pub(super) fn is_daemon_stopping(&self) -> bool {

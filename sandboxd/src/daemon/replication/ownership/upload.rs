@@ -122,7 +122,7 @@ impl Ownership {
             return Err(Kind::Internal.because(why));
         }
 
-        let body = to_body(&SandboxRecord { epoch: None, ..SandboxRecord::clone(&record) })?;
+        let body = to_body(&SandboxRecord { epoch: None, worker: None, ..SandboxRecord::clone(&record) })?;
         let has_new_body = entry.body != body;
         entry.body = body;
         if !entry.exists() {

@@ -81,7 +81,7 @@ impl SecretRemoval {
         if let Self::Correct = self {
             return daemon.remove_secret(TENANT, SECRET.into()).await;
         }
-        daemon.blocking(|daemon| daemon.tenants.secrets.remove(TENANT, SECRET)).await?;
+        daemon.blocking(TENANT, |daemon| daemon.tenants.secrets.remove(TENANT, SECRET)).await?;
         for record in daemon.sandboxes.all() {
             if let Some(handle) = daemon.sandboxes.handle(&record.id) {
                 handle.call_unless_gone(|sandbox| sandbox.refresh_access()).await?;

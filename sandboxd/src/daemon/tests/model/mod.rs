@@ -258,7 +258,7 @@ impl Run {
                 return Err(format!("a sandbox should be {model:?}, but is {observed:?}"));
             }
             usage += match model.phase {
-                Phase::Running | Phase::Paused => Usage::of_one_vm(SIZES.cpus, SIZES.memory_mib),
+                Phase::Running | Phase::Paused => Usage::of_one_vm(SIZES),
                 Phase::Suspended | Phase::Lost => Usage { sandboxes: 1, ..Usage::default() },
                 Phase::Gone => Usage::default(),
             };

@@ -1,7 +1,13 @@
 //! All the sandboxes of this host, and the calls that callers make on them.
 
+mod restart;
+mod shedding;
+
 use std::sync::{Arc, Weak};
 
+use futures_util::future::join_all;
+
+pub(in crate::daemon) use self::shedding::Shedder;
 use super::context::{Context, Services};
 use super::egress::Egress;
 use super::handle::{Handle, Reply};
@@ -12,9 +18,9 @@ use super::state::{Cause, ResumeAs, State};
 use super::task;
 use super::vm::{GuestSetup, Origin, Vm};
 use crate::daemon::clock;
-use crate::daemon::database::{Survive, Table};
+use crate::daemon::database::Table;
 use crate::daemon::refusal::{Kind, Result};
-use crate::daemon::tasks::{blocking, for_each_sandbox, to_completion};
+use crate::daemon::tasks::{blocking, to_completion};
 use crate::files::remove_all_but;
 use crate::{Snapshot, lock, random};
 
@@ -203,6 +209,7 @@ impl Sandboxes {
             started: clock::now(),
             failure: None,
             epoch: None,
+            worker: None,
             ..parent.clone()
         }
     }
@@ -211,13 +218,13 @@ impl Sandboxes {
     ///
     /// A sandbox that is starting may have read the old secrets, so it gets the job too, behind its start.
     pub(in crate::daemon) async fn refresh_access(&self, tenant: &str) {
-        for handle in self.handles() {
+        let mut handles = self.handles();
+        handles.retain(|handle| {
             let record = handle.record();
-            if record.tenant == tenant && record.egress.may_use_stored_secrets() {
-                // The sandbox may have ended meanwhile.
-                let _ = handle.call(|sandbox| sandbox.refresh_access()).await;
-            }
-        }
+            record.tenant == tenant && record.egress.may_use_stored_secrets()
+        });
+        // All at once, so that a busy sandbox delays no other. A failure means that the sandbox has ended.
+        join_all(handles.iter().map(|handle| handle.call(|sandbox| sandbox.refresh_access()))).await;
     }
 }
 
@@ -272,80 +279,6 @@ impl Sandboxes {
         lock(&self.context.handles).insert(handle.record().id.clone(), handle);
         tokio::spawn(task::run(sandbox, queue));
         Ok(started)
-    }
-
-    /// Removes what an earlier stay left of a sandbox that is about to be loaded from another host. It blocks.
-    pub(in crate::daemon) fn clear_for_arrival(&self, id: &str) -> Result<()> {
-        if self.handle(id).is_some() {
-            return Err(Kind::LostRace.because("this host is still removing its last copy of the sandbox"));
-        }
-        let _ = std::fs::remove_dir_all(self.context.services.dir.join(id));
-        Ok(())
-    }
-
-    /// Gives a stored sandbox its task. It may block, and no two callers may load the same sandbox at once.
-    ///
-    /// `crash` says why the sandbox's last daemon did not store it whole, if it did not.
-    pub(in crate::daemon) fn load(
-        &self,
-        record: SandboxRecord,
-        crash: Option<&str>,
-        survive: Survive,
-    ) -> Result<()> {
-        let id = record.id.clone();
-        let (handle, queue) = Handle::new(record);
-        let sandbox = Managed::new(Arc::clone(&self.context), handle.clone());
-        sandbox.load(crash, survive)?;
-        lock(&self.context.handles).insert(id, handle);
-        tokio::spawn(task::run(sandbox, queue));
-        Ok(())
-    }
-
-    /// Loads every sandbox in the database that has no task yet. It blocks.
-    pub(in crate::daemon) fn load_all(&self) -> Result<()> {
-        for record in self.stored_records().all() {
-            if self.handle(&record.id).is_none() {
-                let crash = record.state.has_vm().then_some("the daemon or its host crashed");
-                self.load(SandboxRecord::clone(&record), crash, Survive::DaemonCrash)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Brings back the sandboxes that a stop or a crash suspended. One that cannot be resumed stays suspended.
-    pub(in crate::daemon) async fn revive_all(&self) {
-        let waiting = self.all().into_iter().filter(|record| record.state.resume_as().is_some());
-        self.run_on_each(waiting.map(|record| record.id.clone()).collect(), Managed::revive).await;
-    }
-
-    /// Suspends every sandbox, to be revived at the next start. Returns how many could not be suspended.
-    pub(in crate::daemon) async fn stop(&self) -> usize {
-        // No VM starts after this. One that has been admitted already has a task, and so is evacuated below.
-        self.context.services.admission.stop();
-        let ids: Vec<_> = lock(&self.context.handles).keys().cloned().collect();
-        let mut left = ids.len();
-        loop {
-            let failures = self.run_on_each(ids.clone(), |sandbox| sandbox.evacuate()).await;
-            // Each suspend frees descriptors and memory, with which a failed one may succeed.
-            if failures == 0 || failures >= left {
-                return failures;
-            }
-            left = failures;
-        }
-    }
-
-    /// Returns for how many sandboxes `operation` failed. A sandbox that has ended meanwhile is no failure.
-    async fn run_on_each(&self, ids: Vec<String>, operation: fn(&mut Managed) -> Result<()>) -> usize {
-        let run = |id: String| {
-            let handle = self.handle(&id);
-            async move {
-                if let Some(handle) = handle {
-                    handle.call_unless_gone(operation).await?;
-                }
-                Ok(())
-            }
-        };
-        for_each_sandbox(ids, run).await.len()
     }
 
     /// Removes the folders that no record names. Returns how many there were.

@@ -1,0 +1,79 @@
+//! Who may call the control plane, and how often.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::Request;
+use axum::middleware::Next;
+use axum::response::Response;
+
+use super::Api;
+use super::extract::{credentials, header};
+use crate::daemon::{Key, Kind, Refusal, Result};
+
+/// The daemon's own keys are longer, and cannot be guessed. An operator may choose a shorter key.
+const MIN_UNGUESSABLE_LENGTH: usize = 32;
+/// A refusal for a limit waits this long, so that a client that retries at once costs little.
+const LIMIT_DELAY: Duration = Duration::from_millis(100);
+
+/// Who may call a route.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Access {
+    Anyone,
+    Tenants,
+    Administrators,
+}
+
+/// The address that a request came from.
+#[derive(Clone, Copy)]
+pub(super) struct Peer(pub IpAddr);
+
+/// Finds the request's API key. The key may also come as a bearer token, which is all that Prometheus can send.
+///
+/// An address that has failed too often may still use a key that cannot be guessed. So one client behind a proxy cannot
+/// lock the others out.
+pub(super) fn authenticate(api: &Api, request: &Request) -> Result<Arc<Key>> {
+    let tenants = &api.daemon.tenants;
+    let headers = request.headers();
+    let text = header(headers, "x-api-key").or_else(|| credentials(headers, "bearer")).unwrap_or_default();
+    let Some(&Peer(address)) = request.extensions().get() else { return tenants.keys.authenticate(text) };
+    if text.len() < MIN_UNGUESSABLE_LENGTH {
+        tenants.calls.check_failures(address)?;
+    }
+    let key = tenants.keys.authenticate(text);
+    if key.is_err() {
+        tenants.calls.count_failure(address)?;
+    }
+    key
+}
+
+/// Runs the handler if the caller may call it now. The handler gets the caller's key as its `Caller`.
+pub(super) async fn check_access(
+    api: Arc<Api>,
+    access: Access,
+    mut request: Request,
+    next: Next,
+) -> Result<Response> {
+    if access == Access::Anyone {
+        return Ok(next.run(request).await);
+    }
+    let admitted =
+        authenticate(&api, &request).and_then(|key| Ok((api.daemon.tenants.calls.admit(&key)?, key)));
+    let (_under_way, key) = match admitted {
+        Ok(admitted) => admitted,
+        Err(refusal) => return Err(delay_if_limited(refusal).await),
+    };
+    if access == Access::Administrators && !key.admin {
+        return Err(Kind::Forbidden.because("this needs an administrator's key"));
+    }
+    request.extensions_mut().insert(key);
+    Ok(next.run(request).await)
+}
+
+async fn delay_if_limited(refusal: Refusal) -> Refusal {
+    if refusal.kind == Kind::Busy {
+        tokio::time::sleep(LIMIT_DELAY).await;
+    }
+    refusal
+}

@@ -1,0 +1,137 @@
+//! The hypervisor that runs real VMs.
+
+use std::collections::BTreeSet;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use egressd::Access;
+use tokio::io::AsyncReadExt;
+
+use super::record::SandboxRecord;
+use super::vm::{Exited, Hypervisor, Origin, Vm, VmRequest};
+use crate::daemon::refusal::Result;
+use crate::sandbox::{WorkerFiles, WorkersDir};
+use crate::worker::Adoption;
+use crate::{Options, Sandbox, Snapshot, random, text};
+
+pub(crate) struct Kvm {
+    /// The isolation, the gateway and the scratch folder, which all sandboxes share.
+    pub options: Options,
+    pub workers: Arc<WorkersDir>,
+    /// How long a VM runs on with no daemon. With zero, new VMs end with this daemon.
+    pub orphan_timeout: Duration,
+}
+
+impl Hypervisor for Kvm {
+    fn start(&self, request: VmRequest<'_>) -> Result<Arc<dyn Vm>> {
+        let VmRequest { record, origin, access, setup } = request;
+        let mut options = record
+            .sizes()
+            .apply_to(self.options.clone())
+            .hostname(&record.id)
+            .access(access)
+            .env("E2B_SANDBOX", "true")
+            .env("E2B_SANDBOX_ID", &record.id)
+            .env("E2B_TEMPLATE_ID", &record.template);
+        for (name, value) in setup.env {
+            options = options.env(name, value);
+        }
+        let sandbox = match origin {
+            Origin::Template { template, cold } => Sandbox::create(&template, &options.cold(cold))?,
+            Origin::Snapshot(snapshot) => Sandbox::restore(&snapshot, &options)?,
+        };
+        if setup.user.is_some() || setup.workdir.is_some() {
+            sandbox.ensure_dir(setup.user, setup.workdir.unwrap_or_else(|| "/".into()))?;
+        }
+        if self.orphan_timeout.is_zero() {
+            return Ok(Arc::new(KvmVm { sandbox, files: None }));
+        }
+        let files = self.workers.files_of(&random::id());
+        sandbox.outlive_process(&files, self.orphan_timeout).inspect_err(|_| files.remove())?;
+        Ok(Arc::new(KvmVm { sandbox, files: Some(files) }))
+    }
+
+    fn orphans(&self) -> Result<BTreeSet<String>> {
+        Ok(self.workers.names()?)
+    }
+
+    fn adopt(&self, worker: &str, record: &SandboxRecord, access: Access) -> Result<Adoption<Arc<dyn Vm>>> {
+        let files = self.workers.files_of(worker);
+        let options = self.options.clone().access(access);
+        let is_paused = !record.state.is_running();
+        Ok(match Sandbox::adopt(&files, &options, self.orphan_timeout, is_paused)? {
+            Adoption::Adopted(sandbox) => Adoption::Adopted(Arc::new(KvmVm { sandbox, files: Some(files) })),
+            Adoption::Gone(why) => Adoption::Gone(why),
+        })
+    }
+
+    fn end_orphan(&self, worker: &str) -> Result<()> {
+        Ok(Sandbox::end_orphan(&self.workers.files_of(worker))?)
+    }
+}
+
+struct KvmVm {
+    sandbox: Sandbox,
+    /// `None` if the VM ends with this daemon.
+    files: Option<WorkerFiles>,
+}
+
+impl Vm for KvmVm {
+    fn worker(&self) -> Option<String> {
+        self.files.as_ref().map(|files| files.name.clone())
+    }
+
+    fn private_mib(&self) -> Option<u64> {
+        self.sandbox.private_mib()
+    }
+
+    fn pause(&self) -> Result<()> {
+        Ok(self.sandbox.pause()?)
+    }
+
+    fn resume(&self) -> Result<()> {
+        Ok(self.sandbox.resume()?)
+    }
+
+    fn snapshot(&self, dir: &Path) -> Result<()> {
+        self.sandbox.snapshot(dir)?;
+        Ok(())
+    }
+
+    fn transient_snapshot(&self) -> Result<Snapshot> {
+        Ok(self.sandbox.transient_snapshot()?)
+    }
+
+    fn set_access(&self, access: Access) -> Result<()> {
+        Ok(self.sandbox.set_access(access)?)
+    }
+
+    fn connect_to_agent(&self) -> Result<UnixStream> {
+        Ok(self.sandbox.agent()?)
+    }
+
+    fn stop(&self) {
+        self.sandbox.end();
+        if let Some(files) = &self.files {
+            files.remove();
+        }
+    }
+
+    fn exit_reason(&self) -> Option<String> {
+        self.sandbox.ended().map(|error| text::explain(&error))
+    }
+
+    fn exited(&self) -> Exited {
+        let socket = self.sandbox.exit_notifier();
+        Box::pin(async move {
+            match socket.and_then(tokio::net::UnixStream::from_std) {
+                // A byte, the end of the stream and an error all mean the same.
+                Ok(mut socket) => _ = socket.read_u8().await,
+                // The host is out of descriptors. The task asks again after its next job.
+                Err(_) => std::future::pending().await,
+            }
+        })
+    }
+}
