@@ -7,7 +7,9 @@ RUN_PACKAGES=(
     python3-pip                                                     # the code interpreter
     busybox-static qemu-system-x86 zstd                             # the emulated host
 )
-TEST_PACKAGES=(curl docker-registry git iproute2 musl-tools openssl python3 python3-venv shellcheck skopeo strace umoci)
+TEST_PACKAGES=(
+    curl docker-registry git iproute2 musl-tools openssl python3 python3-venv shellcheck skopeo strace systemd umoci
+)
 BENCH_PACKAGES=(iproute2 nginx-light)
 
 as_root() {

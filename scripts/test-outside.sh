@@ -37,3 +37,5 @@ serve_emulated
 check a_daemon_on_the_emulated_host_keeps_its_sandboxes_over_a_restart 1 sandboxd exec "$id" -- pgrep -c sleep
 sandboxd rm "$id"
 stop_daemon
+
+[[ -z ${SANDBOXD_TEST_FULL:-} ]] || scripts/test-memory.sh

@@ -4,6 +4,7 @@ set -euo pipefail
 # shellcheck source=scripts/check.sh
 . scripts/check.sh
 
+checkout=$PWD
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 ./dev package "$work" >/dev/null
@@ -48,3 +49,8 @@ check it_compiled_nothing_and_ran_no_other_program $'env\nsandboxd' \
     sh -c "sed -n 's|.*execve(\"\([^\"]*/\)\{0,1\}\([^\"/]*\)\".*|\2|p' trace | sed 's/^exe$/sandboxd/' | sort -u"
 # grep exits with 1 when nothing matches, and with 2 when it cannot read the trace.
 check_exit it_called_no_address 1 '' grep AF_INET trace
+
+if [[ -n ${SANDBOXD_TEST_FULL:-} ]]; then
+    cd "$checkout"
+    scripts/test-service.sh "$work"/sandboxd_*.deb
+fi
