@@ -18,7 +18,16 @@ pub struct Daemon {
 }
 
 /// One kept-alive connection.
-pub struct Client(BufReader<TcpStream>);
+pub struct Client {
+    connection: BufReader<TcpStream>,
+    key: String,
+}
+
+pub struct Answer {
+    pub is_success: bool,
+    /// With the framing of any chunks.
+    pub body: String,
+}
 
 impl Daemon {
     pub fn start() -> Self {
@@ -29,7 +38,9 @@ impl Daemon {
         let built = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("sandboxd");
         fs::copy(built, &program).expect("`cargo build --release` makes sandboxd");
         let mut process = Command::new(program)
-            .args(["serve", "--listen", "127.0.0.1:0", "--data-dir"])
+            .args(["serve", "--listen", "127.0.0.1:0"])
+            // Sandboxes outlive the daemon, as by default, but not for long.
+            .args(["--orphan-timeout", "1", "--data-dir"])
             .arg(dir.path().join("data"))
             .env("SANDBOXD_API_KEY", KEY)
             .stdin(Stdio::null())
@@ -47,40 +58,51 @@ impl Daemon {
     }
 
     pub fn client(&self) -> Client {
+        self.client_with(KEY)
+    }
+
+    pub fn client_with(&self, key: &str) -> Client {
         let stream = TcpStream::connect(&self.address).unwrap();
         stream.set_nodelay(true).unwrap();
-        Client(BufReader::new(stream))
+        Client { connection: BufReader::new(stream), key: key.into() }
     }
 }
 
-fn guest_headers(sandbox: &Value) -> String {
+pub fn guest_headers(sandbox: &Value) -> String {
     let id = sandbox["sandboxID"].as_str().unwrap();
     let token = sandbox["envdAccessToken"].as_str().unwrap();
     format!("E2b-Sandbox-Id: {id}\r\nX-Access-Token: {token}\r\n")
 }
 
 impl Client {
-    /// `line` is a method and a path. Returns the body of a success, with the framing of any chunks.
-    fn call(&mut self, line: &str, headers: &str, body: &str) -> String {
+    /// Returns the body of an answer that must be a success.
+    pub fn call(&mut self, line: &str, headers: &str, body: &str) -> String {
+        let answer = self.send(line, headers, body);
+        assert!(answer.is_success, "{line}: {}", answer.body);
+        answer.body
+    }
+
+    /// `line` is a method and a path.
+    pub fn send(&mut self, line: &str, headers: &str, body: &str) -> Answer {
         let request = format!(
-            "{line} HTTP/1.1\r\nHost: x\r\nX-API-Key: {KEY}\r\n{headers}Content-Length: {}\r\n\r\n{body}",
+            "{line} HTTP/1.1\r\nHost: x\r\nX-API-Key: {}\r\n{headers}Content-Length: {}\r\n\r\n{body}",
+            self.key,
             body.len()
         );
-        self.0.get_mut().write_all(request.as_bytes()).unwrap();
+        self.connection.get_mut().write_all(request.as_bytes()).unwrap();
         let head: Vec<_> =
-            (&mut self.0).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+            (&mut self.connection).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
         let mut answer = String::new();
         if head.iter().any(|line| line.ends_with("chunked")) {
             while !answer.ends_with("\r\n0\r\n\r\n") {
                 let mut line = Vec::new();
-                assert!(self.0.read_until(b'\n', &mut line).unwrap() > 0);
+                assert!(self.connection.read_until(b'\n', &mut line).unwrap() > 0);
                 answer += &String::from_utf8_lossy(&line);
             }
         } else if let Some(length) = head.iter().find_map(|line| line.strip_prefix("content-length: ")) {
-            (&mut self.0).take(length.parse().unwrap()).read_to_string(&mut answer).unwrap();
+            (&mut self.connection).take(length.parse().unwrap()).read_to_string(&mut answer).unwrap();
         }
-        assert!(head[0].starts_with("HTTP/1.1 2"), "{head:?} {answer}");
-        answer
+        Answer { is_success: head[0].starts_with("HTTP/1.1 2"), body: answer }
     }
 
     /// Creates a sandbox of the template's default size, which for `base` is 512 MiB.

@@ -6,6 +6,7 @@ mod crowd;
 mod daemon;
 mod diff;
 mod firecracker;
+mod flood;
 mod fork;
 mod inputs;
 mod restore;
@@ -22,5 +23,6 @@ fn main() {
     fork::measure(&mut suite, &inputs);
     throughput::measure(&mut suite, &inputs);
     api::measure(&mut suite);
+    flood::measure(&suite);
     crowd::measure(&suite, &inputs);
 }
