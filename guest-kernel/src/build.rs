@@ -11,15 +11,16 @@ use crate::source::{self, CHECKSUM_VARIABLE, Source, TARBALL_VARIABLE};
 
 const CONFIG: &str = include_str!("../linux.config");
 
-/// Our headers, which shorten the boot or suit the emulated host. Each is compiled ahead of the kernel's source
-/// file of that name. Unlike patches, they need no upkeep when a stable release moves the lines around them.
+/// Our headers, which docs/guest.md describes. Each is compiled ahead of the kernel's source file of that name.
+/// Unlike patches, they need no upkeep when a stable release moves the lines around them.
 ///
 /// The `Debug` form of this table and the next is part of the cache key, so changing their types forces a rebuild.
-const TUNING: [(&str, &str); 6] = [
+const TUNING: [(&str, &str); 7] = [
     ("alternative", include_str!("../tuning/decode-once.h")),
     ("apic", include_str!("../tuning/pause-on-interrupt.h")),
     ("irq", include_str!("../tuning/pause-on-interrupt.h")),
     ("smp", include_str!("../tuning/pause-on-interrupt.h")),
+    ("page_reporting", include_str!("../tuning/free-page-reports.h")),
     ("params", include_str!("../tuning/no-late-initcall.h")),
     ("slub", include_str!("../tuning/no-late-initcall.h")),
 ];

@@ -239,3 +239,13 @@ fn memory_that_the_guest_frees_goes_back_to_the_host_and_out_of_snapshots() {
         assert_eq!(tell(&Sandbox::restore(&emptied, &small()).unwrap(), "on"), "first on");
     });
 }
+
+#[test]
+fn memory_that_was_freed_just_before_a_snapshot_is_left_out_of_it() {
+    let dir = tempfile::tempdir().unwrap();
+    let sandbox = sandbox(&small());
+    sh(&sandbox, "yes | head -c 48M >/dev/shm/ballast; rm /dev/shm/ballast");
+    let snapshot = sandbox.snapshot(dir.path().join("emptied")).unwrap();
+    let stored_mib = fs::metadata(snapshot.dir().join("memory-1")).unwrap().len() >> 20;
+    assert!(stored_mib < 16, "{stored_mib} MiB");
+}

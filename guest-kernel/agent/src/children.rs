@@ -66,28 +66,29 @@ pub fn signal(pid: u32, number: i32) -> io::Result<()> {
         Signal::from_named_raw(number).ok_or_else(|| io::Error::other(format!("unknown signal {number}")))?;
     // Held until the signal is sent, so that the process cannot be reaped and its ID reused meanwhile.
     let children = table();
-    let group = Pid::from_raw(pid.cast_signed()).ok_or_else(|| not_running(pid))?;
     let family = match children.get(&pid) {
         Some(child) => child.family.clone(),
         // A job lasts for as long as a descendant holds its output.
         None => jobs::find(pid)?.family.clone(),
     };
-    let sent = rustix::process::kill_process_group(group, signal).doing("send the signal");
-    match family {
-        Some(family) if signal == Signal::KILL => family.kill().or(sent),
-        _ => sent,
-    }
+    send(pid, family.as_deref(), signal)
 }
 
 /// Kills a job whose time is up. If the command itself has exited, what it has detached from its group lives on.
 pub fn time_out(pid: u32) -> io::Result<()> {
     let children = table();
-    if let Some(family) = children.get(&pid).and_then(|child| child.family.as_ref()) {
-        // The group is signalled even if this fails.
-        let _ = family.kill();
-    }
+    let family = children.get(&pid).and_then(|child| child.family.as_deref());
+    send(pid, family, Signal::KILL)
+}
+
+/// Signals the process group of `pid`. SIGKILL also goes to all of `family`.
+fn send(pid: u32, family: Option<&Family>, signal: Signal) -> io::Result<()> {
     let group = Pid::from_raw(pid.cast_signed()).ok_or_else(|| not_running(pid))?;
-    rustix::process::kill_process_group(group, Signal::KILL).doing("send the signal")
+    let sent = rustix::process::kill_process_group(group, signal).doing("send the signal");
+    match family {
+        Some(family) if signal == Signal::KILL => family.kill().or(sent),
+        _ => sent,
+    }
 }
 
 pub fn resize(pid: u32, size: WindowSize) -> io::Result<()> {

@@ -50,7 +50,12 @@ fn apply(setting: Setting) -> io::Result<()> {
     match setting {
         Setting::Hostname(name) => rustix::system::sethostname(name.as_bytes()).doing("set the hostname"),
         Setting::Network { address, prefix, gateway } => network::configure(address, prefix, gateway),
-        Setting::Frozen(frozen) => freeze(frozen).doing("freeze or thaw the workload"),
+        Setting::Frozen(false) => freeze(false).doing("thaw the workload"),
+        Setting::Frozen(true) => {
+            freeze(true).doing("freeze the workload")?;
+            return_free_space();
+            Ok(())
+        }
         Setting::Clock(now) => {
             let now = Timespec::try_from(now).map_err(io::Error::other)?;
             rustix::time::clock_settime(ClockId::Realtime, now).doing("set the clock")
@@ -102,6 +107,21 @@ fn freeze(frozen: bool) -> io::Result<()> {
         Ok(()) if frozen => await_event(b"frozen 1\n"),
         Ok(()) => Ok(()),
     }
+}
+
+/// Tells the host of what the guest has freed, so that a snapshot that follows leaves it out.
+///
+/// A failure costs only space, and a kernel that is not ours has no such sysctl.
+fn return_free_space() {
+    // ext4 discards blocks as it frees them or, if it has a journal, at the commit that this forces.
+    if has_journal() {
+        let _ = File::open("/").and_then(|root| root.sync_all());
+    }
+    let _ = fs::write("/proc/sys/vm/report_free_pages", "1");
+}
+
+fn has_journal() -> bool {
+    fs::read_dir("/proc/fs/jbd2").is_ok_and(|mut journals| journals.next().is_some())
 }
 
 /// Waits until the workload's `cgroup.events` has this line. A timeout is no error.

@@ -31,26 +31,35 @@ pub fn receive(host: &File, path: &Path, attributes: &Attributes<'_>) -> io::Res
         Err(error) => return Err(error),
     };
     let Some(staged) = staging_file(path, old.as_ref())? else {
-        let file = open(path, File::options().write(true).create(true).truncate(true))?;
-        attributes.apply(path, &file)?;
+        let file = open_emptied(path, attributes)?;
         wire::send(host, &Reply::Done)?;
         return receive_bytes(host, &file);
     };
-    // So that metadata is refused before the old file has changed.
-    attributes.add_metadata(&staged)?;
+    // Before the upload, so that bad metadata is refused while the old file is unchanged.
+    attributes.apply(&staged)?;
     wire::send(host, &Reply::Done)?;
     receive_bytes(host, &staged)?;
 
     // This fails if the path exists, as it may by now even if it was new.
-    let is_linked = rustix::fs::linkat(&staged, "", CWD, path, AtFlags::EMPTY_PATH).is_ok();
-    let file = open(path, File::options().write(true).create(true))?;
-    attributes.apply(path, &file)?;
-    if is_linked {
-        // This changes nothing, but tells watchers of a write.
-        return file.set_len(staged.metadata()?.len());
+    if rustix::fs::linkat(&staged, "", CWD, path, AtFlags::EMPTY_PATH).is_ok() {
+        // This changes nothing, but tells watchers of a write. They would not hear of one through `staged`.
+        return open(path, File::options().write(true))?.set_len(staged.metadata()?.len());
     }
-    file.set_len(0)?;
-    move_contents(&staged, &file)
+    move_contents(&staged, &open_emptied(path, attributes)?)
+}
+
+/// Opens or creates the file at `path`, with no contents and the upload's attributes in place of its own.
+fn open_emptied(path: &Path, attributes: &Attributes<'_>) -> io::Result<File> {
+    let file = open(path, File::options().write(true).create(true))?;
+    for name in metadata_names(path) {
+        rustix::fs::fremovexattr(&file, &name)?;
+    }
+    attributes.apply(&file)?;
+    // Emptied last, so that the contents stay if an attribute is refused.
+    if file.metadata()?.is_file() {
+        file.set_len(0)?;
+    }
+    Ok(file)
 }
 
 /// A nameless file on the file system of `path`. `None` for a device, or a file system like /proc that has none.
@@ -97,7 +106,7 @@ fn move_contents(mut staged: &File, mut file: &File) -> io::Result<()> {
 }
 
 impl Attributes<'_> {
-    fn apply(&self, path: &Path, file: &File) -> io::Result<()> {
+    fn apply(&self, file: &File) -> io::Result<()> {
         let found = file.metadata()?;
         // /proc/sys refuses even a change of owner that changes nothing.
         let has_other_owner = found.uid() != self.account.uid || found.gid() != self.account.gid;
@@ -107,13 +116,6 @@ impl Attributes<'_> {
         if let Some(mode) = self.mode {
             file.set_permissions(fs::Permissions::from_mode(mode))?;
         }
-        for name in metadata_names(path) {
-            rustix::fs::fremovexattr(file, &name)?;
-        }
-        self.add_metadata(file)
-    }
-
-    fn add_metadata(&self, file: &File) -> io::Result<()> {
         for (key, value) in self.metadata {
             let name = format!("{METADATA_PREFIX}{key}");
             rustix::fs::fsetxattr(file, name, value.as_bytes(), XattrFlags::empty())?;

@@ -12,3 +12,4 @@ mod restarts;
 mod server;
 mod shortages;
 mod soak;
+mod space;
