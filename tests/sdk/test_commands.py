@@ -1,5 +1,9 @@
 """Commands: their surroundings, their streams and their ends."""
 
+import os
+import select
+import subprocess
+
 import pytest
 from e2b import (
     AuthenticationException,
@@ -212,3 +216,34 @@ def test_the_timeout_of_a_command_that_has_exited_spares_what_it_detached(sandbo
     handle.disconnect()
     eventually(lambda: handle.pid not in pids(sandbox), "the timeout")
     assert output(sandbox, f"pkill -c {unique}") == "1"
+
+
+def start_cli(server, *arguments):
+    variables = {**os.environ, "SANDBOXD_URL": server.url, "SANDBOXD_API_KEY": server.key}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen(["sandboxd", *arguments], env=variables, text=True, **pipes)
+
+
+def test_a_command_of_the_cli_can_be_listed_fed_heard_and_killed(server, sandbox):
+    script = "echo $$; cat; echo closed; sleep 999"
+    with start_cli(server, "exec", sandbox.sandbox_id, "--", "sh", "-c", script) as cli:
+        pid = int(cli.stdout.readline())
+        (listed,) = (process for process in sandbox.commands.list() if process.pid == pid)
+        assert (listed.cmd, listed.args) == ("sh", ["-c", script])
+        handle = sandbox.commands.connect(pid)
+        sandbox.commands.send_stdin(pid, "from the SDK\n")
+        sandbox.commands.close_stdin(pid)
+        assert read_until(handle, "closed\n") == "from the SDK\nclosed\n"
+        assert sandbox.commands.kill(pid)
+        assert (cli.stdout.read(), cli.wait()) == ("from the SDK\nclosed\n", 137)
+
+
+def test_the_cli_attaches_to_a_command_of_an_sdk(server, sandbox):
+    pid = start_counter(sandbox)
+    with start_cli(server, "attach", sandbox.sandbox_id, str(pid), "--no-stdin") as listener:
+        listener.stdin.close()
+        # A listener that closed the input would end the counter, and fail this.
+        eventually(lambda: next_count(sandbox, pid) and select.select([listener.stdout], [], [], 0)[0], "output")
+        with start_cli(server, "attach", sandbox.sandbox_id, str(pid)) as cli:
+            assert cli.communicate("last\n")[0].endswith(" last\n")
+        assert (cli.returncode, listener.wait()) == (0, 0)

@@ -109,6 +109,23 @@ def test_a_second_python_context_has_its_own_variables(box):
     assert box.run_code("only_here", context=box.create_code_context()).error.name == "NameError"
 
 
+def test_the_kernels_are_killed_for_memory_before_the_server(box):
+    scores = "cat /proc/$PPID/oom_score_adj /proc/$$/oom_score_adj"
+    assert value(box, scores, language="bash").split() == ["-900", "0"]
+    assert value(box, "print(open('/proc/self/oom_score_adj').read())") == "0"
+
+
+@pytest.mark.full
+def test_the_server_outlives_cells_that_use_up_the_memory(interpreter):
+    with Sandbox.create(timeout=3600) as own:
+        hog = "hoard = []\nwhile True: hoard.append(b'x' * (1 << 24))"
+        assert own.run_code(hog, timeout=900).error.name == "KernelDied"
+        # Each of these processes is smaller than the server.
+        crowd = "for _ in {1..130}; do perl -e '$x = 1; $x x= 8 << 20; sleep' & done; wait -n; pkill perl"
+        own.run_code(crowd, language="bash", timeout=900)
+        assert value(own, "echo alive", language="bash", timeout=300) == "alive"
+
+
 def test_another_language_is_refused_by_name(box):
     with pytest.raises(SandboxException, match="does not offer 'java'"):
         box.run_code("1", language="java")

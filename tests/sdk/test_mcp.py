@@ -6,8 +6,11 @@ import os
 from contextlib import asynccontextmanager
 
 import pytest
+from e2b import Sandbox
 from mcp import ClientSession, StdioServerParameters
 from mcp.client.stdio import stdio_client
+
+from harness.waiting import eventually
 
 
 @asynccontextmanager
@@ -62,6 +65,25 @@ def test_every_tool_is_listed_and_works(server, sandbox, interpreter):
     before = len(everything())
     asyncio.run(use())
     assert len(everything()) == before
+
+
+def test_a_command_is_a_process_that_an_sdk_can_list_and_kill(server, unique):
+    def kill_the_command():
+        for info in server.api("GET", "/v2/sandboxes").json():
+            if info["sandboxID"] not in others:
+                commands = Sandbox.connect(info["sandboxID"]).commands
+                return [commands.kill(process.pid) for process in commands.list() if unique in process.args[-1]]
+        return None
+
+    async def use():
+        async with connected("--template", "base", SANDBOXD_URL=server.url, SANDBOXD_API_KEY=server.key) as (_, call):
+            assert await call("run_command", command="cat; sleep 999 &") == "exit code 0"
+            killer = asyncio.to_thread(eventually, kill_the_command, "the command to be listed")
+            result, _ = await asyncio.gather(call("run_command", command=f"sleep 999 # {unique}", fails=True), killer)
+            assert "137" in result
+
+    others = {info["sandboxID"] for info in server.api("GET", "/v2/sandboxes").json()}
+    asyncio.run(use())
 
 
 @pytest.mark.full

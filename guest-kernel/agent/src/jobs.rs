@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::sync::{Arc, Mutex};
 
 use guest_protocol::wire::{self, Reply};
@@ -11,6 +11,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use crate::children::not_running;
 use crate::family::Family;
 use crate::lock;
+use crate::stdin::Stdin;
 
 const MAX_LISTENERS: usize = 64;
 
@@ -18,21 +19,15 @@ pub struct Job {
     pid: u32,
     label: String,
     pub family: Option<Arc<Family>>,
-    stdin: Mutex<Option<Arc<File>>>,
+    pub stdin: Arc<Stdin>,
     /// The host's connections that get the job's output. `None` once they have been sent its exit status.
     listeners: Mutex<Option<Vec<File>>>,
 }
 
 static JOBS: Mutex<BTreeMap<u32, Arc<Job>>> = Mutex::new(BTreeMap::new());
 
-pub fn add(pid: u32, label: String, stdin: Option<Arc<File>>, family: Option<Arc<Family>>) -> Arc<Job> {
-    let job = Arc::new(Job {
-        pid,
-        label,
-        family,
-        stdin: Mutex::new(stdin),
-        listeners: Mutex::new(Some(Vec::new())),
-    });
+pub fn add(pid: u32, label: String, stdin: Arc<Stdin>, family: Option<Arc<Family>>) -> Arc<Job> {
+    let job = Arc::new(Job { pid, label, family, stdin, listeners: Mutex::new(Some(Vec::new())) });
     lock(&JOBS).insert(pid, Arc::clone(&job));
     job
 }
@@ -79,28 +74,5 @@ impl Job {
         for host in listeners.take().unwrap_or_default() {
             let _ = wire::send(host, end);
         }
-    }
-
-    /// Waits until the job has taken all of `bytes`. Empty `bytes` close its stdin.
-    pub fn feed(&self, mut bytes: &[u8]) -> io::Result<()> {
-        if bytes.is_empty() {
-            *lock(&self.stdin) = None;
-            return Ok(());
-        }
-        let closed = || io::Error::new(io::ErrorKind::InvalidInput, "the process's stdin is not open");
-        let stdin = lock(&self.stdin).clone().ok_or_else(closed)?;
-        while !bytes.is_empty() {
-            let mut ready = [PollFd::new(&stdin, PollFlags::OUT)];
-            rustix::io::retry_on_intr(|| rustix::event::poll(&mut ready, None))?;
-            if ready[0].revents() != PollFlags::OUT {
-                return Err(closed());
-            }
-            match (&*stdin).write(bytes) {
-                Ok(written) => bytes = &bytes[written..],
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(())
     }
 }

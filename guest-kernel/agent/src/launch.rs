@@ -17,7 +17,7 @@ use rustix::pty::OpenptFlags;
 
 use crate::account::Account;
 use crate::family::Family;
-use crate::{Doing, children, sys};
+use crate::{Doing, children, memory, sys};
 
 /// The agent's ends of a command's standard streams. None of them blocks.
 pub struct Streams {
@@ -41,13 +41,14 @@ pub struct Running {
     pub family: Option<Arc<Family>>,
 }
 
-pub fn start(request: &Command) -> Result<Running, Box<Reply>> {
+/// The OOM killer takes a server and its descendants last.
+pub fn start(request: &Command, is_server: bool) -> Result<Running, Box<Reply>> {
     let account = Account::find(request.user.as_deref())?;
     let refusal = |error: io::Error| Reply::Refused { fault: Fault::Invalid, why: error.to_string() };
     // If root has removed the workload's cgroup, commands still run.
     let family = Family::new().ok().map(Arc::new);
     let cgroup = family.as_ref().and_then(|family| family.entrance().ok());
-    let (mut command, streams) = prepare(request, account, cgroup).map_err(refusal)?;
+    let (mut command, streams) = prepare(request, account, cgroup, is_server).map_err(refusal)?;
     let terminal = request.terminal.map(|_| Arc::clone(&streams.stdout));
     let (pid, ended) = children::spawn(&mut command, terminal, family.clone())
         .map_err(|error| spawn_failure(&command, &error))?;
@@ -73,6 +74,7 @@ fn prepare(
     request: &Command,
     account: Account,
     cgroup: Option<File>,
+    is_server: bool,
 ) -> io::Result<(process::Command, Streams)> {
     let mut argv = request.argv.iter().map(|argument| OsStr::from_bytes(argument));
     let program = argv.next().ok_or_else(|| io::Error::other("the command is empty"))?;
@@ -103,6 +105,10 @@ fn prepare(
         rustix::fs::fchown(end, Some(Uid::from_raw(account.uid)), None::<Gid>)?;
     }
     command.current_dir(dir).stdin(child.stdin).stdout(child.stdout).stderr(child.stderr);
+    if is_server {
+        // First, while the child is still root.
+        sys::adjust_oom_score(&mut command, memory::SERVER_OOM_SCORE);
+    }
     sys::before_exec(&mut command, &account, cgroup, request.terminal.is_some());
     Ok((command, streams))
 }

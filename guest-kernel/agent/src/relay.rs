@@ -12,24 +12,28 @@ use guest_protocol::{Command, Status};
 use rustix::event::{PollFd, PollFlags};
 
 use crate::children;
+use crate::family::Family;
 use crate::jobs::{self, Job};
 use crate::launch::{self, Running};
+use crate::memory::{self, oom_kills};
+use crate::stdin::Stdin;
 
 /// After a command's end, at most this much is still taken from each stream: all that a pipe can hold.
 /// Waiting for the pipe's end instead would wait for the command's background children.
 const MAX_LEFT_OVER: usize = 1 << 20;
-const END_OF_FILE_KEY: u8 = 4;
 const SIGKILL: u8 = 9;
 
 struct Relay {
     pid: u32,
     deadline: Option<Instant>,
     job: Option<Arc<Job>>,
-    /// The exit status. A job's listeners get it only after all its output, as E2B's SDKs expect.
+    /// Whether the job lasts until all that share its output have closed it, as E2B's SDKs expect.
+    job_outlasts_exit: bool,
+    /// The exit status; `None` while the command runs.
     end: Option<Reply>,
     /// `None` once the host has hung up or has been sent the exit status.
     host: Option<File>,
-    stdin: Option<Arc<File>>,
+    stdin: Arc<Stdin>,
     on_terminal: bool,
     /// Input that the command has not taken yet. No more is read from the host meanwhile.
     pending: VecDeque<u8>,
@@ -49,28 +53,34 @@ enum Output {
     Stderr,
 }
 
-/// What makes a command a [job](crate::jobs).
-pub struct Detached {
-    pub label: String,
-    pub stdin: bool,
-    pub timeout: Option<Duration>,
+/// How a command relates to the connection that starts it.
+pub enum Mode {
+    /// The connection alone carries the command's streams.
+    Plain,
+    /// Like `Plain`, for a template's server.
+    Server,
+    /// The connection carries the command's streams, and the command is also a [job](crate::jobs).
+    Job { label: String, timeout: Option<Duration> },
+    /// The command is a job, and the connection is only its first listener.
+    DetachedJob { label: String, stdin: bool, timeout: Option<Duration> },
 }
 
 /// Returns when the command and all that share its output have ended.
-pub fn run(host: File, command: &Command, detached: Option<Detached>) -> io::Result<()> {
+pub fn run(host: File, command: &Command, mode: Mode) -> io::Result<()> {
+    memory::make_room();
     let oom_kills_before = oom_kills();
-    let Running { pid, streams, ended, family } = match launch::start(command) {
+    let Running { pid, streams, ended, family } = match launch::start(command, matches!(mode, Mode::Server)) {
         Ok(running) => running,
         Err(refusal) => return wire::send(&host, &refusal),
     };
-    let deadline = detached.as_ref().and_then(|job| Instant::now().checked_add(job.timeout?));
     let mut relay = Relay {
         pid,
-        deadline,
+        deadline: None,
         job: None,
+        job_outlasts_exit: false,
         end: None,
         host: None,
-        stdin: None,
+        stdin: Arc::new(Stdin::new(streams.stdin)),
         on_terminal: command.terminal.is_some(),
         pending: VecDeque::new(),
         at_line_start: true,
@@ -80,18 +90,22 @@ pub fn run(host: File, command: &Command, detached: Option<Detached>) -> io::Res
         oom_kills_before,
         buffer: Vec::new(),
     };
-    if let Some(detached) = detached {
-        // This closes the command's stdin, unless the job is to keep it.
-        let stdin = detached.stdin.then_some(streams.stdin);
-        let job = jobs::add(pid, detached.label, stdin, family.clone());
-        // The job goes on even if the host has hung up already.
-        let _ = job.attach(&host);
-        drop(host);
-        relay.job = Some(job);
-    } else {
-        let is_listening = wire::send(&host, &Reply::Started { pid }).is_ok();
-        relay.host = is_listening.then_some(host);
-        relay.stdin = Some(streams.stdin);
+    match mode {
+        Mode::Plain | Mode::Server => relay.connect(host),
+        Mode::Job { label, timeout } => {
+            relay.add_job(label, timeout, family.clone());
+            relay.connect(host);
+        }
+        Mode::DetachedJob { label, stdin, timeout } => {
+            if !stdin {
+                relay.close_input();
+            }
+            relay.job_outlasts_exit = !relay.on_terminal;
+            let job = relay.add_job(label, timeout, family.clone());
+            // The job goes on even if the host has hung up already.
+            let _ = job.attach(&host);
+            drop(host);
+        }
     }
     // Allocated only now, so that the host does not wait for it.
     relay.buffer = vec![0; wire::CHUNK];
@@ -107,12 +121,30 @@ pub fn run(host: File, command: &Command, detached: Option<Detached>) -> io::Res
 }
 
 impl Relay {
+    /// Makes `host` the connection that carries the command's streams.
+    fn connect(&mut self, host: File) {
+        if wire::send(&host, &Reply::Started { pid: self.pid }).is_ok() {
+            self.host = Some(host);
+        } else {
+            self.hang_up();
+        }
+    }
+
+    fn add_job(&mut self, label: String, timeout: Option<Duration>, family: Option<Arc<Family>>) -> &Job {
+        self.deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        self.job.insert(jobs::add(self.pid, label, Arc::clone(&self.stdin), family))
+    }
+
     /// Waits until a stream is ready or the deadline comes, and serves every stream that is ready.
     fn step(&mut self) -> io::Result<()> {
-        let has_pending = !self.pending.is_empty();
+        // Held only while there is input to write, so that another connection can close it.
+        let stdin_file = if self.pending.is_empty() { None } else { self.stdin.file() };
+        if stdin_file.is_none() {
+            self.pending.clear();
+        }
         let sources = [
-            (self.host.as_ref().filter(|_| !has_pending).map(AsFd::as_fd), PollFlags::IN),
-            (self.stdin.as_ref().filter(|_| has_pending).map(AsFd::as_fd), PollFlags::OUT),
+            (self.host.as_ref().filter(|_| stdin_file.is_none()).map(AsFd::as_fd), PollFlags::IN),
+            (stdin_file.as_ref().map(AsFd::as_fd), PollFlags::OUT),
             (self.stdout.as_ref().map(AsFd::as_fd), PollFlags::IN),
             (self.stderr.as_ref().map(AsFd::as_fd), PollFlags::IN),
             (self.ended.as_ref().map(AsFd::as_fd), PollFlags::IN),
@@ -138,8 +170,10 @@ impl Relay {
         if stdin.contains(PollFlags::HUP) {
             // A terminal that nobody holds stays full for ever.
             self.close_input();
-        } else if !stdin.is_empty() {
-            self.give_input();
+        } else if !stdin.is_empty()
+            && let Some(file) = &stdin_file
+        {
+            self.give_input(file);
         }
         if !stdout.is_empty() {
             self.forward(Output::Stdout);
@@ -155,40 +189,38 @@ impl Relay {
             self.hang_up();
             return;
         };
-        if self.stdin.is_none() {
-            return;
-        }
         if !bytes.is_empty() {
-            self.at_line_start = matches!(bytes.last(), Some(b'\n' | b'\r'));
+            self.at_line_start = wire::ends_line(&bytes);
             self.pending = bytes.into();
         } else if self.on_terminal {
-            // A terminal cannot be half closed. Ctrl-D ends an unfinished line first, and only then the input.
-            let presses = if self.at_line_start { 1 } else { 2 };
-            self.pending = vec![END_OF_FILE_KEY; presses].into();
+            self.pending.extend(wire::end_of_file_keys(self.at_line_start));
         } else {
             self.close_input();
         }
     }
 
-    fn give_input(&mut self) {
-        match self.stdin.as_deref().map(|mut stdin| stdin.write(self.pending.make_contiguous())) {
-            Some(Ok(written)) => {
+    fn give_input(&mut self, mut stdin: &File) {
+        match stdin.write(self.pending.make_contiguous()) {
+            Ok(written) => {
                 self.pending.drain(..written);
             }
-            Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => {}
-            _ => self.close_input(),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Err(_) => self.close_input(),
         }
     }
 
     fn close_input(&mut self) {
-        self.stdin = None;
+        self.stdin.close();
         self.pending.clear();
     }
 
     /// Output is still read from here on, so that background processes do not block or die of SIGPIPE.
     fn hang_up(&mut self) {
         self.host = None;
-        self.close_input();
+        // A job keeps its input for the next client.
+        if self.job.is_none() {
+            self.close_input();
+        }
     }
 
     /// Passes on one read's worth of output, and returns its length.
@@ -243,24 +275,18 @@ impl Relay {
         let out_of_memory =
             status.code() == Status::Signalled(SIGKILL).code() && oom_kills() > self.oom_kills_before;
         let end = Reply::Exited(if out_of_memory { Status::OutOfMemory } else { status });
-        if let Some(host) = &self.host {
-            // The host may have just hung up.
-            let _ = wire::send(host, &end);
-        }
-        if self.on_terminal || matches!(status, Status::Signalled(_)) {
+        if !self.job_outlasts_exit || matches!(status, Status::Signalled(_)) {
             if let Some(job) = self.job.take() {
                 job.finish(&end);
             }
             self.deadline = None;
         }
+        if let Some(host) = &self.host {
+            // The host may have just hung up.
+            let _ = wire::send(host, &end);
+        }
         self.end = Some(end);
         self.hang_up();
         Ok(())
     }
-}
-
-fn oom_kills() -> u64 {
-    let counters = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
-    let count = counters.split_once("\noom_kill ").and_then(|(_, rest)| rest.lines().next()?.parse().ok());
-    count.unwrap_or(0)
 }

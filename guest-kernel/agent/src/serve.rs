@@ -9,7 +9,7 @@ use guest_protocol::wire::{self, Fault, Reply, Request};
 use guest_protocol::{AGENT_PORT, READY_PORT};
 
 use crate::account::Account;
-use crate::relay::{self, Detached};
+use crate::relay::{self, Mode};
 use crate::{Doing, children, files, jobs, ports, settings, sys, usage};
 
 const STACK_SIZE: usize = 256 * 1024;
@@ -51,9 +51,13 @@ fn answer(host: File) -> io::Result<()> {
     loop {
         let done = |()| Reply::Done;
         let outcome = match wire::receive(&host) {
-            Ok(Request::Run(command)) => return relay::run(host, &command, None),
+            Ok(Request::Run(command)) => return relay::run(host, &command, Mode::Plain),
+            Ok(Request::RunServer(command)) => return relay::run(host, &command, Mode::Server),
+            Ok(Request::RunJob { command, label, timeout }) => {
+                return relay::run(host, &command, Mode::Job { label, timeout });
+            }
             Ok(Request::Start { command, label, stdin, timeout }) => {
-                return relay::run(host, &command, Some(Detached { label, stdin, timeout }));
+                return relay::run(host, &command, Mode::DetachedJob { label, stdin, timeout });
             }
             // These take the connection over, unless they fail.
             Ok(Request::Attach { pid }) => match jobs::find(pid).and_then(|job| job.attach(&host)) {
@@ -85,11 +89,13 @@ fn answer(host: File) -> io::Result<()> {
             Ok(Request::Setup(settings)) => settings::apply_all(settings).map(done),
             Ok(Request::Signal { pid, signal }) => children::signal(pid, signal).map(done),
             Ok(Request::Resize { pid, size }) => children::resize(pid, size).map(done),
-            Ok(Request::Input { pid, bytes }) => jobs::find(pid).and_then(|job| job.feed(&bytes)).map(done),
+            Ok(Request::Input { pid, bytes }) => {
+                jobs::find(pid).and_then(|job| job.stdin.feed(&bytes)).map(done)
+            }
             Ok(Request::Jobs) => Ok(Reply::Jobs(jobs::list())),
             Ok(Request::Usage) => usage::measure().map(Reply::Usage),
             Err(error) if error.kind() == ErrorKind::InvalidData => {
-                let reply = Reply::Failed(format!("the agent cannot read the request: {error}"));
+                let reply = Reply::Failed(format!("{}: {error}", wire::UNREADABLE_REQUEST));
                 return wire::send(&host, &reply);
             }
             Err(error) => return Err(error),

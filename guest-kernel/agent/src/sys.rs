@@ -11,7 +11,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::ptr;
 
-use rustix::fs::{Gid, Uid};
+use rustix::fs::{Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
@@ -103,6 +103,18 @@ pub fn block_child_signal() {
 pub fn wait_for_child_signal() {
     // SAFETY: the set is live, and the signal's details are not asked for.
     unsafe { libc::sigwaitinfo(&child_signal(), ptr::null_mut()) };
+}
+
+/// Gives the child this `oom_score_adj`, which its descendants inherit.
+pub fn adjust_oom_score(command: &mut Command, adjustment: &'static str) {
+    let in_child = move || {
+        let flags = OFlags::WRONLY | OFlags::CLOEXEC;
+        let file = rustix::fs::open(c"/proc/self/oom_score_adj", flags, Mode::empty())?;
+        rustix::io::write(file, adjustment.as_bytes())?;
+        Ok(())
+    };
+    // SAFETY: the closure only makes system calls: it neither allocates nor locks.
+    unsafe { command.pre_exec(in_child) };
 }
 
 /// Gives the child its cgroup, its own session and its user.

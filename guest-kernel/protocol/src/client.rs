@@ -4,7 +4,7 @@
 use std::io::{self, BufReader, Write};
 use std::net::Ipv4Addr;
 use std::os::unix::net::UnixStream;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use crate::wire::{self, Kind, Reply, Request, Setting};
 use crate::{Command, Status, WindowSize};
@@ -180,12 +180,28 @@ impl Setup {
 impl Command {
     /// Starts the command. It goes on running if the [`Process`] is dropped, with its output thrown away.
     pub fn spawn(self, stream: UnixStream) -> Result<Process, Error> {
-        wire::send(&stream, &Request::Run(self))?;
-        let mut stream = BufReader::new(stream);
-        match wire::receive(&mut stream)? {
-            Reply::Started { pid } => Ok(Process { pid, stream }),
-            other => Err(other.into()),
+        Process::open(stream, &Request::Run(self))
+    }
+
+    /// Starts the command as a process that is listed under `label`, and that other connections can reach.
+    /// Returns `None`, having started nothing, if the agent is too old for that.
+    #[doc(hidden)]
+    pub fn spawn_job(
+        self,
+        stream: UnixStream,
+        label: String,
+        timeout: Option<Duration>,
+    ) -> Result<Option<Process>, Error> {
+        match Process::open(stream, &Request::RunJob { command: self, label, timeout }) {
+            Err(Error::Failed(why)) if why.starts_with(wire::UNREADABLE_REQUEST) => Ok(None),
+            outcome => outcome.map(Some),
         }
+    }
+
+    /// Starts the command as a template's server, which the guest's OOM killer takes last.
+    #[doc(hidden)]
+    pub fn spawn_server(self, stream: UnixStream) -> Result<Process, Error> {
+        Process::open(stream, &Request::RunServer(self))
     }
 
     /// Runs the command with no input, and collects up to 256 MiB of its output.
@@ -238,6 +254,22 @@ pub struct Process {
 }
 
 impl Process {
+    /// Sends a request that the agent answers with a process's events.
+    fn open(stream: UnixStream, request: &Request) -> Result<Self, Error> {
+        wire::send(&stream, request)?;
+        let mut stream = BufReader::new(stream);
+        match wire::receive(&mut stream)? {
+            Reply::Started { pid } => Ok(Self { pid, stream }),
+            other => Err(other.into()),
+        }
+    }
+
+    /// Listens to a listed process from now on. The agent takes no [`input`](Self::input) on this connection.
+    #[doc(hidden)]
+    pub fn attach(stream: UnixStream, pid: u32) -> Result<Self, Error> {
+        Self::open(stream, &Request::Attach { pid })
+    }
+
     /// The command's process ID in the guest.
     pub fn pid(&self) -> u32 {
         self.pid
@@ -296,6 +328,17 @@ mod tests {
         let (host, agent) = UnixStream::pair().unwrap();
         wire::send(&agent, &Reply::Failed("é\x1b[2J\n".into())).unwrap();
         assert_eq!(Command::new("x").spawn(host).unwrap_err().to_string(), "é\\u{1b}[2J\\n");
+    }
+
+    #[test]
+    fn a_released_agents_refusal_of_a_job_is_told_from_a_failure() {
+        let spawn = |why: &str| {
+            let (host, agent) = UnixStream::pair().unwrap();
+            wire::send(&agent, &Reply::Failed(why.into())).unwrap();
+            Command::new("x").spawn_job(host, String::new(), None)
+        };
+        assert!(matches!(spawn("the agent cannot read the request: malformed message"), Ok(None)));
+        assert!(matches!(spawn("cannot start x"), Err(Error::Failed(_))));
     }
 
     #[test]

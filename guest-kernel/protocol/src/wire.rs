@@ -19,6 +19,9 @@ pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:
 /// If this file exists, the agent keeps every command's variables in it, each as `NAME=VALUE` and a NUL.
 pub const ENV_FILE: &str = "/dev/sandboxd.env";
 
+/// How the `Failed` begins with which every agent answers a request that is newer than the agent.
+pub const UNREADABLE_REQUEST: &str = "the agent cannot read the request";
+
 const VERSION: u8 = 1;
 pub const HEADER: usize = 6;
 /// The largest payload: twice what Linux takes as arguments and environment by default.
@@ -79,6 +82,15 @@ pub enum Request {
     Unpack {
         owner: Option<String>,
     },
+    /// Like `Run`, and the process is also listed and reached as one from `Start` is. It keeps its input when
+    /// the host hangs up.
+    RunJob {
+        command: Command,
+        label: String,
+        timeout: Option<Duration>,
+    },
+    /// Like `Run`, for a template's server: the OOM killer takes the process and its descendants last.
+    RunServer(Command),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -128,7 +140,7 @@ pub enum Reply {
         fault: Fault,
         why: String,
     },
-    /// The process ID and the label of each process from `Start`.
+    /// The process ID and the label of each process from `Start` or `RunJob`.
     Jobs(Vec<(u32, String)>),
     Entries(Vec<Entry>),
     Changed {
@@ -228,6 +240,16 @@ pub fn send_input(mut stream: impl Write, mut source: impl Read) -> io::Result<(
             return Ok(());
         }
     }
+}
+
+/// Whether this input leaves a terminal at the start of a line.
+pub fn ends_line(input: &[u8]) -> bool {
+    matches!(input.last(), Some(b'\n' | b'\r'))
+}
+
+/// A terminal cannot be half closed. Ctrl-D ends an unfinished line first, and only then the input.
+pub fn end_of_file_keys(at_line_start: bool) -> &'static [u8] {
+    if at_line_start { b"\x04" } else { b"\x04\x04" }
 }
 
 /// Whether a write failed because the peer has gone.

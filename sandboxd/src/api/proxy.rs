@@ -7,13 +7,14 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use guest_kernel::wire;
 use hyper_util::rt::TokioIo;
+use tokio::io::{self, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::extract::{Caller, header, same_token};
 use super::guest::{self, Channel, has_access_token};
 use super::{Api, ApiState};
 use crate::daemon::{Kind, Result, SandboxRecord};
 use crate::random;
-use crate::schema::INTERPRETER_PORT;
+use crate::schema::{ENDS_INPUT, INTERPRETER_PORT};
 
 const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
 /// The guest's server may have its own use for these names, so only the values that are ours are removed.
@@ -104,11 +105,69 @@ pub(super) async fn tunnel(
     }
     let agent = Channel::open(&api, &record).await?.into_stream();
     let upgrade = hyper::upgrade::on(&mut request);
+    let ends_input = request.headers().contains_key(ENDS_INPUT);
     tokio::spawn(async move {
-        if let Ok(client) = upgrade.await {
+        let Ok(client) = upgrade.await else { return };
+        if ends_input {
+            splice_command(TokioIo::new(client), agent).await;
+        } else {
             cluster::splice(TokioIo::new(client), agent).await;
         }
     });
     let headers = [(CONNECTION, "upgrade"), (UPGRADE, "sandboxd-agent")];
     Ok((StatusCode::SWITCHING_PROTOCOLS, headers).into_response())
+}
+
+/// Like [`cluster::splice`], but ends the command's input once the client has gone.
+///
+/// To the agent, a client that is killed looks like a daemon that is killed, after which the client comes back.
+async fn splice_command(client: impl AsyncRead + AsyncWrite, agent: impl AsyncRead + AsyncWrite) {
+    let (mut from_client, to_client) = io::split(client);
+    let (mut frames_in, frames_out) = io::duplex(wire::HEADER + wire::CHUNK);
+    let pass_frames = async move {
+        let mut frame = Vec::new();
+        while read_frame(&mut from_client, &mut frame).await.is_ok() {
+            frames_in.write_all(&frame).await?;
+        }
+        // A part of a frame is dropped, or the agent would take the end of the input as the rest of that frame.
+        frame.clear();
+        wire::write_frame(&mut frame, wire::Kind::Stdin, &[])?;
+        frames_in.write_all(&frame).await
+    };
+    let _ = tokio::join!(pass_frames, cluster::splice(io::join(frames_out, to_client), agent));
+}
+
+/// Replaces the contents of `frame` with the next frame, including its header.
+async fn read_frame(mut from: impl AsyncRead + Unpin, frame: &mut Vec<u8>) -> io::Result<()> {
+    let mut header = [0; wire::HEADER];
+    from.read_exact(&mut header).await?;
+    let (_, length) = wire::parse_header(header)?;
+    frame.clear();
+    frame.extend(header);
+    // The buffer grows with what arrives, and not with what the header claims.
+    if from.take(length as u64).read_to_end(frame).await? < length {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_client_that_goes_away_within_a_frame_ends_the_input_after_its_whole_frames() {
+        let mut whole = Vec::new();
+        wire::write_frame(&mut whole, wire::Kind::Stdin, b"whole").unwrap();
+        let (mut client, clients_peer) = io::duplex(100);
+        let (mut agent, agents_peer) = io::duplex(100);
+        client.write_all(&[&whole[..], &whole[..8]].concat()).await.unwrap();
+        drop(client);
+        tokio::spawn(splice_command(clients_peer, agents_peer));
+
+        let mut received = Vec::new();
+        agent.read_to_end(&mut received).await.unwrap();
+        wire::write_frame(&mut whole, wire::Kind::Stdin, &[]).unwrap();
+        assert_eq!(received, whole);
+    }
 }

@@ -63,12 +63,39 @@ pub(super) fn signal(guest: &dyn Guest, pid: u32, signal: i32) -> Result<(), Err
     Ok(guest_kernel::signal(&agent_with_timeout(guest)?, pid, signal)?)
 }
 
+/// A connection to a running command.
+pub(super) struct Streams {
+    pub process: Process,
+    /// Takes our stdin, and ends the command's input when it is dropped; `None` to leave our stdin unread.
+    pub input: Option<Box<dyn Write + Send>>,
+}
+
+impl Streams {
+    /// The streams of a command whose own connection takes its input.
+    pub(super) fn of(process: Process) -> Result<Self, Error> {
+        let input = Box::new(process.input()?);
+        Ok(Self { process, input: Some(input) })
+    }
+}
+
 /// Runs the command to its end, and returns the exit code.
-///
-/// The threads that this starts may block on stdin for ever, so they are left to end with the process.
 pub(super) fn run_to_end(
     guest: Arc<dyn Guest>,
     command: Command,
+    tty: bool,
+    timeout: Option<Duration>,
+) -> Result<u8, Failure> {
+    let commands_guest = Arc::clone(&guest);
+    let start = move || Streams::of(command.spawn(commands_guest.agent()?)?);
+    follow_to_end(guest, start, tty, timeout)
+}
+
+/// Follows the command that `connect` starts or finds, and returns the exit code.
+///
+/// The threads that this starts may block on stdin for ever, so they are left to end with the process.
+pub(super) fn follow_to_end(
+    guest: Arc<dyn Guest>,
+    connect: impl FnOnce() -> Result<Streams, Error> + Send + 'static,
     tty: bool,
     timeout: Option<Duration>,
 ) -> Result<u8, Failure> {
@@ -77,7 +104,7 @@ pub(super) fn run_to_end(
     let (outcome_sender, outcome_receiver) = mpsc::channel();
     let relayed_guest = Arc::clone(&guest);
     thread::spawn(move || {
-        let outcome = relay(&relayed_guest, command, &pid_sender, outcome_sender.clone());
+        let outcome = relay(&relayed_guest, connect, &pid_sender, outcome_sender.clone());
         let _ = outcome_sender.send(outcome);
     });
     let received = outcome_receiver.recv_timeout(timeout.unwrap_or(Duration::MAX));
@@ -116,33 +143,31 @@ fn exit_code(outcome: Result<Status, Error>) -> Result<u8, Failure> {
 /// The first outcome that is sent ends the session.
 type OutcomeSender = mpsc::Sender<Result<Status, Error>>;
 
-/// Starts the command, and passes its signals, input and output until it exits.
+/// Connects to the command, and passes its signals, input and output until it exits.
 fn relay(
     guest: &Arc<dyn Guest>,
-    command: Command,
+    connect: impl FnOnce() -> Result<Streams, Error>,
     pid_sender: &mpsc::Sender<u32>,
     outcome_sender: OutcomeSender,
 ) -> Result<Status, Error> {
     // Signals are caught before the command starts, so that none is lost.
     let signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH])
         .doing("catch signals")?;
-    let mut process = command.spawn(guest.agent()?).map_err(|error| guest.explain(error.into()))?;
+    let Streams { mut process, input } = connect().map_err(|error| guest.explain(error))?;
     let pid = process.pid();
-    let input = process.input()?;
     let _ = pid_sender.send(pid);
     let signalled_guest = Arc::clone(guest);
     thread::spawn(move || pass_signals(signals, &*signalled_guest, pid, &outcome_sender));
-    thread::spawn(move || pass_input(input));
+    if let Some(input) = input {
+        thread::spawn(move || pass_input(input));
+    }
     pass_output(&**guest, &mut process)
 }
 
 fn pass_signals(mut signals: Signals, guest: &dyn Guest, pid: u32, outcome_sender: &OutcomeSender) {
     for number in signals.forever() {
         if number == SIGWINCH {
-            if let Ok(agent) = agent_with_timeout(guest) {
-                // This fails for a command that has no terminal.
-                let _ = guest_kernel::resize(&agent, pid, window_size());
-            }
+            pass_window_size(guest, pid);
             continue;
         }
         let sent = signal(guest, pid, number);
@@ -150,6 +175,13 @@ fn pass_signals(mut signals: Signals, guest: &dyn Guest, pid: u32, outcome_sende
         if matches!(sent, Err(Error::Agent(guest_kernel::Error::Connection(_)) | Error::Vm(_))) {
             let _ = outcome_sender.send(Ok(killed_by(number)));
         }
+    }
+}
+
+pub(super) fn pass_window_size(guest: &dyn Guest, pid: u32) {
+    if let Ok(agent) = agent_with_timeout(guest) {
+        // This fails for a command that has no terminal.
+        let _ = guest_kernel::resize(&agent, pid, window_size());
     }
 }
 

@@ -11,6 +11,7 @@ pub(crate) mod host;
 pub(crate) mod keys;
 pub(crate) mod lifecycle;
 pub(crate) mod network;
+pub(crate) mod process;
 pub(crate) mod sandboxes;
 pub(crate) mod secrets;
 pub(crate) mod snapshots;
@@ -29,6 +30,8 @@ use time::format_description::well_known::Rfc3339;
 pub(crate) const INTERPRETER_PORT: u16 = 49999;
 /// The header that a page of a list has if another page follows.
 pub(crate) const NEXT_TOKEN: &str = "x-next-token";
+/// With this header, a connection to an agent carries a command whose input ends when the client goes away.
+pub(crate) const ENDS_INPUT: &str = "sandboxd-ends-input";
 
 /// Why a request failed.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]

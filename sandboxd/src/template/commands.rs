@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use crate::error::Doing;
-use crate::{Cache, Command, Error, Event, Status, text};
+use crate::{AgentError, Cache, Command, Error, Event, Process, Status, text};
 
 /// A longer line is reported in parts.
 const MAX_LINE_BYTES: usize = 4096;
@@ -25,10 +25,20 @@ pub(super) fn run_with_progress(
     agent: UnixStream,
     timeout: Duration,
 ) -> Result<Outcome, Error> {
+    follow_with_progress(cache, |agent| command.spawn(agent), agent, timeout)
+}
+
+/// Like [`run_with_progress`], for the command that `spawn` starts.
+pub(super) fn follow_with_progress(
+    cache: &Cache,
+    spawn: impl FnOnce(UnixStream) -> Result<Process, AgentError>,
+    agent: UnixStream,
+    timeout: Duration,
+) -> Result<Outcome, Error> {
     // The process takes the connection, so its timeout is set through a duplicate.
     let connection = agent.try_clone().doing("share a socket")?;
     set_read_timeout(&connection, timeout)?;
-    let mut process = command.spawn(agent)?;
+    let mut process = spawn(agent)?;
     let start = Instant::now();
     // This closes the command's standard input.
     drop(process.input()?);

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::Template;
-use super::commands::{Outcome, run_with_progress};
+use super::commands::{Outcome, follow_with_progress, run_with_progress};
 use crate::error::Doing;
 use crate::{Command, Error, Sandbox};
 
@@ -27,12 +27,12 @@ impl Template {
         }
         let cache = self.cache();
         cache.report("starting the template's servers");
-        let command = Command::default().args(&spec.start);
+        let spawn = |agent| Command::default().args(&spec.start).spawn_server(agent);
         let agent = sandbox.agent()?;
         let connection = agent.try_clone().doing("share a socket")?;
         thread::scope(|scope| {
             let mut server =
-                Some(scope.spawn(|| run_with_progress(cache, command, agent, 2 * READY_TIMEOUT)));
+                Some(scope.spawn(|| follow_with_progress(cache, spawn, agent, 2 * READY_TIMEOUT)));
             let check_server = || {
                 let Some(finished) = server.take_if(|thread| thread.is_finished()) else {
                     return Ok(());

@@ -1,7 +1,5 @@
 //! E2B's `process.Process` service: commands and terminals.
 
-use std::collections::BTreeMap;
-
 use axum::response::Response;
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
@@ -13,6 +11,7 @@ use super::Guest;
 use super::channel::{Channel, Frame, unexpected_reply};
 use super::connect::{Call, StreamItem};
 use crate::daemon::{Kind, Result, unsupported};
+use crate::schema::process::{Config, Job, Label};
 use crate::{Command, Status, WindowSize};
 
 /// The request of `Start`.
@@ -22,16 +21,6 @@ struct Start {
     pty: Option<Pty>,
     tag: Option<String>,
     stdin: Option<bool>,
-}
-
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-struct Config {
-    cmd: String,
-    args: Vec<String>,
-    envs: BTreeMap<String, String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    cwd: Option<String>,
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -92,14 +81,6 @@ enum Signal {
 struct InputMessage {
     start: Option<ProcessRequest>,
     data: Option<ProcessRequest>,
-}
-
-/// What the agent keeps for us with each process, as JSON. Snapshots hold it, so it is a stored format.
-#[derive(Default, Serialize, Deserialize)]
-struct Label {
-    config: Config,
-    tag: Option<String>,
-    terminal: bool,
 }
 
 /// The answer of any unary method.
@@ -199,8 +180,7 @@ async fn start(call: &mut Call) -> Result<Process> {
     let command = command(&call.guest, &request);
     let has_terminal = request.pty.is_some();
     let stdin = has_terminal || request.stdin.unwrap_or(true);
-    let label = Label { config: request.process, tag: request.tag, terminal: has_terminal };
-    let label = serde_json::to_string(&label).unwrap_or_default();
+    let label = Label { config: request.process, tag: request.tag, terminal: has_terminal }.encode();
 
     let mut channel = call.guest.channel().await?;
     let request = Request::Start { command, label, stdin, timeout: call.timeout };
@@ -338,21 +318,11 @@ async fn resize_terminal(call: &mut Call) -> Result<()> {
     Ok(())
 }
 
-/// A process as the agent lists it.
-struct Job {
-    pid: u32,
-    label: Label,
-}
-
 async fn jobs(channel: &mut Channel) -> Result<Vec<Job>> {
-    let Reply::Jobs(listed) = channel.request(&Request::Jobs).await? else {
-        return Err(unexpected_reply());
-    };
-    let mut jobs = Vec::new();
-    for (pid, label) in listed {
-        jobs.push(Job { pid, label: serde_json::from_str(&label).unwrap_or_default() });
+    match channel.request(&Request::Jobs).await? {
+        Reply::Jobs(listed) => Ok(Job::decode_all(listed)),
+        _ => Err(unexpected_reply()),
     }
-    Ok(jobs)
 }
 
 async fn find_process(guest: &Guest, selector: &Selector) -> Result<Process> {

@@ -7,6 +7,7 @@ mod exec;
 mod files;
 mod forward;
 mod host;
+mod jobs;
 mod keys;
 pub(super) mod mcp;
 mod sandboxes;
@@ -45,6 +46,21 @@ pub(super) enum Action {
         id: String,
         #[command(flatten)]
         flags: CommandFlags,
+    },
+    /// List the commands that run in a sandbox
+    Ps {
+        /// The sandbox's id
+        id: String,
+    },
+    /// Connect to a command that runs in a sandbox: its output from now on, its input, signals and its exit code
+    Attach {
+        /// The sandbox's id
+        id: String,
+        /// The command's process ID, as `ps` lists it
+        pid: u32,
+        /// Send the command no input, and leave its stdin open
+        #[arg(long)]
+        no_stdin: bool,
     },
     /// Copy a file or a directory into or out of a sandbox
     Cp {
@@ -148,11 +164,13 @@ pub(super) fn perform(action: Action, out: &Printer) -> Result<u8, Failure> {
     match action {
         Action::Exec { id, flags, tty, command } => return exec::exec(client, id, &flags, tty, &command),
         Action::Shell { id, flags } => return exec::shell(client, id, &flags),
+        Action::Attach { id, pid, no_stdin } => return exec::attach(client, id, pid, !no_stdin),
         Action::Rm { ids } => return Ok(sandboxes::remove(&client, &ids)),
         Action::Create(arguments) => create::create(&client, out, &arguments)?,
         Action::Cp { source, destination, user } => copy::copy(&client, &source, &destination, user)?,
         Action::Ls { snapshots: false } => sandboxes::list(&client, out)?,
         Action::Ls { snapshots: true } => sandboxes::list_snapshots(&client, out)?,
+        Action::Ps { id } => exec::list(&client, out, &id)?,
         Action::Inspect { id } => sandboxes::inspect(&client, &id)?,
         Action::Pause { id } => sandboxes::pause(&client, &id)?,
         Action::Suspend { id } => sandboxes::suspend(&client, &id)?,

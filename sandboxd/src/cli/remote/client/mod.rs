@@ -19,7 +19,7 @@ use serde_json::Value;
 use tokio::runtime::{Builder, Runtime};
 
 use crate::cli::Failure;
-use crate::schema::NEXT_TOKEN;
+use crate::schema::{ENDS_INPUT, NEXT_TOKEN};
 use crate::text;
 
 const MAX_LINE: usize = 32 << 20;
@@ -158,10 +158,21 @@ impl Client {
     }
 
     /// Opens a connection to a sandbox's agent.
-    ///
-    /// The agent's protocol works on a Unix socket, so a task copies between a socket pair and the daemon.
     pub(super) fn agent(&self, id: &str) -> Result<UnixStream, Failure> {
-        let request = self.request(Method::GET, &format!("{}/agent", sandbox_path(id)))?;
+        self.upgrade(self.agent_request(id)?)
+    }
+
+    /// Opens a connection for one command. The daemon ends the command's input if this process goes away.
+    pub(super) fn agent_for_command(&self, id: &str) -> Result<UnixStream, Failure> {
+        self.upgrade(self.agent_request(id)?.header(ENDS_INPUT, "true"))
+    }
+
+    fn agent_request(&self, id: &str) -> Result<RequestBuilder, Failure> {
+        self.request(Method::GET, &format!("{}/agent", sandbox_path(id)))
+    }
+
+    /// The agent's protocol works on a Unix socket, so a task copies between a socket pair and the daemon.
+    fn upgrade(&self, request: RequestBuilder) -> Result<UnixStream, Failure> {
         let response = self.send(request.header(CONNECTION, "upgrade").header(UPGRADE, "sandboxd-agent"))?;
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
             return Err("the daemon did not upgrade the connection".into());

@@ -18,6 +18,7 @@ use super::{Fork, Nothing, ReadFile, Rollback, RunCode, RunCommand, WriteFile};
 use crate::cli::Failure;
 use crate::cli::remote::client::{StreamEnd, sandbox_path};
 use crate::cli::remote::files::GuestFiles;
+use crate::cli::remote::jobs::{self, Started};
 use crate::schema::INTERPRETER_PORT;
 use crate::schema::lifecycle::{self, Forked};
 use crate::schema::snapshots::{NewSnapshot, Snapshot};
@@ -55,9 +56,8 @@ pub(super) fn run_command(session: &Session, id: &str, arguments: RunCommand) ->
         command = command.current_dir(workdir);
     }
 
-    let agent = client.agent(id)?;
+    let Started { mut process, agent, .. } = jobs::start(&client, id, command, Some(timeout))?;
     let deadline = Instant::now() + timeout;
-    let mut process = command.spawn(agent.try_clone()?)?;
     // Closes the command's stdin.
     drop(process.input()?);
     let mut output = CommandOutput::default();

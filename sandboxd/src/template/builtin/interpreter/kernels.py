@@ -53,6 +53,9 @@ class Kernel(ABC):
             self.process = subprocess.Popen(argv, cwd=cwd, stdin=subprocess.DEVNULL, start_new_session=True, **options)
         except OSError as error:
             raise Died(f"the kernel cannot start: {error}") from error
+        # The OOM killer spares this server, but must not spare the code that the server runs.
+        with contextlib.suppress(OSError):
+            Path(f"/proc/{self.process.pid}/oom_score_adj").write_text("0")
         self.ended = os.pidfd_open(self.process.pid)
         self.resources.callback(os.close, self.ended)
         self.sources: list[Any] = []
