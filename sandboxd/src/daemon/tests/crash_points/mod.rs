@@ -38,7 +38,7 @@ fn no_crash_or_io_error_at_any_step_loses_what_was_acknowledged() {
         let mut rng = Rng::with_seed(SEED);
         let stage = Stage::build(machine);
         let mut struck = 0;
-        let mut losses = Vec::new();
+        let mut failed = 0;
         for &operation in operations::ALL {
             let steps = steps_of(operation, machine, &stage, &mut rng);
             let mut points = Point::all_of(operation, &steps, &mut rng);
@@ -52,11 +52,14 @@ fn no_crash_or_io_error_at_any_step_loses_what_was_acknowledged() {
             for point in points {
                 let outcome = point.run(machine, &stage);
                 struck += usize::from(outcome.has_struck);
-                losses.extend(outcome.verdict.err());
+                if let Err(loss) = outcome.verdict {
+                    println!("{loss}");
+                    failed += 1;
+                }
             }
         }
         println!("{struck} points struck");
-        assert!(losses.is_empty(), "{} points failed:\n{}", losses.len(), losses.join("\n"));
+        assert_eq!(failed, 0, "the points above failed");
         assert!(struck >= MIN_POINTS, "only {struck} points struck");
     });
 }

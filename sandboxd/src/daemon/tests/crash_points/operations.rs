@@ -55,6 +55,10 @@ pub(super) enum Operation {
 }
 
 pub(super) const ALL: &[Operation] = &[
+    Operation::FirstStart,
+    Operation::StartAfterStop,
+    Operation::StartAfterCrash,
+    Operation::Stop,
     Operation::Create(NEW),
     Operation::Fork { parent: RUNNING, child: NEW },
     Operation::Fork { parent: SUSPENDED, child: NEW },
@@ -83,10 +87,6 @@ pub(super) const ALL: &[Operation] = &[
     Operation::CreateKey(NEW),
     Operation::RevokeKey(OLD),
     Operation::CollectGarbage,
-    Operation::Stop,
-    Operation::FirstStart,
-    Operation::StartAfterStop,
-    Operation::StartAfterCrash,
 ];
 
 impl Operation {
