@@ -116,6 +116,7 @@ def test_the_kernels_are_killed_for_memory_before_the_server(box):
 
 
 @pytest.mark.full
+@pytest.mark.timeout(2400, func_only=True)
 def test_the_server_outlives_cells_that_use_up_the_memory(interpreter):
     with Sandbox.create(timeout=3600) as own:
         hog = "hoard = []\nwhile True: hoard.append(b'x' * (1 << 24))"
