@@ -59,9 +59,10 @@ make_template() {
 
 boot() {
     mkdir /sys/fs/cgroup/container
-    echo 0 >/sys/fs/cgroup/container/cgroup.procs
     # shellcheck disable=SC2016 # The inner shell expands it.
-    exec unshare --cgroup --mount --pid --fork sh -ec '
+    exec unshare --mount --pid --fork sh -ec '
+        echo 0 >/sys/fs/cgroup/container/cgroup.procs
+        exec unshare --cgroup sh -ec "$2" sh "$1"' sh "$root" '
         mount --bind "$1" "$1"
         cd "$1"
         mount --bind -o ro /usr host/usr
@@ -71,7 +72,7 @@ boot() {
         mount -t cgroup2 cgroup2 sys/fs/cgroup
         pivot_root . old
         umount --lazy /old
-        exec env -i container=test /usr/lib/systemd/systemd --log-target=null' sh "$root"
+        exec env -i container=test /usr/lib/systemd/systemd --log-target=null'
 }
 
 inside() {
