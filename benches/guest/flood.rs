@@ -83,9 +83,10 @@ fn request_build(client: &mut Client, _: &Value, connection: usize) {
     }
 }
 
-fn time_commands(client: &mut Client, sandbox: &Value) -> Vec<f64> {
+/// Times at least [`COMMANDS`] commands, and goes on until `is_enough`.
+fn time_commands(client: &mut Client, sandbox: &Value, is_enough: impl Fn() -> bool) -> Vec<f64> {
     let mut times = Vec::new();
-    for _ in 0..COMMANDS {
+    while times.len() < COMMANDS || !is_enough() {
         std::thread::sleep(THINK_TIME);
         let start = Instant::now();
         client.run_true(sandbox);
@@ -105,16 +106,15 @@ pub fn measure(suite: &Suite) {
     let sandbox = client.create("base");
     let flooders_sandboxes = [(); CONNECTIONS_PER_KIND].map(|()| flooder().create("base"));
     client.run_true(&sandbox);
-    let quiet = time_commands(&mut client, &sandbox);
+    let quiet = time_commands(&mut client, &sandbox, || true);
 
     let is_done = AtomicBool::new(false);
-    let rounds = AtomicU32::new(0);
+    let rounds = KINDS.map(|_| AtomicU32::new(0));
     let flooded = std::thread::scope(|scope| {
-        for kind in KINDS {
+        for (kind, rounds) in KINDS.into_iter().zip(&rounds) {
             for (connection, own) in flooders_sandboxes.iter().enumerate() {
                 let mut client = flooder();
                 let is_done = &is_done;
-                let rounds = &rounds;
                 scope.spawn(move || {
                     while !is_done.load(Ordering::Relaxed) {
                         kind(&mut client, own, connection);
@@ -123,7 +123,8 @@ pub fn measure(suite: &Suite) {
                 });
             }
         }
-        let times = time_commands(&mut client, &sandbox);
+        let has_had_every_kind = || rounds.iter().all(|rounds| rounds.load(Ordering::Relaxed) > 0);
+        let times = time_commands(&mut client, &sandbox, has_had_every_kind);
         is_done.store(true, Ordering::Relaxed);
         times
     });
@@ -133,5 +134,6 @@ pub fn measure(suite: &Suite) {
         suite.report(&format!("{name}_p99"), quantile(times, 0.99), "ms");
     }
     suite.report(&format!("{NAME}_p99_ratio"), quantile(&flooded, 0.99) / quantile(&quiet, 0.99), "times");
-    suite.report(&format!("{NAME}_flood_rounds"), rounds.into_inner().into(), "count");
+    let rounds: u32 = rounds.into_iter().map(AtomicU32::into_inner).sum();
+    suite.report(&format!("{NAME}_flood_rounds"), rounds.into(), "count");
 }

@@ -7,71 +7,66 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
 use crate::Saved;
 use crate::net::Connections;
 
+/// The file is rewritten once it has doubled, and grown by this much. So rewrites cost no more than the entries did.
+const MIN_GROWTH: u64 = 256 << 10;
+/// The wait after a rewrite has failed, since the whole state may be megabytes.
+const RETRY_DELAY: Duration = Duration::from_secs(1);
+
 /// What a guest is about to learn.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Entry {
-    /// This name has the next address.
+    /// This name gets the next address.
     Name(String),
     Opened(Connections),
+    /// Replaces all earlier connections.
+    Open(Connections),
 }
 
 pub struct Journal {
     path: PathBuf,
-    /// The file's length; `None` while the file lacks something, and so must be written whole.
+    /// The length of the file's complete lines; `None` until the file has been written whole.
     length: Option<u64>,
-    /// How many entries follow the first line.
-    entries: usize,
-    max_entries: usize,
+    first_line_length: u64,
+    /// How many connections were opened since the file last listed all that are open.
+    pub opened: usize,
+    last_failure: Option<Instant>,
 }
 
 impl Journal {
     /// The file is first written when there is an entry.
-    pub fn new(path: PathBuf, max_entries: usize) -> Self {
-        Self { path, length: None, entries: 0, max_entries }
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, length: None, first_line_length: 0, opened: 0, last_failure: None }
     }
 
-    /// Whether an entry could not be written, and nothing has been written since.
-    pub fn is_behind(&self) -> bool {
-        self.length.is_none() && self.entries > 0
-    }
-
-    /// `whole` returns the state with `entry` already in it.
+    /// `whole` returns the state that `entry` adds to. After a failure the file is as it was.
     pub fn add(&mut self, entry: &Entry, whole: impl FnOnce() -> Saved) -> io::Result<()> {
-        self.entries += 1;
-        match self.length.take() {
-            Some(length) if self.entries <= self.max_entries => self.append(length, entry),
-            _ => self.rewrite(&whole()),
+        let is_due = self.length.is_none_or(|length| length > 2 * self.first_line_length + MIN_GROWTH);
+        if is_due && self.last_failure.is_none_or(|time| time.elapsed() > RETRY_DELAY) {
+            self.last_failure = self.write_whole(&whole()).err().map(|_| Instant::now());
         }
-    }
-
-    pub fn write_whole(&mut self, saved: &Saved) -> io::Result<()> {
-        self.entries += 1;
-        self.length = None;
-        self.rewrite(saved)
-    }
-
-    fn append(&mut self, length: u64, entry: &Entry) -> io::Result<()> {
+        let length = self.length.ok_or_else(|| io::Error::other("its journal cannot be written"))?;
         let line = to_line(entry)?;
         File::options().write(true).open(&self.path)?.write_all_at(&line, length)?;
         self.length = Some(length + line.len() as u64);
         Ok(())
     }
 
-    fn rewrite(&mut self, saved: &Saved) -> io::Result<()> {
+    pub fn write_whole(&mut self, saved: &Saved) -> io::Result<()> {
         let line = to_line(saved)?;
         let draft = self.path.with_added_extension("new");
         let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
         file.write_all_at(&line, 0)?;
         fs::rename(draft, &self.path)?;
-        self.length = Some(line.len() as u64);
-        self.entries = 0;
+        self.first_line_length = line.len() as u64;
+        self.length = Some(self.first_line_length);
         Ok(())
     }
 }
@@ -97,6 +92,7 @@ impl Saved {
             match serde_json::from_str(line)? {
                 Entry::Name(name) => _ = saved.names.assign_address(&name, usize::MAX),
                 Entry::Opened(connections) => saved.connections.add_newer(connections),
+                Entry::Open(connections) => saved.connections = connections,
             }
         }
         Ok(Some(saved))

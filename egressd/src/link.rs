@@ -10,7 +10,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, watch};
 
 use crate::journal::{Entry, Journal};
-use crate::net::{self, Names, Stack};
+use crate::net::{self, Connections, Names, Stack};
 use crate::policy::Query;
 use crate::rate::Rate;
 use crate::{Access, AuditRecord, Decision, Gateway, Policy, Saved, lock};
@@ -72,8 +72,7 @@ impl Link {
     /// From now on, writes each change of [`save`](Self::save) to `path` before the guest learns of the change.
     #[doc(hidden)]
     pub fn keep_journal(&self, path: PathBuf) {
-        let max_entries = self.sandbox.gateway.settings().limits.connections;
-        *lock(&self.sandbox.journal) = Some(Journal::new(path, max_entries));
+        *lock(&self.sandbox.journal) = Some(Journal::new(path));
     }
 
     /// Writes the journal now, and not only at the next change.
@@ -158,16 +157,26 @@ impl Sandbox {
         Saved::new(names, lock(&self.stack).connections())
     }
 
-    /// Call it once the names or the stack show `entry`, and hold the lock of neither.
-    pub fn add_to_journal(&self, entry: &Entry) -> io::Result<()> {
+    /// Call it before the name gets its address, and hold no lock of the names or the stack.
+    pub fn journal_name(&self, name: &str) -> io::Result<()> {
         match &mut *lock(&self.journal) {
-            Some(journal) => journal.add(entry, || self.save()),
+            Some(journal) => journal.add(&Entry::Name(name.into()), || self.save()),
             None => Ok(()),
         }
     }
 
-    pub fn is_journal_behind(&self) -> bool {
-        lock(&self.journal).as_ref().is_some_and(Journal::is_behind)
+    /// Call it once the stack has the connection, and hold no lock of the names or the stack.
+    pub fn journal_connection(&self, opened: Connections) -> io::Result<()> {
+        let mut journal = lock(&self.journal);
+        let Some(journal) = &mut *journal else { return Ok(()) };
+        journal.opened += 1;
+        if journal.opened < self.gateway.settings().limits.connections {
+            return journal.add(&Entry::Opened(opened), || self.save());
+        }
+        // Only so many connections are reset, and those that have closed must not crowd out one that is open.
+        journal.opened = 0;
+        let open = lock(&self.stack).connections();
+        journal.add(&Entry::Open(open), || self.save())
     }
 
     pub fn access(&self) -> Arc<Access> {

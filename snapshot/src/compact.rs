@@ -41,16 +41,22 @@ pub(crate) fn first_wasteful_layer(stack: &Stack) -> Option<usize> {
 }
 
 /// Leaves the bottom `keep` layers as they are, and merges the other layers into a new layer at `path`.
-pub(crate) fn compact(stack: &Stack, space: Space, keep: usize, path: &Path) -> Result<Stack, Error> {
-    let writer = merge(stack, space, keep, path).at(path)?;
+pub(crate) fn compact(
+    stack: &Stack,
+    space: Space,
+    keep: usize,
+    path: &Path,
+    reserve: u64,
+) -> Result<Stack, Error> {
+    let writer = merge(stack, space, keep, path, reserve).at(path)?;
     let merged = Arc::new(writer.finish(true)?);
     Stack::new(stack.size(), stack.layers()[..keep].iter().cloned().chain([merged]))
 }
 
-fn merge(stack: &Stack, space: Space, keep: usize, path: &Path) -> io::Result<LayerWriter> {
+fn merge(stack: &Stack, space: Space, keep: usize, path: &Path, reserve: u64) -> io::Result<LayerWriter> {
     // Memory under the bottom layer reads as zeros, so that layer need not record zeros.
     let on_zeros = space == Space::Memory && keep == 0;
-    let mut merged = LayerWriter::create(path)?;
+    let mut merged = LayerWriter::create(path, reserve)?;
     let mut buffer = vec![0; CHUNK];
     for piece in stack.pieces(0..u64::MAX) {
         let (layer, _) = piece.extent;

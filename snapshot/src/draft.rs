@@ -60,6 +60,7 @@ pub struct Draft {
     compare_buffer: Option<Vec<u8>>,
     flat: bool,
     durable: bool,
+    reserve: u64,
 }
 
 impl Draft {
@@ -72,6 +73,7 @@ impl Draft {
             compare_buffer: Some(vec![0; CHUNK]),
             flat: false,
             durable: true,
+            reserve: 0,
         })
     }
 
@@ -92,6 +94,12 @@ impl Draft {
     /// Stores all offered memory without comparing it with the parent's. Use it when little would match.
     pub fn assume_changed(&mut self) {
         self.compare_buffer = None;
+    }
+
+    /// Makes the snapshot fail as on a full disk, rather than leave much less than this many bytes free.
+    #[doc(hidden)]
+    pub fn keep_free(&mut self, bytes: u64) {
+        self.reserve = bytes;
     }
 
     /// Whether the snapshot will be stored, and so is not [`transient`](Self::transient).
@@ -120,7 +128,7 @@ impl Draft {
             }
             if let Some(keep) = self.first_layer_to_merge(&stack) {
                 let path = self.folder.path(&format!("merged-{space:?}"));
-                stack = compact(&stack, space, keep, &path)?;
+                stack = compact(&stack, space, keep, &path, self.reserve)?;
                 // The new layer, if there is one, is now part of the merged layer.
                 let _ = std::fs::remove_file(self.folder.path(&format!("new-{space:?}")));
             }
@@ -181,7 +189,7 @@ impl Draft {
         Ok(match self.writers.entry(space) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                entry.insert(LayerWriter::create(&self.folder.path(&format!("new-{space:?}")))?)
+                entry.insert(LayerWriter::create(&self.folder.path(&format!("new-{space:?}")), self.reserve)?)
             }
         })
     }

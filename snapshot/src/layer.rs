@@ -16,6 +16,8 @@ const MAGIC: [u8; 8] = *b"sbxlayer";
 pub(crate) const CHUNK: usize = 256 << 10;
 /// The size of the write buffer. Longer runs go straight to the file.
 const BUFFER: usize = 64 << 10;
+/// The disk's free space is measured after each so many bytes.
+const RESERVE_STEP: u64 = 2 << 20;
 const NO_CHECKSUM: Checksum = [0; 32];
 
 #[derive(Serialize, Deserialize)]
@@ -142,17 +144,19 @@ pub(crate) struct LayerWriter {
     runs: Vec<Run>,
     end: u64,
     data_length: u64,
+    /// Writing fails, rather than leave less than this many bytes free on the disk.
+    reserve: u64,
 }
 
 impl LayerWriter {
-    pub(crate) fn create(path: &Path) -> io::Result<Self> {
+    pub(crate) fn create(path: &Path, reserve: u64) -> io::Result<Self> {
         let file = crate::folder::create_file(path)?;
-        Ok(Self::new(file, path))
+        Ok(Self { reserve, ..Self::new(file, path) })
     }
 
     pub(crate) fn new(file: File, path: &Path) -> Self {
         let file = BufWriter::with_capacity(BUFFER, file);
-        Self { file, path: path.to_owned(), runs: Vec::new(), end: 0, data_length: 0 }
+        Self { file, path: path.to_owned(), runs: Vec::new(), end: 0, data_length: 0, reserve: 0 }
     }
 
     /// The offset in the memory or the disk just past the last block written.
@@ -162,8 +166,20 @@ impl LayerWriter {
 
     pub(crate) fn data(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         self.add(offset..offset + bytes.len() as u64, true)?;
+        let steps_before = self.data_length / RESERVE_STEP;
         self.data_length += bytes.len() as u64;
+        if self.reserve > 0 && self.data_length / RESERVE_STEP > steps_before {
+            self.check_reserve()?;
+        }
         self.file.write_all(bytes)
+    }
+
+    fn check_reserve(&self) -> io::Result<()> {
+        let disk = rustix::fs::fstatvfs(self.file.get_ref())?;
+        if disk.f_bavail.saturating_mul(disk.f_frsize) < self.reserve {
+            return Err(rustix::io::Errno::NOSPC.into());
+        }
+        Ok(())
     }
 
     pub(crate) fn zeros(&mut self, range: Range<u64>) -> io::Result<()> {

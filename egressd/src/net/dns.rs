@@ -4,7 +4,6 @@ use hickory_resolver::proto::op::{self, Header, Message, MessageType, OpCode, Re
 use hickory_resolver::proto::rr::{DNSClass, Name, RData, Record, RecordType};
 use hickory_resolver::proto::serialize::binary::BinDecodable;
 
-use crate::journal::Entry;
 use crate::link::Sandbox;
 use crate::lock;
 use crate::policy::{Query, Use, normal_name};
@@ -55,18 +54,16 @@ fn answer_question(sandbox: &Sandbox, question: &op::Query) -> Result<Option<Rec
         return Ok(None);
     }
     let limit = sandbox.gateway.settings().limits.names;
-    let is_new = !lock(&sandbox.names).contains(&name);
+    // The next gateway would give an address that the journal lacks to another name.
+    let gets_new_address = lock(&sandbox.names).would_add(&name, limit);
+    if gets_new_address && let Err(error) = sandbox.journal_name(&name) {
+        sandbox.audit(&query, false, format_args!("failed: the host cannot store the name: {error}"));
+        return Err(ResponseCode::ServFail);
+    }
     let Some(address) = lock(&sandbox.names).assign_address(&name, limit) else {
         sandbox.audit(&query, false, format_args!("denied: the limit of {limit} names is reached"));
         return Err(ResponseCode::ServFail);
     };
-    // The next gateway would give an address that the journal lacks to another name.
-    if (is_new || sandbox.is_journal_behind())
-        && let Err(error) = sandbox.add_to_journal(&Entry::Name(name))
-    {
-        sandbox.audit(&query, false, format_args!("failed: the host cannot store the name: {error}"));
-        return Err(ResponseCode::ServFail);
-    }
     sandbox.audit(&query, true, decision);
     Ok(Some(Record::from_rdata(question.name().clone(), TTL_SECONDS, RData::A(address.into()))))
 }

@@ -14,7 +14,6 @@ use super::packet::{self, Key};
 use super::stack::Arrival;
 use super::wire::{ARP, ETHERNET_HEADER, IPV4};
 use super::{Connections, GUEST_ADDRESS, Stack, Stream, dns};
-use crate::journal::Entry;
 use crate::link::Sandbox;
 use crate::policy::{Query, Use};
 use crate::rate::Rate;
@@ -169,7 +168,7 @@ fn dispatch_tcp(stack: &Arc<Mutex<Stack>>, sandbox: &Arc<Sandbox>, ip: &Ipv4Pack
         Arrival::New { id, gone } => {
             let opened = Connections::one(lock(stack).wire.guest_mac, key);
             // At worst, a guest that waits on this connection would not hear of the gateway's end.
-            let _ = sandbox.add_to_journal(&Entry::Opened(opened));
+            let _ = sandbox.journal_connection(opened);
             flow::spawn(sandbox.clone(), query(), Stream::new(stack.clone(), key, id), gone)
         }
         Arrival::OverLimit(limit) => {

@@ -25,13 +25,13 @@ impl Names {
         self.list.get(index).map(Arc::as_ref)
     }
 
-    pub(super) fn contains(&self, name: &str) -> bool {
-        self.numbers.contains_key(name)
+    pub(super) fn would_add(&self, name: &str, limit: usize) -> bool {
+        !self.numbers.contains_key(name) && self.list.len() < limit.min(u16::MAX.into())
     }
 
     /// The address of `name`. `None` if the name is new and the table already holds `limit` names.
     pub(crate) fn assign_address(&mut self, name: &str, limit: usize) -> Option<Ipv4Addr> {
-        if !self.contains(name) {
+        if !self.numbers.contains_key(name) {
             if self.list.len() >= limit {
                 return None;
             }

@@ -266,7 +266,7 @@ fn a_journal_gives_the_next_gateway_every_name_and_connection_that_the_guest_kno
     let dir = tempfile::tempdir().unwrap();
     let folder = dir.path().join("later");
     let path = folder.join("journal");
-    let rig = limited(&["*.test:PORT"], |limits| limits.connections = 4);
+    let rig = limited(&["*.test:PORT"], |limits| limits.connections = 2);
     rig.link.keep_journal(path.clone());
     assert_eq!(Saved::from_journal(&path).unwrap(), None);
     for _ in 0..2 {
@@ -274,9 +274,9 @@ fn a_journal_gives_the_next_gateway_every_name_and_connection_that_the_guest_kno
     }
 
     std::fs::create_dir(folder).unwrap();
+    rig.link.write_journal().unwrap();
     let address = rig.guest.lookup("a.test").unwrap();
     let early = rig.tcp("b.test");
-    // Enough for the journal to be rewritten.
     let others = Vec::from_iter((0..5).map(|number| rig.guest.lookup(&format!("n{number}.test"))));
     let late = rig.tcp("b.test");
     let cut_short = std::fs::read_to_string(&path).unwrap() + r#"{"name":"x"#;

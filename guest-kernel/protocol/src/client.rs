@@ -4,7 +4,7 @@
 use std::io::{self, BufReader, Write};
 use std::net::Ipv4Addr;
 use std::os::unix::net::UnixStream;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use crate::wire::{self, Kind, Reply, Request, Setting};
 use crate::{Command, Status, WindowSize};
@@ -75,9 +75,26 @@ fn quote(text: &str) -> String {
     quoted
 }
 
+/// Begins no read once the stream's read timeout has passed in all, since an agent could answer a byte at a time.
+struct UntilTimeout<'a> {
+    stream: &'a UnixStream,
+    deadline: Option<Instant>,
+}
+
+impl io::Read for UntilTimeout<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.deadline.is_some_and(|deadline| Instant::now() > deadline) {
+            // As when one read times out.
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
+        self.stream.read(buffer)
+    }
+}
+
 fn ask(stream: &UnixStream, request: &Request) -> Result<(), Error> {
     wire::send(stream, request)?;
-    match wire::receive(stream)? {
+    let deadline = stream.read_timeout()?.and_then(|timeout| Instant::now().checked_add(timeout));
+    match wire::receive(UntilTimeout { stream, deadline })? {
         Reply::Done => Ok(()),
         other => Err(other.into()),
     }
@@ -347,5 +364,19 @@ mod tests {
         wire::send(&agent, &Reply::Started { pid: 2 }).unwrap();
         agent.shutdown(std::net::Shutdown::Write).unwrap();
         assert!(matches!(Command::new("x").output(host), Err(Error::Disconnected)));
+    }
+
+    #[test]
+    fn an_answer_that_comes_a_byte_at_a_time_does_not_outlast_the_timeout() {
+        let (host, mut agent) = UnixStream::pair().unwrap();
+        host.set_read_timeout(Some(Duration::from_millis(200))).unwrap();
+        // The header of a message of 4 MiB, which would take half a day.
+        agent.write_all(&[1, 0, 0, 0, 0x40, 0]).unwrap();
+        std::thread::spawn(move || {
+            while agent.write_all(&[0]).is_ok() {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        });
+        assert!(Setup::new().freeze().apply(&host).is_err());
     }
 }

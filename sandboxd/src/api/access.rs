@@ -10,7 +10,7 @@ use axum::response::Response;
 
 use super::Api;
 use super::extract::{credentials, header};
-use crate::daemon::{Key, Kind, Refusal, Result};
+use crate::daemon::{Key, Kind, Lane, Refusal, Result, to_completion};
 
 /// The daemon's own keys are longer, and cannot be guessed. An operator may choose a shorter key.
 const MIN_UNGUESSABLE_LENGTH: usize = 32;
@@ -60,15 +60,20 @@ pub(super) async fn check_access(
     }
     let admitted =
         authenticate(&api, &request).and_then(|key| Ok((api.daemon.tenants.calls.admit(&key)?, key)));
-    let (_under_way, key) = match admitted {
+    let (under_way, key) = match admitted {
         Ok(admitted) => admitted,
         Err(refusal) => return Err(delay_if_limited(refusal).await),
     };
     if access == Access::Administrators && !key.admin {
         return Err(Kind::Forbidden.because("this needs an administrator's key"));
     }
-    request.extensions_mut().insert(key);
-    Ok(next.run(request).await)
+    request.extensions_mut().insert(Arc::clone(&key));
+    // A call goes on if its caller hangs up, and so must go on counting.
+    to_completion(async move {
+        let _under_way = under_way;
+        Ok(api.daemon.tenants.turns.run(&key.tenant, Lane::Changes, next.run(request)).await)
+    })
+    .await
 }
 
 async fn delay_if_limited(refusal: Refusal) -> Refusal {

@@ -24,6 +24,7 @@ use super::sharing::{Sharing, SharingFlags};
 use super::{Failure, Progress};
 use crate::daemon::{self, Daemon, History, HostLimits, Sizes};
 use crate::error::Doing;
+use crate::sandbox::WorkersDir;
 use crate::template::builtin::{BASE, Builtin};
 use crate::{Options, api};
 
@@ -223,8 +224,13 @@ pub(super) fn serve(arguments: Arguments) -> Result<u8, Failure> {
     // A host that cannot run a sandbox should fail now, and the first caller should not wait for a build.
     let emulated_host = accel::emulated_host(arguments.accel)?;
     let _lock = lock_data_dir(&dir)?;
-    for builtin in arguments.templates_to_prepare().into_iter().filter_map(Builtin::called) {
-        Progress::new().cache().template(builtin.name)?;
+    // Sandboxes that wait for their adoption come first. The daemon then builds what it lacks.
+    let has_orphans =
+        emulated_host.is_none() && !WorkersDir::open(&dir.join(daemon::WORKERS))?.names()?.is_empty();
+    if !has_orphans {
+        for builtin in arguments.templates_to_prepare().into_iter().filter_map(Builtin::called) {
+            Progress::new().cache().template(builtin.name)?;
+        }
     }
     match emulated_host {
         Some(host) => serve_on_emulated_host(&arguments, host),

@@ -141,16 +141,23 @@ impl Admission {
 
     pub(super) fn admit(&self, id: &str, claim: Claim) -> Result<Ticket<'_>> {
         let elsewhere = self.usage_elsewhere.get().map(|usage| usage(&claim.tenant));
-        self.admit_beside(id, claim, elsewhere.unwrap_or_default())
+        let storage = self.storage_of(&claim.tenant);
+        self.admit_beside(id, claim, elsewhere.unwrap_or_default(), storage)
     }
 
-    /// For a sandbox that may just have left another node, which may still be counting the sandbox.
+    /// For a sandbox that may just have left another node, which may still be counting the sandbox. It was
+    /// running, so the storage quota does not refuse it.
     pub(super) fn admit_moved(&self, id: &str, claim: Claim) -> Result<Ticket<'_>> {
-        self.admit_beside(id, claim, Usage::default())
+        self.admit_beside(id, claim, Usage::default(), None)
     }
 
-    fn admit_beside(&self, id: &str, new: Claim, elsewhere: Usage) -> Result<Ticket<'_>> {
-        let storage = self.storage_of(&new.tenant);
+    fn admit_beside(
+        &self,
+        id: &str,
+        new: Claim,
+        elsewhere: Usage,
+        storage: Option<TenantStorage>,
+    ) -> Result<Ticket<'_>> {
         let mut claims = lock(&self.claims);
         if self.is_stopping() {
             return Err(Kind::Capacity.because("the daemon is stopping"));
@@ -165,10 +172,15 @@ impl Admission {
                 tenant_usage += claim.usage;
             }
         }
-        // A resume adds no sandbox, and lets a tenant get at its work. So these two quotas do not refuse it.
-        if claims.settled.contains_key(id) {
+        let before = claims.settled.get(id).map(|claim| claim.usage);
+        // A resume adds no sandbox, so it works for a tenant that has more sandboxes than its quota now allows.
+        if before.is_some() {
             tenant_usage.sandboxes = 0;
-        } else if let Some(storage) = storage {
+        }
+        // A tenant over its storage quota may still resume one sandbox at a time, to get at its work.
+        let is_only_disk = tenant_usage.disk_mib == new.usage.disk_mib;
+        let is_exempt = before.is_some_and(|before| is_only_disk || before.disk_mib > 0);
+        if let Some(storage) = storage.filter(|_| !is_exempt) {
             storage.check(tenant_usage.disk_mib)?;
         }
         self.check_quotas(&new.tenant, tenant_usage)?;

@@ -64,9 +64,10 @@ pub(crate) use self::replication::{
 pub(crate) use self::sizes::{Sizes, TemplateSizes};
 pub(crate) use self::start::{Settings, Setup};
 use self::storage::Storage;
-use self::tasks::{blocking, to_completion};
+use self::tasks::blocking;
+pub(crate) use self::tasks::to_completion;
 use self::tenants::Tenants;
-pub(crate) use self::tenants::{KEY_FILE, Key, Lane, MAX_BLOCKING_THREADS, Quotas, StoredSecret};
+pub(crate) use self::tenants::{ANONYMOUS, KEY_FILE, Key, Lane, MAX_BLOCKING_THREADS, Quotas, StoredSecret};
 use self::watchdog::Watchdog;
 use crate::random;
 

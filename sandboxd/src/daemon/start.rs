@@ -161,6 +161,7 @@ impl Daemon {
         runtime.block_on(self.remove_stray_folders())?;
         self.images.bring_in_all();
         runtime.block_on(self.sandboxes.revive_all());
+        runtime.block_on(self.sandboxes.release_timeouts());
         if let Some(replication) = &self.replication {
             replication.start_background_work();
         }

@@ -15,7 +15,7 @@ pub(crate) async fn blocking<T: Send + 'static>(
 }
 
 /// Runs work of several steps, which must not stop halfway when the caller hangs up.
-pub(super) async fn to_completion<T: Send + 'static>(
+pub(crate) async fn to_completion<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
     tokio::spawn(work).await.unwrap_or_else(|_| Err(panicked()))
@@ -27,7 +27,19 @@ where
     I: Display + Clone + Send + Sync + 'static,
     F: Future<Output = Result<()>> + Send + 'static,
 {
-    let limit = std::thread::available_parallelism().map_or(1, NonZero::get);
+    for_each_at_most(cpu_count(), ids, work).await
+}
+
+pub(super) fn cpu_count() -> usize {
+    std::thread::available_parallelism().map_or(1, NonZero::get)
+}
+
+/// Like [`for_each_sandbox`], with `limit` at once.
+pub(super) async fn for_each_at_most<I, F>(limit: usize, ids: Vec<I>, work: impl Fn(I) -> F) -> Vec<Refusal>
+where
+    I: Display + Clone + Send + Sync + 'static,
+    F: Future<Output = Result<()>> + Send + 'static,
+{
     let mut waiting = ids.into_iter();
     let mut running = JoinSet::new();
     let mut failures = Vec::new();

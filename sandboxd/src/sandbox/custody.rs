@@ -133,6 +133,7 @@ impl Sandbox {
         let gone = || Ok(Adoption::Gone("its worker has ended".into()));
         let Some(record) = Record::read(files)? else { return gone() };
         let Some(orphan) = Orphan::find(&record.process, &files.socket_path())? else { return gone() };
+        let _deadline = orphan.start_deadline()?;
         let terms = Terms { key: record.key, orphan_timeout };
         let size = record.metadata.size();
         let (worker, held) =
@@ -191,13 +192,16 @@ fn rejoin_gateway(
 ) -> Result<Link, Error> {
     let mut metadata = record.metadata.clone();
     let journal = files.journal_path();
-    if let Some(newer) = Saved::from_journal(&journal).on("read", &journal)? {
-        metadata.network = newer;
+    match Saved::from_journal(&journal).on("read", &journal) {
+        Ok(Some(newer)) => metadata.network = newer,
+        Err(error) if error.is_exhaustion() => return Err(error),
+        // After damage, an address that the guest remembers may stand for another name that the guest may reach.
+        Ok(None) | Err(_) => {}
     }
     let (access, _) = network::keep_placeholders(options.access.clone(), &mut metadata, Setup::new())?;
     let link = network::join(&options.chosen_gateway()?, access, &mut metadata, frames.into())?;
     link.keep_journal(journal);
-    // The link may have answered a waiting query already. If this fails, the guest's next query tries again.
+    // The link may have answered a waiting query already. If this fails, the next entry writes it whole.
     let _ = link.write_journal();
     Ok(link)
 }

@@ -82,6 +82,11 @@ impl Sandbox {
         self.snapshot_with(dir.as_ref(), |draft| draft)
     }
 
+    /// Like [`snapshot`](Self::snapshot), but it may use the disk's reserve.
+    pub(crate) fn snapshot_into_reserve(&self, dir: &Path) -> Result<Snapshot, Error> {
+        self.seal(dir, |draft| draft, 0)
+    }
+
     /// Makes up to 100 copies while the sandbox continues. Each has the sandbox's processes and a new hostname.
     pub fn fork(&self, count: usize) -> Result<Vec<Self>, Error> {
         if count > MAX_CHILDREN {
@@ -129,11 +134,17 @@ impl Sandbox {
 
     /// Takes a snapshot of the kind that `configure` chooses, such as [`Draft::disks_only`].
     pub(crate) fn snapshot_with(&self, dir: &Path, configure: fn(Draft) -> Draft) -> Result<Snapshot, Error> {
+        let reserve = lock(&self.lifecycle).options.disk_reserve;
+        self.seal(dir, configure, reserve.unwrap_or(0))
+    }
+
+    fn seal(&self, dir: &Path, configure: fn(Draft) -> Draft, keep_free: u64) -> Result<Snapshot, Error> {
         let mut lifecycle = lock(&self.lifecycle);
         let Lifecycle { lineage, metadata, paused, last_standstill, .. } = &mut *lifecycle;
         let parent = lineage.parent().clone();
         let since = lineage.since();
         let snapshot = lineage.seal(dir, configure, |generations, draft| {
+            draft.keep_free(keep_free);
             let start = Instant::now();
             let frozen = if paused.is_some() { None } else { Some(self.freeze()?) };
             let captured = self.worker.capture(generations, draft);

@@ -2,10 +2,13 @@
 
 use std::fs::File;
 use std::io;
+use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::sync::atomic::Ordering;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
 use std::time::Duration;
 
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -16,7 +19,7 @@ use super::process::{ProcessRecord, WorkerProcess};
 use super::wire::{self, Reply, Request, Terms};
 use super::{REPLY_TIMEOUT, VmSize, Worker};
 use crate::error::Doing;
-use crate::{Error, lock};
+use crate::{Error, lock, text};
 
 /// A worker answers at once, unless the host is very busy.
 const ADOPTION_TIMEOUT: Duration = Duration::from_secs(120);
@@ -76,6 +79,19 @@ impl Orphan {
         Ok(())
     }
 
+    /// Cuts the connection unless the result is dropped in time, since a worker could answer a byte at a time.
+    pub(crate) fn start_deadline(&self) -> Result<mpsc::Sender<()>, Error> {
+        let socket = self.socket.try_clone().doing("share a socket")?;
+        let (deadline, dropped) = mpsc::channel();
+        let watch = move || {
+            if dropped.recv_timeout(ADOPTION_TIMEOUT) == Err(RecvTimeoutError::Timeout) {
+                let _ = socket.shutdown(Shutdown::Both);
+            }
+        };
+        thread::Builder::new().name("adoption".into()).spawn(watch).doing("start a thread")?;
+        Ok(deadline)
+    }
+
     /// Also returns the descriptors that the worker says it has kept, which the caller must check.
     pub(crate) fn adopt(
         self,
@@ -87,19 +103,26 @@ impl Orphan {
         let Self { socket, mut process } = self;
         let (exit_notifier, workers_notifier) =
             UnixStream::pair().doing("make a socket for the VM's worker")?;
-        socket.set_read_timeout(Some(ADOPTION_TIMEOUT)).doing("set a timeout")?;
+        socket.set_read_timeout(Some(REPLY_TIMEOUT)).doing("set a timeout")?;
         socket.set_write_timeout(Some(REPLY_TIMEOUT)).doing("set a timeout")?;
         let mut buffer = Vec::new();
-        let reply = wire::send(&socket, &Request::Adopt(terms), &[], &[workers_notifier.as_fd()])
-            .and_then(|()| wire::receive::<Reply>(&socket, &mut buffer));
-        let held = match reply {
+        // A worker that has just ended shows as a failed read. Any other failure to write is this host's.
+        if let Err(error) = wire::send(&socket, &Request::Adopt(terms), &[], &[workers_notifier.as_fd()])
+            && !matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset)
+        {
+            return Err(error).doing("write to the VM's worker");
+        }
+        let held = match wire::receive::<Reply>(&socket, &mut buffer) {
             Ok(wire::Message { head: Reply::Done, fds, .. }) => fds.into_iter().map(File::from).collect(),
+            Ok(wire::Message { head: Reply::Failed(why), .. }) => {
+                let why = text::last_lines(&why, 1);
+                return Err(Error::Vm(format!("its worker cannot hand over its files: {why:.200}")));
+            }
             Ok(_) => return Ok(Adoption::Gone("its worker answered out of turn".into())),
             Err(error) => return Ok(Adoption::Gone(format!("its worker does not answer: {error}"))),
         };
         // The kernel silently drops the descriptors that this process has no room for.
         socket.try_clone().doing("take the files of the VM's worker")?;
-        socket.set_read_timeout(Some(REPLY_TIMEOUT)).doing("set a timeout")?;
 
         process.cgroup = record.open_cgroup(limits_for(size));
         if process.cgroup.is_none() && !missing_protections.contains(&Protection::Cgroup) {

@@ -74,8 +74,10 @@ impl Server<'_> {
             self.vm.close_on_exit(exit_notifier);
         }
         let held: Vec<_> = self.held.iter().map(AsFd::as_fd).collect();
-        // If this daemon has ended too, the next read shows that.
-        let _ = wire::send(&self.socket, &Reply::Done, &[], &held);
+        if let Err(error) = wire::send(&self.socket, &Reply::Done, &[], &held) {
+            // If this daemon has ended too, the next read shows that.
+            let _ = send_reply(&self.socket, &Reply::Failed(error.to_string()));
+        }
         Ok(())
     }
 

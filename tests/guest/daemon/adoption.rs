@@ -130,8 +130,16 @@ fn after_a_detach_a_guest_has_no_network_until_the_next_daemon_gives_it_its_stat
         |server: &Server| server.expect(200, &format!("GET /sandboxes/{running}"), "")["endAt"].clone();
     let deadline_before = deadline(&server);
     let workers = server.workers();
+    let mut exec = server
+        .command(&["exec", &running, "--", "sh", "-c", "echo $$; read line; echo $line"])
+        .spawn()
+        .unwrap();
+    let pid = next_line(&mut BufReader::new(exec.stdout.take().unwrap()));
+    let _stdin = exec.stdin.take();
 
     server.cli(&["detach"]);
+    let cut_off = text(&exec.wait_with_output().unwrap().stderr);
+    assert!(cut_off.contains(&format!("sandboxd attach {running} {pid}")), "{cut_off}");
     assert!(server.process.wait().unwrap().success());
     assert!(server.refusal(&["detach"]).contains("no daemon"));
     assert!(server.cli(&["fsck"]).contains("found 0 faults"));
@@ -150,6 +158,8 @@ fn after_a_detach_a_guest_has_no_network_until_the_next_daemon_gives_it_its_stat
         second.is_some()
     });
     assert_eq!(next_line(&mut BufReader::new(second.unwrap().0)), "second");
+    let attached = run_with_input(&mut server.command(&["attach", &running, &pid]), b"still here\n");
+    assert_eq!(text(&attached.stdout), "still here\n");
     server.cli(&["resume", &paused]);
     assert_eq!([&running, &paused].map(|id| server.count(id)), [2, 2]);
 

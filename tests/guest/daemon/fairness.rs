@@ -54,7 +54,7 @@ fn a_key_over_its_rate_and_an_address_that_keeps_failing_get_429_and_nobody_else
 }
 
 #[test]
-fn the_storage_quota_counts_disks_snapshots_and_uploads_and_never_refuses_a_suspend_or_a_resume() {
+fn the_storage_quota_counts_disks_snapshots_and_uploads_and_still_lets_a_sandbox_suspend_and_resume() {
     let dir = tempfile::tempdir().unwrap();
     let mut server = Server::start(dir.path(), &[]);
     server.key = key_with(&server, "storage=60");

@@ -30,12 +30,16 @@ fn a_guest_that_fills_the_disk_waits_at_the_reserve_and_no_stop_loses_a_sandbox(
         let ids = [(); 3].map(|()| server.create_counting(&[]));
         let writer = &ids[0];
         let filler = dir.join("filler");
-        fill_disk(&filler, (RESERVE_MIB + 12) << 20);
+        server.sh(&ids[2], "yes | head -c 12M >/dev/shm/file");
+        fill_disk(&filler, (RESERVE_MIB + 8) << 20);
+        let checkpoint = server.call(&format!("POST /sandboxes/{}/checkpoint", ids[2]), "");
+        server.sh(&ids[2], "rm /dev/shm/file");
         let write = "tr '\\0' x </dev/zero | dd of=/big bs=1M count=64 iflag=fullblock oflag=direct && touch /dev/shm/done";
         server.sh(writer, &format!("({write}) >/dev/null 2>&1 &"));
         eventually(|| server.log().contains("its disk paused") || free_mib(dir) < RESERVE_MIB / 2);
         assert_eq!(server.count(&ids[1]), 2);
         assert!(free_mib(dir) >= RESERVE_MIB - 1, "{} MiB is free", free_mib(dir));
+        assert_eq!(checkpoint.status, 503, "a checkpoint keeps out of the reserve too");
 
         // Another program takes the reserve. Nothing can be stored, so the sandboxes run on.
         let second_filler = dir.join("second filler");

@@ -28,7 +28,7 @@ pub(super) use self::filesystem::Watchers;
 pub(super) use self::transfer::signer_of;
 use super::Api;
 use super::extract::{credentials, header, same_token};
-use crate::daemon::{Kind, Refusal, Result, SandboxRecord, not_found, unsupported};
+use crate::daemon::{Kind, Lane, Refusal, Result, SandboxRecord, not_found, unsupported};
 
 /// A sandbox that the caller has proved its right to use.
 #[derive(Clone)]
@@ -95,9 +95,15 @@ fn basic_auth_user(headers: &HeaderMap) -> Option<String> {
 
 /// Answers a request for the guest API of the sandbox `id`. Only a signed URL comes without an id.
 pub(super) async fn answer(api: &Arc<Api>, id: Option<&str>, request: Request) -> Response {
+    let guest = authenticate(api, id, request.headers());
+    let Ok(Guest { record, .. }) = &guest else { return route(api, id, guest, request).await };
+    let tenant = record.tenant.clone();
+    api.daemon.tenants.turns.run(&tenant, Lane::Traffic, route(api, id, guest, request)).await
+}
+
+async fn route(api: &Arc<Api>, id: Option<&str>, guest: Result<Guest>, request: Request) -> Response {
     let method = request.method().clone();
     let path = request.uri().path().to_owned();
-    let guest = authenticate(api, id, request.headers());
     match (&method, path.as_str()) {
         (&Method::GET | &Method::HEAD, "/health") => {
             health(api, id.unwrap_or_default(), guest).await.into_response()

@@ -12,7 +12,7 @@ use super::signature::{Signature, SignedRequest};
 use super::{Guest, download, upload};
 use crate::api::Api;
 use crate::api::extract::{Json, parse_query};
-use crate::daemon::{Daemon, Kind, Refusal, Result, SandboxRecord, now};
+use crate::daemon::{ANONYMOUS, Daemon, Kind, Lane, Refusal, Result, SandboxRecord, now};
 
 /// A search through all sandboxes needs no API key, so such searches together get one thread.
 static SEARCHES: Semaphore = Semaphore::const_new(1);
@@ -45,8 +45,8 @@ impl Parameters {
             let _permit = permit;
             Ok(daemon.sandboxes.all().into_iter().find(is_signer))
         };
-        // All callers without a key share the threads of a tenant that cannot exist.
-        api.daemon.blocking("", search).await.ok()?
+        let search = api.daemon.blocking(ANONYMOUS, search);
+        api.daemon.tenants.turns.run(ANONYMOUS, Lane::Changes, search).await.ok()?
     }
 }
 

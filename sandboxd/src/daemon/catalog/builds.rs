@@ -18,7 +18,7 @@ use crate::daemon::lifecycle::{AccessResolver, Egress};
 use crate::daemon::refusal::{Kind, Result};
 use crate::daemon::sizes::{Sizes, TemplateSizes};
 use crate::daemon::tasks::blocking;
-use crate::daemon::tenants::Tenants;
+use crate::daemon::tenants::{Lane, Tenants};
 use crate::error::Doing;
 use crate::files::remove_all_but;
 use crate::template::Spec;
@@ -272,8 +272,10 @@ impl Builds {
             let build = Arc::clone(&build);
             move || builds.run(&tenant, &build, recipe, credentials)
         };
+        let tenants = Arc::clone(&self.tenants);
+        let tenant = tenant.to_owned();
         tokio::spawn(async move {
-            let outcome = blocking(run).await;
+            let outcome = tenants.turns.run(&tenant, Lane::Changes, blocking(run)).await;
             tracing::info!(
                 template = build.template.name,
                 build = build.id,

@@ -41,11 +41,20 @@ pub(crate) struct Grant {
     pub value: Option<String>,
 }
 
-/// What to do about a rule that names a secret which does not exist.
+/// What to do about a rule whose secret does not exist, or no longer fits the rule.
 #[derive(Clone, Copy)]
-enum IfMissing {
+enum IfUnusable {
     Refuse,
     LeaveOut,
+}
+
+impl IfUnusable {
+    fn apply<T>(self, built: Result<T>) -> Result<Option<T>> {
+        match self {
+            Self::Refuse => built.map(Some),
+            Self::LeaveOut => Ok(built.ok()),
+        }
+    }
 }
 
 /// Turns an [`Egress`] into the gateway's [`Access`], with the tenant's secrets as they are at that moment.
@@ -69,39 +78,50 @@ impl AccessResolver {
             let why = "domains in allowOut restrict nothing unless denyOut has 0.0.0.0/0";
             return Err(Kind::Invalid.because(why));
         }
-        self.build(tenant, egress, IfMissing::Refuse)?;
+        self.build(tenant, egress, IfUnusable::Refuse)?;
         Ok(())
     }
 
-    /// Leaves out each rule that names a secret which has since been deleted.
+    /// Leaves out each rule that names a secret which has since been deleted, or has grown too long for the rule.
     pub(in crate::daemon) fn resolve(&self, tenant: &str, egress: &Egress) -> Result<Access> {
-        self.build(tenant, egress, IfMissing::LeaveOut)
+        self.build(tenant, egress, IfUnusable::LeaveOut)
     }
 
-    fn build(&self, tenant: &str, egress: &Egress, if_missing: IfMissing) -> Result<Access> {
-        let stored_value = |name: &str| match (self.tenants.secrets.find(tenant, name), if_missing) {
-            (Ok(secret), _) => Ok(Some(secret.value.clone())),
-            (Err(missing), IfMissing::Refuse) => Err(Kind::Invalid.because(missing.message)),
-            (Err(_), IfMissing::LeaveOut) => Ok(None),
-        };
+    fn build(&self, tenant: &str, egress: &Egress, if_unusable: IfUnusable) -> Result<Access> {
         let mut access = Access::new(self.policy(egress)?);
         for grant in &egress.secrets {
-            let value = match &grant.value {
-                Some(value) => Some(value.clone()),
-                None => stored_value(&grant.name)?,
-            };
-            if let Some(value) = value {
-                access = access.secret(Secret::new(&grant.name, value, parse_hosts(&grant.hosts)?)?);
+            if let Some(secret) = if_unusable.apply(self.secret(tenant, grant))? {
+                access = access.secret(secret);
             }
         }
         for (host, headers) in &egress.headers {
             for (header, template) in headers {
-                if let Some(parts) = expand(template, stored_value)? {
-                    access = access.header_rule(HeaderRule::new(host.parse()?, header, parts)?);
+                if let Some(rule) = if_unusable.apply(self.header_rule(tenant, host, header, template))? {
+                    access = access.header_rule(rule);
                 }
             }
         }
         Ok(access)
+    }
+
+    fn stored_value(&self, tenant: &str, name: &str) -> Result<String> {
+        match self.tenants.secrets.find(tenant, name) {
+            Ok(secret) => Ok(secret.value.clone()),
+            Err(missing) => Err(Kind::Invalid.because(missing.message)),
+        }
+    }
+
+    fn secret(&self, tenant: &str, grant: &Grant) -> Result<Secret> {
+        let value = match &grant.value {
+            Some(value) => value.clone(),
+            None => self.stored_value(tenant, &grant.name)?,
+        };
+        Ok(Secret::new(&grant.name, value, parse_hosts(&grant.hosts)?)?)
+    }
+
+    fn header_rule(&self, tenant: &str, host: &str, header: &str, template: &str) -> Result<HeaderRule> {
+        let parts = expand(template, |name| self.stored_value(tenant, name))?;
+        Ok(HeaderRule::new(host.parse()?, header, parts)?)
     }
 
     /// The policy of a sandbox that has none of its own.
@@ -128,11 +148,8 @@ fn parse_hosts(hosts: &[String]) -> Result<Vec<HostPattern>> {
     hosts.iter().map(|host| Ok(host.parse()?)).collect()
 }
 
-/// Splits a header's value into text and secrets. Returns `None` if `stored_value` lacks one of the secrets.
-fn expand(
-    template: &str,
-    stored_value: impl Fn(&str) -> Result<Option<String>>,
-) -> Result<Option<Vec<ValuePart>>> {
+/// Splits a header's value into text and secrets.
+fn expand(template: &str, stored_value: impl Fn(&str) -> Result<String>) -> Result<Vec<ValuePart>> {
     if template.contains("${e2b.identity.") {
         return Err(unsupported("iam identity tokens"));
     }
@@ -142,9 +159,8 @@ fn expand(
         let Some((name, text)) = piece.split_once('}') else {
             return Err(Kind::Invalid.because(format!("a header's {SECRET_PREFIX}NAME}} lacks its brace")));
         };
-        let Some(value) = stored_value(name)? else { return Ok(None) };
-        parts.push(ValuePart::Secret(value));
+        parts.push(ValuePart::Secret(stored_value(name)?));
         parts.push(ValuePart::Text(text.into()));
     }
-    Ok(Some(parts))
+    Ok(parts)
 }

@@ -10,7 +10,7 @@ use egressd::Access;
 use tokio::io::AsyncReadExt;
 
 use super::record::SandboxRecord;
-use super::vm::{Exited, Hypervisor, Origin, Vm, VmRequest};
+use super::vm::{Exited, Hypervisor, Origin, Reserve, Vm, VmRequest};
 use crate::daemon::refusal::Result;
 use crate::sandbox::{WorkerFiles, WorkersDir};
 use crate::worker::Adoption;
@@ -95,8 +95,11 @@ impl Vm for KvmVm {
         Ok(self.sandbox.resume()?)
     }
 
-    fn snapshot(&self, dir: &Path) -> Result<()> {
-        self.sandbox.snapshot(dir)?;
+    fn snapshot(&self, dir: &Path, reserve: Reserve) -> Result<()> {
+        match reserve {
+            Reserve::Keep => self.sandbox.snapshot(dir)?,
+            Reserve::Use => self.sandbox.snapshot_into_reserve(dir)?,
+        };
         Ok(())
     }
 

@@ -34,5 +34,5 @@ pub(crate) use self::vm::{GuestSetup, Hypervisor, Origin, Vm};
 #[cfg(test)]
 pub(crate) use self::{
     state::ResumeAs,
-    vm::{Exited, VmRequest},
+    vm::{Exited, Reserve, VmRequest},
 };

@@ -57,6 +57,13 @@ pub(crate) trait Hypervisor: Send + Sync {
     fn end_orphan(&self, worker: &str) -> Result<()>;
 }
 
+/// What a snapshot does about the space that the operator keeps free on the disk.
+#[derive(Clone, Copy)]
+pub(crate) enum Reserve {
+    Keep,
+    Use,
+}
+
 pub(crate) type Exited = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 /// Every call but `worker`, `exit_reason` and `exited` may block.
@@ -73,7 +80,7 @@ pub(crate) trait Vm: Send + Sync {
     fn resume(&self) -> Result<()>;
 
     /// Stores the VM in the new folder `dir`. A running VM runs on.
-    fn snapshot(&self, dir: &Path) -> Result<()>;
+    fn snapshot(&self, dir: &Path, reserve: Reserve) -> Result<()>;
 
     /// A snapshot that lasts only while it is open, for forks.
     fn transient_snapshot(&self) -> Result<Snapshot>;

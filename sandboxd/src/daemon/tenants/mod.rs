@@ -5,6 +5,7 @@ mod keys;
 mod quotas;
 mod secrets;
 mod threads;
+mod turns;
 
 use std::sync::Arc;
 
@@ -12,8 +13,8 @@ pub(crate) use self::keys::{KEY_FILE, Key};
 pub(crate) use self::quotas::Quotas;
 pub(super) use self::quotas::Tenant;
 pub(crate) use self::secrets::StoredSecret;
-pub(crate) use self::threads::{Lane, MAX_BLOCKING_THREADS, Threads};
-use self::{calls::Calls, keys::Keys, quotas::QuotaTable, secrets::Secrets};
+pub(crate) use self::threads::{ANONYMOUS, Lane, MAX_BLOCKING_THREADS, Threads};
+use self::{calls::Calls, keys::Keys, quotas::QuotaTable, secrets::Secrets, turns::Turns};
 use super::database::Database;
 use super::deployment::Deployment;
 use super::refusal::Result;
@@ -26,6 +27,7 @@ pub(crate) struct Tenants {
     pub keys: Keys,
     pub secrets: Secrets,
     pub calls: Calls,
+    pub turns: Turns,
     pub threads: Arc<Threads>,
 }
 
@@ -35,6 +37,6 @@ impl Tenants {
         let keys = Keys::load(database, deployment, Arc::clone(&quotas))?;
         let secrets = Secrets::load(database, deployment, Arc::clone(&quotas))?;
         let calls = Calls::new(Arc::clone(&quotas));
-        Ok(Arc::new(Self { quotas, keys, secrets, calls, threads: Arc::default() }))
+        Ok(Arc::new(Self { quotas, keys, secrets, calls, turns: Turns::new(), threads: Arc::default() }))
     }
 }

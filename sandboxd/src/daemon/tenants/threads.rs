@@ -14,6 +14,9 @@ const THREADS_PER_LANE: usize = 128;
 /// The limit for the runtime's pool. Threads exist only while they are needed.
 pub(crate) const MAX_BLOCKING_THREADS: usize = 32_768;
 
+/// Stands for all callers that have not shown who they are. No tenant can have this name.
+pub(crate) const ANONYMOUS: &str = "";
+
 /// Work in one lane never waits for work in another.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Lane {

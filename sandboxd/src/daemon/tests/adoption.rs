@@ -75,3 +75,21 @@ fn neither_a_stop_that_cannot_store_nor_a_start_that_cannot_adopt_loses_a_sandbo
     host.start();
     assert_eq!(host.guest(&id), Some(Guest { memory: 1, is_paused: false, has_secret: false }));
 }
+
+#[test]
+fn a_secret_that_has_outgrown_a_rule_keeps_neither_a_removal_nor_an_adoption_from_working() {
+    let mut host = Host::standalone(0);
+    for name in [SECRET, "long"] {
+        host.run(host.daemon().create_secret(TENANT, name.into(), "value".into(), Labels::new())).unwrap();
+    }
+    let mut new = new_sandbox_with_secret();
+    let header = Labels::from([("Authorization".into(), "Bearer ${e2b.secrets.long}".into())]);
+    new.egress.headers.insert("example.com".into(), header);
+    let id = host.run(host.daemon().creator.create(TENANT, new)).unwrap().id.clone();
+    host.run(host.daemon().update_secret(TENANT, "long".into(), "x".repeat(16_384), None)).unwrap();
+    host.run(host.daemon().remove_secret(TENANT, SECRET.into())).unwrap();
+    assert!(!host.guest(&id).unwrap().has_secret);
+    host.kill_daemon();
+    host.start();
+    assert!(host.guest(&id).is_some());
+}

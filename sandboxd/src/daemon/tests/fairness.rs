@@ -4,9 +4,11 @@ use std::net::IpAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, RwLock};
 
-use super::host::{BLANK, Host, TENANT, wait_until};
+use futures_util::future::{join_all, join3};
+
+use super::host::{BLANK, Host, SIZES, TENANT, wait_until};
 use crate::daemon::lifecycle::{GuestSetup, Origin, Shedder};
-use crate::daemon::{Kind, Lane, SandboxRecord, State};
+use crate::daemon::{Kind, Lane, Quotas, SandboxRecord, State};
 
 /// Creates a sandbox for the tenant `other`.
 fn create_for_other(host: &Host, like: &str, memory: u64) -> String {
@@ -91,4 +93,39 @@ fn memory_is_taken_from_the_largest_sandbox_of_the_largest_tenant() {
         host.daemon().sandboxes.get(&others).unwrap().failure.as_ref().unwrap().contains("out of memory")
     );
     assert!(state(&small).is_running());
+}
+
+#[test]
+fn a_stop_does_not_wait_for_the_calls_in_a_sandboxs_queue() {
+    let host = Host::standalone(0);
+    let id = host.create(1);
+    let daemon = host.daemon();
+    let admission = Arc::clone(&daemon.admission);
+    let until_the_stop = move |_: &mut _| {
+        wait_until("the daemon is stopping", || admission.is_stopping());
+        Ok(())
+    };
+    let handle = daemon.sandboxes.handle(&id).unwrap();
+    let checkpoints = join_all((0..100).map(|_| daemon.sandboxes.checkpoint(TENANT, &id)));
+    let (_, answers, failures) = host.run(join3(handle.call(until_the_stop), checkpoints, daemon.stop()));
+    assert_eq!(failures, 0);
+    assert!(
+        answers.iter().all(|answer| answer.as_ref().is_err_and(|refusal| refusal.kind == Kind::Capacity))
+    );
+}
+
+#[test]
+fn suspends_and_resumes_get_no_more_disks_than_the_storage_quota_allows() {
+    let host = Host::standalone(0);
+    let quotas = Quotas { storage_mib: Some(u64::from(SIZES.disk_mib) + 10), ..Quotas::default() };
+    host.daemon().tenants.keys.create(TENANT, false, Some(quotas)).unwrap();
+    let sandboxes = &host.daemon().sandboxes;
+    let ids = [1, 2].map(|memory| {
+        let id = host.create(memory);
+        host.run(sandboxes.suspend(TENANT, &id)).unwrap();
+        id
+    });
+    let refusals =
+        ids.map(|id| host.run(sandboxes.resume(TENANT, &id, 3600)).err().map(|refusal| refusal.kind));
+    assert_eq!(refusals, [None, Some(Kind::Quota)]);
 }

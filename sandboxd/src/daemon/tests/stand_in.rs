@@ -12,7 +12,7 @@ use snapshot::{Contents, Draft, Sink, Space};
 use tokio::sync::watch;
 use vmm::worker::Lineage;
 
-use crate::daemon::lifecycle::{Exited, Hypervisor, Origin, SandboxRecord, Vm, VmRequest};
+use crate::daemon::lifecycle::{Exited, Hypervisor, Origin, Reserve, SandboxRecord, Vm, VmRequest};
 use crate::daemon::refusal::{Kind, Result, unsupported};
 use crate::error::Doing;
 use crate::worker::Adoption;
@@ -238,7 +238,7 @@ impl Vm for StandInVm {
         Ok(())
     }
 
-    fn snapshot(&self, dir: &Path) -> Result<()> {
+    fn snapshot(&self, dir: &Path, _: Reserve) -> Result<()> {
         self.capture(dir, |draft| draft)?;
         Ok(())
     }

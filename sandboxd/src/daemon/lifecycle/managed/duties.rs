@@ -32,6 +32,7 @@ impl Managed {
     fn deadline(&self, duty: Duty) -> Option<i64> {
         let record = self.record();
         match duty {
+            Duty::Timeout if self.is_timeout_held => None,
             Duty::Timeout | Duty::EndOfLostRecord => Some(record.ends),
             Duty::Checkpoint => Some(self.last_checkpoint + millis(record.checkpoint_seconds?)),
             Duty::EndOfRetention => record.expires(),

@@ -74,9 +74,9 @@ impl Managed {
     }
 
     /// Takes over the VM that outlived the sandbox's last daemon. After an error the VM runs on, with no daemon.
-    pub(in crate::daemon::lifecycle) fn adopt(&self, worker: &str) -> Result<Adoption<()>> {
+    pub(in crate::daemon::lifecycle) fn adopt(&mut self, worker: &str) -> Result<Adoption<()>> {
         let record = self.record();
-        let mut next = record.after(Cause::Adopt)?;
+        let next = record.after(Cause::Adopt)?;
         // This comes first, as the adoption gives the VM its network back.
         if let Some(fence) = self.context.fence() {
             match fence.confirm_ownership(&record) {
@@ -89,13 +89,21 @@ impl Managed {
             Adoption::Adopted(vm) => self.handle.replace_vm(Some(vm)),
             Adoption::Gone(why) => return Ok(Adoption::Gone(why)),
         }
-        // Nobody could extend a timeout that passed while no daemon ran.
-        if next.ends <= now() {
-            next.extend_timeout(WAKE_SECONDS);
-        }
+        self.is_timeout_held = true;
         // Nothing is written, so that an adoption works on a full disk.
         self.announce(Cause::Adopt, Arc::new(next));
         Ok(Adoption::Adopted(()))
+    }
+
+    /// Lets an adopted sandbox time out again. Nobody could extend a timeout that passed while no daemon served.
+    pub(in crate::daemon::lifecycle) fn release_timeout(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.is_timeout_held) && self.record().ends <= now() {
+            let mut next = self.record().after(Cause::Amend)?;
+            next.extend_timeout(WAKE_SECONDS);
+            // The next daemon would do the same, so this need not be stored.
+            self.announce(Cause::Amend, Arc::new(next));
+        }
+        Ok(())
     }
 
     /// Ends the sandbox for good: on this host, and wherever else a copy is.

@@ -13,7 +13,7 @@ use crate::daemon::clock::now;
 use crate::daemon::database::Survive;
 use crate::daemon::lifecycle::record::{SandboxRecord, WAKE_SECONDS, not_found};
 use crate::daemon::lifecycle::state::{Cause, ResumeAs};
-use crate::daemon::lifecycle::vm::{GuestSetup, Origin, Vm, VmRequest};
+use crate::daemon::lifecycle::vm::{GuestSetup, Origin, Reserve, Vm, VmRequest};
 use crate::daemon::refusal::Result;
 
 impl Managed {
@@ -59,7 +59,7 @@ impl Managed {
         }
         let vm = self.require_vm()?;
         vm.pause()?;
-        if let Err(error) = self.store(&*vm, cause) {
+        if let Err(error) = self.store(&*vm, cause, Reserve::Use) {
             if record.state.is_running() {
                 let _ = vm.resume();
             }
@@ -106,7 +106,7 @@ impl Managed {
     /// Stores what the sandbox goes back to after a crash. A suspended sandbox is stored already.
     pub(in crate::daemon) fn checkpoint(&mut self) -> Result<()> {
         let stored = self.check_room().and_then(|()| match self.vm() {
-            Some(vm) => self.store(&*vm, Cause::Checkpoint),
+            Some(vm) => self.store(&*vm, Cause::Checkpoint, Reserve::Keep),
             None => Ok(()),
         });
         self.last_checkpoint = now();
@@ -121,10 +121,10 @@ impl Managed {
     }
 
     /// Takes the sandbox's next snapshot. The last one goes only once the database names the new one.
-    fn store(&self, vm: &dyn Vm, cause: Cause) -> Result<()> {
+    fn store(&self, vm: &dyn Vm, cause: Cause, reserve: Reserve) -> Result<()> {
         let record = self.record();
         let dir = self.clear_next_snapshot_dir()?;
-        vm.snapshot(&dir)?;
+        vm.snapshot(&dir, reserve)?;
         self.services().images.try_to_bring_in(&dir);
         let mut next = record.after(cause)?;
         if cause == Cause::Shed {
@@ -170,7 +170,7 @@ impl Managed {
     pub(in crate::daemon) fn copy_to(&self, dir: &Path) -> Result<()> {
         self.check_room()?;
         if self.record().state.has_vm() {
-            self.require_vm()?.snapshot(dir)?;
+            self.require_vm()?.snapshot(dir, Reserve::Keep)?;
         } else {
             copy_snapshot(&self.open_snapshot()?, dir)?;
         }

@@ -29,13 +29,22 @@ pub(in crate::daemon) struct Managed {
     last_checkpoint: i64,
     /// When the database last refused to remove the record of this sandbox, which has otherwise ended.
     removal_failed: Option<i64>,
+    /// Set from an adoption until the daemon serves.
+    is_timeout_held: bool,
     /// When the task may try again to act on a deadline or on the VM's end, after that failed.
     pub(super) retry_at: Option<Instant>,
 }
 
 impl Managed {
     pub(super) fn new(context: Arc<Context>, handle: Handle) -> Self {
-        Self { context, handle, last_checkpoint: now(), removal_failed: None, retry_at: None }
+        Self {
+            context,
+            handle,
+            last_checkpoint: now(),
+            removal_failed: None,
+            is_timeout_held: false,
+            retry_at: None,
+        }
     }
 
     pub(in crate::daemon) fn record(&self) -> Arc<SandboxRecord> {
@@ -47,7 +56,7 @@ impl Managed {
     }
 
     /// For a state that has a VM. The VM is missing only if the sandbox has been halted.
-    fn require_vm(&self) -> Result<Arc<dyn Vm>> {
+    pub(super) fn require_vm(&self) -> Result<Arc<dyn Vm>> {
         self.vm().ok_or_else(|| not_found(&self.record().id))
     }
 

@@ -99,7 +99,14 @@ impl Sandboxes {
         id: &str,
         operation: impl FnOnce(&mut Managed) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.tenants_handle(tenant, id)?.call_unless_busy(unless_lost(operation)).await
+        let unless_stopping = |sandbox: &mut Managed| {
+            // The stop's own job waits behind this one.
+            if sandbox.is_daemon_stopping() {
+                return Err(Kind::Capacity.because("the daemon is stopping"));
+            }
+            unless_lost(operation)(sandbox)
+        };
+        self.tenants_handle(tenant, id)?.call_unless_busy(unless_stopping).await
     }
 
     pub(crate) async fn pause(&self, tenant: &str, id: &str) -> Result<()> {

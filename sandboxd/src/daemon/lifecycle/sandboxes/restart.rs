@@ -12,12 +12,14 @@ use crate::daemon::lifecycle::managed::Managed;
 use crate::daemon::lifecycle::record::{SandboxRecord, not_found};
 use crate::daemon::lifecycle::task;
 use crate::daemon::refusal::{Kind, Result};
-use crate::daemon::tasks::{blocking, for_each_sandbox};
+use crate::daemon::tasks::{blocking, cpu_count, for_each_at_most, for_each_sandbox};
 use crate::lock;
 use crate::worker::Adoption;
 
 const CRASHED: &str = "the daemon or its host crashed";
 const DETACH_TIMEOUT: Duration = Duration::from_secs(10);
+/// For work that may wait on a guest, so that a few slow guests do not hold up all others.
+const MANY_AT_ONCE: usize = 64;
 
 impl Sandboxes {
     /// Removes what an earlier stay left of a sandbox that is about to be loaded from another host. It blocks.
@@ -42,11 +44,15 @@ impl Sandboxes {
     }
 
     /// Starts the task of a stored sandbox, unless `take_up` fails.
-    fn give_task(&self, record: SandboxRecord, take_up: impl FnOnce(&Managed) -> Result<()>) -> Result<()> {
+    fn give_task(
+        &self,
+        record: SandboxRecord,
+        take_up: impl FnOnce(&mut Managed) -> Result<()>,
+    ) -> Result<()> {
         let id = record.id.clone();
         let (handle, queue) = Handle::new(record);
-        let sandbox = Managed::new(Arc::clone(&self.context), handle.clone());
-        take_up(&sandbox)?;
+        let mut sandbox = Managed::new(Arc::clone(&self.context), handle.clone());
+        take_up(&mut sandbox)?;
         lock(&self.context.handles).insert(id, handle);
         tokio::spawn(task::run(sandbox, queue));
         Ok(())
@@ -74,7 +80,7 @@ impl Sandboxes {
             let sandboxes = self.clone();
             blocking(move || sandboxes.adopt(&id))
         };
-        let failures = for_each_sandbox(ids, adopt).await;
+        let failures = for_each_at_most(MANY_AT_ONCE, ids, adopt).await;
         match failures.first() {
             Some(first) => {
                 Err(first.kind.because(format!("cannot adopt {} running sandboxes: {first}", failures.len())))
@@ -110,7 +116,8 @@ impl Sandboxes {
     /// Brings back the sandboxes that a stop or a crash suspended. One that cannot be resumed stays suspended.
     pub(in crate::daemon) async fn revive_all(&self) {
         let waiting = self.all().into_iter().filter(|record| record.state.resume_as().is_some());
-        self.run_on_each(waiting.map(|record| record.id.clone()).collect(), Managed::revive).await;
+        self.run_on_each(cpu_count(), waiting.map(|record| record.id.clone()).collect(), Managed::revive)
+            .await;
     }
 
     /// Suspends every sandbox, to be revived at the next start. Returns how many could not be suspended.
@@ -118,15 +125,23 @@ impl Sandboxes {
         // No VM starts after this. One that has been admitted already has a task, and so is evacuated below.
         self.context.services.admission.stop();
         let ids: Vec<_> = lock(&self.context.handles).keys().cloned().collect();
-        let mut left = ids.len();
-        loop {
-            let failures = self.run_on_each(ids.clone(), |sandbox| sandbox.evacuate()).await;
-            // Each suspend frees descriptors and memory, with which a failed one may succeed.
-            if failures == 0 || failures >= left {
-                return failures;
+        let mut left = self.run_on_each(MANY_AT_ONCE, ids.clone(), |sandbox| sandbox.evacuate()).await;
+        // Each suspend frees descriptors and memory, with which a failed one may succeed if it has them to itself.
+        while left > 0 {
+            let failures = self.run_on_each(1, ids.clone(), |sandbox| sandbox.evacuate()).await;
+            if failures >= left {
+                break;
             }
             left = failures;
         }
+        left
+    }
+
+    /// Call it when the daemon is about to serve. Until then no adopted sandbox times out.
+    pub(in crate::daemon) async fn release_timeouts(&self) {
+        let adopted = self.all().into_iter().filter(|record| record.state.has_vm());
+        let ids = adopted.map(|record| record.id.clone()).collect();
+        self.run_on_each(MANY_AT_ONCE, ids, Managed::release_timeout).await;
     }
 
     /// Lets the calls that are under way end, for a few seconds at most, and leaves the VMs to the next daemon.
@@ -139,7 +154,12 @@ impl Sandboxes {
     }
 
     /// Returns for how many sandboxes `operation` failed. A sandbox that has ended meanwhile is no failure.
-    async fn run_on_each(&self, ids: Vec<String>, operation: fn(&mut Managed) -> Result<()>) -> usize {
+    async fn run_on_each(
+        &self,
+        at_once: usize,
+        ids: Vec<String>,
+        operation: fn(&mut Managed) -> Result<()>,
+    ) -> usize {
         let run = |id: String| {
             let handle = self.handle(&id);
             async move {
@@ -149,6 +169,6 @@ impl Sandboxes {
                 Ok(())
             }
         };
-        for_each_sandbox(ids, run).await.len()
+        for_each_at_most(at_once, ids, run).await.len()
     }
 }

@@ -53,6 +53,8 @@ impl Shedder {
 
         let suspending = Arc::clone(&self.suspending);
         let suspend = move |sandbox: &mut Managed| {
+            // A guest can delay its pause, and must not be spared meanwhile.
+            sandbox.require_vm()?.pause()?;
             lock(&suspending).insert(sandbox.record().id.clone(), Progress::Storing);
             sandbox.suspend(Cause::Shed)
         };
