@@ -82,10 +82,10 @@ impl Client {
         answer.body
     }
 
-    /// `line` is a method and a path.
+    /// `line` is a method and a path. A key among `headers` comes before the client's own.
     pub fn send(&mut self, line: &str, headers: &str, body: &str) -> Answer {
         let request = format!(
-            "{line} HTTP/1.1\r\nHost: x\r\nX-API-Key: {}\r\n{headers}Content-Length: {}\r\n\r\n{body}",
+            "{line} HTTP/1.1\r\nHost: x\r\n{headers}X-API-Key: {}\r\nContent-Length: {}\r\n\r\n{body}",
             self.key,
             body.len()
         );

@@ -20,7 +20,7 @@ const CONNECTIONS_PER_KIND: usize = 4;
 /// Makes a call of one kind, with any others that undo it. The second argument is the flooder's own sandbox.
 type Kind = fn(&mut Client, &Value, usize);
 
-const KINDS: [Kind; 14] = [
+const KINDS: [Kind; 17] = [
     |client, _, _| _ = client.send("GET /v2/sandboxes", "", ""),
     |client, own, _| _ = client.send(&format!("GET {}", path_of(own)), "", ""),
     |client, own, _| _ = client.send(&format!("GET {}/metrics", path_of(own)), "", ""),
@@ -36,7 +36,10 @@ const KINDS: [Kind; 14] = [
     take_and_remove_snapshot,
     set_and_remove_secret,
     request_build,
-    |client, _, _| _ = client.send("GET /files?path=/&signature=wrong", "", ""),
+    |client, _, _| _ = client.send(&format!("GET /files?path=/&signature=v1_{}", "A".repeat(43)), "", ""),
+    |client, _, _| _ = client.send("GET /v2/sandboxes", "X-API-Key: wrong\r\n", ""),
+    |client, _, _| _ = client.send("GET /health", "", ""),
+    |client, _, _| _ = client.send("GET /openapi.json", "", ""),
 ];
 
 fn path_of(sandbox: &Value) -> String {

@@ -283,10 +283,11 @@ fn a_journal_gives_the_next_gateway_every_name_and_connection_that_the_guest_kno
     std::fs::write(&path, cut_short).unwrap();
 
     let saved = Saved::from_journal(&path).unwrap().unwrap();
-    let (_link, guest) = attach(&rig.gateway, rig.access(&["*.test:PORT"]), saved);
+    // This guest reads for one connection at a time, so each gets a gateway of its own.
     for waiting in [late, early] {
+        let (_link, guest) = attach(&rig.gateway, rig.access(&["*.test:PORT"]), saved.clone());
         assert_eq!(failure(waiting.moved_to(&guest).read(&mut [0])), Some(ErrorKind::ConnectionReset));
+        assert_eq!(guest.lookup("n4.test"), others[4]);
+        assert_eq!(guest.lookup("a.test"), Some(address));
     }
-    assert_eq!(guest.lookup("n4.test"), others[4]);
-    assert_eq!(guest.lookup("a.test"), Some(address));
 }

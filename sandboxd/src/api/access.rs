@@ -56,6 +56,7 @@ pub(super) async fn check_access(
     next: Next,
 ) -> Result<Response> {
     if access == Access::Anyone {
+        api.daemon.tenants.calls.pace_anonymous().await;
         return Ok(next.run(request).await);
     }
     let admitted =

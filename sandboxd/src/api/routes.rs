@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::Request;
+use axum::extract::{Request, State};
 use axum::handler::Handler;
 use axum::http::{Method, Uri};
 use axum::middleware::{self, Next};
@@ -15,8 +15,8 @@ use serde_json::Value;
 use super::access::{Access, check_access};
 use super::extract::Json;
 use super::{
-    Api, builds, host, keys, lifecycle, network, nodes, openapi, proxy, sandboxes, secrets, snapshots,
-    templates, usage,
+    Api, ApiState, builds, host, keys, lifecycle, network, nodes, openapi, proxy, sandboxes, secrets,
+    snapshots, templates, usage,
 };
 use crate::daemon::{Refusal, unsupported};
 use crate::schema::builds::{BuildProgress, BuildRequest, BuildStart, LogOffset, RequestedBuild, Upload};
@@ -252,7 +252,8 @@ pub(super) fn router(api: &Arc<Api>) -> Router {
 }
 
 /// Names the feature if the path belongs to a part of E2B's API that we lack.
-async fn unknown_route(method: Method, uri: Uri) -> Refusal {
+async fn unknown_route(State(api): ApiState, method: Method, uri: Uri) -> Refusal {
+    api.daemon.tenants.calls.pace_anonymous().await;
     let path = uri.path();
     if path.starts_with("/volumes") || path.starts_with("/volumecontent") {
         unsupported("volumes")

@@ -252,3 +252,25 @@ fn a_sandboxs_description_shows_the_rules_in_force_and_an_update_widens_none_una
     let shown = server.expect(200, &format!("GET /sandboxes/{}", plain["sandboxID"].as_str().unwrap()), "");
     assert_eq!(shown["network"]["defaultPolicy"]["allow"], serde_json::json!(["public"]));
 }
+
+#[test]
+fn a_sandbox_that_is_booting_sends_no_secret_that_was_removed_or_replaced_meanwhile() {
+    let dir = tempfile::tempdir().unwrap();
+    let api = crate::egress::sandboxes::api();
+    let server = Server::start_with_mock(dir.path());
+    for name in ["REMOVED", "REPLACED"] {
+        server.expect(201, "POST /secrets", &format!(r#"{{"name": "{name}", "value": "old-value-91"}}"#));
+    }
+    let host = format!("api.test:{}", api.port);
+    let secrets = ["--secret", "REMOVED@api.test", "--secret", "REPLACED@api.test"];
+    let create =
+        server.command(&["create", "--memory", "96", "--allow", &host]).args(secrets).spawn().unwrap();
+    eventually(|| server.log().contains("booting the template"));
+    server.expect(204, "DELETE /secrets/REMOVED", "");
+    server.expect(200, "POST /secrets/REPLACED", r#"{"value": "new-value-92"}"#);
+
+    let id = text(&create.wait_with_output().unwrap().stdout);
+    server.sh(id.trim(), &format!(r#"curl -fsS -H "X-One: $REMOVED" -H "X-Two: $REPLACED" https://{host}/"#));
+    let head = api.heads().remove(0);
+    assert!(head.contains("new-value-92") && !head.contains("old-value-91"), "{head}");
+}

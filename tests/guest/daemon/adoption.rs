@@ -11,17 +11,9 @@ use rustix::process::Signal;
 
 use super::faults::PendingChange;
 use super::server::{Server, string};
-use crate::egress::mock::AUTHORITY;
 use crate::egress::sandboxes::api;
 use crate::fixtures::*;
 use crate::workers::{children, kill};
-
-const GATEWAY_FLAGS: &str = "--allow-private 127.0.0.1/32 --resolve api.test=127.0.0.1 --resolve other.test=127.0.0.1 --upstream-ca mock.pem";
-
-fn start_with_gateway(dir: &Path) -> Server {
-    fs::write(dir.join("mock.pem"), AUTHORITY.pem()).unwrap();
-    Server::start(dir, &Vec::from_iter(GATEWAY_FLAGS.split(' ')))
-}
 
 /// Whether a process has ended. Nobody need reap it.
 fn has_ended(process: &Path) -> bool {
@@ -37,7 +29,7 @@ fn sandboxes_run_on_through_kills_of_the_daemon_with_their_memory_names_and_secr
     let dir = tempfile::tempdir().unwrap();
     let api = api();
     let mut rng = Rng::new(15);
-    let mut server = start_with_gateway(dir.path());
+    let mut server = Server::start_with_mock(dir.path());
     server.expect(201, "POST /secrets", r#"{"name": "STORED", "value": "stored-value-61"}"#);
     let host = format!("api.test:{}", api.port);
     let online =
@@ -71,7 +63,7 @@ fn sandboxes_run_on_through_kills_of_the_daemon_with_their_memory_names_and_secr
         });
         interrupted += u32::from(answer.is_err());
         assert!(!server.stop(Signal::KILL));
-        server = start_with_gateway(dir.path());
+        server = Server::start_with_mock(dir.path());
         for id in &ids {
             assert_eq!(server.count(id), round + 2, "{}: {answer:?}", changes[change]);
         }
@@ -113,7 +105,7 @@ fn after_a_detach_a_guest_has_no_network_until_the_next_daemon_gives_it_its_stat
     let dir = tempfile::tempdir().unwrap();
     let peer = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = peer.local_addr().unwrap().port();
-    let mut server = start_with_gateway(dir.path());
+    let mut server = Server::start_with_mock(dir.path());
     let running =
         server.create_counting(&["--timeout", "9000", "--allow", &format!("tcp://api.test:{port}")]);
     let paused = server.create_counting(&[]);
@@ -148,7 +140,7 @@ fn after_a_detach_a_guest_has_no_network_until_the_next_daemon_gives_it_its_stat
     assert_eq!(peer.accept().unwrap_err().kind(), io::ErrorKind::WouldBlock);
     drop(server);
 
-    let server = start_with_gateway(dir.path());
+    let server = Server::start_with_mock(dir.path());
     assert_eq!([&running, &paused].map(|id| server.status(id)), ["running", "paused"]);
     assert_eq!(deadline(&server), deadline_before);
     assert!(workers.iter().all(|worker| server.workers().contains(worker)));
@@ -195,4 +187,16 @@ fn a_worker_takes_no_other_daemon_and_ends_when_its_own_does_not_come() {
     let server = Server::start(dir.path(), &[]);
     assert_eq!(server.status(&id), "lost");
     assert_eq!(left_in(dir.path(), "workers"), [dir.path().join("data/workers/detach")]);
+}
+
+#[test]
+fn a_daemon_that_ends_with_its_parent_leaves_no_worker_and_does_not_detach() {
+    let dir = tempfile::tempdir().unwrap();
+    // As `sandboxd mcp` starts its own daemon.
+    let server = Server::start(dir.path(), &["--end-with-parent"]);
+    server.cli(&["create"]);
+    let [worker] = &server.workers()[..] else { panic!("{:?}", server.workers()) };
+    assert!(server.refusal(&["detach"]).contains("SIGTERM"));
+    assert!(!server.stop(Signal::KILL));
+    eventually(|| has_ended(worker));
 }

@@ -7,7 +7,6 @@ use rustix::process::{Signal, kill_process};
 use serde_json::json;
 
 use super::server::{Server, string};
-use crate::egress::mock::AUTHORITY;
 use crate::egress::sandboxes::api;
 use crate::fixtures::*;
 use crate::workers::pid_of;
@@ -92,10 +91,7 @@ fn the_storage_quota_counts_disks_snapshots_and_uploads_and_still_lets_a_sandbox
 fn calls_that_pile_up_on_a_silent_sandbox_get_429_and_delay_neither_commands_nor_secrets_elsewhere() {
     let dir = tempfile::tempdir().unwrap();
     let api = api();
-    std::fs::write(dir.path().join("mock.pem"), AUTHORITY.pem()).unwrap();
-    let flags =
-        ["--allow-private", "127.0.0.1/32", "--resolve", "api.test=127.0.0.1", "--upstream-ca", "mock.pem"];
-    let server = Server::start(dir.path(), &flags);
+    let server = Server::start_with_mock(dir.path());
     server.expect(201, "POST /secrets", r#"{"name": "STORED", "value": "first-value-71"}"#);
     let host = format!("api.test:{}", api.port);
     let ids = [(); 2].map(|()| server.create_counting(&["--allow", &host, "--secret", "STORED@api.test"]));
@@ -129,4 +125,17 @@ fn calls_that_pile_up_on_a_silent_sandbox_get_429_and_delay_neither_commands_nor
         server.call_as(&other_key, "POST /secrets", r#"{"name": "own", "value": "own-value-73"}"#).status,
         201
     );
+}
+
+#[test]
+fn lost_sandboxes_count_against_the_quota() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut server = Server::start(dir.path(), &[]);
+    server.key = key_with(&server, "sandboxes=2");
+    for _ in 0..2 {
+        let id = string(&server.expect(201, "POST /sandboxes", "{}")["sandboxID"]);
+        kill_process(pid_of(&server.workers()[0]), Signal::KILL).unwrap();
+        eventually(|| server.status(&id) == "lost" && server.workers().is_empty());
+    }
+    server.expect(429, "POST /sandboxes", "{}");
 }

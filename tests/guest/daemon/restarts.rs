@@ -2,22 +2,18 @@
 
 use std::fs;
 
-use rustix::process::Signal;
+use rustix::process::{Signal, kill_process};
 
 use super::server::{COUNT, Server};
-use crate::egress::mock::AUTHORITY;
 use crate::egress::sandboxes::api;
 use crate::fixtures::*;
-use crate::workers::kill;
+use crate::workers::{kill, pid_of};
 
 #[test]
 fn sigterm_and_a_restart_lose_nothing_and_the_gateway_still_works() {
     let dir = tempfile::tempdir().unwrap();
     let api = api();
-    fs::write(dir.path().join("mock.pem"), AUTHORITY.pem()).unwrap();
-    let flags =
-        ["--allow-private", "127.0.0.1/32", "--resolve", "api.test=127.0.0.1", "--upstream-ca", "mock.pem"];
-    let server = Server::start(dir.path(), &flags);
+    let server = Server::start_with_mock(dir.path());
     let host = format!("api.test:{}", api.port);
     server.expect(201, "POST /secrets", r#"{"name": "STORED", "value": "first-value-52"}"#);
     let network = ["--allow", &host, "--secret", "STORED@api.test"];
@@ -28,7 +24,7 @@ fn sigterm_and_a_restart_lose_nothing_and_the_gateway_still_works() {
     server.cli(&["suspend", &suspended]);
     assert!(server.stop(Signal::TERM));
 
-    let server = Server::start(dir.path(), &flags);
+    let server = Server::start_with_mock(dir.path());
     assert_eq!(
         [&running, &paused, &suspended].map(|id| server.status(id)),
         ["running", "paused", "suspended"]
@@ -48,8 +44,7 @@ fn sigterm_and_a_restart_lose_nothing_and_the_gateway_still_works() {
 fn after_a_crash_of_the_host_what_was_stored_is_whole_the_rest_is_lost_and_nothing_is_left_over() {
     let dir = tempfile::tempdir().unwrap();
     let data = dir.path().join("data");
-    // The workers end with the daemon.
-    let server = Server::start(dir.path(), &["--orphan-timeout", "0"]);
+    let server = Server::start(dir.path(), &[]);
     let suspended = server.create_counting(&[]);
     let checkpointed = server.create_counting(&["--checkpoint", "3"]);
     let plain = server.create_counting(&[]);
@@ -70,6 +65,10 @@ fn after_a_crash_of_the_host_what_was_stored_is_whole_the_rest_is_lost_and_nothi
     let workers = server.workers();
     assert_eq!(workers.len(), 3);
     assert!(!server.stop(Signal::KILL));
+    for worker in &workers {
+        // A worker that cannot be adopted has ended already.
+        let _ = kill_process(pid_of(worker), Signal::KILL);
+    }
     eventually(|| workers.iter().all(|worker| !worker.exists()));
     fs::create_dir_all(data.join("sandboxes").join(&plain).join(".0.partial")).unwrap();
 

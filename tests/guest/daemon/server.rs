@@ -12,6 +12,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::egress::mock::AUTHORITY;
 use crate::fixtures::*;
 use crate::workers::{grandchildren, pid_of};
 
@@ -60,6 +61,13 @@ impl Server {
             }
         }
         Self::start_unprepared(dir, flags)
+    }
+
+    /// Like `start`, with a gateway that finds `api.test` and `other.test` on loopback, and trusts the mock there.
+    pub fn start_with_mock(dir: &Path) -> Self {
+        fs::write(dir.join("mock.pem"), AUTHORITY.pem()).unwrap();
+        let names = ["--resolve", "api.test=127.0.0.1", "--resolve", "other.test=127.0.0.1"];
+        Self::start(dir, &[names, ["--allow-private", "127.0.0.1/32", "--upstream-ca", "mock.pem"]].concat())
     }
 
     /// Like `start`, but a daemon with a new data directory makes its own authority and snapshot.
@@ -252,7 +260,7 @@ pub fn string(value: &Value) -> String {
 }
 
 /// Copies a directory with hard links. A daemon never changes a file of a snapshot or an authority.
-pub fn link_tree(source: &Path, destination: &Path) {
+fn link_tree(source: &Path, destination: &Path) {
     fs::create_dir_all(destination).unwrap();
     for path in paths_in(source) {
         let copy = destination.join(path.file_name().unwrap());

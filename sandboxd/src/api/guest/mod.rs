@@ -96,7 +96,10 @@ fn basic_auth_user(headers: &HeaderMap) -> Option<String> {
 /// Answers a request for the guest API of the sandbox `id`. Only a signed URL comes without an id.
 pub(super) async fn answer(api: &Arc<Api>, id: Option<&str>, request: Request) -> Response {
     let guest = authenticate(api, id, request.headers());
-    let Ok(Guest { record, .. }) = &guest else { return route(api, id, guest, request).await };
+    let Ok(Guest { record, .. }) = &guest else {
+        api.daemon.tenants.calls.pace_anonymous().await;
+        return route(api, id, guest, request).await;
+    };
     let tenant = record.tenant.clone();
     api.daemon.tenants.turns.run(&tenant, Lane::Traffic, route(api, id, guest, request)).await
 }

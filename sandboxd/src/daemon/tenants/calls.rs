@@ -1,4 +1,4 @@
-//! Limits the calls of each tenant and key, and the failed authentications from each address.
+//! Limits the calls of each tenant and key, the failed authentications from each address, and anonymous calls.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv6Addr};
@@ -20,6 +20,10 @@ const MAX_CALLS: usize = 4096;
 const KEY_BURST: Duration = Duration::from_secs(2);
 const FAILURES_PER_SECOND: u64 = 10;
 const FAILURE_BURST: Duration = Duration::from_secs(10);
+const ANONYMOUS_PER_SECOND: u64 = 20;
+const ANONYMOUS_BURST: Duration = Duration::from_secs(5);
+/// Short enough for any health probe, and long enough that a client which repeats its call at once costs little.
+const ANONYMOUS_DELAY: Duration = Duration::from_millis(100);
 /// Beyond this many keys or addresses, all start afresh.
 const MAX_TRACKED: usize = 65_536;
 
@@ -35,11 +39,18 @@ pub(crate) struct Calls {
     /// By the key's id.
     rates: Mutex<BTreeMap<String, KeyRate>>,
     failures: Mutex<BTreeMap<IpAddr, Rate>>,
+    anonymous: Mutex<Rate>,
 }
 
 impl Calls {
     pub(super) fn new(quotas: Arc<QuotaTable>) -> Self {
-        Self { quotas, under_way: Mutex::default(), rates: Mutex::default(), failures: Mutex::default() }
+        Self {
+            quotas,
+            under_way: Mutex::default(),
+            rates: Mutex::default(),
+            failures: Mutex::default(),
+            anonymous: Mutex::new(Rate::new(ANONYMOUS_PER_SECOND, ANONYMOUS_BURST)),
+        }
     }
 
     /// The call is under way until the permit is dropped.
@@ -70,6 +81,14 @@ impl Calls {
             return Err(Kind::Busy.because(why));
         }
         Ok(())
+    }
+
+    /// Delays a call that shows no key or token, if there are many such calls. It never refuses.
+    pub(crate) async fn pace_anonymous(&self) {
+        let is_within_rate = lock(&self.anonymous).admit(Instant::now());
+        if !is_within_rate {
+            tokio::time::sleep(ANONYMOUS_DELAY).await;
+        }
     }
 
     /// Refuses an address that has used up its failures.
