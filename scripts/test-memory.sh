@@ -22,7 +22,7 @@ hog=$(sandboxd create --memory 2048)
 sandboxd exec "$hog" -- python3 -c 'b"x" * (1500 << 20)' </dev/null || true
 
 status_of() {
-    sandboxd --json inspect "$1" | sed 's/.*"status":"\([a-z]*\)".*/\1/'
+    sandboxd --json inspect "$1" | sed -n 's/.*"status": "\([a-z]*\)".*/\1/p'
 }
 check the_guest_that_took_the_hosts_memory_is_suspended suspended status_of "$hog"
 check the_hosts_kernel_killed_nothing 'oom_kill 0' grep oom_kill /proc/vmstat

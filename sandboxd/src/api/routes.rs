@@ -1,19 +1,20 @@
 //! The one list of the control plane's routes. The router, the access checks and the OpenAPI document all come
 //! from this list.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use axum::Router;
 use axum::extract::{Request, State};
 use axum::handler::Handler;
+use axum::http::header::CONTENT_TYPE;
 use axum::http::{Method, Uri};
 use axum::middleware::{self, Next};
+use axum::response::IntoResponse;
 use axum::routing::{MethodFilter, MethodRouter, on};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::Value;
 
 use super::access::{Access, check_access};
-use super::extract::Json;
 use super::{
     Api, ApiState, builds, host, keys, lifecycle, network, nodes, openapi, proxy, sandboxes, secrets,
     snapshots, templates, usage,
@@ -237,8 +238,11 @@ fn host_routes() -> Vec<Route> {
     ]
 }
 
-async fn openapi_document() -> Json<openapi::Document> {
-    Json(openapi::document(&all()))
+/// Anyone may ask for the document, and making it would hold up other callers for milliseconds each time.
+async fn openapi_document() -> impl IntoResponse {
+    static DOCUMENT: LazyLock<String> =
+        LazyLock::new(|| serde_json::to_string(&openapi::document(&all())).expect("its keys are strings"));
+    ([(CONTENT_TYPE, "application/json")], DOCUMENT.as_str())
 }
 
 pub(super) fn router(api: &Arc<Api>) -> Router {

@@ -1,14 +1,15 @@
 //! Keeps one tenant's calls from taking every CPU of a host that other tenants use too.
 //!
 //! The kernel shares the CPUs among threads, and so favours whoever makes the most calls at once. Here each tenant gets
-//! only a few turns. A call that waits, and so leaves a CPU idle, gives its turn up.
+//! only a few turns. A call that waits, and so leaves a CPU idle, gives its turn up. A tenant that needs no
+//! more turns than it has gets a head start on those that queue for theirs.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::threads::{ANONYMOUS, Lane};
 use crate::daemon::tasks::cpu_count;
@@ -19,6 +20,8 @@ const PRESENCE: Duration = Duration::from_secs(600);
 const IDLE_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 /// On a host that is always busy, a call that waits must not hold up its tenant's other calls for ever.
 const LONGEST_TURN: Duration = Duration::from_secs(5);
+/// Long enough for a short command to finish.
+const HEAD_START: Duration = Duration::from_millis(10);
 
 struct Visit {
     tenant: String,
@@ -41,29 +44,35 @@ impl Visits {
         }
     }
 
-    fn has_other_than(&self, tenant: &str) -> bool {
-        self.last
-            .iter()
-            .chain(&self.before)
-            .any(|visit| visit.tenant != tenant && visit.time.elapsed() < PRESENCE)
+    /// The time since the last call of any other tenant.
+    fn since_other_than(&self, tenant: &str) -> Option<Duration> {
+        let other = self.last.iter().chain(&self.before).find(|visit| visit.tenant != tenant)?;
+        Some(other.time.elapsed())
     }
 }
 
 pub(crate) struct Turns {
     cpus: usize,
     visits: Mutex<Visits>,
+    /// Of the calls that found a turn free.
+    prompt_visits: Mutex<Visits>,
     lanes: Mutex<BTreeMap<(String, Lane), Arc<Semaphore>>>,
 }
 
 impl Turns {
     pub(super) fn new() -> Self {
-        Self { cpus: cpu_count(), visits: Mutex::default(), lanes: Mutex::default() }
+        Self {
+            cpus: cpu_count(),
+            visits: Mutex::default(),
+            prompt_visits: Mutex::default(),
+            lanes: Mutex::default(),
+        }
     }
 
     /// Begins `work` when the tenant has a turn free. A tenant that has the host to itself never waits.
     pub(crate) async fn run<T>(&self, tenant: &str, lane: Lane, work: impl Future<Output = T>) -> T {
         let Some(turns) = self.turns_if_shared(tenant, lane) else { return work.await };
-        let turn = turns.acquire().await;
+        let turn = self.take_turn(tenant, &turns).await;
         let mut work = pin!(work);
         tokio::select! {
             output = &mut work => return output,
@@ -77,12 +86,27 @@ impl Turns {
         if tenant != ANONYMOUS {
             visits.add(tenant);
         }
-        if !visits.has_other_than(tenant) {
+        if visits.since_other_than(tenant)? >= PRESENCE {
             return None;
         }
         drop(visits);
         let new_lane = || Arc::new(Semaphore::new(self.cpus.div_ceil(2)));
         Some(Arc::clone(lock(&self.lanes).entry((tenant.into(), lane)).or_insert_with(new_lane)))
+    }
+
+    async fn take_turn<'a>(&self, tenant: &str, turns: &'a Semaphore) -> SemaphorePermit<'a> {
+        if let Ok(turn) = turns.try_acquire() {
+            if tenant != ANONYMOUS {
+                lock(&self.prompt_visits).add(tenant);
+            }
+            return turn;
+        }
+        let turn = turns.acquire().await.expect("nothing closes it");
+        let others_lead = lock(&self.prompt_visits).since_other_than(tenant);
+        if let Some(rest) = others_lead.and_then(|lead| HEAD_START.checked_sub(lead)) {
+            tokio::time::sleep(rest).await;
+        }
+        turn
     }
 
     async fn wait_for_an_idle_cpu(&self) {
