@@ -1,15 +1,16 @@
 //! Keeps one tenant's calls from taking every CPU of a host that other tenants use too.
 //!
 //! The kernel shares the CPUs among threads, and so favours whoever makes the most calls at once. Here each tenant gets
-//! only a few turns. A call that waits, and so leaves a CPU idle, gives its turn up. A tenant that needs no
-//! more turns than it has gets a head start on those that queue for theirs.
+//! only a few turns. A call that waits, and so leaves a CPU idle, gives its turn up. A call that finds a turn
+//! free gets a head start on those that had to queue for theirs.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{Semaphore, SemaphorePermit, watch};
+use tokio::time::timeout;
 
 use super::threads::{ANONYMOUS, Lane};
 use crate::daemon::tasks::cpu_count;
@@ -44,19 +45,20 @@ impl Visits {
         }
     }
 
-    /// The time since the last call of any other tenant.
-    fn since_other_than(&self, tenant: &str) -> Option<Duration> {
-        let other = self.last.iter().chain(&self.before).find(|visit| visit.tenant != tenant)?;
-        Some(other.time.elapsed())
+    fn has_other_than(&self, tenant: &str) -> bool {
+        self.last
+            .iter()
+            .chain(&self.before)
+            .any(|visit| visit.tenant != tenant && visit.time.elapsed() < PRESENCE)
     }
 }
 
 pub(crate) struct Turns {
     cpus: usize,
     visits: Mutex<Visits>,
-    /// Of the calls that found a turn free.
-    prompt_visits: Mutex<Visits>,
     lanes: Mutex<BTreeMap<(String, Lane), Arc<Semaphore>>>,
+    /// Has a receiver for each call that is within its head start. Nothing is ever sent.
+    head_starts: watch::Sender<()>,
 }
 
 impl Turns {
@@ -64,19 +66,28 @@ impl Turns {
         Self {
             cpus: cpu_count(),
             visits: Mutex::default(),
-            prompt_visits: Mutex::default(),
             lanes: Mutex::default(),
+            head_starts: watch::Sender::new(()),
         }
     }
 
     /// Begins `work` when the tenant has a turn free. A tenant that has the host to itself never waits.
     pub(crate) async fn run<T>(&self, tenant: &str, lane: Lane, work: impl Future<Output = T>) -> T {
         let Some(turns) = self.turns_if_shared(tenant, lane) else { return work.await };
-        let turn = self.take_turn(tenant, &turns).await;
         let mut work = pin!(work);
+        let turn = match turns.try_acquire() {
+            Ok(turn) => {
+                let _head_start = self.head_starts.subscribe();
+                if let Ok(output) = timeout(HEAD_START, &mut work).await {
+                    return output;
+                }
+                turn
+            }
+            Err(_) => self.queue_for(&turns).await,
+        };
         tokio::select! {
             output = &mut work => return output,
-            _ = tokio::time::timeout(LONGEST_TURN, self.wait_for_an_idle_cpu()) => drop(turn),
+            _ = timeout(LONGEST_TURN, self.wait_for_an_idle_cpu()) => drop(turn),
         }
         work.await
     }
@@ -86,7 +97,7 @@ impl Turns {
         if tenant != ANONYMOUS {
             visits.add(tenant);
         }
-        if visits.since_other_than(tenant)? >= PRESENCE {
+        if !visits.has_other_than(tenant) {
             return None;
         }
         drop(visits);
@@ -94,18 +105,10 @@ impl Turns {
         Some(Arc::clone(lock(&self.lanes).entry((tenant.into(), lane)).or_insert_with(new_lane)))
     }
 
-    async fn take_turn<'a>(&self, tenant: &str, turns: &'a Semaphore) -> SemaphorePermit<'a> {
-        if let Ok(turn) = turns.try_acquire() {
-            if tenant != ANONYMOUS {
-                lock(&self.prompt_visits).add(tenant);
-            }
-            return turn;
-        }
+    async fn queue_for<'a>(&self, turns: &'a Semaphore) -> SemaphorePermit<'a> {
         let turn = turns.acquire().await.expect("nothing closes it");
-        let others_lead = lock(&self.prompt_visits).since_other_than(tenant);
-        if let Some(rest) = others_lead.and_then(|lead| HEAD_START.checked_sub(lead)) {
-            tokio::time::sleep(rest).await;
-        }
+        // With a limit, as head starts can follow one another for ever.
+        let _ = timeout(HEAD_START, self.head_starts.closed()).await;
         turn
     }
 
@@ -162,5 +165,28 @@ mod tests {
                 () = turns.run("busy", Lane::Changes, ready(())) => {}
             }
         });
+    }
+
+    #[test]
+    fn a_call_that_had_to_queue_lets_one_that_did_not_finish_first() {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+        // Time passes only while the runtime is driven, and here it never is.
+        let _context = runtime.enter();
+        let turns = Turns { cpus: 2, ..Turns::new() };
+        turns.run("other", Lane::Traffic, ready(())).now_or_never().unwrap();
+        let begin = |tenant| {
+            let mut call = Box::pin(turns.run(tenant, Lane::Traffic, pending::<()>()));
+            assert!((&mut call).now_or_never().is_none());
+            call
+        };
+
+        let first = begin("busy");
+        let mut queued = Box::pin(turns.run("busy", Lane::Traffic, ready(())));
+        assert!((&mut queued).now_or_never().is_none());
+        let others = begin("other");
+        drop(first);
+        assert!((&mut queued).now_or_never().is_none());
+        drop(others);
+        assert!(queued.now_or_never().is_some());
     }
 }
