@@ -28,6 +28,7 @@ pub fn default_cache_dir() -> PathBuf {
 #[must_use]
 pub struct Host {
     cache_dir: PathBuf,
+    kernel_package: Option<String>,
     progress: Arc<dyn Fn(&str) + Send + Sync>,
     pub(crate) machine: Machine,
     pub(crate) terminal: bool,
@@ -40,8 +41,9 @@ impl Host {
     pub fn new(cache_dir: impl Into<PathBuf>) -> Self {
         Self {
             cache_dir: cache_dir.into(),
+            kernel_package: None,
             progress: Arc::new(|_| {}),
-            machine: Machine { memory_mib: 2048, counted: false },
+            machine: Machine { memory_mib: 2048, swap_mib: 0, counted: false },
             terminal: false,
             forwards: Vec::new(),
             outward_ports: Vec::new(),
@@ -51,6 +53,18 @@ impl Host {
     /// Sets the host's memory: 2048 MiB by default, and at least 256. Only what is touched is allocated.
     pub fn memory_mib(mut self, mib: u32) -> Self {
         self.machine.memory_mib = mib;
+        self
+    }
+
+    /// Gives the host this much swap space, on its scratch disk. It has none by default.
+    pub fn swap_mib(mut self, mib: u32) -> Self {
+        self.machine.swap_mib = mib;
+        self
+    }
+
+    /// Boots the kernel that this meta package of apt's depends on, such as `linux-image-amd64`.
+    pub fn kernel_package(mut self, name: impl Into<String>) -> Self {
+        self.kernel_package = Some(name.into());
         self
     }
 
@@ -116,7 +130,7 @@ impl Host {
         if !missing.is_empty() {
             return Err(Error::MissingPackages(missing));
         }
-        Kernel::obtain(&self.cache()?, &*self.progress)
+        Kernel::obtain(&self.cache()?, self.kernel_package.as_deref(), &*self.progress)
     }
 }
 
@@ -124,6 +138,7 @@ impl fmt::Debug for Host {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Host")
             .field("cache_dir", &self.cache_dir)
+            .field("kernel_package", &self.kernel_package)
             .field("machine", &self.machine)
             .field("terminal", &self.terminal)
             .field("forwards", &self.forwards)

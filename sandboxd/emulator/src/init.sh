@@ -31,6 +31,12 @@ mount -t devpts -o gid=5,mode=620,ptmxmode=666 devpts pts
 mount -t tmpfs -o nosuid,nodev tmpfs shm
 mount -t ext4 -o noatime,nobarrier,noinit_itable,no_prefetch_block_bitmaps vda scratch
 /busybox chmod 1777 scratch
+if [ "${swap_mib:=0}" -gt 0 ]; then
+    /busybox fallocate -l $((swap_mib << 20)) scratch/.swap
+    /busybox chmod 600 scratch/.swap
+    /busybox mkswap scratch/.swap >/dev/null
+    /busybox swapon scratch/.swap
+fi
 /busybox chmod 666 kvm net/tun
 /busybox ip link set lo up
 

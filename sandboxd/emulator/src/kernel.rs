@@ -36,9 +36,17 @@ pub(crate) struct Kernel {
 }
 
 impl Kernel {
-    /// Returns the kernel cached in `cache`, fetching it first if need be.
-    pub(crate) fn obtain(cache: &Path, progress: &dyn Fn(&str)) -> Result<Self> {
-        let kernel = Self { dir: cache.join(CACHE_NAME) };
+    /// Returns the kernel cached in `cache`, fetching it first if need be. Without a `meta_package`, it is that of
+    /// the first of [`META_PACKAGES`] that apt knows.
+    pub(crate) fn obtain(cache: &Path, meta_package: Option<&str>, progress: &dyn Fn(&str)) -> Result<Self> {
+        let (name, candidates) = match meta_package {
+            None => (CACHE_NAME.to_owned(), META_PACKAGES.to_vec()),
+            Some(package) if is_kernel_package(package) => (format!("{CACHE_NAME}-{package}"), vec![package]),
+            Some(other) => {
+                return Err(Error::Kernel(format!("{other:?} is not the name of a kernel's package")));
+            }
+        };
+        let kernel = Self { dir: cache.join(name) };
         if kernel.image().exists() {
             return Ok(kernel);
         }
@@ -61,7 +69,8 @@ impl Kernel {
         let entry = staging.join("entry");
         fs::create_dir_all(entry.join("modules")).during(&writing)?;
         let install = || {
-            fetch(&staging, &entry, progress).map_err(|error| Error::Kernel(error.to_string()))?;
+            fetch(&candidates, &staging, &entry, progress)
+                .map_err(|error| Error::Kernel(error.to_string()))?;
             remove_tree(&kernel.dir).during(&writing)?;
             fs::rename(&entry, &kernel.dir).during(&writing)
         };
@@ -82,6 +91,12 @@ impl Kernel {
     }
 }
 
+/// The name goes into a path and into apt's command line.
+fn is_kernel_package(name: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "+-.".contains(c);
+    name.starts_with("linux-") && name.chars().all(is_allowed)
+}
+
 fn remove_tree(dir: &Path) -> io::Result<()> {
     match fs::remove_dir_all(dir) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
@@ -89,8 +104,8 @@ fn remove_tree(dir: &Path) -> io::Result<()> {
     }
 }
 
-fn fetch(staging: &Path, entry: &Path, progress: &dyn Fn(&str)) -> io::Result<()> {
-    let packages = resolve_packages()?;
+fn fetch(meta_packages: &[&str], staging: &Path, entry: &Path, progress: &dyn Fn(&str)) -> io::Result<()> {
+    let packages = resolve_packages(meta_packages)?;
     progress(&format!("fetching {} for the emulated host (first use only)", packages.join(", ")));
     output(command("apt-get").arg("download").args(&packages).current_dir(staging))?;
 
@@ -131,7 +146,7 @@ fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
 }
 
 /// The image package behind the first known meta package, then any that hold its other parts.
-fn resolve_packages() -> io::Result<Vec<String>> {
+fn resolve_packages(meta_packages: &[&str]) -> io::Result<Vec<String>> {
     let depends = |package: &str| {
         output(command("apt-cache").args(["depends", package]))
             .map(|listing| kernel_dependencies(&String::from_utf8_lossy(&listing)))
@@ -139,7 +154,7 @@ fn resolve_packages() -> io::Result<Vec<String>> {
     if tools::find("apt-cache").is_none() {
         return Err(io::Error::other("this system has no apt"));
     }
-    for meta in META_PACKAGES {
+    for meta in meta_packages {
         // apt-cache fails on a name that it does not know.
         let mut packages = depends(meta).unwrap_or_default();
         if let Some(image) = packages.iter().find(|name| name.starts_with("linux-image-")) {
@@ -149,7 +164,7 @@ fn resolve_packages() -> io::Result<Vec<String>> {
             return Ok(packages);
         }
     }
-    Err(io::Error::other(format!("apt knows none of {}", META_PACKAGES.join(", "))))
+    Err(io::Error::other(format!("apt knows none of {}", meta_packages.join(", "))))
 }
 
 fn kernel_dependencies(listing: &str) -> Vec<String> {

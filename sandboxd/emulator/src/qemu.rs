@@ -28,6 +28,7 @@ const UNCOUNTED_KERNEL_ARGUMENTS: &str = "mitigations=off init_on_alloc=0 rodata
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Machine {
     pub(crate) memory_mib: u32,
+    pub(crate) swap_mib: u32,
     pub(crate) counted: bool,
 }
 
@@ -103,14 +104,16 @@ fn add_arguments(command: &mut Command, machine: Machine, version: &str, fds: &I
     command.args(["-m", &format!("{}M", machine.memory_mib)]);
     let wants_one_cpu = machine.counted || std::env::var_os(ONE_CPU_VARIABLE).is_some();
     command.args(["-smp", &cpus(wants_one_cpu, version).to_string()]);
+    // The kernel hands an argument that it does not know to `init.sh`, as a variable.
+    let arguments = format!("{KERNEL_ARGUMENTS} swap_mib={}", machine.swap_mib);
     if machine.counted {
         // With fast string moves, each byte copied would count as an instruction.
         command.args(["-icount", "shift=0,sleep=off", "-cpu", "max,-erms,-fsrm"]);
-        command.args(["-append", KERNEL_ARGUMENTS]);
+        command.args(["-append", &arguments]);
     } else {
         // Five-level paging lengthens every emulated page walk.
         command.args(["-cpu", "max,-la57,-erms,-fsrm"]);
-        command.args(["-append", &format!("{KERNEL_ARGUMENTS} {UNCOUNTED_KERNEL_ARGUMENTS}")]);
+        command.args(["-append", &format!("{arguments} {UNCOUNTED_KERNEL_ARGUMENTS}")]);
     }
     command.args(["-initrd", &format!("/proc/self/fd/{initramfs}")]);
     command.args(["-fsdev", "local,id=root,path=/,security_model=none,multidevs=remap"]);

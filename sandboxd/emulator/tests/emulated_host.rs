@@ -225,7 +225,14 @@ fn the_counted_host_has_one_cpu_and_its_death_is_our_failure() {
 
 #[test]
 fn bad_options_are_our_own_failure() {
-    for options in [&["--memory", "lots"][..], &["--memory", "1"], &["--forward", "80"], &["--what"]] {
+    for options in [
+        &["--memory", "lots"][..],
+        &["--memory", "1"],
+        &["--forward", "80"],
+        &["--swap", "-1"],
+        &["--kernel", "../x"],
+        &["--what"],
+    ] {
         let output = host(options).arg("true").output().unwrap();
         assert_eq!(output.status.code(), Some(125), "{options:?}");
         assert!(stderr(&output).starts_with("emulated-host: "));

@@ -14,6 +14,8 @@ usage: emulated-host [OPTION]... -- COMMAND [ARGUMENT]...
 Runs COMMAND here if this machine has a usable KVM, and on the emulated host otherwise.
 
   --memory MIB          the emulated host's memory (default 2048)
+  --swap MIB            the emulated host's swap space (default none)
+  --kernel PACKAGE      emulate, with the kernel of this meta package, such as linux-image-amd64
   --counted             emulate, with a clock that counts instructions
   --emulated            emulate even if KVM is usable
   --forward PORT:INNER  pass connections to 127.0.0.1:PORT on to the emulated host's port INNER
@@ -52,6 +54,11 @@ fn run(mut args: impl Iterator<Item = OsString>) -> Result<u8, Box<dyn Error>> {
             }
             "--memory" => {
                 host = host.memory_mib(value().parse().map_err(|_| "--memory takes a number of MiB")?);
+            }
+            "--swap" => host = host.swap_mib(value().parse().map_err(|_| "--swap takes a number of MiB")?),
+            "--kernel" => {
+                host = host.kernel_package(value());
+                emulate = true;
             }
             "--forward" => {
                 let (outer, inner) =
