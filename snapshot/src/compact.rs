@@ -19,11 +19,7 @@ const MIN_GAIN: u64 = 8 << 20;
 ///
 /// So a stack takes at most about twice what it shows, and all merges together copy no more than was written.
 pub(crate) fn first_wasteful_layer(stack: &Stack) -> Option<usize> {
-    let mut visible = vec![0; stack.layers().len()];
-    for piece in stack.pieces(0..u64::MAX).filter(|piece| piece.data.is_some()) {
-        let (layer, _) = piece.extent;
-        visible[layer] += piece.range.end - piece.range.start;
-    }
+    let visible = visible_bytes(stack);
     let mut copied = 0;
     let mut freed = 0;
     let mut best = None;
@@ -38,6 +34,32 @@ pub(crate) fn first_wasteful_layer(stack: &Stack) -> Option<usize> {
         }
     }
     best
+}
+
+/// The lowest layer of a merge that shortens a stack of three layers or more.
+///
+/// The merge stops above a layer that is much larger than all those on top of it. So a byte is copied again only
+/// when its layer grows by half, and a guest's small steps do not cost a copy of all that it holds.
+pub(crate) fn first_small_layer(stack: &Stack) -> usize {
+    let visible = visible_bytes(stack);
+    let mut first = visible.len() - 2;
+    let mut copied: u64 = visible[first..].iter().sum();
+    // The bottom layer is usually a template's, and worth sharing.
+    while first > 1 && visible[first - 1] <= 2 * copied {
+        first -= 1;
+        copied += visible[first];
+    }
+    first
+}
+
+/// For each layer, the data that no later layer covers, which is what a merge copies.
+fn visible_bytes(stack: &Stack) -> Vec<u64> {
+    let mut visible = vec![0; stack.layers().len()];
+    for piece in stack.pieces(0..u64::MAX).filter(|piece| piece.data.is_some()) {
+        let (layer, _) = piece.extent;
+        visible[layer] += piece.range.end - piece.range.start;
+    }
+    visible
 }
 
 /// Leaves the bottom `keep` layers as they are, and merges the other layers into a new layer at `path`.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::compact::{compact, first_wasteful_layer};
+use crate::compact::{compact, first_small_layer, first_wasteful_layer};
 use crate::error::Error;
 use crate::folder::Folder;
 use crate::layer::{CHUNK, LayerWriter};
@@ -146,8 +146,7 @@ impl Draft {
         }
         // A transient snapshot's layer gets its checksum by being merged.
         let unchecked = layers.iter().position(|layer| self.durable && !layer.has_checksum());
-        // The bottom layer is usually a template's, and worth sharing.
-        let too_many = (layers.len() > MAX_LAYERS).then_some(1);
+        let too_many = (layers.len() > MAX_LAYERS).then(|| first_small_layer(stack));
         let wasteful = if self.durable { first_wasteful_layer(stack) } else { None };
         [unchecked, too_many, wasteful].into_iter().flatten().min()
     }

@@ -207,6 +207,27 @@ fn layers_that_later_layers_cover_are_merged_away_and_the_layers_under_them_stay
 }
 
 #[test]
+fn many_small_steps_never_copy_the_large_layer_under_them() {
+    let dir = tempfile::tempdir_in("/dev/shm").unwrap();
+    let mut memory = vec![0; 512 * PAGE];
+    memory[..PAGE].fill(1);
+    let template =
+        seal(&dir.path().join("template"), &Contents::blank(512 * PAGE as u64, Vec::new()), &memory);
+    memory[..400 * PAGE].fill(2);
+    let large = seal(&dir.path().join("large"), template.contents(), &memory);
+    let mut last = large.clone();
+    for page in 400..500 {
+        memory[page * PAGE] = 3;
+        last = seal(&dir.path().join(page.to_string()), last.contents(), &memory);
+    }
+    let second_layer = |snapshot: &Snapshot| fs::metadata(snapshot.dir().join("memory-1")).unwrap().ino();
+    assert_eq!(second_layer(&last), second_layer(&large));
+    let mut found = vec![1; memory.len()];
+    last.contents().memory.read_at(0, &mut found).unwrap();
+    assert!(found == memory);
+}
+
+#[test]
 fn a_layer_is_checked_unless_it_is_known_to_be_intact_and_has_not_changed_since() {
     let dir = tempfile::tempdir().unwrap();
     let parent = blank(dir.path());
