@@ -45,12 +45,13 @@ run_native_tests() {
     cargo_for_tests test --no-fail-fast --tests --exclude guest-tests -- ${SANDBOXD_TEST_FULL:+--include-ignored} "$@"
 }
 
-# Runs tests/guest on a KVM host, with these arguments.
+# Runs tests/guest on a KVM host, with these arguments. HOST_KERNEL names a package for the emulated host's kernel.
 run_guest_tests() {
-    local scratch status=0
+    local scratch status=0 host=(--memory 8192 --swap 512)
+    [[ -z ${HOST_KERNEL:-} ]] || host+=(--kernel "$HOST_KERNEL")
     # For the files that the tests share, which no single test can remove.
     scratch=$(mktemp -d)
-    TMPDIR=$scratch cargo_for_tests test "$(on_host --memory 8192)" --test guest -- \
+    TMPDIR=$scratch cargo_for_tests test "$(on_host "${host[@]}")" --test guest -- \
         ${SANDBOXD_TEST_FULL:+--include-ignored} "$@" || status=$?
     rm -rf "$scratch"
     return "$status"

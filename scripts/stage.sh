@@ -51,6 +51,7 @@ run_stage() {
         doc) cargo test --locked --release --workspace --no-fail-fast --doc ;;
         guest) run_guest_tests "$GUEST_THREADS" --skip daemon:: ;;
         daemon) run_guest_tests "$GUEST_THREADS" daemon:: ;;
+        old-kernel) HOST_KERNEL=linux-image-amd64 run_guest_tests "$GUEST_THREADS" memory:: ;;
         sdk) scripts/test-sdk.sh --ignore=cluster "${IMAGE_TESTS[@]/#/--ignore=}" ;;
         images) scripts/test-sdk.sh "${IMAGE_TESTS[@]}" ;;
         cluster) scripts/test-sdk.sh cluster ;;

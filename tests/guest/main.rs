@@ -8,6 +8,7 @@ mod embedding;
 mod fixtures;
 mod lifecycle;
 mod machine;
+mod memory;
 mod rogue_kernel;
 mod snapshots;
 mod workers;

@@ -17,7 +17,7 @@ use crate::disk::{Access, blame};
 use crate::error::Doing;
 use crate::overlay::{Overlay, SharedOverlay};
 use crate::plan::{Boot, Card, NetSpec, Origin, Outline, Plan};
-use crate::ram::{Freed, Machine};
+use crate::ram::{Changes, Machine};
 use crate::state::{DeviceSet, State, corrupt};
 use crate::threads::{Kind, Threads, WorkSlot};
 use crate::{Error, Exit, Vm, kick, ram, vcpu, x86_64};
@@ -152,9 +152,9 @@ pub(crate) fn assemble(plan: Plan) -> Result<Vm, Error> {
     let kvm = ram::kvm_from(files.take()?);
     // Memory comes before the interrupt controller: the other order waits out an RCU grace period.
     let machine = Machine::new(&kvm, &contents.memory, &hot_pages)?;
-    let freed = Freed::new(machine.ram.clone());
+    let ram_changes = Changes::new(machine.ram.clone());
     if device_set.balloon {
-        models.push(Balloon::new(Box::new(freed.clone())).into());
+        models.push(Balloon::new(Box::new(ram_changes.clone())).into());
     }
     let (cpu, vcpus) = match &mut start {
         Start::Kernel(boot, file) => {
@@ -184,7 +184,7 @@ pub(crate) fn assemble(plan: Plan) -> Result<Vm, Error> {
         listeners,
         paused: Mutex::new(false),
         lineage: Mutex::new(Lineage::new(contents)),
-        parts: Parts { device_set, overlays: disks.overlays, freed, cpu, vcpus, kvm, machine },
+        parts: Parts { device_set, overlays: disks.overlays, ram_changes, cpu, vcpus, kvm, machine },
     })
 }
 

@@ -1,6 +1,7 @@
 //! Takes snapshots of a VM, and forks it.
 
 use std::fs::File;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
@@ -10,7 +11,7 @@ use snapshot::{Contents, Draft, Sink, Snapshot, Space};
 use crate::control::lock;
 use crate::error::Doing;
 use crate::overlay::Overlay;
-use crate::ram::{self, Freed, Machine};
+use crate::ram::{self, Changes, Machine};
 use crate::state::{DeviceSet, State};
 use crate::x86_64::{CpuModel, MachineState};
 use crate::{Error, Restore, Vm};
@@ -19,7 +20,7 @@ use crate::{Error, Restore, Vm};
 pub(crate) struct Parts {
     pub device_set: DeviceSet,
     pub overlays: Vec<Arc<Mutex<Overlay>>>,
-    pub freed: Freed,
+    pub ram_changes: Changes,
     pub cpu: CpuModel,
     pub vcpus: Vec<Arc<Mutex<VcpuFd>>>,
     pub kvm: Kvm,
@@ -28,14 +29,14 @@ pub(crate) struct Parts {
 
 /// The parent of a VM's next snapshot.
 ///
-/// Disk writes are numbered by generation, and each capture begins a new generation. The parent advances
+/// Changes are numbered by generation, and each capture begins a new generation. The parent advances
 /// only when a snapshot is complete, so the changes in a failed snapshot go into the next snapshot.
 pub struct Lineage {
     /// The last snapshot, or what the VM started from.
     contents: Contents,
-    /// The first generation of disk writes that `contents` lacks.
+    /// The first generation of changes that `contents` lacks.
     since: u64,
-    /// The generation that disk writes now belong to.
+    /// The generation that changes now belong to.
     latest: u64,
 }
 
@@ -57,14 +58,14 @@ impl Lineage {
         &self.contents
     }
 
-    /// The first generation of disk writes that the parent lacks.
+    /// The first generation of changes that the parent lacks.
     pub fn since(&self) -> u64 {
         self.since
     }
 
     /// Writes a snapshot to `dir`, and makes it the parent of the next if it is durable.
     ///
-    /// `configure` sets the draft's options. `capture` is given the first generation of disk writes to
+    /// `configure` sets the draft's options. `capture` is given the first generation of changes to
     /// include and the generation to begin. It fills the draft, and returns the machine state and metadata.
     pub fn seal<E: From<snapshot::Error>>(
         &mut self,
@@ -150,6 +151,12 @@ impl Vm {
         state?.encode()
     }
 
+    /// Where the guest's RAM lies in this process, for tests that compare it with a snapshot.
+    #[doc(hidden)]
+    pub fn ram_mappings(&self) -> Vec<Range<u64>> {
+        ram::mappings(&self.parts.machine.ram).collect()
+    }
+
     fn capture_paused(
         &self,
         since: u64,
@@ -174,8 +181,9 @@ impl Vm {
         if sink.wants_memory() {
             #[allow(unsafe_code)]
             // SAFETY: every thread is parked, and from there it can only end.
-            unsafe { ram::offer_changes(&parts.freed, pagemap, sink) }.doing("store the guest's memory")?;
+            unsafe { parts.ram_changes.offer(since, pagemap, sink) }.doing("store the guest's memory")?;
         }
+        parts.ram_changes.begin_generation(next);
         for (index, overlay) in (0..).zip(&parts.overlays) {
             let mut overlay = lock(overlay);
             overlay.offer_changes(since, Space::Disk(index), sink).doing("store the guest's disk")?;

@@ -5,7 +5,7 @@ use jailer::AllowList;
 pub use crate::capture::Lineage;
 pub use crate::config::{MEMORY_MIB, VCPUS};
 pub use crate::plan::Plan;
-pub use crate::ram::on_huge_pages;
+pub use crate::ram::{can_track_writes, on_huge_pages};
 use crate::threads::Kind;
 use crate::{Error, plan, ram, x86_64};
 
@@ -46,6 +46,7 @@ const KVM_REQUESTS: &[u32] = &[
 /// The system calls of a process that starts, runs and captures one VM from a [`Plan`].
 pub fn allow_list() -> AllowList {
     let mut list = Kind::Vcpu.allow_list().and(Kind::Devices.allow_list());
+    list = ram::allow_tracking(list);
     for number in KVM_REQUESTS {
         // The mask leaves out the request's direction and size.
         list = list.call_with_bits(libc::SYS_ioctl, 1, 0xffff, KVM_IOCTL | number);

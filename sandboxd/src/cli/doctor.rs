@@ -74,6 +74,7 @@ pub(super) fn examine() -> Result<u8, Failure> {
         kvm,
         check_thread_jail(),
         check_process_jail(),
+        check_write_tracking(),
         check_built("Kernel", &kernel),
         check_built("Template", &template),
         check_cache(cache.dir()),
@@ -132,6 +133,14 @@ fn remedy(protection: &Protection) -> Option<&'static str> {
         }
         _ => None,
     }
+}
+
+fn check_write_tracking() -> Finding {
+    if vmm::worker::can_track_writes() {
+        return Finding::good("Snapshots", "take time by what has changed");
+    }
+    let remedy = "use Linux 6.7 or later, and allow userfaultfd in any container";
+    Finding::warning("Snapshots", format!("take time by all that a guest has written; {remedy}"))
 }
 
 fn check_built(subject: &'static str, path: &Path) -> Finding {

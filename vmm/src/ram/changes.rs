@@ -1,108 +1,212 @@
-//! Finds the RAM that may differ from what the VM started with. Nothing is tracked while the guest runs.
+//! Records in which generation each page of RAM last changed. Nothing is tracked before a VM's first capture.
 
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use devices::{GuestRam, Reclaim};
-use rangemap::RangeSet;
+use rangemap::RangeMap;
 use rustix::mm::Advice;
-use snapshot::{BLOCK, Sink, Space};
+use snapshot::{Sink, Space};
 use vm_memory::{GuestAddress, GuestMemoryBackend};
 
-use super::{slices, to_usize};
+use super::tracker::{self, Tracker};
+use super::{mappings, pagemap, slices, to_usize};
 use crate::control::lock;
 use crate::x86_64;
 
-// Bits of an entry in /proc/self/pagemap.
-const PRESENT: u64 = 1 << 63;
-const SWAPPED: u64 = 1 << 62;
-const FILE_BACKED: u64 = 1 << 61;
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Change {
+    generation: u64,
+    /// A freed page reverts to the file that it was mapped from, and so the kernel shows no change.
+    is_freed: bool,
+}
 
-/// How many pagemap entries are read at a time.
-const WINDOW: usize = 1024;
-const PAGE_SIZE: usize = to_usize(BLOCK);
+#[derive(Default)]
+struct Log {
+    /// The generation that changes now belong to.
+    generation: u64,
+    /// The last change of each page, by RAM offset. A write is entered by the capture that finds it.
+    changes: RangeMap<u64, Change>,
+    /// Holds `None` on a host that cannot track writes. There, every private page counts as newly written.
+    tracker: OnceLock<Option<Tracker>>,
+}
 
-/// The pages that the guest has freed through the balloon. A freed page reverts to the file that it was
-/// mapped from, so pagemap no longer shows that it has changed.
+/// What has changed in a VM's RAM. Clones share the record.
 #[derive(Clone)]
-pub(crate) struct Freed {
+pub(crate) struct Changes {
     ram: GuestRam,
-    ranges: Arc<Mutex<RangeSet<u64>>>,
+    log: Arc<Mutex<Log>>,
 }
 
-impl Freed {
+impl Changes {
     pub(crate) fn new(ram: GuestRam) -> Self {
-        Self { ram, ranges: Arc::default() }
+        Self { ram, log: Arc::default() }
     }
-}
 
-impl Reclaim for Freed {
-    fn reclaim(&mut self, guest_address: u64, len: u64) -> io::Result<()> {
-        let slice =
-            self.ram.get_slice(GuestAddress(guest_address), to_usize(len)).map_err(io::Error::other)?;
-        let start = x86_64::ram_offset(guest_address);
-        lock(&self.ranges).insert(start..start + len);
-        // SAFETY: the range lies in guest RAM, which stays mapped and whose content may change at any time.
-        unsafe {
-            rustix::mm::madvise(slice.ptr_guard_mut().as_ptr().cast(), slice.len(), Advice::LinuxDontNeed)
-        }?;
+    pub(crate) fn begin_generation(&self, generation: u64) {
+        lock(&self.log).generation = generation;
+    }
+
+    /// Gives `sink` every page that was written in generation `since` or later, and zeros for those that were freed.
+    ///
+    /// # Safety
+    ///
+    /// Neither the guest nor a device may run meanwhile.
+    pub(crate) unsafe fn offer(&self, since: u64, pagemap: &File, sink: &mut dyn Sink) -> io::Result<()> {
+        let mut log = lock(&self.log);
+        log.enter_writes(&self.ram, pagemap)?;
+        for (range, change) in log.changes.iter().filter(|(_, change)| change.generation >= since) {
+            if change.is_freed {
+                sink.zeros(Space::Memory, range.clone())?;
+                continue;
+            }
+            for (offset, pages) in slices(&self.ram, range.clone()) {
+                let guard = pages.ptr_guard();
+                // SAFETY: the pages are mapped, and the caller ensures that nothing writes to them.
+                let bytes = unsafe { std::slice::from_raw_parts(guard.as_ptr(), pages.len()) };
+                sink.data(Space::Memory, offset, bytes)?;
+            }
+        }
         Ok(())
     }
 }
 
-/// Gives `sink` every page that is private to this process, whether the guest or a device wrote it, and
-/// zeros for the pages that were freed and not written since.
-///
-/// # Safety
-///
-/// Neither the guest nor a device may run meanwhile.
-pub(crate) unsafe fn offer_changes(freed: &Freed, pagemap: &File, sink: &mut dyn Sink) -> io::Result<()> {
-    let freed_ranges = lock(&freed.ranges);
-    let mut entries = vec![[0; 8]; WINDOW];
-    let untouched = vec![[0; 8]; WINDOW];
-    // Everything below this offset has been given to the sink.
-    let mut offered = 0;
-    for (region_offset, region) in slices(&freed.ram, 0..u64::MAX) {
-        let guard = region.ptr_guard();
-        // SAFETY: the region is mapped, and the caller ensures that nothing writes to it.
-        let bytes = unsafe { std::slice::from_raw_parts(guard.as_ptr(), region.len()) };
-        for (index, mut window) in bytes.chunks(WINDOW * PAGE_SIZE).enumerate() {
-            let entries = &mut entries[..window.len() / PAGE_SIZE];
-            pagemap.read_exact_at(entries.as_flattened_mut(), window.as_ptr() as u64 / BLOCK * 8)?;
-            // One comparison skips a window that was never touched, as most are.
-            if *entries == untouched {
-                continue;
-            }
-            let mut offset = region_offset + (index * WINDOW * PAGE_SIZE) as u64;
-            for run in entries.chunk_by(|a, b| is_private(a) == is_private(b)) {
-                let (pages, rest) = window.split_at(run.len() * PAGE_SIZE);
-                let end = offset + pages.len() as u64;
-                if is_private(&run[0]) {
-                    offer_freed(&freed_ranges, offered..offset, sink)?;
-                    sink.data(Space::Memory, offset, pages)?;
-                    offered = end;
+impl Log {
+    fn enter_writes(&mut self, ram: &GuestRam, pagemap: &File) -> io::Result<()> {
+        let tracker = self.tracker.get_or_init(|| Tracker::new(mappings(ram)).ok());
+        let change = Change { generation: self.generation, is_freed: false };
+        let mut mapping_offset = 0;
+        for mapping in mappings(ram) {
+            let to_offsets = |run: &Range<u64>| {
+                mapping_offset + (run.start - mapping.start)..mapping_offset + (run.end - mapping.start)
+            };
+            let runs = match tracker {
+                Some(_) => tracker::written_pages(pagemap, mapping.clone())?,
+                None => pagemap::private_pages(pagemap, mapping.clone())?,
+            };
+            for run in runs {
+                // In this order, so that a failure forgets no write.
+                self.changes.insert(to_offsets(&run), change);
+                if let Some(tracker) = tracker {
+                    tracker.protect(&run)?;
                 }
-                offset = end;
-                window = rest;
+            }
+            mapping_offset += mapping.end - mapping.start;
+        }
+        Ok(())
+    }
+}
+
+impl Reclaim for Changes {
+    fn reclaim(&mut self, guest_address: u64, len: u64) -> io::Result<()> {
+        let slice =
+            self.ram.get_slice(GuestAddress(guest_address), to_usize(len)).map_err(io::Error::other)?;
+        let start = x86_64::ram_offset(guest_address);
+        // SAFETY: the range lies in guest RAM, which stays mapped and whose content may change at any time.
+        unsafe {
+            rustix::mm::madvise(slice.ptr_guard_mut().as_ptr().cast(), slice.len(), Advice::LinuxDontNeed)
+        }?;
+        let mut log = lock(&self.log);
+        let change = Change { generation: log.generation, is_freed: true };
+        log.changes.insert(start..start + len, change);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use snapshot::BLOCK;
+    use vm_memory::Bytes;
+
+    use super::*;
+
+    const PAGES: u64 = 24;
+
+    /// A copy of RAM that is kept up to date only by what captures offer.
+    #[derive(Clone)]
+    struct Replica(Vec<u8>);
+
+    impl Sink for Replica {
+        fn data(&mut self, _: Space, offset: u64, bytes: &[u8]) -> io::Result<()> {
+            self.0[to_usize(offset)..][..bytes.len()].copy_from_slice(bytes);
+            Ok(())
+        }
+
+        fn zeros(&mut self, _: Space, range: Range<u64>) -> io::Result<()> {
+            self.0[to_usize(range.start)..to_usize(range.end)].fill(0);
+            Ok(())
+        }
+    }
+
+    #[derive(Clone, Debug)]
+    enum Step {
+        Write {
+            page: u64,
+            byte: u8,
+        },
+        Free {
+            page: u64,
+        },
+        /// One that is not kept stands for a fork, or for a snapshot that failed.
+        Capture {
+            is_kept: bool,
+        },
+    }
+
+    fn step() -> impl Strategy<Value = Step> {
+        prop_oneof![
+            (0..PAGES, 0..3_u8).prop_map(|(page, byte)| Step::Write { page, byte }),
+            (0..PAGES).prop_map(|page| Step::Free { page }),
+            any::<bool>().prop_map(|is_kept| Step::Capture { is_kept }),
+        ]
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+        })]
+        #[test]
+        fn captures_offer_every_change_with_or_without_tracking(
+            steps in prop::collection::vec(step(), 1..80),
+            may_track: bool,
+        ) {
+            let size = to_usize(PAGES * BLOCK);
+            let ram = GuestRam::from_ranges(&[(GuestAddress(0), size)]).unwrap();
+            let pagemap = File::open("/proc/self/pagemap").unwrap();
+            let mut changes = Changes::new(ram.clone());
+            if !may_track {
+                lock(&changes.log).tracker.get_or_init(|| None);
+            }
+            let mut expected = vec![0; size];
+            let mut parent = Replica(expected.clone());
+            let mut since = 0;
+            for (next, step) in (1..).zip(steps) {
+                match step {
+                    Step::Write { page, byte } => {
+                        ram.write_obj(byte, GuestAddress(page * BLOCK)).unwrap();
+                        expected[to_usize(page * BLOCK)] = byte;
+                    }
+                    Step::Free { page } => {
+                        changes.reclaim(page * BLOCK, BLOCK).unwrap();
+                        expected[to_usize(page * BLOCK)] = 0;
+                    }
+                    Step::Capture { is_kept } => {
+                        let mut replica = parent.clone();
+                        // SAFETY: there is no guest.
+                        unsafe { changes.offer(since, &pagemap, &mut replica) }.unwrap();
+                        changes.begin_generation(next);
+                        prop_assert!(replica.0 == expected);
+                        if is_kept {
+                            parent = replica;
+                            since = next;
+                        }
+                    }
+                }
             }
         }
     }
-    offer_freed(&freed_ranges, offered..u64::MAX, sink)
-}
-
-/// Whether a pagemap entry is for a page that no longer comes from a file.
-fn is_private(entry: &[u8; 8]) -> bool {
-    let entry = u64::from_ne_bytes(*entry);
-    entry & SWAPPED != 0 || entry & (PRESENT | FILE_BACKED) == PRESENT
-}
-
-/// Gives `sink` zeros for the freed pages within `gap`.
-fn offer_freed(freed: &RangeSet<u64>, gap: Range<u64>, sink: &mut dyn Sink) -> io::Result<()> {
-    for range in freed.overlapping(&gap) {
-        sink.zeros(Space::Memory, range.start.max(gap.start)..range.end.min(gap.end))?;
-    }
-    Ok(())
 }

@@ -4,6 +4,8 @@
 mod changes;
 mod huge;
 mod layers;
+mod pagemap;
+mod tracker;
 
 use std::io;
 use std::ops::Range;
@@ -15,8 +17,10 @@ use rustix::mm::Advice;
 use snapshot::{BLOCK, Stack};
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion, VolatileSlice};
 
-pub(crate) use self::changes::{Freed, offer_changes};
+pub(crate) use self::changes::Changes;
 pub use self::huge::on_huge_pages;
+pub(crate) use self::tracker::allow_tracking;
+pub use self::tracker::can_track_writes;
 use crate::error::Doing;
 use crate::{Error, x86_64};
 
@@ -41,6 +45,14 @@ fn slices(ram: &GuestRam, range: Range<u64>) -> impl Iterator<Item = (u64, Volat
         let whole = region.as_volatile_slice().ok()?;
         let slice = whole.subslice(to_usize(part.start - start), to_usize(part.end - part.start)).ok()?;
         Some((part.start, slice))
+    })
+}
+
+/// The addresses of each region in this process, in the order of their RAM offsets.
+pub(crate) fn mappings(ram: &GuestRam) -> impl Iterator<Item = Range<u64>> {
+    ram.iter().map(|region| {
+        let start = region.as_ptr() as u64;
+        start..start + region.len()
     })
 }
 

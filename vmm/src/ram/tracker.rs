@@ -1,0 +1,112 @@
+//! Has the kernel track which pages are written, whether by the guest, by a device or by KVM itself.
+//!
+//! This is userfaultfd's asynchronous write protection: a write to a protected page lifts the protection and goes on.
+//! No thread of ours takes part, and nothing is ever read from the descriptor.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use jailer::AllowList;
+use linux_raw_sys::general::{
+    PAGE_IS_FILE, PAGE_IS_PRESENT, PAGE_IS_SWAPPED, PAGE_IS_WRITTEN, UFFD_API, UFFD_FEATURE_WP_ASYNC,
+    UFFD_USER_MODE_ONLY, UFFDIO_REGISTER_MODE_WP, page_region, pm_scan_arg, uffdio_api, uffdio_range,
+    uffdio_register, uffdio_writeprotect,
+};
+use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_WRITEPROTECT};
+use rustix::mm::UserfaultfdFlags;
+
+const PAGEMAP_SCAN: u32 = rustix::ioctl::opcode::read_write::<pm_scan_arg>(b'f', 16);
+const UFFDIO_WRITEPROTECT_MODE_WP: u64 = 1;
+/// With `UFFD_USER_MODE_ONLY` the descriptor needs no privilege, and cannot be used to stall the kernel.
+const FLAGS: u32 = UFFD_USER_MODE_ONLY | libc::O_CLOEXEC.cast_unsigned();
+/// How many runs of pages one scan returns.
+const RUNS_PER_SCAN: usize = 512;
+
+pub(super) struct Tracker(OwnedFd);
+
+impl Tracker {
+    /// Fails before Linux 6.7, and where a container forbids userfaultfd.
+    pub(super) fn new(mappings: impl Iterator<Item = Range<u64>>) -> io::Result<Self> {
+        // SAFETY: the descriptor is used only to protect pages, which changes no memory.
+        let fd = unsafe { rustix::mm::userfaultfd(UserfaultfdFlags::from_bits_retain(FLAGS)) }?;
+        let mut api = uffdio_api { api: UFFD_API.into(), features: UFFD_FEATURE_WP_ASYNC.into(), ioctls: 0 };
+        // SAFETY: the argument has the request's type.
+        unsafe { ioctl(&fd, UFFDIO_API, &mut api) }?;
+        for addresses in mappings {
+            let mode = UFFDIO_REGISTER_MODE_WP.into();
+            let mut register = uffdio_register { range: to_uffdio(&addresses), mode, ioctls: 0 };
+            // SAFETY: the argument has the request's type.
+            unsafe { ioctl(&fd, UFFDIO_REGISTER, &mut register) }?;
+        }
+        Ok(Self(fd))
+    }
+
+    /// Makes the next write to each of these pages show in [`written_pages`].
+    ///
+    /// A scan could do this too, but would make KVM drop its mappings of all RAM, and the guest fault on every page.
+    pub(super) fn protect(&self, addresses: &Range<u64>) -> io::Result<()> {
+        let mut protect =
+            uffdio_writeprotect { range: to_uffdio(addresses), mode: UFFDIO_WRITEPROTECT_MODE_WP };
+        // SAFETY: the argument has the request's type.
+        unsafe { ioctl(&self.0, UFFDIO_WRITEPROTECT, &mut protect) }?;
+        Ok(())
+    }
+}
+
+/// The runs of private pages among `addresses` that were never protected, or have been written since.
+pub(super) fn written_pages(pagemap: &File, addresses: Range<u64>) -> io::Result<Vec<Range<u64>>> {
+    let mut found = Vec::new();
+    let mut runs = vec![page_region { start: 0, end: 0, categories: 0 }; RUNS_PER_SCAN];
+    let mut start = addresses.start;
+    while start < addresses.end {
+        let mut scan = pm_scan_arg {
+            size: size_of::<pm_scan_arg>() as u64,
+            flags: 0,
+            start,
+            end: addresses.end,
+            walk_end: 0,
+            vec: runs.as_mut_ptr() as u64,
+            vec_len: runs.len() as u64,
+            max_pages: 0,
+            // To the kernel, "written" means only "not protected", which holds for pages never touched too.
+            category_mask: (PAGE_IS_WRITTEN | PAGE_IS_FILE).into(),
+            category_inverted: PAGE_IS_FILE.into(),
+            category_anyof_mask: (PAGE_IS_PRESENT | PAGE_IS_SWAPPED).into(),
+            return_mask: PAGE_IS_WRITTEN.into(),
+        };
+        // SAFETY: the argument has the request's type, and `runs` has room for `vec_len` results.
+        let count = unsafe { ioctl(pagemap, PAGEMAP_SCAN, &mut scan) }?;
+        found.extend(runs[..count].iter().map(|run| run.start..run.end));
+        start = scan.walk_end;
+    }
+    Ok(found)
+}
+
+/// Whether this host can track writes. If not, each snapshot compares all that the guest has ever written.
+pub fn can_track_writes() -> bool {
+    Tracker::new(std::iter::empty()).is_ok()
+}
+
+/// Adds the system calls that tracking makes.
+pub(crate) fn allow_tracking(list: AllowList) -> AllowList {
+    list.call_with(libc::SYS_userfaultfd, &[(0, FLAGS)])
+        .ioctl(UFFDIO_API)
+        .ioctl(UFFDIO_REGISTER)
+        .ioctl(UFFDIO_WRITEPROTECT)
+        .ioctl(PAGEMAP_SCAN)
+}
+
+fn to_uffdio(addresses: &Range<u64>) -> uffdio_range {
+    uffdio_range { start: addresses.start, len: addresses.end - addresses.start }
+}
+
+/// # Safety
+///
+/// `argument` must be what `request` takes.
+unsafe fn ioctl<T>(fd: impl AsFd, request: u32, argument: &mut T) -> io::Result<usize> {
+    // SAFETY: the caller ensures it.
+    let result = unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), request as _, std::ptr::from_mut(argument)) };
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}
