@@ -94,6 +94,11 @@ impl Sandbox {
         self.link.close_journal();
     }
 
+    /// Ends the VM, so that [`end`](Self::end) has nothing left to wait for.
+    pub(crate) fn begin_to_end(&self) {
+        self.worker.stop_without_waiting();
+    }
+
     /// The memory that the host gets back when the VM ends. `None` if that cannot be measured.
     pub(crate) fn private_mib(&self) -> Option<u64> {
         self.worker.private_mib()

@@ -237,6 +237,17 @@ impl Worker {
             runner.end();
         }
     }
+
+    /// Ends the VM, and leaves the wait to another thread. No later call of [`stop`](Self::stop) waits.
+    pub(crate) fn stop_without_waiting(&self) {
+        let _ = self.socket.shutdown(Shutdown::Both);
+        let Some(runner) = lock(&self.runner).take() else { return };
+        if let Runner::Process(process) = &runner {
+            process.send_kill();
+        }
+        // Without a thread the worker ends all the same, and leaves only an empty cgroup.
+        let _ = std::thread::Builder::new().name("reaper".into()).spawn(move || runner.end());
+    }
 }
 
 impl Drop for Worker {

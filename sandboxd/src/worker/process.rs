@@ -55,10 +55,14 @@ impl WorkerProcess {
         crate::text::kib_field(&status, "RssAnon:").map(|kib| kib >> 10)
     }
 
-    /// Returns once the process has ended.
-    pub(super) fn kill(self) {
+    pub(super) fn send_kill(&self) {
         // The process may have ended already.
         let _ = rustix::process::pidfd_send_signal(&self.pidfd, Signal::KILL);
+    }
+
+    /// Returns once the process has ended.
+    pub(super) fn kill(self) {
+        self.send_kill();
         let mut polled = [PollFd::new(&self.pidfd, PollFlags::IN)];
         let _ = rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None));
     }

@@ -149,12 +149,16 @@ impl Handle {
 
     /// Stops the VM that the sandbox had, whoever else still refers to that VM.
     pub(super) fn replace_vm(&self, new: Option<Arc<dyn Vm>>) {
+        let has_successor = new.is_some();
         let mut published = lock(&self.published);
         let old = std::mem::replace(&mut published.vm, new);
         published.end_reason = None;
         drop(published);
-        if let Some(old) = old {
-            old.stop();
+        match old {
+            // A rollback's caller wants the new VM, and the old one takes longer to end the more memory it has.
+            Some(old) if has_successor => old.stop_without_waiting(),
+            Some(old) => old.stop(),
+            None => {}
         }
     }
 }

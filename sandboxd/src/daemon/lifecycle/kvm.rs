@@ -122,6 +122,11 @@ impl Vm for KvmVm {
         }
     }
 
+    fn stop_without_waiting(&self) {
+        self.sandbox.begin_to_end();
+        self.stop();
+    }
+
     fn exit_reason(&self) -> Option<String> {
         self.sandbox.ended().map(|error| text::explain(&error))
     }

@@ -93,6 +93,11 @@ pub(crate) trait Vm: Send + Sync {
     /// Ends the VM, even while others refer to it. Dropping a VM that has a worker's name does not end it.
     fn stop(&self);
 
+    /// Like [`stop`](Self::stop), but need not wait while the host takes the VM's memory back.
+    fn stop_without_waiting(&self) {
+        self.stop();
+    }
+
     /// Why the VM has ended, if it has.
     fn exit_reason(&self) -> Option<String>;
 
