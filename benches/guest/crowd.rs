@@ -44,7 +44,7 @@ fn number(file: impl AsRef<Path>, label: &str) -> f64 {
 }
 
 /// Whatever is not free counts: the page cache and the kernel's own memory too.
-fn free_mib() -> f64 {
+pub fn free_mib() -> f64 {
     number("/proc/meminfo", "MemFree:") / 1024.0
 }
 

@@ -74,6 +74,14 @@ pub fn guest_headers(sandbox: &Value) -> String {
     format!("E2b-Sandbox-Id: {id}\r\nX-Access-Token: {token}\r\n")
 }
 
+pub fn path_of(sandbox: &Value) -> String {
+    format!("/sandboxes/{}", sandbox["sandboxID"].as_str().unwrap())
+}
+
+pub fn parse(json: &str) -> Value {
+    serde_json::from_str(json).unwrap()
+}
+
 impl Client {
     /// Returns the body of an answer that must be a success.
     pub fn call(&mut self, line: &str, headers: &str, body: &str) -> String {
@@ -124,10 +132,19 @@ impl Client {
     }
 
     pub fn run_true(&mut self, sandbox: &Value) {
+        self.run(sandbox, r#"{"process":{"cmd":"/bin/true"}}"#);
+    }
+
+    pub fn run_script(&mut self, sandbox: &Value, script: &str) {
+        self.run(sandbox, &json!({ "process": { "cmd": "sh", "args": ["-ec", script] } }).to_string());
+    }
+
+    fn run(&mut self, sandbox: &Value, message: &str) {
         let headers = guest_headers(sandbox) + "Content-Type: application/connect+json\r\n";
         // A Connect envelope: a byte of flags, the length in four bytes, and the message.
-        let body = "\0\0\0\0\x1f{\"process\":{\"cmd\":\"/bin/true\"}}";
-        let answer = self.call("POST /process.Process/Start", &headers, body);
+        let length = u8::try_from(message.len()).ok().filter(u8::is_ascii).expect("the body must be text");
+        let body = format!("\0\0\0\0{}{message}", char::from(length));
+        let answer = self.call("POST /process.Process/Start", &headers, &body);
         assert!(answer.contains(r#""exitCode":0"#), "{answer}");
     }
 }

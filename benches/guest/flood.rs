@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use benchmarks::{Suite, milliseconds, quantile};
 use serde_json::{Value, json};
 
-use crate::daemon::{Client, Daemon, guest_headers};
+use crate::daemon::{Client, Daemon, guest_headers, parse, path_of};
 
 const NAME: &str = "exec_round_trip_flooded";
 const COMMANDS: usize = 300;
@@ -41,14 +41,6 @@ const KINDS: [Kind; 17] = [
     |client, _, _| _ = client.send("GET /health", "", ""),
     |client, _, _| _ = client.send("GET /openapi.json", "", ""),
 ];
-
-fn path_of(sandbox: &Value) -> String {
-    format!("/sandboxes/{}", sandbox["sandboxID"].as_str().unwrap())
-}
-
-fn parse(json: &str) -> Value {
-    serde_json::from_str(json).unwrap()
-}
 
 fn create_suspend_resume_and_kill(client: &mut Client, _: &Value, _: usize) {
     let path = path_of(&client.create("base"));

@@ -9,6 +9,7 @@ mod firecracker;
 mod flood;
 mod fork;
 mod inputs;
+mod large;
 mod restore;
 mod taps;
 mod throughput;
@@ -23,6 +24,7 @@ fn main() {
     fork::measure(&mut suite, &inputs);
     throughput::measure(&mut suite, &inputs);
     api::measure(&mut suite);
+    large::measure(&suite, &inputs);
     flood::measure(&suite);
     crowd::measure(&suite, &inputs);
 }

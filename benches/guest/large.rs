@@ -1,0 +1,160 @@
+//! An agent's sandbox: 2 GiB, of which it holds 768 MiB, and with 1 MiB of new data before each operation.
+
+use std::time::{Duration, Instant};
+
+use benchmarks::{Suite, milliseconds, quantile};
+use guest_kernel::Command;
+use serde_json::{Value, json};
+
+use crate::crowd::free_mib;
+use crate::daemon::{Client, Daemon, parse, path_of};
+use crate::inputs::Inputs;
+
+const MEMORY_MIB: u32 = 2048;
+const FILL: &str = "yes | head -c 768M >/dev/shm/held";
+const CHANGE: &str = "head -c 1M /dev/urandom >>/dev/shm/new";
+const RUNS: usize = 7;
+const CHECKPOINTS: usize = 200;
+/// How long the kernel gets to free what has ended.
+const SETTLE: Duration = Duration::from_secs(3);
+
+struct Large {
+    client: Client,
+    sandbox: Value,
+    _daemon: Daemon,
+}
+
+impl Large {
+    fn start() -> Self {
+        let daemon = Daemon::start();
+        let mut client = daemon.client();
+        let body = json!({ "templateID": "base", "timeout": 1_000_000, "memoryMB": MEMORY_MIB });
+        let sandbox = parse(&client.call("POST /v2/sandboxes", "", &body.to_string()));
+        client.run_script(&sandbox, FILL);
+        Self { client, sandbox, _daemon: daemon }
+    }
+
+    /// Makes the change, and then times `operation`.
+    fn time<T>(&mut self, operation: impl FnOnce(&mut Self) -> T) -> (f64, T) {
+        self.client.run_script(&self.sandbox, CHANGE);
+        let start = Instant::now();
+        let outcome = operation(self);
+        (milliseconds(start.elapsed()), outcome)
+    }
+
+    fn post(&mut self, action: &str, body: &str) -> String {
+        self.client.call(&format!("POST {}/{action}", path_of(&self.sandbox)), "", body)
+    }
+
+    fn snapshot(&mut self) -> Value {
+        parse(&self.post("snapshots", ""))
+    }
+
+    /// Returns the child, once it has run a command.
+    fn fork(&mut self) -> Value {
+        let child = parse(&self.post("fork", r#"{"timeout": 1000000}"#))[0]["sandbox"].take();
+        self.client.run_true(&child);
+        child
+    }
+
+    fn roll_back(&mut self, snapshot: &Value) {
+        self.post("rollback", &json!({ "snapshotID": snapshot["snapshotID"] }).to_string());
+        self.client.run_true(&self.sandbox);
+    }
+
+    /// The times of two forks, and the MiB of the host's memory that they take together.
+    fn fork_twice(&mut self) -> ([f64; 2], f64) {
+        std::thread::sleep(SETTLE);
+        let before = free_mib();
+        let forks = [(); 2].map(|()| self.time(Self::fork));
+        std::thread::sleep(SETTLE);
+        let taken = before - free_mib();
+        for (_, child) in &forks {
+            self.client.kill(child);
+        }
+        (forks.map(|(time, _)| time), taken)
+    }
+}
+
+/// A wait for storage makes the counted clock leap, and so the least time is reported beside the median.
+fn report_times(suite: &Suite, name: &str, times: &[f64]) {
+    suite.report(name, quantile(times, 0.5), "ms");
+    suite.report(&format!("{name}_least"), quantile(times, 0.0), "ms");
+}
+
+fn measure_never_saved(suite: &Suite) {
+    let ([first, second], taken) = Large::start().fork_twice();
+    suite.report("large_unsaved_first_fork", first, "ms");
+    suite.report("large_unsaved_second_fork", second, "ms");
+    suite.report("large_unsaved_fork_memory", taken, "MiB");
+}
+
+fn measure_saved(suite: &Suite) {
+    let mut large = Large::start();
+    suite.report("large_saved_first_snapshot", large.time(Large::snapshot).0, "ms");
+    report_times(suite, "large_saved_snapshot", &[(); RUNS].map(|()| large.time(Large::snapshot).0));
+
+    let mut fork_times = Vec::new();
+    let mut fork_memory = Vec::new();
+    for _ in 0..RUNS / 2 {
+        large.snapshot();
+        let (times, taken) = large.fork_twice();
+        fork_times.extend(times);
+        fork_memory.push(taken);
+    }
+    report_times(suite, "large_saved_fork", &fork_times);
+    suite.report("large_saved_fork_memory", quantile(&fork_memory, 0.5), "MiB");
+
+    let snapshot = large.snapshot();
+    let rollbacks = [(); RUNS].map(|()| large.time(|large| large.roll_back(&snapshot)).0);
+    // Only the first ends a VM that has memory of its own to give back.
+    suite.report("large_saved_first_rollback", rollbacks[0], "ms");
+    report_times(suite, "large_saved_rollback", &rollbacks[1..]);
+}
+
+/// The API does not tell how long a guest stood still, and so this one uses the library.
+fn measure_standstill(suite: &Suite, inputs: &Inputs) {
+    let sandbox = inputs.sandbox(MEMORY_MIB);
+    let run =
+        |script| assert!(sandbox.output(Command::new("sh").args(["-ec", script])).unwrap().status.success());
+    let dir = tempfile::tempdir().unwrap();
+    run(FILL);
+    sandbox.snapshot(dir.path().join("first")).unwrap();
+    let mut times = Vec::new();
+    for number in 0..RUNS {
+        run(CHANGE);
+        sandbox.snapshot(dir.path().join(number.to_string())).unwrap();
+        times.push(milliseconds(sandbox.last_standstill()));
+    }
+    report_times(suite, "large_standstill", &times);
+}
+
+fn measure_checkpoints(suite: &Suite) {
+    let mut large = Large::start();
+    let first = large.snapshot();
+    let times = [(); CHECKPOINTS].map(|()| large.time(|large| large.post("checkpoint", "")).0);
+    report_times(suite, "large_checkpoints_first_20", &times[..20]);
+    report_times(suite, "large_checkpoints_last_20", &times[CHECKPOINTS - 20..]);
+    suite.report("large_checkpoints_slowest", quantile(&times, 1.0), "ms");
+    let last = large.snapshot();
+    for (name, snapshot) in
+        [("large_checkpoints_restore_first", first), ("large_checkpoints_restore_last", last)]
+    {
+        report_times(suite, name, &[(); RUNS].map(|()| large.time(|large| large.roll_back(&snapshot)).0));
+    }
+}
+
+pub fn measure(suite: &Suite, inputs: &Inputs) {
+    if suite.wants("large_saved") {
+        measure_saved(suite);
+    }
+    if suite.wants("large_standstill") {
+        measure_standstill(suite, inputs);
+    }
+    if suite.wants("large_unsaved") {
+        measure_never_saved(suite);
+    }
+    if suite.wants("large_checkpoints") {
+        measure_checkpoints(suite);
+    }
+}
