@@ -38,18 +38,14 @@ pub(crate) fn first_wasteful_layer(stack: &Stack) -> Option<usize> {
 
 /// The lowest layer of a merge that shortens a stack of three layers or more.
 ///
-/// The merge stops above a layer that is much larger than all those on top of it. So a byte is copied again only
-/// when its layer grows by half, and a guest's small steps do not cost a copy of all that it holds.
+/// It leaves the bottom layers that each hold over twice as much as all those on top of them. Few layers can be
+/// like that, so merges are rare, and a guest's small steps do not each cost a copy of all that it holds.
 pub(crate) fn first_small_layer(stack: &Stack) -> usize {
     let visible = visible_bytes(stack);
-    let mut first = visible.len() - 2;
-    let mut copied: u64 = visible[first..].iter().sum();
+    let is_small = |&level: &usize| visible[level] <= 2 * visible[level + 1..].iter().sum::<u64>();
+    let below_top = visible.len() - 2;
     // The bottom layer is usually a template's, and worth sharing.
-    while first > 1 && visible[first - 1] <= 2 * copied {
-        first -= 1;
-        copied += visible[first];
-    }
-    first
+    (1..below_top).find(is_small).unwrap_or(below_top)
 }
 
 /// For each layer, the data that no later layer covers, which is what a merge copies.

@@ -1,5 +1,6 @@
 //! Snapshots on disk: what they hold, what they share, and what is refused.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::Path;
@@ -207,24 +208,28 @@ fn layers_that_later_layers_cover_are_merged_away_and_the_layers_under_them_stay
 }
 
 #[test]
-fn many_small_steps_never_copy_the_large_layer_under_them() {
-    let dir = tempfile::tempdir_in("/dev/shm").unwrap();
-    let mut memory = vec![0; 512 * PAGE];
-    memory[..PAGE].fill(1);
-    let template =
-        seal(&dir.path().join("template"), &Contents::blank(512 * PAGE as u64, Vec::new()), &memory);
-    memory[..400 * PAGE].fill(2);
-    let large = seal(&dir.path().join("large"), template.contents(), &memory);
-    let mut last = large.clone();
-    for page in 400..500 {
-        memory[page * PAGE] = 3;
-        last = seal(&dir.path().join(page.to_string()), last.contents(), &memory);
+fn many_small_steps_copy_a_large_layer_at_most_once_wherever_it_lies() {
+    const LARGE: usize = 300 * PAGE;
+    for large_step in [1, 14] {
+        let dir = tempfile::tempdir_in("/dev/shm").unwrap();
+        let mut memory = vec![0; LARGE + 80 * PAGE];
+        let mut parent = Contents::blank(memory.len() as u64, Vec::new());
+        let mut files = BTreeMap::new();
+        for step in 0..80 {
+            memory[LARGE + step * PAGE] = 1;
+            if step == large_step {
+                memory[..LARGE].fill(2);
+            }
+            parent = seal(&dir.path().join(step.to_string()), &parent, &memory).contents().clone();
+            let stored = parent.memory.layers().iter().map(|layer| layer.file().metadata().unwrap());
+            files.extend(stored.map(|file| (file.ino(), file.len())));
+        }
+        let written: u64 = files.values().sum();
+        assert!(written < 3 * LARGE as u64, "{written} bytes, with the large layer at {large_step}");
+        let mut found = vec![9; memory.len()];
+        parent.memory.read_at(0, &mut found).unwrap();
+        assert!(found == memory);
     }
-    let second_layer = |snapshot: &Snapshot| fs::metadata(snapshot.dir().join("memory-1")).unwrap().ino();
-    assert_eq!(second_layer(&last), second_layer(&large));
-    let mut found = vec![1; memory.len()];
-    last.contents().memory.read_at(0, &mut found).unwrap();
-    assert!(found == memory);
 }
 
 #[test]

@@ -36,7 +36,7 @@ struct Record {
     frames: FileId,
     /// The gateway's journal, once there is one, is newer than the network's state in here.
     metadata: Metadata,
-    /// The parent of the next snapshot, and the first generation of disk writes that the parent lacks.
+    /// The parent of the next snapshot, and the first generation of changes that the parent lacks.
     parent: Inventory,
     since: u64,
 }

@@ -34,6 +34,10 @@ impl Tracker {
         let mut api = uffdio_api { api: UFFD_API.into(), features: UFFD_FEATURE_WP_ASYNC.into(), ioctls: 0 };
         // SAFETY: the argument has the request's type.
         unsafe { ioctl(&fd, UFFDIO_API, &mut api) }?;
+        // Early releases of Linux 6.1 accept features that they do not know.
+        if api.features & u64::from(UFFD_FEATURE_WP_ASYNC) == 0 {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
         for addresses in mappings {
             let mode = UFFDIO_REGISTER_MODE_WP.into();
             let mut register = uffdio_register { range: to_uffdio(&addresses), mode, ioctls: 0 };
