@@ -9,6 +9,8 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 # `cargo install` would move sandboxd out of the usual target directory, from under the other stages.
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")/install
+# Cargo would take our crates of an earlier commit for fresh.
+cargo clean --quiet --release --workspace --target-dir "$target"
 cd "$work"
 # It compiles every dependency again, which is much quicker without optimisation.
 CARGO_PROFILE_RELEASE_OPT_LEVEL=0 cargo install --quiet --jobs "$((($(nproc) + 1) / 2))" --target-dir "$target" \
