@@ -115,7 +115,8 @@ impl Guest {
     }
 
     fn swap_out(&self) {
-        for mapping in self.vm.ram_mappings() {
+        // Older kernels first only age the pages that the guest has used.
+        for mapping in std::iter::repeat_n(self.vm.ram_mappings(), 3).flatten() {
             let length = usize::try_from(mapping.end - mapping.start).unwrap();
             #[allow(unsafe_code)]
             // SAFETY: the VM keeps the range mapped, and this advice changes no content.
