@@ -8,6 +8,7 @@ use benchmarks::{Suite, milliseconds, quantile};
 use guest_kernel::Command;
 
 use crate::daemon::{Client, Daemon};
+use crate::firecracker::Firecracker;
 use crate::inputs::Inputs;
 
 /// Created one after another, and then watched while idle.
@@ -45,7 +46,11 @@ fn number(file: impl AsRef<Path>, label: &str) -> f64 {
 
 /// Whatever is not free counts: the page cache and the kernel's own memory too.
 pub fn free_mib() -> f64 {
-    number("/proc/meminfo", "MemFree:") / 1024.0
+    // `MemFree` leaves out the free pages that each CPU keeps at hand, which can be hundreds of MiB.
+    let zones = fs::read_to_string("/proc/zoneinfo").unwrap();
+    let counts = zones.lines().filter_map(|line| line.trim().strip_prefix("count:"));
+    let pages_at_hand: f64 = counts.map(|count| count.trim().parse::<f64>().unwrap()).sum();
+    number("/proc/meminfo", "MemFree:") / 1024.0 + pages_at_hand / 256.0
 }
 
 fn resident_mib() -> f64 {
@@ -100,6 +105,19 @@ fn measure_idle(suite: &Suite, daemon: &Daemon, client: &mut Client) {
     }
 }
 
+fn measure_idle_firecracker(suite: &Suite, inputs: &Inputs) {
+    let template = Firecracker::template(inputs, 512, &[&["/bin/true"]]);
+    let add = || {
+        let guest = Firecracker::wake(inputs, template.path());
+        guest.run(&["/bin/true"]);
+        guest
+    };
+    let before = free_mib();
+    let _guests: Vec<_> = (0..IDLE).map(|_| add()).collect();
+    std::thread::sleep(SETTLE);
+    suite.report("idle_memory_firecracker", (before - free_mib()) / f64::from(IDLE), "MiB");
+}
+
 fn measure_burst(suite: &Suite, daemon: &Daemon) {
     let clients: Vec<_> = (0..BURST).map(|_| daemon.client()).collect();
     let start = Instant::now();
@@ -129,6 +147,9 @@ fn measure_memory_return(suite: &Suite, inputs: &Inputs) {
 }
 
 pub fn measure(suite: &Suite, inputs: &Inputs) {
+    if suite.wants("idle_memory") && inputs.firecracker.is_some() {
+        measure_idle_firecracker(suite, inputs);
+    }
     if suite.wants("idle_memory") || suite.wants("crowd") {
         let daemon = Daemon::start();
         let mut client = daemon.client();

@@ -132,14 +132,15 @@ impl Client {
     }
 
     pub fn run_true(&mut self, sandbox: &Value) {
-        self.run(sandbox, r#"{"process":{"cmd":"/bin/true"}}"#);
+        self.run(sandbox, &["/bin/true"]);
     }
 
     pub fn run_script(&mut self, sandbox: &Value, script: &str) {
-        self.run(sandbox, &json!({ "process": { "cmd": "sh", "args": ["-ec", script] } }).to_string());
+        self.run(sandbox, &["sh", "-ec", script]);
     }
 
-    fn run(&mut self, sandbox: &Value, message: &str) {
+    pub fn run(&mut self, sandbox: &Value, argv: &[&str]) {
+        let message = json!({ "process": { "cmd": argv[0], "args": argv[1..] } }).to_string();
         let headers = guest_headers(sandbox) + "Content-Type: application/connect+json\r\n";
         // A Connect envelope: a byte of flags, the length in four bytes, and the message.
         let length = u8::try_from(message.len()).ok().filter(u8::is_ascii).expect("the body must be text");

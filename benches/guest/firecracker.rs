@@ -4,11 +4,13 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::time::SystemTime;
 
+use guest_kernel::Setup;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::inputs::Inputs;
+use crate::inputs::{Inputs, run_true};
 use crate::taps;
 
 /// Firecracker's own default, which is tuned for boot time.
@@ -26,28 +28,75 @@ pub struct Firecracker<'a> {
 impl<'a> Firecracker<'a> {
     /// Does all that can be done before the clock starts.
     pub fn new(inputs: &'a Inputs, memory_mib: u32) -> Self {
-        Self::on_tap(inputs, memory_mib, taps::down())
+        Self::on_tap(inputs, memory_mib, Some(taps::down()))
     }
 
-    pub fn on_tap(inputs: &'a Inputs, memory_mib: u32, tap: &str) -> Self {
+    /// Guests that run side by side cannot share a TAP, and so have no network card.
+    pub fn on_tap(inputs: &'a Inputs, memory_mib: u32, tap: Option<&str>) -> Self {
+        Self::configure(inputs, memory_mib, tap, false)
+    }
+
+    /// Boots a guest with no network card, whose writes are tracked. Its first diff snapshot is a whole snapshot.
+    pub fn boot_tracked(inputs: &'a Inputs, memory_mib: u32) -> Self {
+        let mut guest = Self::configure(inputs, memory_mib, None, true);
+        run_true(guest.boot_with_api());
+        guest
+    }
+
+    /// A snapshot of a guest that has run these programs.
+    pub fn template(inputs: &'a Inputs, memory_mib: u32, programs: &[&[&str]]) -> TempDir {
         let dir = tempfile::tempdir().unwrap();
+        let mut guest = Self::boot_tracked(inputs, memory_mib);
+        for argv in programs {
+            guest.run(argv);
+        }
+        guest.snapshot("Diff", dir.path());
+        dir
+    }
+
+    /// Restores the snapshot in `dir`, and gives the guest its entropy and its clock.
+    pub fn wake(inputs: &'a Inputs, dir: &Path) -> Self {
+        let mut guest = Self::unconfigured(inputs);
+        guest.restore(dir, false);
+        Setup::new().entropy([7; 32]).clock(SystemTime::now()).apply(&guest.agent()).unwrap();
+        guest
+    }
+
+    pub fn run(&self, argv: &[&str]) {
+        let output = guest_kernel::Command::default().args(argv).output(self.agent()).unwrap();
+        assert!(output.status.success(), "{argv:?}: {}", String::from_utf8_lossy(&output.stderr));
+    }
+
+    /// Kills the process, and leaves the wait for its end to the drop.
+    pub fn kill(&mut self) {
+        self.process.as_mut().unwrap().kill().unwrap();
+    }
+
+    fn configure(inputs: &'a Inputs, memory_mib: u32, tap: Option<&str>, track_dirty_pages: bool) -> Self {
+        let guest = Self::unconfigured(inputs);
+        let cards = Vec::from_iter(tap.map(|tap| json!({ "iface_id": "eth0", "host_dev_name": tap })));
         let config = json!({
             "boot-source": {
                 "kernel_image_path": inputs.dir.path().join("vmlinux"),
                 "initrd_path": inputs.dir.path().join("initrd"),
                 "boot_args": format!("{CMDLINE} {}", guest_kernel::CMDLINE),
             },
-            "machine-config": { "vcpu_count": 1, "mem_size_mib": memory_mib },
+            "machine-config": { "vcpu_count": 1, "mem_size_mib": memory_mib, "track_dirty_pages": track_dirty_pages },
             "drives": [{
                 "drive_id": "root",
                 "path_on_host": inputs.disk(),
                 "is_root_device": false,
                 "is_read_only": true,
             }],
-            "network-interfaces": [{ "iface_id": "eth0", "host_dev_name": tap }],
+            "network-interfaces": cards,
             "vsock": { "guest_cid": 3, "uds_path": "vsock" },
         });
-        std::fs::write(dir.path().join("config"), config.to_string()).unwrap();
+        std::fs::write(guest.dir.path().join("config"), config.to_string()).unwrap();
+        guest
+    }
+
+    fn unconfigured(inputs: &'a Inputs) -> Self {
+        let dir = tempfile::tempdir().unwrap();
         let ready_path = dir.path().join(format!("vsock_{}", guest_kernel::READY_PORT));
         let ready = UnixListener::bind(ready_path).unwrap();
         Self { inputs, dir, ready, process: None, api: None }

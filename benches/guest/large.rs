@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use benchmarks::{Suite, milliseconds, quantile};
+use benchmarks::{Suite, milliseconds, print_span, quantile};
 use guest_kernel::Command;
 use serde_json::{Value, json};
 
@@ -10,13 +10,13 @@ use crate::crowd::free_mib;
 use crate::daemon::{Client, Daemon, parse, path_of};
 use crate::inputs::Inputs;
 
-const MEMORY_MIB: u32 = 2048;
-const FILL: &str = "yes | head -c 768M >/dev/shm/held";
-const CHANGE: &str = "head -c 1M /dev/urandom >>/dev/shm/new";
-const RUNS: usize = 7;
+pub const MEMORY_MIB: u32 = 2048;
+pub const FILL: &str = "yes | head -c 768M >/dev/shm/held";
+pub const CHANGE: &str = "head -c 1M /dev/urandom >>/dev/shm/new";
+pub const RUNS: usize = 7;
 const CHECKPOINTS: usize = 200;
 /// How long the kernel gets to free what has ended.
-const SETTLE: Duration = Duration::from_secs(3);
+pub const SETTLE: Duration = Duration::from_secs(3);
 
 struct Large {
     client: Client,
@@ -35,11 +35,13 @@ impl Large {
     }
 
     /// Makes the change, and then times `operation`.
-    fn time<T>(&mut self, operation: impl FnOnce(&mut Self) -> T) -> (f64, T) {
+    fn time<T>(&mut self, span: &str, operation: impl FnOnce(&mut Self) -> T) -> (f64, T) {
         self.client.run_script(&self.sandbox, CHANGE);
         let start = Instant::now();
         let outcome = operation(self);
-        (milliseconds(start.elapsed()), outcome)
+        let end = Instant::now();
+        print_span(span, start, end);
+        (milliseconds(end - start), outcome)
     }
 
     fn post(&mut self, action: &str, body: &str) -> String {
@@ -66,7 +68,7 @@ impl Large {
     fn fork_twice(&mut self) -> ([f64; 2], f64) {
         std::thread::sleep(SETTLE);
         let before = free_mib();
-        let forks = [(); 2].map(|()| self.time(Self::fork));
+        let forks = [(); 2].map(|()| self.time("fork", Self::fork));
         std::thread::sleep(SETTLE);
         let taken = before - free_mib();
         for (_, child) in &forks {
@@ -77,7 +79,7 @@ impl Large {
 }
 
 /// A wait for storage makes the counted clock leap, and so the least time is reported beside the median.
-fn report_times(suite: &Suite, name: &str, times: &[f64]) {
+pub fn report_times(suite: &Suite, name: &str, times: &[f64]) {
     suite.report(name, quantile(times, 0.5), "ms");
     suite.report(&format!("{name}_least"), quantile(times, 0.0), "ms");
 }
@@ -91,8 +93,12 @@ fn measure_never_saved(suite: &Suite) {
 
 fn measure_saved(suite: &Suite) {
     let mut large = Large::start();
-    suite.report("large_saved_first_snapshot", large.time(Large::snapshot).0, "ms");
-    report_times(suite, "large_saved_snapshot", &[(); RUNS].map(|()| large.time(Large::snapshot).0));
+    suite.report("large_saved_first_snapshot", large.time("snapshot", Large::snapshot).0, "ms");
+    report_times(
+        suite,
+        "large_saved_snapshot",
+        &[(); RUNS].map(|()| large.time("snapshot", Large::snapshot).0),
+    );
 
     let mut fork_times = Vec::new();
     let mut fork_memory = Vec::new();
@@ -106,7 +112,7 @@ fn measure_saved(suite: &Suite) {
     suite.report("large_saved_fork_memory", quantile(&fork_memory, 0.5), "MiB");
 
     let snapshot = large.snapshot();
-    let rollbacks = [(); RUNS].map(|()| large.time(|large| large.roll_back(&snapshot)).0);
+    let rollbacks = [(); RUNS].map(|()| large.time("rollback", |large| large.roll_back(&snapshot)).0);
     // Only the first ends a VM that has memory of its own to give back.
     suite.report("large_saved_first_rollback", rollbacks[0], "ms");
     report_times(suite, "large_saved_rollback", &rollbacks[1..]);
@@ -132,7 +138,7 @@ fn measure_standstill(suite: &Suite, inputs: &Inputs) {
 fn measure_checkpoints(suite: &Suite) {
     let mut large = Large::start();
     let first = large.snapshot();
-    let times = [(); CHECKPOINTS].map(|()| large.time(|large| large.post("checkpoint", "")).0);
+    let times = [(); CHECKPOINTS].map(|()| large.time("checkpoint", |large| large.post("checkpoint", "")).0);
     report_times(suite, "large_checkpoints_first_20", &times[..20]);
     report_times(suite, "large_checkpoints_last_20", &times[CHECKPOINTS - 20..]);
     suite.report("large_checkpoints_slowest", quantile(&times, 1.0), "ms");
@@ -140,7 +146,11 @@ fn measure_checkpoints(suite: &Suite) {
     for (name, snapshot) in
         [("large_checkpoints_restore_first", first), ("large_checkpoints_restore_last", last)]
     {
-        report_times(suite, name, &[(); RUNS].map(|()| large.time(|large| large.roll_back(&snapshot)).0));
+        report_times(
+            suite,
+            name,
+            &[(); RUNS].map(|()| large.time("rollback", |large| large.roll_back(&snapshot)).0),
+        );
     }
 }
 

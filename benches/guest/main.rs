@@ -10,6 +10,8 @@ mod flood;
 mod fork;
 mod inputs;
 mod large;
+mod large_firecracker;
+mod programs;
 mod restore;
 mod taps;
 mod throughput;
@@ -25,6 +27,8 @@ fn main() {
     throughput::measure(&mut suite, &inputs);
     api::measure(&mut suite);
     large::measure(&suite, &inputs);
+    large_firecracker::measure(&suite, &inputs);
+    programs::measure(&suite, &inputs);
     flood::measure(&suite);
     crowd::measure(&suite, &inputs);
 }

@@ -41,7 +41,7 @@ fn boot_sandboxd(inputs: &Inputs) -> Agent<'_> {
 }
 
 fn boot_firecracker(inputs: &Inputs) -> Agent<'_> {
-    let mut firecracker = Firecracker::on_tap(inputs, 128, taps::up());
+    let mut firecracker = Firecracker::on_tap(inputs, 128, Some(taps::up()));
     firecracker.boot(&["--no-api"]);
     Box::new(move || firecracker.agent())
 }

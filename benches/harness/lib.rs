@@ -80,6 +80,13 @@ pub fn milliseconds(time: Duration) -> f64 {
     time.as_secs_f64() * 1e3
 }
 
+/// With `SANDBOXD_BENCH_SPANS` set, prints when a run began and ended, so that a profile can be cut to that.
+pub fn print_span(name: &str, start: Instant, end: Instant) {
+    if std::env::var_os("SANDBOXD_BENCH_SPANS").is_some() {
+        println!("span {name} {start:?} {end:?}");
+    }
+}
+
 /// The value below which this share of `values` lies, interpolated between the two nearest.
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it is an index of a short list")]
 pub fn quantile(values: &[f64], share: f64) -> f64 {
@@ -143,9 +150,7 @@ impl Suite {
                 Some(mib) => add(name.to_owned(), f64::from(mib) / sample.time().as_secs_f64(), "MiB/s"),
                 None => add(name.to_owned(), milliseconds(sample.time()), "ms"),
             }
-            if std::env::var_os("SANDBOXD_BENCH_SPANS").is_some() {
-                println!("span {name} {:?} {:?}", sample.start, sample.last);
-            }
+            print_span(name, sample.start, sample.last);
             for figure in &sample.figures {
                 add(format!("{name}_{}", figure.name), figure.value, figure.unit);
             }

@@ -28,6 +28,8 @@ use std::fmt;
 pub use allow_list::AllowList;
 pub use cgroup::{Cgroup, Cgroups, Limits};
 pub use process::Nursery;
+#[doc(hidden)]
+pub use process::size_descriptor_table;
 pub use thread::ThreadJail;
 
 /// A protection that a host may lack. The jail works without it, and reports it as missing.

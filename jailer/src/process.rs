@@ -15,6 +15,8 @@ use seccompiler::{BackendError, BpfProgram, SeccompAction, SeccompFilter, Target
 use crate::{AllowList, Error, Protection, ThreadJail};
 
 const MAX_DESCRIPTORS: u64 = 4096;
+/// Room for the files of a VM with the longest stacks of layers, held twice, and for its connections.
+const INITIAL_DESCRIPTORS: u32 = 512;
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 const OWN_NAMESPACES: i32 = libc::CLONE_NEWCGROUP
     | libc::CLONE_NEWIPC
@@ -112,6 +114,7 @@ impl Nursery {
                 return Err(io::Error::last_os_error().into());
             }
         }
+        size_descriptor_table(INITIAL_DESCRIPTORS);
         rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         seccompiler::apply_filter(&self.enosys_filter)?;
         let mut missing = self.jail.enter()?;
@@ -120,6 +123,15 @@ impl Nursery {
         }
         Ok((pagemap.into(), missing))
     }
+}
+
+/// Makes room for `count` descriptors, or for as many as are allowed. Call it before any thread starts: from then on,
+/// each doubling of the table waits out an RCU grace period.
+pub fn size_descriptor_table(count: u32) {
+    let allowed = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let highest = i32::try_from(allowed.min(count.into())).unwrap_or(i32::MAX) - 1;
+    // The table never shrinks, so the copy can close at once. A failure costs only time.
+    let _ = rustix::io::fcntl_dupfd_cloexec(io::stderr(), highest);
 }
 
 fn set_limit(resource: Resource, value: u64) -> Result<(), Error> {

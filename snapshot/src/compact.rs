@@ -3,9 +3,7 @@
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::Arc;
 
-use crate::error::{At, Error};
 use crate::layer::{CHUNK, LayerWriter};
 use crate::{Space, Stack, to_usize};
 
@@ -18,8 +16,7 @@ const MIN_GAIN: u64 = 8 << 20;
 /// The lowest layer of the merge that frees the most space beyond what it copies, if there is such a merge.
 ///
 /// So a stack takes at most about twice what it shows, and all merges together copy no more than was written.
-pub(crate) fn first_wasteful_layer(stack: &Stack) -> Option<usize> {
-    let visible = visible_bytes(stack);
+pub(crate) fn first_wasteful_layer(stack: &Stack, visible: &[u64]) -> Option<usize> {
     let mut copied = 0;
     let mut freed = 0;
     let mut best = None;
@@ -40,8 +37,7 @@ pub(crate) fn first_wasteful_layer(stack: &Stack) -> Option<usize> {
 ///
 /// It leaves the bottom layers that each hold over twice as much as all those on top of them. Few layers can be
 /// like that, so merges are rare, and a guest's small steps do not each cost a copy of all that it holds.
-pub(crate) fn first_small_layer(stack: &Stack) -> usize {
-    let visible = visible_bytes(stack);
+pub(crate) fn first_small_layer(visible: &[u64]) -> usize {
     let is_small = |&level: &usize| visible[level] <= 2 * visible[level + 1..].iter().sum::<u64>();
     let below_top = visible.len() - 2;
     // The bottom layer is usually a template's, and worth sharing.
@@ -49,7 +45,7 @@ pub(crate) fn first_small_layer(stack: &Stack) -> usize {
 }
 
 /// For each layer, the data that no later layer covers, which is what a merge copies.
-fn visible_bytes(stack: &Stack) -> Vec<u64> {
+pub(crate) fn visible_bytes(stack: &Stack) -> Vec<u64> {
     let mut visible = vec![0; stack.layers().len()];
     for piece in stack.pieces(0..u64::MAX).filter(|piece| piece.data.is_some()) {
         let (layer, _) = piece.extent;
@@ -58,20 +54,14 @@ fn visible_bytes(stack: &Stack) -> Vec<u64> {
     visible
 }
 
-/// Leaves the bottom `keep` layers as they are, and merges the other layers into a new layer at `path`.
-pub(crate) fn compact(
+/// Writes what the layers above the bottom `keep` show into a new layer at `path`.
+pub(crate) fn merge(
     stack: &Stack,
     space: Space,
     keep: usize,
     path: &Path,
     reserve: u64,
-) -> Result<Stack, Error> {
-    let writer = merge(stack, space, keep, path, reserve).at(path)?;
-    let merged = Arc::new(writer.finish(true)?);
-    Stack::new(stack.size(), stack.layers()[..keep].iter().cloned().chain([merged]))
-}
-
-fn merge(stack: &Stack, space: Space, keep: usize, path: &Path, reserve: u64) -> io::Result<LayerWriter> {
+) -> io::Result<LayerWriter> {
     // Memory under the bottom layer reads as zeros, so that layer need not record zeros.
     let on_zeros = space == Space::Memory && keep == 0;
     let mut merged = LayerWriter::create(path, reserve)?;

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::compact::{compact, first_small_layer, first_wasteful_layer};
-use crate::error::Error;
+use crate::compact::{first_small_layer, first_wasteful_layer, merge, visible_bytes};
+use crate::error::{At, Error};
 use crate::folder::Folder;
 use crate::layer::{CHUNK, LayerWriter};
 use crate::snapshot::MAX_LAYERS;
@@ -96,6 +96,12 @@ impl Draft {
         self.compare_buffer = None;
     }
 
+    /// Builds on other contents of the same VM. Call it before the first change is offered.
+    #[doc(hidden)]
+    pub fn set_parent(&mut self, parent: Contents) {
+        self.parent = parent;
+    }
+
     /// Makes the snapshot fail as on a full disk, rather than leave much less than this many bytes free.
     #[doc(hidden)]
     pub fn keep_free(&mut self, bytes: u64) {
@@ -128,7 +134,8 @@ impl Draft {
             }
             if let Some(keep) = self.first_layer_to_merge(&stack) {
                 let path = self.folder.path(&format!("merged-{space:?}"));
-                stack = compact(&stack, space, keep, &path, self.reserve)?;
+                let merged = merge(&stack, space, keep, &path, self.reserve).at(&path)?;
+                stack = stack.bottom(keep)?.with(Arc::new(merged.finish(self.durable)?))?;
                 // The new layer, if there is one, is now part of the merged layer.
                 let _ = std::fs::remove_file(self.folder.path(&format!("new-{space:?}")));
             }
@@ -146,8 +153,9 @@ impl Draft {
         }
         // A transient snapshot's layer gets its checksum by being merged.
         let unchecked = layers.iter().position(|layer| self.durable && !layer.has_checksum());
-        let too_many = (layers.len() > MAX_LAYERS).then(|| first_small_layer(stack));
-        let wasteful = if self.durable { first_wasteful_layer(stack) } else { None };
+        let visible = visible_bytes(stack);
+        let too_many = (layers.len() > MAX_LAYERS).then(|| first_small_layer(&visible));
+        let wasteful = first_wasteful_layer(stack, &visible);
         [unchecked, too_many, wasteful].into_iter().flatten().min()
     }
 

@@ -6,22 +6,22 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use rangemap::RangeMap;
-
 use crate::error::{Error, corrupt};
-use crate::{BLOCK, Layer, to_usize};
+use crate::{BLOCK, Extent, Layer, to_usize};
 
 /// The layers of a memory or a disk, oldest first. Clones share them.
 #[derive(Clone, Debug)]
 pub struct Stack {
     size: u64,
     layers: Vec<Arc<Layer>>,
-    /// The topmost extent for each range of bytes.
-    view: Arc<RangeMap<u64, ExtentId>>,
+    /// What shows from above, in ascending order. A sorted list is built many times quicker than a tree.
+    view: Arc<[Visible]>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct ExtentId {
+/// A range of bytes, and the topmost extent there.
+#[derive(Clone, Debug)]
+struct Visible {
+    range: Range<u64>,
     layer: usize,
     /// The extent's index within the layer.
     index: usize,
@@ -52,12 +52,14 @@ impl Stack {
         if layer.extents().last().is_some_and(|last| last.range.end / BLOCK > self.size.div_ceil(BLOCK)) {
             return Err(corrupt(&layer.path, "it reaches past the end of what it belongs to"));
         }
-        let view = Arc::make_mut(&mut self.view);
-        for (index, extent) in layer.extents().iter().enumerate() {
-            view.insert(extent.range.clone(), ExtentId { layer: self.layers.len(), index });
-        }
+        self.view = cover(&self.view, layer.extents(), self.layers.len()).into();
         self.layers.push(layer);
         Ok(self)
+    }
+
+    /// The stack of the bottom `count` layers.
+    pub(crate) fn bottom(&self, count: usize) -> Result<Self, Error> {
+        Self::new(self.size, self.layers[..count].iter().cloned())
     }
 
     /// The size of the memory or the disk, in bytes.
@@ -72,7 +74,10 @@ impl Stack {
 
     /// What the layers hold of `range`, in ascending order. Between the pieces, no layer has anything.
     pub fn pieces(&self, range: Range<u64>) -> impl Iterator<Item = Piece<'_>> {
-        self.view.overlapping(range.clone()).map(move |(visible, &ExtentId { layer, index })| {
+        let first = self.view.partition_point(|visible| visible.range.end <= range.start);
+        let overlapping =
+            self.view[first..].iter().take_while(move |visible| visible.range.start < range.end);
+        overlapping.map(move |&Visible { range: ref visible, layer, index }| {
             let range = visible.start.max(range.start)..visible.end.min(range.end);
             let file = self.layers[layer].file();
             let extent = &self.layers[layer].extents()[index];
@@ -92,4 +97,27 @@ impl Stack {
         }
         Ok(())
     }
+}
+
+/// The view once the extents of the layer at `level` lie on top of `below`.
+fn cover(below: &[Visible], extents: &[Extent], level: usize) -> Vec<Visible> {
+    let mut view = Vec::with_capacity(below.len() + 2 * extents.len());
+    let mut below = below.iter().cloned().peekable();
+    for (index, Extent { range, .. }) in extents.iter().enumerate() {
+        while let Some(old) = below.peek_mut()
+            && old.range.start < range.end
+        {
+            if old.range.start < range.start {
+                view.push(Visible { range: old.range.start..old.range.end.min(range.start), ..*old });
+            }
+            if old.range.end > range.end {
+                old.range.start = range.end;
+                break;
+            }
+            below.next();
+        }
+        view.push(Visible { range: range.clone(), layer: level, index });
+    }
+    view.extend(below);
+    view
 }

@@ -10,14 +10,15 @@ use kvm_ioctls::VcpuFd;
 use snapshot::{Contents, Snapshot};
 
 use crate::bus::Bus;
-use crate::capture::{Lineage, Parts};
+use crate::capture::Parts;
 use crate::config::{MAX_DISKS, MEMORY_MIB};
 use crate::control::{Control, lock};
 use crate::disk::{Access, blame};
 use crate::error::Doing;
+use crate::lineage::Lineage;
 use crate::overlay::{Overlay, SharedOverlay};
 use crate::plan::{Boot, Card, NetSpec, Origin, Outline, Plan};
-use crate::ram::{Changes, Machine};
+use crate::ram::Machine;
 use crate::state::{DeviceSet, State, corrupt};
 use crate::threads::{Kind, Threads, WorkSlot};
 use crate::{Error, Exit, Vm, kick, ram, vcpu, x86_64};
@@ -152,9 +153,8 @@ pub(crate) fn assemble(plan: Plan) -> Result<Vm, Error> {
     let kvm = ram::kvm_from(files.take()?);
     // Memory comes before the interrupt controller: the other order waits out an RCU grace period.
     let machine = Machine::new(&kvm, &contents.memory, &hot_pages)?;
-    let ram_changes = Changes::new(machine.ram.clone());
     if device_set.balloon {
-        models.push(Balloon::new(Box::new(ram_changes.clone())).into());
+        models.push(Balloon::new(Box::new(machine.changes.clone())).into());
     }
     let (cpu, vcpus) = match &mut start {
         Start::Kernel(boot, file) => {
@@ -184,7 +184,7 @@ pub(crate) fn assemble(plan: Plan) -> Result<Vm, Error> {
         listeners,
         paused: Mutex::new(false),
         lineage: Mutex::new(Lineage::new(contents)),
-        parts: Parts { device_set, overlays: disks.overlays, ram_changes, cpu, vcpus, kvm, machine },
+        parts: Parts { device_set, overlays: disks.overlays, cpu, vcpus, kvm, machine },
     })
 }
 

@@ -6,89 +6,24 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use kvm_ioctls::{Kvm, VcpuFd};
-use snapshot::{Contents, Draft, Sink, Snapshot, Space};
+use snapshot::{Draft, Sink, Snapshot, Space};
 
 use crate::control::lock;
 use crate::error::Doing;
 use crate::overlay::Overlay;
-use crate::ram::{self, Changes, Machine};
+use crate::ram::{self, Machine};
 use crate::state::{DeviceSet, State};
 use crate::x86_64::{CpuModel, MachineState};
-use crate::{Error, Restore, Vm};
+use crate::{Error, Exit, Restore, Vm};
 
 /// The parts of a VM that a snapshot reads, apart from the devices on its bus.
 pub(crate) struct Parts {
     pub device_set: DeviceSet,
     pub overlays: Vec<Arc<Mutex<Overlay>>>,
-    pub ram_changes: Changes,
     pub cpu: CpuModel,
     pub vcpus: Vec<Arc<Mutex<VcpuFd>>>,
     pub kvm: Kvm,
     pub machine: Machine,
-}
-
-/// The parent of a VM's next snapshot.
-///
-/// Changes are numbered by generation, and each capture begins a new generation. The parent advances
-/// only when a snapshot is complete, so the changes in a failed snapshot go into the next snapshot.
-pub struct Lineage {
-    /// The last snapshot, or what the VM started from.
-    contents: Contents,
-    /// The first generation of changes that `contents` lacks.
-    since: u64,
-    /// The generation that changes now belong to.
-    latest: u64,
-}
-
-impl Lineage {
-    /// The lineage of a VM that has just started from `contents`.
-    pub fn new(contents: Contents) -> Self {
-        Self { contents, since: 0, latest: 0 }
-    }
-
-    /// The lineage of a running VM, from any earlier [`parent`](Self::parent) and [`since`](Self::since) of that VM.
-    ///
-    /// Generations that a later capture has used may be used again. That only makes a capture offer more.
-    pub fn continued(parent: Contents, since: u64) -> Self {
-        Self { contents: parent, since, latest: since }
-    }
-
-    /// What the next snapshot builds on.
-    pub fn parent(&self) -> &Contents {
-        &self.contents
-    }
-
-    /// The first generation of changes that the parent lacks.
-    pub fn since(&self) -> u64 {
-        self.since
-    }
-
-    /// Writes a snapshot to `dir`, and makes it the parent of the next if it is durable.
-    ///
-    /// `configure` sets the draft's options. `capture` is given the first generation of changes to
-    /// include and the generation to begin. It fills the draft, and returns the machine state and metadata.
-    pub fn seal<E: From<snapshot::Error>>(
-        &mut self,
-        dir: &Path,
-        configure: fn(Draft) -> Draft,
-        capture: impl FnOnce((u64, u64), &mut Draft) -> Result<(Vec<u8>, Vec<u8>), E>,
-    ) -> Result<Snapshot, E> {
-        let mut draft = configure(Draft::new(dir, self.contents.clone())?);
-        // No later snapshot can link to the layers of a transient snapshot.
-        let durable = draft.is_durable();
-        if !durable && self.since == 0 {
-            // The VM offers only pages written since `contents`, so comparing them would find little.
-            draft.assume_changed();
-        }
-        self.latest += 1;
-        let (state, metadata) = capture((self.since, self.latest), &mut draft)?;
-        let snapshot = draft.publish(state, metadata)?;
-        if durable {
-            self.contents = snapshot.contents().clone();
-            self.since = self.latest;
-        }
-        Ok(snapshot)
-    }
 }
 
 impl Vm {
@@ -106,28 +41,44 @@ impl Vm {
         self.seal(dir.as_ref(), Draft::flat)
     }
 
-    /// Makes a running copy of the VM for each of `children`. The original keeps running. The copies share
-    /// memory until they write to it. They start with the same random number state and the same time.
+    /// Makes a running copy of the VM for each of `children`. The original keeps running. They all share
+    /// memory until they write to it. The copies start with the same random number state and the same time.
     pub fn fork(&self, children: impl IntoIterator<Item = Restore>) -> Result<Vec<Vm>, Error> {
         let mut children = children.into_iter().peekable();
         let Some(first) = children.peek() else { return Ok(Vec::new()) };
         let dir = tempfile::tempdir_in(&first.scratch_dir).map_err(crate::disk::blame(&first.scratch_dir))?;
-        let snapshot = self.seal(&dir.path().join("fork"), Draft::transient)?;
+        let snapshot = self.seal_for_fork(&dir.path().join("fork"))?;
         // The snapshot lives on in its open files.
         drop(dir);
         children.map(|child| Self::restore(&snapshot, child)).collect()
     }
 
     fn seal(&self, dir: &Path, configure: fn(Draft) -> Draft) -> Result<Snapshot, Error> {
-        let pagemap = File::open("/proc/self/pagemap").doing("open /proc/self/pagemap")?;
+        let pagemap = open_pagemap()?;
         lock(&self.lineage).seal(dir, configure, |generations, draft| {
             let state = self.capture(generations, &pagemap, draft)?;
             Ok((state, Vec::new()))
         })
     }
 
+    /// The guest stays paused from the capture until its RAM is shared, so that the two are still equal.
+    fn seal_for_fork(&self, dir: &Path) -> Result<Snapshot, Error> {
+        let pagemap = open_pagemap()?;
+        let mut lineage = lock(&self.lineage);
+        self.while_paused(|| {
+            let snapshot = lineage.seal(dir, Draft::transient, |(since, next), draft| {
+                let state = self.capture_paused(since, next, &pagemap, draft)?;
+                Ok::<_, Error>((state.encode()?, Vec::new()))
+            })?;
+            if ram::is_worth_sharing(self.private_bytes(), &snapshot.contents().memory) {
+                self.share_paused(&snapshot)?;
+            }
+            Ok(snapshot)
+        })
+    }
+
     /// Gives `sink` all memory and disk blocks that may have changed, and returns the machine's state.
-    /// `generations` comes from [`Lineage::seal`].
+    /// `generations` comes from [`Lineage::seal`](crate::worker::Lineage::seal).
     #[doc(hidden)]
     pub fn capture(
         &self,
@@ -135,20 +86,38 @@ impl Vm {
         pagemap: &File,
         sink: &mut dyn Sink,
     ) -> Result<Vec<u8>, Error> {
-        if self.parts.overlays.len() != self.parts.device_set.read_only_disks.len() {
-            return Err(Error::Config(
-                "a snapshot cannot hold a writable disk; use Disk::copy_on_write".into(),
-            ));
-        }
+        let (since, next) = generations;
+        self.while_paused(|| self.capture_paused(since, next, pagemap, sink))?.encode()
+    }
+
+    /// The RAM that the VM shares with no other, as of its last capture.
+    #[doc(hidden)]
+    pub fn private_bytes(&self) -> u64 {
+        self.parts.machine.changes.private_bytes()
+    }
+
+    /// Gives up the VM's own pages for those of `snapshot`. The VM must have been paused since its capture for it.
+    #[doc(hidden)]
+    pub fn share_memory(&self, snapshot: &Snapshot) -> Result<(), Error> {
+        self.while_paused(|| self.share_paused(snapshot))
+    }
+
+    fn while_paused<T>(&self, work: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
         // Held throughout, so that nobody resumes the guest meanwhile.
         let paused = lock(&self.paused);
         self.threads.control.pause()?;
-        let (since, next) = generations;
-        let state = self.capture_paused(since, next, pagemap, sink);
+        let outcome = work();
         if !*paused {
             self.threads.control.resume();
         }
-        state?.encode()
+        outcome
+    }
+
+    fn share_paused(&self, snapshot: &Snapshot) -> Result<(), Error> {
+        #[allow(unsafe_code)]
+        // SAFETY: every thread is parked, and from there it can only end.
+        let shared = unsafe { self.parts.machine.share(&snapshot.contents().memory) };
+        shared.inspect_err(|error| self.threads.control.stop(Exit::VmmError(error.to_string())))
     }
 
     /// Where the guest's RAM lies in this process, for tests that compare it with a snapshot.
@@ -165,6 +134,11 @@ impl Vm {
         sink: &mut dyn Sink,
     ) -> Result<State, Error> {
         let parts = &self.parts;
+        if parts.overlays.len() != parts.device_set.read_only_disks.len() {
+            return Err(Error::Config(
+                "a snapshot cannot hold a writable disk; use Disk::copy_on_write".into(),
+            ));
+        }
         let Some(bus) = self.bus.upgrade() else { return Err(Error::Stopped(self.wait())) };
         let vcpus: Vec<_> = parts.vcpus.iter().map(|vcpu| lock(vcpu)).collect();
         let state = State {
@@ -181,9 +155,9 @@ impl Vm {
         if sink.wants_memory() {
             #[allow(unsafe_code)]
             // SAFETY: every thread is parked, and from there it can only end.
-            unsafe { parts.ram_changes.offer(since, pagemap, sink) }.doing("store the guest's memory")?;
+            unsafe { parts.machine.changes.offer(since, pagemap, sink) }.doing("store the guest's memory")?;
         }
-        parts.ram_changes.begin_generation(next);
+        parts.machine.changes.begin_generation(next);
         for (index, overlay) in (0..).zip(&parts.overlays) {
             let mut overlay = lock(overlay);
             overlay.offer_changes(since, Space::Disk(index), sink).doing("store the guest's disk")?;
@@ -191,4 +165,8 @@ impl Vm {
         }
         Ok(state)
     }
+}
+
+fn open_pagemap() -> Result<File, Error> {
+    File::open("/proc/self/pagemap").doing("open /proc/self/pagemap")
 }

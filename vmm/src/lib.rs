@@ -31,6 +31,7 @@ mod disk;
 mod error;
 mod exit;
 mod kick;
+mod lineage;
 mod overlay;
 mod plan;
 mod ram;

@@ -12,7 +12,7 @@ use snapshot::{BLOCK, Sink, Space};
 use vm_memory::VolatileSlice;
 
 use crate::control::lock;
-use crate::ram::to_usize;
+use crate::ram::{length, to_usize};
 
 const CHUNK: usize = 256 << 10;
 
@@ -201,10 +201,6 @@ impl devices::Disk for SharedOverlay {
 
 fn total_len(slices: &[VolatileSlice<'_>]) -> u64 {
     slices.iter().map(|slice| slice.len() as u64).sum()
-}
-
-fn length(range: &Range<u64>) -> u64 {
-    range.end - range.start
 }
 
 /// The part of a scattered buffer that lies in `range`.

@@ -10,9 +10,10 @@ use std::time::Duration;
 use devices::{Mmio, Serial, VsockHandle};
 
 use crate::bus::Bus;
-use crate::capture::{Lineage, Parts};
+use crate::capture::Parts;
 use crate::control::lock;
 use crate::error::Doing;
+use crate::lineage::Lineage;
 use crate::plan::Plan;
 use crate::threads::Threads;
 use crate::{Config, Error, Exit, Protection, Restore, Snapshot};

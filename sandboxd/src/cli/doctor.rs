@@ -75,6 +75,8 @@ pub(super) fn examine() -> Result<u8, Failure> {
         check_thread_jail(),
         check_process_jail(),
         check_write_tracking(),
+        check_huge_pages(&read_setting("/sys/kernel/mm/transparent_hugepage/enabled")),
+        check_grace_periods(&KvmSettings::of_this_host()),
         check_built("Kernel", &kernel),
         check_built("Template", &template),
         check_cache(cache.dir()),
@@ -143,6 +145,56 @@ fn check_write_tracking() -> Finding {
     Finding::warning("Snapshots", format!("take time by all that a guest has written; {remedy}"))
 }
 
+/// Empty if this kernel has no such file.
+fn read_setting(path: &str) -> String {
+    std::fs::read_to_string(path).unwrap_or_default()
+}
+
+/// `enabled` lists the kernel's choices, with the one in force in brackets.
+fn check_huge_pages(enabled: &str) -> Finding {
+    if enabled.contains("[always]") || enabled.contains("[madvise]") {
+        return Finding::good("Memory", "guests get huge pages");
+    }
+    let remedy = "write madvise to /sys/kernel/mm/transparent_hugepage/enabled";
+    Finding::warning("Memory", format!("without huge pages, boots and snapshots are slower; {remedy}"))
+}
+
+/// What decides whether making a VM waits for an RCU grace period.
+struct KvmSettings {
+    release: String,
+    nx_huge_pages: String,
+    mounts: String,
+    itlb_multihit: String,
+}
+
+impl KvmSettings {
+    fn of_this_host() -> Self {
+        Self {
+            release: read_setting("/proc/sys/kernel/osrelease"),
+            nx_huge_pages: read_setting("/sys/module/kvm/parameters/nx_huge_pages"),
+            mounts: read_setting("/proc/self/mounts"),
+            itlb_multihit: read_setting("/sys/devices/system/cpu/vulnerabilities/itlb_multihit"),
+        }
+    }
+}
+
+/// Before Linux 6.12, KVM moves a kernel thread into the cgroup of each new VM, under a lock of the whole host.
+fn check_grace_periods(host: &KvmSettings) -> Finding {
+    let version: Vec<u32> = host.release.split('.').take(2).map_while(|part| part.parse().ok()).collect();
+    let moves_a_thread = version < vec![6, 12] && !matches!(host.nx_huge_pages.trim(), "never" | "");
+    if !moves_a_thread || host.mounts.contains("favordynmods") {
+        return Finding::good("Creates", "do not wait for KVM's move into a cgroup");
+    }
+    let mut remedy = String::from("run `mount -o remount,favordynmods /sys/fs/cgroup`");
+    if host.itlb_multihit.trim() == "Not affected" {
+        remedy += ", or boot with kvm.nx_huge_pages=never, which is safe on this CPU";
+    }
+    Finding::warning(
+        "Creates",
+        format!("each wait some milliseconds for KVM, and hold up the others; {remedy}"),
+    )
+}
+
 fn check_built(subject: &'static str, path: &Path) -> Finding {
     if path.exists() {
         return Finding::good(subject, path.display().to_string());
@@ -163,4 +215,50 @@ fn check_packages(missing: &str) -> Finding {
         return Finding::good("Packages", "none is missing");
     }
     Finding::problem("Packages", format!("sudo apt-get install {missing}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn debian_12() -> KvmSettings {
+        KvmSettings {
+            release: "6.1.0-40-amd64\n".into(),
+            nx_huge_pages: "N\n".into(),
+            mounts: "cgroup2 /sys/fs/cgroup cgroup2 rw,nsdelegate 0 0\n".into(),
+            itlb_multihit: "Not affected\n".into(),
+        }
+    }
+
+    #[test]
+    fn an_old_kernel_gets_the_remedies_that_are_safe_on_its_cpu() {
+        let both = check_grace_periods(&debian_12()).detail;
+        assert!(both.contains("favordynmods") && both.contains("kvm.nx_huge_pages=never"), "{both}");
+        let affected =
+            KvmSettings { itlb_multihit: "KVM: Mitigation: Split huge pages\n".into(), ..debian_12() };
+        let one = check_grace_periods(&affected).detail;
+        assert!(one.contains("favordynmods") && !one.contains("nx_huge_pages"), "{one}");
+    }
+
+    #[test]
+    fn a_new_kernel_or_either_remedy_needs_no_warning() {
+        for host in [
+            KvmSettings { release: "6.12.122+deb12-amd64\n".into(), ..debian_12() },
+            KvmSettings { nx_huge_pages: "never\n".into(), ..debian_12() },
+            KvmSettings {
+                mounts: "cgroup2 /sys/fs/cgroup cgroup2 rw,favordynmods 0 0\n".into(),
+                ..debian_12()
+            },
+        ] {
+            assert!(check_grace_periods(&host).verdict == Verdict::Good);
+        }
+    }
+
+    #[test]
+    fn huge_pages_that_are_off_or_absent_are_a_warning() {
+        assert!(check_huge_pages("always [madvise] never\n").verdict == Verdict::Good);
+        for enabled in ["always madvise [never]\n", ""] {
+            assert!(check_huge_pages(enabled).verdict == Verdict::Warning);
+        }
+    }
 }

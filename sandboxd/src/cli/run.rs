@@ -12,6 +12,8 @@ use super::{Failure, Progress, say, session};
 use crate::template::Spec;
 use crate::{Command, Error, Options, Sandbox, Template};
 
+const EXPECTED_DESCRIPTORS: u32 = 1024;
+
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     /// A template's name, or the path of an ext4 image
@@ -90,6 +92,7 @@ impl Arguments {
 
 /// Returns the command's exit code.
 pub(super) fn run(arguments: &Arguments) -> Result<u8, Failure> {
+    jailer::size_descriptor_table(EXPECTED_DESCRIPTORS);
     // Bad options are refused before anything slow starts.
     arguments.sized_options(&Spec::default())?.check()?;
     let access = arguments.access.access()?;

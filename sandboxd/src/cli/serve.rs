@@ -33,6 +33,8 @@ pub(super) const DEFAULT_ADDRESS: &str = "127.0.0.1:7070";
 pub(super) const URL_FILE: &str = "url";
 const EMULATED_MEMORY_MIB: u32 = 8192;
 const MAX_RESERVED_DESCRIPTORS: u64 = 4096;
+/// Enough for thousands of sandboxes. Their table takes 512 KiB.
+const EXPECTED_DESCRIPTORS: u32 = 1 << 16;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum DefaultEgress {
@@ -261,6 +263,7 @@ fn serve_on_emulated_host(arguments: &Arguments, host: Host) -> Result<u8, Failu
 fn serve_here(arguments: &Arguments, dir: &Path) -> Result<u8, Failure> {
     start_logging(arguments.log_level);
     take_descriptors_but_a_reserve()?;
+    jailer::size_descriptor_table(EXPECTED_DESCRIPTORS);
     let tls = arguments.tls_acceptor()?;
     let listener = TcpListener::bind(arguments.listen).doing(&format!("listen on {}", arguments.listen))?;
     let address = listener.local_addr()?;

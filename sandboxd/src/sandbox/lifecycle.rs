@@ -125,11 +125,33 @@ impl Sandbox {
         lock(&self.lifecycle).last_standstill
     }
 
-    /// A snapshot that lasts only as long as it is open.
+    /// A snapshot that lasts only as long as it is open. The sandbox shares its memory with those restored from it.
     pub(crate) fn transient_snapshot(&self) -> Result<Snapshot, Error> {
-        let scratch_dir = lock(&self.lifecycle).options.scratch_dir.clone();
-        let dir = tempfile::tempdir_in(&scratch_dir).on("write in", &scratch_dir)?;
-        self.snapshot_with(&dir.path().join("fork"), Draft::transient)
+        let mut lifecycle = lock(&self.lifecycle);
+        let scratch_dir = &lifecycle.options.scratch_dir;
+        let dir = tempfile::tempdir_in(scratch_dir).on("write in", scratch_dir)?;
+        let keep_free = lifecycle.options.disk_reserve.unwrap_or(0);
+        let Lifecycle { lineage, metadata, paused, last_standstill, .. } = &mut *lifecycle;
+        let mut capture_and_share = || {
+            // From here on the RAM stays equal to the snapshot.
+            self.worker.pause()?;
+            let snapshot =
+                lineage.seal(&dir.path().join("fork"), Draft::transient, |generations, draft| {
+                    draft.keep_free(keep_free);
+                    self.capture(generations, draft, metadata)
+                })?;
+            // After a failure the sandbox has kept its own pages, or has stopped and says why at its next call.
+            let _ = self.worker.share_memory(&snapshot);
+            Ok(snapshot)
+        };
+        let is_paused = paused.is_some();
+        self.while_frozen(is_paused, last_standstill, || {
+            let snapshot = capture_and_share();
+            if !is_paused {
+                self.worker.resume()?;
+            }
+            snapshot
+        })
     }
 
     /// Takes a snapshot of the kind that `configure` chooses, such as [`Draft::disks_only`].
@@ -145,16 +167,9 @@ impl Sandbox {
         let since = lineage.since();
         let snapshot = lineage.seal(dir, configure, |generations, draft| {
             draft.keep_free(keep_free);
-            let start = Instant::now();
-            let frozen = if paused.is_some() { None } else { Some(self.freeze()?) };
-            let captured = self.worker.capture(generations, draft);
-            let metadata = Metadata { network: self.link.save(), ..metadata.clone() };
-            if let Some(frozen) = frozen {
-                frozen.thaw();
-            }
-            *last_standstill = start.elapsed();
-            let state = captured.map_err(|error| self.explain(error))?;
-            Ok::<_, Error>((state, metadata.encode()))
+            self.while_frozen(paused.is_some(), last_standstill, || {
+                self.capture(generations, draft, metadata)
+            })
         })?;
         if let Some(checked) = &lifecycle.options.checked_layers {
             checked.trust_new(snapshot.contents(), &parent);
@@ -164,6 +179,35 @@ impl Sandbox {
             let _ = self.record_lineage(&mut lifecycle);
         }
         Ok(snapshot)
+    }
+
+    /// Fills `draft`, and returns the machine's state and the encoded metadata.
+    fn capture(
+        &self,
+        generations: (u64, u64),
+        draft: &mut Draft,
+        metadata: &Metadata,
+    ) -> Result<(Vec<u8>, Vec<u8>), Error> {
+        let state = self.worker.capture(generations, draft)?;
+        let metadata = Metadata { network: self.link.save(), ..metadata.clone() };
+        Ok((state, metadata.encode()))
+    }
+
+    /// Runs `work` with the guest's processes frozen, as those of a paused guest are already, and times that.
+    fn while_frozen<T>(
+        &self,
+        is_paused: bool,
+        standstill: &mut Duration,
+        work: impl FnOnce() -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let start = Instant::now();
+        let frozen = if is_paused { None } else { Some(self.freeze()?) };
+        let outcome = work();
+        if let Some(frozen) = frozen {
+            frozen.thaw();
+        }
+        *standstill = start.elapsed();
+        outcome.map_err(|error| self.explain(error))
     }
 
     fn freeze(&self) -> Result<Frozen, Error> {

@@ -14,6 +14,7 @@ mod snapshots;
 mod spec;
 mod store;
 mod transfer;
+mod warm_up;
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;

@@ -4,27 +4,20 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use egressd::Access;
-use snapshot::{BLOCK, Draft, Extent};
+use snapshot::Draft;
 
 use super::Template;
+use super::warm_up::{find_hot_pages, warm_up};
 use crate::files::remove_all_but;
-use crate::sandbox::{Metadata, PageRun, network};
+use crate::sandbox::{Metadata, network};
 use crate::worker::VmSize;
-use crate::{Command, Error, Options, Sandbox, Snapshot, SnapshotError, lock, random};
+use crate::{Error, Options, Sandbox, Snapshot, SnapshotError, lock, random};
 
 /// Part of each snapshot's name. Raise it when this code changes the stored guest, so that snapshots are retaken.
-const RECIPE_VERSION: u32 = 2;
+const RECIPE_VERSION: u32 = 3;
 
-/// Run before the snapshot, so that the files which they read are in the page cache that all its sandboxes share.
-/// The sync saves each sandbox from writing out what the boot changed.
-const WARM_UP_COMMANDS: [&[&str]; 4] =
-    [&["/bin/bash", "-lc", ":"], &["python3", "-c", ""], &["sync"], &["/bin/true"]];
-const WARM_UP_TIMEOUT: Duration = Duration::from_secs(120);
-/// A template whose servers are busy writes to more pages than this, and to different pages each time.
-const MAX_HOT_PAGES: u16 = 1024;
 /// An open snapshot holds files and huge pages. Beyond this many sizes, the snapshots not in use are closed.
 const MAX_OPEN_SIZES: usize = 16;
 /// Tenants choose sizes, and no quota counts these snapshots. Beyond this many, a daemon removes the closed ones.
@@ -162,10 +155,7 @@ impl Template {
         let options = options.for_template().access(Access::new(self.spec().policy.clone()));
         let sandbox = Sandbox::boot_unassigned(self.prepare_boot(&options), &options)?;
         self.start_servers(&sandbox)?;
-        for argv in WARM_UP_COMMANDS {
-            // An image may lack any of these programs, or have a version that never ends.
-            let _ = sandbox.call(Some(WARM_UP_TIMEOUT), |agent| Command::default().args(argv).output(agent));
-        }
+        warm_up(&sandbox, options.size());
         let booted = sandbox.transient_snapshot()?;
         drop(sandbox);
         let metadata = Metadata { hot_pages: find_hot_pages(&booted, &options)?, ..Metadata::of(&booted)? };
@@ -173,24 +163,4 @@ impl Template {
         draft.publish(booted.state().into(), metadata.encode())?;
         Ok(())
     }
-}
-
-/// The pages that a trial sandbox writes to as it is restored and runs its first command.
-fn find_hot_pages(booted: &Snapshot, options: &Options) -> Result<Vec<PageRun>, Error> {
-    let trial = Sandbox::restore(booted, options)?;
-    let _ = trial.call(Some(WARM_UP_TIMEOUT), |agent| Command::new("/bin/true").output(agent));
-    let after = trial.transient_snapshot()?;
-    let old_layers = booted.contents().memory.layers().len();
-    let new_layers = &after.contents().memory.layers()[old_layers..];
-    let written =
-        new_layers.iter().flat_map(|layer| layer.extents()).filter(|extent| extent.offset.is_some());
-    let mut pages_left = MAX_HOT_PAGES;
-    // The list ends at the first run that does not fit.
-    let runs = written.map_while(|Extent { range, .. }| {
-        let first = u32::try_from(range.start / BLOCK).ok()?;
-        let count = u16::try_from((range.end - range.start) / BLOCK).ok()?;
-        pages_left = pages_left.checked_sub(count)?;
-        Some((first, count))
-    });
-    Ok(runs.collect())
 }

@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use snapshot::Sink;
+use snapshot::{Sink, Snapshot};
 use vmm::worker::Plan;
 use vmm::{Exit, Protection};
 
@@ -139,8 +139,12 @@ impl Worker {
 
     /// Sends a request that has one reply. Returns the reply and the descriptors that came with it.
     fn call(&self, request: &Request) -> Result<(Reply, Vec<OwnedFd>), Error> {
+        self.call_with(request, &[])
+    }
+
+    fn call_with(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<(Reply, Vec<OwnedFd>), Error> {
         let _call_guard = lock(&self.call_lock);
-        self.send(request, &[], &[])?;
+        self.send(request, &[], fds)?;
         let mut buffer = Vec::new();
         let message = self.receive(&mut buffer)?;
         Ok((message.head, message.fds))
@@ -205,6 +209,19 @@ impl Worker {
                 _ => return Err(unexpected_reply()),
             }
         }
+    }
+
+    /// Has the VM give up its own pages for those of `snapshot`, if that frees enough. The VM must have been paused
+    /// since its capture for that snapshot.
+    pub(crate) fn share_memory(&self, snapshot: &Snapshot) -> Result<(), Error> {
+        let (Reply::PrivateBytes(private), _) = self.call(&Request::PrivateBytes)? else {
+            return Err(unexpected_reply());
+        };
+        if vmm::worker::is_worth_sharing(private, &snapshot.contents().memory) {
+            let fds: Vec<_> = snapshot.files().into_iter().map(AsFd::as_fd).collect();
+            self.call_with(&Request::ShareMemory, &fds)?;
+        }
+        Ok(())
     }
 
     /// Waits up to `timeout` for the guest to stop, and returns why it did. `None` if the guest still runs.

@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use snapshot::{Sink, Space};
+use snapshot::{Sink, Snapshot, Space};
 use vmm::worker::Plan;
 use vmm::{Protection, Vm};
 
@@ -117,6 +117,8 @@ impl Server<'_> {
             },
             Request::Pause => send_outcome(socket, vm.pause()),
             Request::Resume => send_outcome(socket, vm.resume()),
+            Request::PrivateBytes => send_reply(socket, &Reply::PrivateBytes(vm.private_bytes())),
+            Request::ShareMemory => send_outcome(socket, share_memory(vm, message.fds)),
             Request::Capture { generations, with_memory } => {
                 let mut batch = Batch { socket, with_memory, changes: Vec::new(), bytes: Vec::new() };
                 let captured = vm.capture(generations, pagemap, &mut batch);
@@ -128,6 +130,13 @@ impl Server<'_> {
             }
         }
     }
+}
+
+fn share_memory(vm: &Vm, fds: Vec<OwnedFd>) -> Result<(), vmm::Error> {
+    let mut files = fds.into_iter().map(File::from);
+    let snapshot =
+        Snapshot::load("fork".as_ref(), &mut |_| files.next().ok_or(io::ErrorKind::NotFound.into()))?;
+    vm.share_memory(&snapshot)
 }
 
 fn send_reply(socket: &UnixStream, reply: &Reply) -> io::Result<()> {

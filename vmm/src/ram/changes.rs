@@ -3,16 +3,16 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use devices::{GuestRam, Reclaim};
-use rangemap::RangeMap;
+use rangemap::{RangeMap, RangeSet};
 use rustix::mm::Advice;
 use snapshot::{Sink, Space};
 use vm_memory::{GuestAddress, GuestMemoryBackend};
 
 use super::tracker::{self, Tracker};
-use super::{mappings, pagemap, slices, to_usize};
+use super::{huge, length, mappings, pagemap, slices, to_usize};
 use crate::control::lock;
 use crate::x86_64;
 
@@ -29,8 +29,10 @@ struct Log {
     generation: u64,
     /// The last change of each page, by RAM offset. A write is entered by the capture that finds it.
     changes: RangeMap<u64, Change>,
-    /// Holds `None` on a host that cannot track writes. There, every private page counts as newly written.
-    tracker: OnceLock<Option<Tracker>>,
+    /// The pages that captures have found written, and that the VM still has to itself.
+    private: RangeSet<u64>,
+    /// `None` on a host that cannot track writes. There, every private page counts as newly written.
+    tracker: Option<Tracker>,
 }
 
 /// What has changed in a VM's RAM. Clones share the record.
@@ -42,7 +44,28 @@ pub(crate) struct Changes {
 
 impl Changes {
     pub(crate) fn new(ram: GuestRam) -> Self {
-        Self { ram, log: Arc::default() }
+        let log = Log { tracker: Tracker::new().ok(), ..Log::default() };
+        Self { ram, log: Arc::new(Mutex::new(log)) }
+    }
+
+    /// The RAM that the VM shares with no other, as of its last capture.
+    pub(crate) fn private_bytes(&self) -> u64 {
+        lock(&self.log).private.iter().map(length).sum()
+    }
+
+    pub(super) fn forget_private_pages(&self) {
+        lock(&self.log).private.clear();
+    }
+
+    /// Keeps the host's `khugepaged` from filling in the pages that the guest frees in this range of RAM offsets.
+    /// It does not do that where a userfaultfd is registered.
+    pub(super) fn keep_holes(&self, range: Range<u64>) {
+        let Some(tracker) = &lock(&self.log).tracker else { return };
+        for (_, slice) in slices(&self.ram, range) {
+            let start = slice.ptr_guard().as_ptr() as u64;
+            // A failure costs only memory.
+            let _ = tracker.register(&(start..start + slice.len() as u64));
+        }
     }
 
     pub(crate) fn begin_generation(&self, generation: u64) {
@@ -75,13 +98,14 @@ impl Changes {
 
 impl Log {
     fn enter_writes(&mut self, ram: &GuestRam, pagemap: &File) -> io::Result<()> {
-        let tracker = self.tracker.get_or_init(|| Tracker::new(mappings(ram)).ok());
         let change = Change { generation: self.generation, is_freed: false };
         let mut mapping_offset = 0;
         for mapping in mappings(ram) {
             let to_offsets = |run: &Range<u64>| {
                 mapping_offset + (run.start - mapping.start)..mapping_offset + (run.end - mapping.start)
             };
+            // Not before a capture, as the kernel then maps a file's pages one at a time.
+            let tracker = self.tracker.as_ref().filter(|tracker| tracker.register(&mapping).is_ok());
             let runs = match tracker {
                 Some(_) => tracker::written_pages(pagemap, mapping.clone())?,
                 None => pagemap::private_pages(pagemap, mapping.clone())?,
@@ -89,6 +113,7 @@ impl Log {
             for run in runs {
                 // In this order, so that a failure forgets no write.
                 self.changes.insert(to_offsets(&run), change);
+                self.private.insert(to_offsets(&run));
                 if let Some(tracker) = tracker {
                     tracker.protect(&run)?;
                 }
@@ -104,6 +129,7 @@ impl Reclaim for Changes {
         let slice =
             self.ram.get_slice(GuestAddress(guest_address), to_usize(len)).map_err(io::Error::other)?;
         let start = x86_64::ram_offset(guest_address);
+        huge::split_at_edges(&self.ram, start..start + len);
         // SAFETY: the range lies in guest RAM, which stays mapped and whose content may change at any time.
         unsafe {
             rustix::mm::madvise(slice.ptr_guard_mut().as_ptr().cast(), slice.len(), Advice::LinuxDontNeed)
@@ -111,6 +137,7 @@ impl Reclaim for Changes {
         let mut log = lock(&self.log);
         let change = Change { generation: log.generation, is_freed: true };
         log.changes.insert(start..start + len, change);
+        log.private.remove(start..start + len);
         Ok(())
     }
 }
@@ -179,7 +206,7 @@ mod tests {
             let pagemap = File::open("/proc/self/pagemap").unwrap();
             let mut changes = Changes::new(ram.clone());
             if !may_track {
-                lock(&changes.log).tracker.get_or_init(|| None);
+                lock(&changes.log).tracker = None;
             }
             let mut expected = vec![0; size];
             let mut parent = Replica(expected.clone());

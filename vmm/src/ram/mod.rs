@@ -1,13 +1,13 @@
 //! Guest RAM: its mappings in this process, and their registration with KVM.
 #![allow(unsafe_code)]
 
+mod allocation;
 mod changes;
 mod huge;
 mod layers;
 mod pagemap;
 mod tracker;
 
-use std::io;
 use std::ops::Range;
 
 use devices::GuestRam;
@@ -15,19 +15,30 @@ use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::{Kvm, VmFd};
 use rustix::mm::Advice;
 use snapshot::{BLOCK, Stack};
-use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion, VolatileSlice};
+use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, VolatileSlice};
 
+use self::allocation::{Allocation, allocate};
 pub(crate) use self::changes::Changes;
 pub use self::huge::on_huge_pages;
+use self::layers::Layout;
 pub(crate) use self::tracker::allow_tracking;
 pub use self::tracker::can_track_writes;
+use crate::Error;
 use crate::error::Doing;
-use crate::{Error, x86_64};
+
+const HUGE_PAGE: u64 = 2 << 20;
+/// Every RAM offset.
+const ALL: Range<u64> = 0..u64::MAX;
+const MIN_SHARED_BYTES: u64 = 32 << 20;
 
 /// Lossless, as the crate builds for 64-bit hosts only.
 #[expect(clippy::cast_possible_truncation)]
 pub(crate) const fn to_usize(value: u64) -> usize {
     value as usize
+}
+
+pub(crate) fn length(range: &Range<u64>) -> u64 {
+    range.end - range.start
 }
 
 /// Splits a range of RAM offsets into one slice for each region, with the offset at which the slice starts.
@@ -56,30 +67,29 @@ pub(crate) fn mappings(ram: &GuestRam) -> impl Iterator<Item = Range<u64>> {
     })
 }
 
-/// A KVM VM with its RAM.
+/// A KVM VM with its RAM. The VM's threads must have ended before this is dropped.
 pub(crate) struct Machine {
     /// Declared first, so that KVM lets go of the mappings before they are unmapped.
     pub(crate) fd: VmFd,
     pub(crate) ram: GuestRam,
+    pub(crate) changes: Changes,
+    _allocation: Allocation,
 }
 
 impl Machine {
     /// Creates a VM whose RAM is a copy-on-write mapping of `contents`.
     pub(crate) fn new(kvm: &Kvm, contents: &Stack, hot_pages: &[(u32, u16)]) -> Result<Self, Error> {
-        let ranges: Vec<_> = x86_64::ram_ranges(contents.size())
-            .map(|range| (GuestAddress(range.start), to_usize(range.end - range.start)))
-            .collect();
-        let ram = GuestRam::from_ranges(&ranges).map_err(io::Error::other).doing("map the guest's memory")?;
-        // A boot fills whole huge pages, but a restored guest touches a few scattered small pages.
-        let is_boot = contents.layers().is_empty();
-        let page_size = if is_boot { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
+        // SAFETY: the machine keeps the allocation. Only the VM's threads use clones of the RAM, and they end first.
+        let (ram, allocation) = unsafe { allocate(contents.size()) }.doing("map the guest's memory")?;
         // This fails on hosts without transparent huge pages.
-        let _ = advise(&ram, page_size);
-        layers::map(&ram, contents).doing("map the snapshot's memory")?;
-        advise(&ram, Advice::LinuxDontFork).doing("keep the guest's memory from forks")?;
-        advise(&ram, Advice::LinuxDontDump).doing("keep the guest's memory from core dumps")?;
+        let _ = advise(&ram, ALL, Advice::LinuxNoHugepage);
+        let layout = Layout::of(contents);
+        layout.fill(&ram).doing("map the snapshot's memory")?;
+        keep_to_this_process(&ram)?;
         // Before the VM exists, or KVM's MMU notifier would be called for each page.
         prefault(&ram, hot_pages);
+        let changes = Changes::new(ram.clone());
+        huge::use_for_fresh_ram(&ram, &changes, &layout, hot_pages);
         let fd = create_vm(kvm).doing("create a KVM VM")?;
         for (slot, region) in (0..).zip(ram.iter()) {
             let slot = kvm_userspace_memory_region {
@@ -89,18 +99,49 @@ impl Machine {
                 memory_size: region.len(),
                 userspace_addr: region.as_ptr() as u64,
             };
-            // SAFETY: regions do not overlap. Each vCPU thread holds a clone of `ram`, so they stay mapped.
+            // SAFETY: regions do not overlap, and stay mapped until the VM's threads have ended.
             unsafe { fd.set_user_memory_region(slot) }.doing("give the guest its memory")?;
         }
-        Ok(Self { fd, ram })
+        Ok(Self { fd, ram, changes, _allocation: allocation })
+    }
+
+    /// Maps `contents` in place of the RAM, which must equal it, so that the VM shares its pages with the VMs that
+    /// are restored from `contents`. If the mapping fails, the VM keeps some of its own pages.
+    ///
+    /// An error means that the RAM is no longer whole, and the guest must not run again.
+    ///
+    /// # Safety
+    ///
+    /// Neither the guest nor a device may run meanwhile.
+    pub(crate) unsafe fn share(&self, contents: &Stack) -> Result<(), Error> {
+        let layout = Layout::of(contents);
+        // SAFETY: the caller ensures it.
+        if unsafe { layout.replace(&self.ram) }.is_ok() {
+            self.changes.forget_private_pages();
+            huge::use_for_fresh_ram(&self.ram, &self.changes, &layout, &[]);
+        }
+        // This also finds the hole that a kernel which is out of memory leaves.
+        keep_to_this_process(&self.ram)
     }
 }
 
-/// Applies `advice`, which must not change the memory's content, to all of RAM.
-fn advise(ram: &GuestRam, advice: Advice) -> rustix::io::Result<()> {
-    for region in ram.iter() {
-        // SAFETY: each region is mapped by us, and no advice given in this module changes its content.
-        unsafe { rustix::mm::madvise(region.as_ptr().cast(), region.size(), advice) }?;
+/// Whether a VM with this much private RAM would free enough by mapping `contents` in its place. The guest then
+/// faults on each page again, which is not worth it for less.
+pub fn is_worth_sharing(private_bytes: u64, contents: &Stack) -> bool {
+    private_bytes >= MIN_SHARED_BYTES
+        && private_bytes - MIN_SHARED_BYTES >= Layout::of(contents).copied_bytes()
+}
+
+fn keep_to_this_process(ram: &GuestRam) -> Result<(), Error> {
+    advise(ram, ALL, Advice::LinuxDontFork).doing("keep the guest's memory from forks")?;
+    advise(ram, ALL, Advice::LinuxDontDump).doing("keep the guest's memory from core dumps")
+}
+
+/// Applies `advice`, which must not change the memory's content, to a range of RAM offsets.
+fn advise(ram: &GuestRam, range: Range<u64>, advice: Advice) -> rustix::io::Result<()> {
+    for (_, slice) in slices(ram, range) {
+        // SAFETY: the slice is guest RAM, and no advice given in this module changes its content.
+        unsafe { rustix::mm::madvise(slice.ptr_guard_mut().as_ptr().cast(), slice.len(), advice) }?;
     }
     Ok(())
 }
@@ -109,11 +150,8 @@ fn advise(ram: &GuestRam, advice: Advice) -> rustix::io::Result<()> {
 fn prefault(ram: &GuestRam, hot_pages: &[(u32, u16)]) {
     for &(first, count) in hot_pages {
         let start = u64::from(first) * BLOCK;
-        for (_, pages) in slices(ram, start..start + u64::from(count) * BLOCK) {
-            let address = pages.ptr_guard_mut().as_ptr().cast();
-            // SAFETY: the pages are guest RAM, and keep their content. Linux before 5.14 refuses the call.
-            let _ = unsafe { rustix::mm::madvise(address, pages.len(), Advice::LinuxPopulateWrite) };
-        }
+        // Linux before 5.14 refuses the call.
+        let _ = advise(ram, start..start + u64::from(count) * BLOCK, Advice::LinuxPopulateWrite);
     }
 }
 

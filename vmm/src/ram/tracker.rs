@@ -28,7 +28,7 @@ pub(super) struct Tracker(OwnedFd);
 
 impl Tracker {
     /// Fails before Linux 6.7, and where a container forbids userfaultfd.
-    pub(super) fn new(mappings: impl Iterator<Item = Range<u64>>) -> io::Result<Self> {
+    pub(super) fn new() -> io::Result<Self> {
         // SAFETY: the descriptor is used only to protect pages, which changes no memory.
         let fd = unsafe { rustix::mm::userfaultfd(UserfaultfdFlags::from_bits_retain(FLAGS)) }?;
         let mut api = uffdio_api { api: UFFD_API.into(), features: UFFD_FEATURE_WP_ASYNC.into(), ioctls: 0 };
@@ -38,13 +38,16 @@ impl Tracker {
         if api.features & u64::from(UFFD_FEATURE_WP_ASYNC) == 0 {
             return Err(io::ErrorKind::Unsupported.into());
         }
-        for addresses in mappings {
-            let mode = UFFDIO_REGISTER_MODE_WP.into();
-            let mut register = uffdio_register { range: to_uffdio(&addresses), mode, ioctls: 0 };
-            // SAFETY: the argument has the request's type.
-            unsafe { ioctl(&fd, UFFDIO_REGISTER, &mut register) }?;
-        }
         Ok(Self(fd))
+    }
+
+    /// Allows these pages to be protected. It may be repeated, and must be once they are mapped anew.
+    pub(super) fn register(&self, addresses: &Range<u64>) -> io::Result<()> {
+        let mode = UFFDIO_REGISTER_MODE_WP.into();
+        let mut register = uffdio_register { range: to_uffdio(addresses), mode, ioctls: 0 };
+        // SAFETY: the argument has the request's type.
+        unsafe { ioctl(&self.0, UFFDIO_REGISTER, &mut register) }?;
+        Ok(())
     }
 
     /// Makes the next write to each of these pages show in [`written_pages`].
@@ -90,7 +93,7 @@ pub(super) fn written_pages(pagemap: &File, addresses: Range<u64>) -> io::Result
 
 /// Whether this host can track writes. If not, each snapshot compares all that the guest has ever written.
 pub fn can_track_writes() -> bool {
-    Tracker::new(std::iter::empty()).is_ok()
+    Tracker::new().is_ok()
 }
 
 /// Adds the system calls that tracking makes.
