@@ -10,5 +10,6 @@ mod lifecycle;
 mod machine;
 mod memory;
 mod rogue_kernel;
+mod sharing;
 mod snapshots;
 mod workers;

@@ -84,8 +84,31 @@ impl Guest {
         Self { vm, wire, files: files.clone() }
     }
 
+    /// A fork may map the parent's RAM anew, which must change none of it.
     fn fork(&self) -> Self {
-        Self::start(&self.files, |restore| self.vm.fork([restore]).unwrap().remove(0))
+        self.vm.pause().unwrap();
+        let before = self.copy_private_pages();
+        let child = Self::start(&self.files, |restore| self.vm.fork([restore]).unwrap().remove(0));
+        for (address, bytes) in before {
+            assert!(read_own_memory(address, bytes.len()) == bytes, "the pages from {address:#x} on differ");
+        }
+        self.vm.resume().unwrap();
+        child
+    }
+
+    /// The runs of pages that the guest has written, by their addresses.
+    fn copy_private_pages(&self) -> Vec<(u64, Vec<u8>)> {
+        let mut copies = Vec::new();
+        for mapping in self.vm.ram_mappings() {
+            let mut address = mapping.start;
+            for run in pagemap_entries(&mapping).chunk_by(|a, b| is_private(*a) == is_private(*b)) {
+                if is_private(run[0]) {
+                    copies.push((address, read_own_memory(address, run.len() * PAGE)));
+                }
+                address += (run.len() * PAGE) as u64;
+            }
+        }
+        copies
     }
 
     /// Writes the output of `source` over one of a few files, in place.
@@ -158,6 +181,12 @@ fn pagemap_entries(addresses: &Range<u64>) -> Vec<u64> {
     entries.into_iter().map(u64::from_ne_bytes).collect()
 }
 
+fn read_own_memory(address: u64, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    File::open("/proc/self/mem").unwrap().read_exact_at(&mut bytes, address).unwrap();
+    bytes
+}
+
 fn compare_window(addresses: Range<u64>, snapshot: &Snapshot, offset: u64) {
     let memory = &snapshot.contents().memory;
     let has_data = memory.pieces(offset..offset + WINDOW as u64).any(|piece| piece.data.is_some());
@@ -166,8 +195,7 @@ fn compare_window(addresses: Range<u64>, snapshot: &Snapshot, offset: u64) {
     }
     let mut stored = vec![0; WINDOW];
     memory.read_at(offset, &mut stored).unwrap();
-    let mut live = vec![0; WINDOW];
-    File::open("/proc/self/mem").unwrap().read_exact_at(&mut live, addresses.start).unwrap();
+    let live = read_own_memory(addresses.start, WINDOW);
     let pages = stored.chunks(PAGE).zip(live.chunks(PAGE));
     for (index, ((stored, live), entry)) in pages.zip(pagemap_entries(&addresses)).enumerate() {
         // A page that the guest has freed shows the file that it was restored from, and is stored as zeros.

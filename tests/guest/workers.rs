@@ -25,7 +25,7 @@ pub fn grandchildren(process: &Path) -> Vec<PathBuf> {
 }
 
 /// The children of this process's zygote, oldest first.
-fn workers() -> Vec<PathBuf> {
+pub fn workers() -> Vec<PathBuf> {
     grandchildren("/proc/self".as_ref())
 }
 
@@ -83,6 +83,7 @@ fn a_worker_has_nothing_of_ours_and_its_death_harms_no_other() {
                 assert!(status.contains(line), "{line} in {status}");
             }
         }
+        assert!(process_status(one, "FDSize") >= 512, "its table of descriptors need not grow");
         assert_eq!(fs::read_dir(two.join("root")).unwrap().count(), 0);
         assert_eq!(fs::read_to_string(two.join("mountinfo")).unwrap().lines().count(), 1);
         for kind in ["cgroup", "ipc", "mnt", "net", "pid", "user", "uts"] {

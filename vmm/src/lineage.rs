@@ -80,3 +80,28 @@ impl Lineage {
         Ok(snapshot)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use snapshot::{BLOCK, Sink, Space};
+
+    use super::*;
+
+    #[test]
+    fn a_fork_builds_on_the_last_fork_and_a_stored_snapshot_never_does() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut lineage = Lineage::new(Contents::blank(1 << 20, Vec::new()));
+        let stored: fn(Draft) -> Draft = |draft| draft;
+        let fork: fn(Draft) -> Draft = Draft::transient;
+        // The first generation that each capture is asked for, and the layers that it ends with.
+        let steps = [(fork, 0, 1), (fork, 1, 2), (stored, 0, 1), (fork, 3, 2), (fork, 4, 3), (stored, 3, 2)];
+        for (page, (kind, expected_since, layers)) in (0..).zip(steps) {
+            let snapshot = lineage.seal(&dir.path().join(page.to_string()), kind, |(since, _), draft| {
+                assert_eq!(since, expected_since);
+                draft.data(Space::Memory, page * BLOCK, &[7; 4096]).unwrap();
+                Ok::<_, snapshot::Error>((Vec::new(), Vec::new()))
+            });
+            assert_eq!(snapshot.unwrap().contents().memory.layers().len(), layers);
+        }
+    }
+}

@@ -22,7 +22,9 @@ const UFFDIO_WRITEPROTECT_MODE_WP: u64 = 1;
 /// With `UFFD_USER_MODE_ONLY` the descriptor needs no privilege, and cannot be used to stall the kernel.
 const FLAGS: u32 = UFFD_USER_MODE_ONLY | libc::O_CLOEXEC.cast_unsigned();
 /// How many runs of pages one scan returns.
-const RUNS_PER_SCAN: usize = 512;
+const RUNS_PER_SCAN: usize = 64;
+/// Scanning this many bytes costs less than another call.
+const SHORT_GAP: u64 = 256 << 10;
 
 pub(super) struct Tracker(OwnedFd);
 
@@ -62,10 +64,34 @@ impl Tracker {
     }
 }
 
+/// Which pages a scan finds, by their categories.
+#[derive(Clone, Copy)]
+struct Filter {
+    all_of: u32,
+    none_of: u32,
+    any_of: u32,
+}
+
+/// To the kernel, "written" means only "not protected", which holds for pages that were never touched too.
+const UNPROTECTED: Filter = Filter { all_of: PAGE_IS_WRITTEN, none_of: 0, any_of: 0 };
+const WRITTEN: Filter =
+    Filter { all_of: PAGE_IS_WRITTEN, none_of: PAGE_IS_FILE, any_of: PAGE_IS_PRESENT | PAGE_IS_SWAPPED };
+
 /// The runs of private pages among `addresses` that were never protected, or have been written since.
 pub(super) fn written_pages(pagemap: &File, addresses: Range<u64>) -> io::Result<Vec<Range<u64>>> {
+    // The kernel has a short cut for the first filter, which passes over protected pages many times quicker.
+    let unprotected = scan(pagemap, addresses, UNPROTECTED)?;
     let mut found = Vec::new();
-    let mut runs = vec![page_region { start: 0, end: 0, categories: 0 }; RUNS_PER_SCAN];
+    for close_runs in unprotected.chunk_by(|before, after| after.start - before.end <= SHORT_GAP) {
+        let span = close_runs[0].start..close_runs[close_runs.len() - 1].end;
+        found.extend(scan(pagemap, span, WRITTEN)?);
+    }
+    Ok(found)
+}
+
+fn scan(pagemap: &File, addresses: Range<u64>, filter: Filter) -> io::Result<Vec<Range<u64>>> {
+    let mut found = Vec::new();
+    let mut runs = [page_region { start: 0, end: 0, categories: 0 }; RUNS_PER_SCAN];
     let mut start = addresses.start;
     while start < addresses.end {
         let mut scan = pm_scan_arg {
@@ -77,10 +103,9 @@ pub(super) fn written_pages(pagemap: &File, addresses: Range<u64>) -> io::Result
             vec: runs.as_mut_ptr() as u64,
             vec_len: runs.len() as u64,
             max_pages: 0,
-            // To the kernel, "written" means only "not protected", which holds for pages never touched too.
-            category_mask: (PAGE_IS_WRITTEN | PAGE_IS_FILE).into(),
-            category_inverted: PAGE_IS_FILE.into(),
-            category_anyof_mask: (PAGE_IS_PRESENT | PAGE_IS_SWAPPED).into(),
+            category_mask: (filter.all_of | filter.none_of).into(),
+            category_inverted: filter.none_of.into(),
+            category_anyof_mask: filter.any_of.into(),
             return_mask: PAGE_IS_WRITTEN.into(),
         };
         // SAFETY: the argument has the request's type, and `runs` has room for `vec_len` results.
