@@ -75,7 +75,7 @@ impl<'a> Firecracker<'a> {
     fn configure(inputs: &'a Inputs, memory_mib: u32, tap: Option<&str>, track_dirty_pages: bool) -> Self {
         let guest = Self::unconfigured(inputs);
         let cards = Vec::from_iter(tap.map(|tap| json!({ "iface_id": "eth0", "host_dev_name": tap })));
-        let config = json!({
+        let mut config = json!({
             "boot-source": {
                 "kernel_image_path": inputs.dir.path().join("vmlinux"),
                 "initrd_path": inputs.dir.path().join("initrd"),
@@ -91,6 +91,11 @@ impl<'a> Firecracker<'a> {
             "network-interfaces": cards,
             "vsock": { "guest_cid": 3, "uds_path": "vsock" },
         });
+        // The guests whose memory is measured give their free pages back, as sandboxes do.
+        if track_dirty_pages {
+            config["balloon"] =
+                json!({ "amount_mib": 0, "deflate_on_oom": false, "free_page_reporting": true });
+        }
         std::fs::write(guest.dir.path().join("config"), config.to_string()).unwrap();
         guest
     }

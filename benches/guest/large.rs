@@ -48,6 +48,10 @@ impl Large {
         self.client.call(&format!("POST {}/{action}", path_of(&self.sandbox)), "", body)
     }
 
+    fn read_all(&mut self) {
+        self.client.run_script(&self.sandbox, "cat /dev/shm/held >/dev/null");
+    }
+
     fn snapshot(&mut self) -> Value {
         parse(&self.post("snapshots", ""))
     }
@@ -85,10 +89,14 @@ pub fn report_times(suite: &Suite, name: &str, times: &[f64]) {
 }
 
 fn measure_never_saved(suite: &Suite) {
-    let ([first, second], taken) = Large::start().fork_twice();
+    let mut large = Large::start();
+    suite.report("large_unsaved_read_before_fork", large.time("read", Large::read_all).0, "ms");
+    let ([first, second], taken) = large.fork_twice();
     suite.report("large_unsaved_first_fork", first, "ms");
     suite.report("large_unsaved_second_fork", second, "ms");
     suite.report("large_unsaved_fork_memory", taken, "MiB");
+    // The parent faults on each page that it now shares.
+    suite.report("large_unsaved_read_after_fork", large.time("read", Large::read_all).0, "ms");
 }
 
 fn measure_saved(suite: &Suite) {
@@ -102,20 +110,26 @@ fn measure_saved(suite: &Suite) {
 
     let mut fork_times = Vec::new();
     let mut fork_memory = Vec::new();
-    for _ in 0..RUNS / 2 {
+    for _ in 0..=RUNS / 2 {
         large.snapshot();
         let (times, taken) = large.fork_twice();
         fork_times.extend(times);
         fork_memory.push(taken);
     }
-    report_times(suite, "large_saved_fork", &fork_times);
-    suite.report("large_saved_fork_memory", quantile(&fork_memory, 0.5), "MiB");
+    // At its first fork, the parent gives up its own pages for the snapshot's.
+    suite.report("large_saved_first_fork", fork_times[0], "ms");
+    suite.report("large_saved_first_fork_memory", fork_memory[0], "MiB");
+    report_times(suite, "large_saved_fork", &fork_times[1..]);
+    suite.report("large_saved_fork_memory", quantile(&fork_memory[1..], 0.5), "MiB");
+}
 
+fn measure_rollbacks(suite: &Suite) {
+    let mut large = Large::start();
     let snapshot = large.snapshot();
     let rollbacks = [(); RUNS].map(|()| large.time("rollback", |large| large.roll_back(&snapshot)).0);
     // Only the first ends a VM that has memory of its own to give back.
-    suite.report("large_saved_first_rollback", rollbacks[0], "ms");
-    report_times(suite, "large_saved_rollback", &rollbacks[1..]);
+    suite.report("large_first_rollback", rollbacks[0], "ms");
+    report_times(suite, "large_rollback", &rollbacks[1..]);
 }
 
 /// The API does not tell how long a guest stood still, and so this one uses the library.
@@ -157,6 +171,9 @@ fn measure_checkpoints(suite: &Suite) {
 pub fn measure(suite: &Suite, inputs: &Inputs) {
     if suite.wants("large_saved") {
         measure_saved(suite);
+    }
+    if suite.wants("large_rollback") {
+        measure_rollbacks(suite);
     }
     if suite.wants("large_standstill") {
         measure_standstill(suite, inputs);

@@ -86,9 +86,5 @@ pub fn measure(suite: &Suite, inputs: &Inputs) {
     );
     report_times(suite, "large_saved_fork_firecracker", &[(); RUNS].map(|()| large.time(Large::fork)));
     suite.report("large_saved_fork_memory_firecracker", large.measure_two_forks(), "MiB");
-    report_times(
-        suite,
-        "large_saved_rollback_firecracker",
-        &[(); RUNS].map(|()| large.time(Large::roll_back)),
-    );
+    report_times(suite, "large_rollback_firecracker", &[(); RUNS].map(|()| large.time(Large::roll_back)));
 }

@@ -19,7 +19,8 @@ const GIT: &[&str] = &["sh", "-ec", "git init -q /dev/shm/work; git -C /dev/shm/
 /// Prints the seconds that a write to each page of 128 MiB takes.
 const TOUCH: &str = "import mmap, time
 start = time.monotonic()
-mmap.mmap(-1, 128 << 20, mmap.MAP_PRIVATE)[::4096] = b'x' * (32 << 10)
+memory = mmap.mmap(-1, 128 << 20, mmap.MAP_PRIVATE)
+memory[::4096] = b'x' * (32 << 10)
 print(time.monotonic() - start)";
 const RUNS: u32 = 5;
 /// Long enough for a guest to report the pages that it has freed.

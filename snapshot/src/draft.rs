@@ -17,6 +17,8 @@ use crate::snapshot::MAX_LAYERS;
 use crate::{BLOCK, Contents, Snapshot, Stack, to_usize};
 
 const BLOCK_LEN: usize = to_usize(BLOCK);
+/// A run of memory this long is stored whole if most of it is new data.
+const MIN_DENSE_BLOCKS: usize = 16;
 static ZEROS: [u8; BLOCK_LEN] = [0; BLOCK_LEN];
 
 /// What a block belongs to.
@@ -51,7 +53,7 @@ enum BlockKind {
 
 /// A snapshot that is being written. Nothing appears at its path before it is published.
 ///
-/// Memory that equals the parent's is left out, so a VM may offer more than has changed.
+/// Memory that equals the parent's is left out, apart from short gaps in new data, so a VM may offer more than has changed.
 pub struct Draft {
     folder: Folder,
     parent: Contents,
@@ -189,7 +191,13 @@ impl Draft {
                 BlockKind::Data
             }
         });
-        Ok(kinds.collect())
+        let mut kinds: Vec<_> = kinds.collect();
+        // A heap has a page of zeros here and there. Each would end an extent, and a restore can map only so many.
+        let data_blocks = kinds.iter().filter(|&&kind| kind == BlockKind::Data).count();
+        if space == Space::Memory && kinds.len() >= MIN_DENSE_BLOCKS && data_blocks > kinds.len() / 2 {
+            kinds.fill(BlockKind::Data);
+        }
+        Ok(kinds)
     }
 
     fn writer(&mut self, space: Space) -> io::Result<&mut LayerWriter> {

@@ -272,3 +272,22 @@ fn an_inventory_finds_nameless_layers_among_other_files_and_takes_no_copy_for_th
     assert_eq!(second.contents().memory.layers().len(), 1);
     assert!(memory_of(&second) == memory_of(&first));
 }
+
+#[test]
+fn scattered_zeros_do_not_cut_dense_memory_into_extents() {
+    let dir = tempfile::tempdir().unwrap();
+    let pages = |data_in_four: usize| -> Vec<u8> {
+        (0..256).flat_map(|page| [u8::from(page % 4 < data_in_four); 4096]).collect()
+    };
+    let mut draft = Draft::new(dir.path().join("s"), Contents::blank(2 << 20, Vec::new())).unwrap();
+    draft.data(Space::Memory, 0, &pages(3)).unwrap();
+    draft.data(Space::Memory, 1 << 20, &pages(1)).unwrap();
+    let snapshot = draft.publish(Vec::new(), Vec::new()).unwrap();
+
+    let memory = &snapshot.contents().memory;
+    assert_eq!(memory.pieces(0..1 << 20).count(), 1);
+    assert_eq!(memory.pieces(1 << 20..2 << 20).count(), 64, "sparse memory stays sparse");
+    let mut found = vec![0; 2 << 20];
+    memory.read_at(0, &mut found).unwrap();
+    assert!(found == [pages(3), pages(1)].concat());
+}

@@ -37,6 +37,9 @@ struct Guest {
 #[derive(Clone, Copy, Debug)]
 enum Step {
     CpuWrites,
+    /// So much that a fork is worth sharing it.
+    Hold,
+    FileWrites,
     DiskWrites,
     NetWrites,
     VsockWrites,
@@ -88,7 +91,9 @@ impl Guest {
     fn fork(&self) -> Self {
         self.vm.pause().unwrap();
         let before = self.copy_private_pages();
+        let private_mib = || (self.count_pages(is_private) * PAGE) >> 20;
         let child = Self::start(&self.files, |restore| self.vm.fork([restore]).unwrap().remove(0));
+        assert!(private_mib() < 40, "the parent has kept {} MiB", private_mib());
         for (address, bytes) in before {
             assert!(read_own_memory(address, bytes.len()) == bytes, "the pages from {address:#x} on differ");
         }
@@ -119,6 +124,15 @@ impl Guest {
         self.files.insert(path, run(&self.vm, shell(&script)));
     }
 
+    fn write_file(&mut self, path: &str, source: &str, then: &str) {
+        let checksum = run(&self.vm, shell(&format!("{source} >{path}; {then}; cksum <{path}")));
+        self.files.insert(path.into(), checksum);
+    }
+
+    fn hold(&mut self, number: u32) {
+        self.write_file("/dev/shm/held", &format!("yes {number} | head -c 40M"), ":");
+    }
+
     fn receive_frames(&self, rng: &mut Rng) {
         let received = || run(&self.vm, shell("cat /sys/class/net/eth0/statistics/rx_packets"));
         let expected = received().parse::<u32>().unwrap() + 20;
@@ -133,7 +147,8 @@ impl Guest {
     fn free(&self) {
         run(&self.vm, shell("yes | head -c 32M >/dev/shm/freed"));
         let before = self.count_pages(is_private);
-        run(&self.vm, shell("rm /dev/shm/freed"));
+        // A large guest's CPUs would keep that many free pages to themselves.
+        run(&self.vm, shell("rm /dev/shm/freed; echo 1 >/proc/sys/vm/report_free_pages"));
         eventually(|| self.count_pages(is_private) < before - (8 << 20) / PAGE);
     }
 
@@ -217,6 +232,15 @@ fn snapshots_equal_ram_after_any_mix_of_writes_frees_swapping_forks_and_rollback
             steps.extend(pair);
             steps.push(Step::Snapshot);
         }
+        // With no snapshot between them, each fork builds on the last, and the first has the parent share its pages.
+        steps.extend([
+            Step::Hold,
+            Step::ForkAndKeepParent,
+            Step::FileWrites,
+            Step::Free,
+            Step::ForkAndKeepParent,
+        ]);
+        steps.extend([rng.pick(&CHANGES), rng.pick(&BRANCHES[..2]), Step::Snapshot]);
     }
 
     let mut guest = Guest::boot();
@@ -228,6 +252,8 @@ fn snapshots_equal_ram_after_any_mix_of_writes_frees_swapping_forks_and_rollback
         let number = rng.any();
         match step {
             Step::CpuWrites => guest.keep(&mut rng, "head -c 2M /dev/urandom"),
+            Step::Hold => guest.hold(number),
+            Step::FileWrites => guest.write_file("/on-disk", "head -c 1M /dev/urandom", "sync"),
             Step::DiskWrites => {
                 guest.keep(&mut rng, &format!("dd if=/dev/vda bs=1M count=2 skip={}", number % 200));
             }
@@ -238,6 +264,8 @@ fn snapshots_equal_ram_after_any_mix_of_writes_frees_swapping_forks_and_rollback
             Step::Swap => guest.swap_out(),
             Step::Snapshot => {
                 let snapshot = guest.checked_snapshot(dir.path().join(snapshots.len().to_string()));
+                // The comparison takes a shared page that is stored as zeros for a freed page. This does not.
+                drop(Guest::start(&guest.files, |restore| Vm::restore(&snapshot, restore).unwrap()));
                 snapshots.push((snapshot, guest.files.clone()));
             }
             Step::ForkAndKeepParent => drop(guest.fork()),

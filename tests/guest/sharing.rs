@@ -59,7 +59,14 @@ fn forks_share_the_pages_of_a_parent_that_was_never_saved() {
         assert_ne!(sh(&first, CHECK), checksum);
         assert_eq!(sh(&second, "cat /dev/shm/word"), "later");
         parent.snapshot(dir.path().join("stored")).unwrap();
-        drop((parent, first, second));
+        drop((first, second));
+
+        // Its next fork has it let go of the first fork's layer, which is now a second copy.
+        drop(parent.fork(1).unwrap());
+        let maps = fs::read_to_string(workers()[0].join("maps")).unwrap();
+        assert!(!maps.lines().any(|line| line.split_whitespace().nth(4) == Some(large_layers[0])), "{maps}");
+        assert_eq!(sh(&parent, CHECK), checksum);
+        drop(parent);
         let stored = Snapshot::open(dir.path().join("stored")).unwrap();
         stored.verify().unwrap();
         assert_eq!(sh(&Sandbox::restore(&stored, &options).unwrap(), CHECK), checksum);

@@ -70,9 +70,7 @@ impl Vm {
                 let state = self.capture_paused(since, next, &pagemap, draft)?;
                 Ok::<_, Error>((state.encode()?, Vec::new()))
             })?;
-            if ram::is_worth_sharing(self.private_bytes(), &snapshot.contents().memory) {
-                self.share_paused(&snapshot)?;
-            }
+            self.share_paused(&snapshot)?;
             Ok(snapshot)
         })
     }
@@ -90,13 +88,8 @@ impl Vm {
         self.while_paused(|| self.capture_paused(since, next, pagemap, sink))?.encode()
     }
 
-    /// The RAM that the VM shares with no other, as of its last capture.
-    #[doc(hidden)]
-    pub fn private_bytes(&self) -> u64 {
-        self.parts.machine.changes.private_bytes()
-    }
-
-    /// Gives up the VM's own pages for those of `snapshot`. The VM must have been paused since its capture for it.
+    /// Gives up the VM's own pages for those of `snapshot`, if that frees enough. The VM must have been paused since
+    /// its capture for that snapshot.
     #[doc(hidden)]
     pub fn share_memory(&self, snapshot: &Snapshot) -> Result<(), Error> {
         self.while_paused(|| self.share_paused(snapshot))

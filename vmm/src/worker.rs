@@ -5,7 +5,7 @@ use jailer::AllowList;
 pub use crate::config::{MEMORY_MIB, VCPUS};
 pub use crate::lineage::Lineage;
 pub use crate::plan::Plan;
-pub use crate::ram::{can_track_writes, is_worth_sharing, on_huge_pages};
+pub use crate::ram::{can_track_writes, on_huge_pages};
 use crate::threads::Kind;
 use crate::{Error, plan, ram, x86_64};
 

@@ -9,6 +9,7 @@ mod commands;
 mod create;
 mod images;
 pub(crate) mod names;
+mod resident;
 mod servers;
 mod snapshots;
 mod spec;

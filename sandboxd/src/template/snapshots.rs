@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use egressd::Access;
 use snapshot::Draft;
 
-use super::Template;
 use super::warm_up::{find_hot_pages, warm_up};
+use super::{Template, resident};
 use crate::files::remove_all_but;
 use crate::sandbox::{Metadata, network};
 use crate::worker::VmSize;
@@ -90,10 +90,7 @@ impl Template {
                 return Ok(snapshot);
             }
             // Huge pages wait for a second sandbox, as making them takes longer than one sandbox would gain.
-            Slot::UsedOnce(snapshot) => {
-                let hot_pages = Metadata::of(&snapshot)?.hot_pages;
-                vmm::worker::on_huge_pages(&snapshot, &hot_pages).unwrap_or(snapshot)
-            }
+            Slot::UsedOnce(snapshot) => resident::on_huge_pages(snapshot)?,
             Slot::Reused(snapshot) => snapshot,
         };
         *slot = Slot::Reused(snapshot.clone());

@@ -214,13 +214,8 @@ impl Worker {
     /// Has the VM give up its own pages for those of `snapshot`, if that frees enough. The VM must have been paused
     /// since its capture for that snapshot.
     pub(crate) fn share_memory(&self, snapshot: &Snapshot) -> Result<(), Error> {
-        let (Reply::PrivateBytes(private), _) = self.call(&Request::PrivateBytes)? else {
-            return Err(unexpected_reply());
-        };
-        if vmm::worker::is_worth_sharing(private, &snapshot.contents().memory) {
-            let fds: Vec<_> = snapshot.files().into_iter().map(AsFd::as_fd).collect();
-            self.call_with(&Request::ShareMemory, &fds)?;
-        }
+        let fds: Vec<_> = snapshot.files().into_iter().map(AsFd::as_fd).collect();
+        self.call_with(&Request::ShareMemory, &fds)?;
         Ok(())
     }
 

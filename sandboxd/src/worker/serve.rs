@@ -117,7 +117,6 @@ impl Server<'_> {
             },
             Request::Pause => send_outcome(socket, vm.pause()),
             Request::Resume => send_outcome(socket, vm.resume()),
-            Request::PrivateBytes => send_reply(socket, &Reply::PrivateBytes(vm.private_bytes())),
             Request::ShareMemory => send_outcome(socket, share_memory(vm, message.fds)),
             Request::Capture { generations, with_memory } => {
                 let mut batch = Batch { socket, with_memory, changes: Vec::new(), bytes: Vec::new() };

@@ -57,7 +57,6 @@ pub(super) enum Request {
     /// The first request on a connection to the listener. The message holds a new exit notifier, and the reply holds
     /// the descriptors that the worker has kept.
     Adopt(Terms),
-    PrivateBytes,
     /// Maps a snapshot, whose files are in the message, in place of the RAM. The VM has been paused since its capture.
     ShareMemory,
 }
@@ -85,8 +84,6 @@ pub(super) enum Reply {
     },
     Incompatible(String),
     Failed(String),
-    /// The RAM that the VM shares with no other, as of its last capture.
-    PrivateBytes(u64),
 }
 
 /// A range of memory or of a disk that has changed.
@@ -177,8 +174,7 @@ mod tests {
             (Request::ReserveDisk { bytes: 9 }, vec![7, 9]),
             (Request::Hold, vec![9]),
             (Request::Adopt(terms), [&[10][..], &[7; 32], &[3, 0]].concat()),
-            (Request::PrivateBytes, vec![11]),
-            (Request::ShareMemory, vec![12]),
+            (Request::ShareMemory, vec![11]),
         ];
         for (request, expected) in requests {
             assert_eq!(bytes(&request), expected);
@@ -189,7 +185,6 @@ mod tests {
             (Reply::Changes(vec![change]), vec![2, 1, 1, 3, 4, 5, 1]),
             (Reply::Status { exit: Some(Exit::Stopped), console: "a".into() }, vec![3, 1, 6, 1, b'a']),
             (Reply::Failed("a".into()), vec![5, 1, b'a']),
-            (Reply::PrivateBytes(9), vec![6, 9]),
         ];
         for (reply, expected) in replies {
             assert_eq!(bytes(&reply), expected);

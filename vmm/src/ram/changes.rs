@@ -12,7 +12,7 @@ use snapshot::{Sink, Space};
 use vm_memory::{GuestAddress, GuestMemoryBackend};
 
 use super::tracker::{self, Tracker};
-use super::{huge, length, mappings, pagemap, slices, to_usize};
+use super::{huge, mappings, pagemap, slices, to_usize};
 use crate::control::lock;
 use crate::x86_64;
 
@@ -33,6 +33,8 @@ struct Log {
     private: RangeSet<u64>,
     /// `None` on a host that cannot track writes. There, every private page counts as newly written.
     tracker: Option<Tracker>,
+    /// Stands in for the tracker in [`Changes::keep_holes`].
+    registrar: Option<Tracker>,
 }
 
 /// What has changed in a VM's RAM. Clones share the record.
@@ -44,23 +46,27 @@ pub(crate) struct Changes {
 
 impl Changes {
     pub(crate) fn new(ram: GuestRam) -> Self {
-        let log = Log { tracker: Tracker::new().ok(), ..Log::default() };
+        let log = match Tracker::new() {
+            Ok(tracker) => Log { tracker: Some(tracker), ..Log::default() },
+            Err(_) => Log { registrar: Tracker::for_registering_only().ok(), ..Log::default() },
+        };
         Self { ram, log: Arc::new(Mutex::new(log)) }
     }
 
     /// The RAM that the VM shares with no other, as of its last capture.
-    pub(crate) fn private_bytes(&self) -> u64 {
-        lock(&self.log).private.iter().map(length).sum()
+    pub(super) fn private_pages(&self) -> RangeSet<u64> {
+        lock(&self.log).private.clone()
     }
 
-    pub(super) fn forget_private_pages(&self) {
-        lock(&self.log).private.clear();
+    pub(super) fn forget_private_pages(&self, range: Range<u64>) {
+        lock(&self.log).private.remove(range);
     }
 
     /// Keeps the host's `khugepaged` from filling in the pages that the guest frees in this range of RAM offsets.
     /// It does not do that where a userfaultfd is registered.
     pub(super) fn keep_holes(&self, range: Range<u64>) {
-        let Some(tracker) = &lock(&self.log).tracker else { return };
+        let log = lock(&self.log);
+        let Some(tracker) = log.tracker.as_ref().or(log.registrar.as_ref()) else { return };
         for (_, slice) in slices(&self.ram, range) {
             let start = slice.ptr_guard().as_ptr() as u64;
             // A failure costs only memory.

@@ -10,28 +10,29 @@ use rangemap::RangeSet;
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 use snapshot::{BLOCK, Snapshot, Stack};
 
-use super::{Changes, HUGE_PAGE, Layout, advise, length, to_usize};
+use super::{Changes, HUGE_PAGE, advise, length, to_usize};
 use crate::Error;
 use crate::error::Doing;
 
-const MAX_SHARED_HUGE_PAGES: usize = 48;
 /// Each range of fresh RAM on huge pages is a mapping of its own.
 const MAX_FRESH_RANGES: usize = 64;
 
-/// Puts RAM that holds no data on huge pages. The surroundings of `hot_pages` stay on small pages: every guest
-/// writes a little there, and an idle guest should stay small.
+/// Puts `empty` RAM on huge pages, and returns in how many ranges. The surroundings of `hot_pages` stay on small
+/// pages: every guest writes a little there, and an idle guest should stay small.
 pub(super) fn use_for_fresh_ram(
     ram: &GuestRam,
     changes: &Changes,
-    layout: &Layout<'_>,
+    empty: RangeSet<u64>,
     hot_pages: &[(u32, u16)],
-) {
-    for range in choose_fresh_ranges(layout.empty_ranges(), hot_pages) {
+) -> usize {
+    let ranges = choose_fresh_ranges(empty, hot_pages);
+    for range in &ranges {
         // This fails on hosts without transparent huge pages.
         if advise(ram, range.clone(), Advice::LinuxHugepage).is_ok() {
-            changes.keep_holes(range);
+            changes.keep_holes(range.clone());
         }
     }
+    ranges.len()
 }
 
 fn choose_fresh_ranges(mut empty: RangeSet<u64>, hot_pages: &[(u32, u16)]) -> Vec<Range<u64>> {
@@ -67,11 +68,15 @@ fn huge_pages_around(pages: &[(u32, u16)]) -> RangeSet<u64> {
     around.filter(|range| !range.is_empty()).collect()
 }
 
-/// Returns the same snapshot with up to 96 MiB that guests only read, such as their kernel's code and their page
+/// Returns the same snapshot with up to `max_bytes` that guests only read, such as their kernel's code and their page
 /// cache, on huge pages that they share. `hot_pages` are the pages that the guest is known to write to; a write would
 /// split a huge page. Fails before Linux 6.1.
-pub fn on_huge_pages(snapshot: &Snapshot, hot_pages: &[(u32, u16)]) -> Result<Snapshot, Error> {
-    let ranges = choose_shared_ranges(&snapshot.contents().memory, hot_pages);
+pub fn on_huge_pages(
+    snapshot: &Snapshot,
+    hot_pages: &[(u32, u16)],
+    max_bytes: u64,
+) -> Result<Snapshot, Error> {
+    let ranges = choose_shared_ranges(&snapshot.contents().memory, hot_pages, max_bytes);
     let resident = snapshot.with_resident(&ranges)?;
     if let Some(copy) = resident.contents().memory.layers().last() {
         collapse(copy.file(), ranges.len() * to_usize(HUGE_PAGE)).doing("make huge pages")?;
@@ -81,7 +86,7 @@ pub fn on_huge_pages(snapshot: &Snapshot, hot_pages: &[(u32, u16)]) -> Result<Sn
 
 /// Chooses huge pages that the guest does not write to and that are at least a quarter data.
 /// The lowest addresses come first, as the kernel lies there.
-fn choose_shared_ranges(memory: &Stack, hot_pages: &[(u32, u16)]) -> Vec<Range<u64>> {
+fn choose_shared_ranges(memory: &Stack, hot_pages: &[(u32, u16)], max_bytes: u64) -> Vec<Range<u64>> {
     let written = huge_pages_around(hot_pages);
     let data_bytes = |range: &Range<u64>| -> u64 {
         let with_data = memory.pieces(range.clone()).filter(|piece| piece.data.is_some());
@@ -90,7 +95,7 @@ fn choose_shared_ranges(memory: &Stack, hot_pages: &[(u32, u16)]) -> Vec<Range<u
     (0..memory.size() / HUGE_PAGE)
         .map(|index| index * HUGE_PAGE..(index + 1) * HUGE_PAGE)
         .filter(|range| !written.overlaps(range) && data_bytes(range) >= HUGE_PAGE / 4)
-        .take(MAX_SHARED_HUGE_PAGES)
+        .take(to_usize(max_bytes / HUGE_PAGE))
         .collect()
 }
 

@@ -12,16 +12,29 @@ use rustix::mm::{Advice, MapFlags, ProtFlags};
 use snapshot::{Piece, Stack};
 
 use super::{advise, length, slices, to_usize};
+use crate::x86_64;
 
 /// Mappings cost time, each can split an earlier mapping in two, and a process can have only so many.
 const MAX_MAPPED_EXTENTS: usize = 250;
+/// Beyond those, extents that show this much are mapped too, up to a second limit: copies of them would cost more.
+const LARGE_EXTENT: u64 = 256 << 10;
+const MAX_MAPPED_LARGE_EXTENTS: usize = 1000;
 /// RAM that is in use is replaced in parts of this size, which bounds the buffer for their copied pieces.
 const WINDOW: u64 = 32 << 20;
+// A window lies in one region of RAM, and so one call replaces it.
+const _: () = assert!(x86_64::HOLE.start.is_multiple_of(WINDOW));
 
 /// The index of a layer in its stack, and of an extent in that layer.
 type ExtentId = (usize, usize);
 
-/// How RAM shows a stack: the largest extents are mapped, and the visible parts of the others are copied.
+/// A range of RAM offsets that has one mapping.
+pub(super) struct Segment {
+    pub range: Range<u64>,
+    /// What the range is mapped from. `None` means anonymous memory.
+    pub extent: Option<ExtentId>,
+}
+
+/// How RAM shows a stack: the extents that show the most are mapped, and what shows of the others is copied.
 pub(super) struct Layout<'a> {
     stack: &'a Stack,
     /// The extent that each range is mapped from. The rest of RAM is anonymous.
@@ -30,22 +43,13 @@ pub(super) struct Layout<'a> {
 
 impl<'a> Layout<'a> {
     pub(super) fn of(stack: &'a Stack) -> Self {
-        let extent = |(layer, index): ExtentId| &stack.layers()[layer].extents()[index];
-        let mut chosen: Vec<_> = stack.pieces(0..u64::MAX).map(|piece| piece.extent).collect();
-        chosen.sort_unstable();
-        chosen.dedup();
-        if chosen.len() > MAX_MAPPED_EXTENTS {
-            chosen.select_nth_unstable_by_key(MAX_MAPPED_EXTENTS, |&id| {
-                (Reverse(length(&extent(id).range)), id)
-            });
-            chosen.truncate(MAX_MAPPED_EXTENTS);
-        }
         let mut mapped = RangeMap::new();
         // The set is ordered by layer, so a newer extent covers an older extent.
-        for id in BTreeSet::from_iter(chosen) {
-            match extent(id).offset {
-                Some(_) => mapped.insert(extent(id).range.clone(), id),
-                None => mapped.remove(extent(id).range.clone()),
+        for (layer, index) in choose_extents(stack) {
+            let extent = &stack.layers()[layer].extents()[index];
+            match extent.offset {
+                Some(_) => mapped.insert(extent.range.clone(), (layer, index)),
+                None => mapped.remove(extent.range.clone()),
             }
         }
         Self { stack, mapped }
@@ -62,15 +66,14 @@ impl<'a> Layout<'a> {
         empty
     }
 
-    /// How much of the stack each VM has its own copy of.
-    pub(super) fn copied_bytes(&self) -> u64 {
-        let copied = self.segments().flat_map(|(range, extent)| self.copied_pieces(range, extent));
-        copied.map(|piece| length(&piece.range)).sum()
+    /// How much of a segment each VM has its own copy of.
+    pub(super) fn copied_bytes(&self, segment: &Segment) -> u64 {
+        self.copied_pieces(segment.range.clone(), segment.extent).map(|piece| length(&piece.range)).sum()
     }
 
     /// Fills RAM that is still untouched and anonymous.
     pub(super) fn fill(&self, ram: &GuestRam) -> io::Result<()> {
-        for (range, extent) in self.segments() {
+        for Segment { range, extent } in self.segments() {
             if extent.is_some() {
                 // SAFETY: nothing refers to the RAM, or runs on it, yet.
                 unsafe { self.map(ram, range.clone(), extent) }?;
@@ -83,41 +86,42 @@ impl<'a> Layout<'a> {
         Ok(())
     }
 
-    /// Replaces RAM that equals the stack, and so frees its private pages. Each step leaves the content as it
+    /// Replaces a segment of RAM that equals the stack, and so frees its private pages. Each step leaves the content as it
     /// was, so a failure loses nothing.
     ///
     /// # Safety
     ///
     /// Neither the guest nor a device may run meanwhile.
-    pub(super) unsafe fn replace(&self, ram: &GuestRam) -> io::Result<()> {
-        for (range, extent) in self.segments() {
-            let mut start = range.start;
-            while start < range.end {
-                // Aligned, so that no huge page is cut in two.
-                let window = start..(start + 1).next_multiple_of(WINDOW).min(range.end);
-                start = window.end;
-                let mut copies = Vec::new();
-                for piece in self.copied_pieces(window.clone(), extent) {
-                    let mut bytes = vec![0; to_usize(length(&piece.range))];
-                    self.stack.read_at(piece.range.start, &mut bytes)?;
-                    copies.push((piece.range, bytes));
-                }
-                // SAFETY: the caller ensures that nothing uses the RAM.
-                unsafe { self.map(ram, window, extent) }?;
-                for (range, bytes) in copies {
-                    for (offset, slice) in slices(ram, range.clone()) {
-                        slice.copy_from(&bytes[to_usize(offset - range.start)..]);
-                    }
+    pub(super) unsafe fn replace(&self, ram: &GuestRam, segment: &Segment) -> io::Result<()> {
+        let Segment { ref range, extent } = *segment;
+        let mut start = range.start;
+        while start < range.end {
+            // Aligned, so that no huge page is cut in two.
+            let window = start..(start + 1).next_multiple_of(WINDOW).min(range.end);
+            start = window.end;
+            let mut copies = Vec::new();
+            for piece in self.copied_pieces(window.clone(), extent) {
+                let mut bytes = vec![0; to_usize(length(&piece.range))];
+                self.stack.read_at(piece.range.start, &mut bytes)?;
+                copies.push((piece.range, bytes));
+            }
+            // SAFETY: the caller ensures that nothing uses the RAM.
+            unsafe { self.map(ram, window, extent) }?;
+            for (range, bytes) in copies {
+                for (offset, slice) in slices(ram, range.clone()) {
+                    slice.copy_from(&bytes[to_usize(offset - range.start)..]);
                 }
             }
         }
         Ok(())
     }
 
-    /// All of RAM, in ranges that each have one mapping, with the extent that the range is mapped from.
-    fn segments(&self) -> impl Iterator<Item = (Range<u64>, Option<ExtentId>)> {
-        let anonymous: Vec<_> = self.mapped.gaps(&(0..self.stack.size())).map(|gap| (gap, None)).collect();
-        self.mapped.iter().map(|(range, &extent)| (range.clone(), Some(extent))).chain(anonymous)
+    /// All of RAM.
+    pub(super) fn segments(&self) -> Vec<Segment> {
+        let all = 0..self.stack.size();
+        let mapped =
+            self.mapped.iter().map(|(range, &id)| Segment { range: range.clone(), extent: Some(id) });
+        mapped.chain(self.mapped.gaps(&all).map(|range| Segment { range, extent: None })).collect()
     }
 
     /// The pieces in a segment that its mapping does not show.
@@ -159,6 +163,27 @@ impl<'a> Layout<'a> {
         }
         Ok(())
     }
+}
+
+/// The extents of which the most shows.
+fn choose_extents(stack: &Stack) -> BTreeSet<ExtentId> {
+    let mut shown: Vec<_> = stack.layers().iter().map(|layer| vec![0; layer.extents().len()]).collect();
+    for piece in stack.pieces(0..u64::MAX) {
+        let (layer, index) = piece.extent;
+        shown[layer][index] += length(&piece.range);
+    }
+    let mut ranked = Vec::new();
+    for (layer, extents) in shown.iter().enumerate() {
+        let visible = extents.iter().enumerate().filter(|(_, bytes)| **bytes > 0);
+        ranked.extend(visible.map(|(index, &bytes)| (Reverse(bytes), (layer, index))));
+    }
+    let large = ranked.iter().filter(|(Reverse(bytes), _)| *bytes >= LARGE_EXTENT).count();
+    let count = large.clamp(MAX_MAPPED_EXTENTS, MAX_MAPPED_LARGE_EXTENTS);
+    if ranked.len() > count {
+        ranked.select_nth_unstable(count);
+        ranked.truncate(count);
+    }
+    ranked.into_iter().map(|(_, id)| id).collect()
 }
 
 /// # Safety
@@ -222,8 +247,10 @@ mod tests {
                 let layout = Layout::of(&contents.memory);
                 let filled = GuestRam::from_ranges(&regions).unwrap();
                 layout.fill(&filled).unwrap();
-                // SAFETY: there is no guest.
-                unsafe { layout.replace(&replaced) }.unwrap();
+                for segment in layout.segments() {
+                    // SAFETY: there is no guest.
+                    unsafe { layout.replace(&replaced, &segment) }.unwrap();
+                }
                 for ram in [&filled, &replaced] {
                     let mut found = vec![0; size];
                     ram.read_slice(&mut found, GuestAddress(0)).unwrap();

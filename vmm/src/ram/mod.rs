@@ -6,9 +6,11 @@ mod changes;
 mod huge;
 mod layers;
 mod pagemap;
+mod sharing;
 mod tracker;
 
 use std::ops::Range;
+use std::sync::Mutex;
 
 use devices::GuestRam;
 use kvm_bindings::kvm_userspace_memory_region;
@@ -21,15 +23,16 @@ use self::allocation::{Allocation, allocate};
 pub(crate) use self::changes::Changes;
 pub use self::huge::on_huge_pages;
 use self::layers::Layout;
+use self::sharing::Sharing;
 pub(crate) use self::tracker::allow_tracking;
 pub use self::tracker::can_track_writes;
 use crate::Error;
+use crate::control::lock;
 use crate::error::Doing;
 
 const HUGE_PAGE: u64 = 2 << 20;
 /// Every RAM offset.
 const ALL: Range<u64> = 0..u64::MAX;
-const MIN_SHARED_BYTES: u64 = 32 << 20;
 
 /// Lossless, as the crate builds for 64-bit hosts only.
 #[expect(clippy::cast_possible_truncation)]
@@ -73,6 +76,7 @@ pub(crate) struct Machine {
     pub(crate) fd: VmFd,
     pub(crate) ram: GuestRam,
     pub(crate) changes: Changes,
+    sharing: Mutex<Sharing>,
     _allocation: Allocation,
 }
 
@@ -89,7 +93,7 @@ impl Machine {
         // Before the VM exists, or KVM's MMU notifier would be called for each page.
         prefault(&ram, hot_pages);
         let changes = Changes::new(ram.clone());
-        huge::use_for_fresh_ram(&ram, &changes, &layout, hot_pages);
+        huge::use_for_fresh_ram(&ram, &changes, layout.empty_ranges(), hot_pages);
         let fd = create_vm(kvm).doing("create a KVM VM")?;
         for (slot, region) in (0..).zip(ram.iter()) {
             let slot = kvm_userspace_memory_region {
@@ -102,11 +106,11 @@ impl Machine {
             // SAFETY: regions do not overlap, and stay mapped until the VM's threads have ended.
             unsafe { fd.set_user_memory_region(slot) }.doing("give the guest its memory")?;
         }
-        Ok(Self { fd, ram, changes, _allocation: allocation })
+        Ok(Self { fd, ram, changes, sharing: Mutex::default(), _allocation: allocation })
     }
 
-    /// Maps `contents` in place of the RAM, which must equal it, so that the VM shares its pages with the VMs that
-    /// are restored from `contents`. If the mapping fails, the VM keeps some of its own pages.
+    /// Maps `contents` in place of the RAM, which must equal it, if that frees enough. The VM then shares its pages
+    /// with the VMs that are restored from `contents`. If the mapping fails, the VM keeps some of its own pages.
     ///
     /// An error means that the RAM is no longer whole, and the guest must not run again.
     ///
@@ -114,22 +118,11 @@ impl Machine {
     ///
     /// Neither the guest nor a device may run meanwhile.
     pub(crate) unsafe fn share(&self, contents: &Stack) -> Result<(), Error> {
-        let layout = Layout::of(contents);
         // SAFETY: the caller ensures it.
-        if unsafe { layout.replace(&self.ram) }.is_ok() {
-            self.changes.forget_private_pages();
-            huge::use_for_fresh_ram(&self.ram, &self.changes, &layout, &[]);
-        }
+        let _ = unsafe { lock(&self.sharing).share(&self.ram, &self.changes, contents) };
         // This also finds the hole that a kernel which is out of memory leaves.
         keep_to_this_process(&self.ram)
     }
-}
-
-/// Whether a VM with this much private RAM would free enough by mapping `contents` in its place. The guest then
-/// faults on each page again, which is not worth it for less.
-pub fn is_worth_sharing(private_bytes: u64, contents: &Stack) -> bool {
-    private_bytes >= MIN_SHARED_BYTES
-        && private_bytes - MIN_SHARED_BYTES >= Layout::of(contents).copied_bytes()
 }
 
 fn keep_to_this_process(ram: &GuestRam) -> Result<(), Error> {

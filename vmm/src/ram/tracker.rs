@@ -31,13 +31,22 @@ pub(super) struct Tracker(OwnedFd);
 impl Tracker {
     /// Fails before Linux 6.7, and where a container forbids userfaultfd.
     pub(super) fn new() -> io::Result<Self> {
+        Self::with_features(UFFD_FEATURE_WP_ASYNC.into())
+    }
+
+    /// For older kernels: it can register pages, but must protect none, as nobody would lift the protection.
+    pub(super) fn for_registering_only() -> io::Result<Self> {
+        Self::with_features(0)
+    }
+
+    fn with_features(features: u64) -> io::Result<Self> {
         // SAFETY: the descriptor is used only to protect pages, which changes no memory.
         let fd = unsafe { rustix::mm::userfaultfd(UserfaultfdFlags::from_bits_retain(FLAGS)) }?;
-        let mut api = uffdio_api { api: UFFD_API.into(), features: UFFD_FEATURE_WP_ASYNC.into(), ioctls: 0 };
+        let mut api = uffdio_api { api: UFFD_API.into(), features, ioctls: 0 };
         // SAFETY: the argument has the request's type.
         unsafe { ioctl(&fd, UFFDIO_API, &mut api) }?;
         // Early releases of Linux 6.1 accept features that they do not know.
-        if api.features & u64::from(UFFD_FEATURE_WP_ASYNC) == 0 {
+        if api.features & features != features {
             return Err(io::ErrorKind::Unsupported.into());
         }
         Ok(Self(fd))

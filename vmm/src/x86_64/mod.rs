@@ -30,7 +30,7 @@ const MP_TABLE: u32 = 0x9_fc00;
 const HIGH_MEMORY: u64 = 1 << 20;
 
 /// Guest addresses that are left free of RAM, for devices, the APICs and KVM's own pages.
-const HOLE: Range<u64> = 3 << 30..4 << 30;
+pub(crate) const HOLE: Range<u64> = 3 << 30..4 << 30;
 const KVM_TSS: usize = 0xfffb_d000;
 
 /// The guest-physical ranges that `size` bytes of RAM occupy.
