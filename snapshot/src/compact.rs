@@ -1,6 +1,7 @@
-//! Merges the top layers of a stack into one.
+//! Merges layers of a stack into one.
 
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -14,6 +15,7 @@ const SHORT_GAP: u64 = 128 << 10;
 const MIN_GAIN: u64 = 8 << 20;
 
 /// The lowest layer of the merge that frees the most space beyond what it copies, if there is such a merge.
+/// That merge ends below the top layer.
 ///
 /// So a stack takes at most about twice what it shows, and all merges together copy no more than was written.
 pub(crate) fn first_wasteful_layer(stack: &Stack, visible: &[u64]) -> Option<usize> {
@@ -21,7 +23,7 @@ pub(crate) fn first_wasteful_layer(stack: &Stack, visible: &[u64]) -> Option<usi
     let mut freed = 0;
     let mut best = None;
     let mut best_gain = MIN_GAIN;
-    for (level, layer) in stack.layers().iter().enumerate().rev() {
+    for (level, layer) in stack.layers().iter().enumerate().rev().skip(1) {
         copied += visible[level];
         freed += layer.data_length - visible[level];
         let gain = freed.saturating_sub(copied);
@@ -54,21 +56,21 @@ pub(crate) fn visible_bytes(stack: &Stack) -> Vec<u64> {
     visible
 }
 
-/// Writes what the layers above the bottom `keep` show into a new layer at `path`.
-pub(crate) fn merge(
+/// Writes what shows of the layers at `levels` into a new layer at `path`.
+pub(crate) fn write_merged(
     stack: &Stack,
     space: Space,
-    keep: usize,
+    levels: &Range<usize>,
     path: &Path,
     reserve: u64,
 ) -> io::Result<LayerWriter> {
     // Memory under the bottom layer reads as zeros, so that layer need not record zeros.
-    let on_zeros = space == Space::Memory && keep == 0;
+    let on_zeros = space == Space::Memory && levels.start == 0;
     let mut merged = LayerWriter::create(path, reserve)?;
     let mut buffer = vec![0; CHUNK];
     for piece in stack.pieces(0..u64::MAX) {
         let (layer, _) = piece.extent;
-        if layer < keep {
+        if !levels.contains(&layer) {
             continue;
         }
         let Some((file, file_offset)) = piece.data else {

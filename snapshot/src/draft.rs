@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::compact::{first_small_layer, first_wasteful_layer, merge, visible_bytes};
+use crate::compact::{first_small_layer, first_wasteful_layer, visible_bytes, write_merged};
 use crate::error::{At, Error};
 use crate::folder::Folder;
 use crate::layer::{CHUNK, LayerWriter};
@@ -134,12 +134,8 @@ impl Draft {
             if let Some(writer) = self.writers.remove(&space) {
                 stack = stack.with(Arc::new(writer.finish(self.durable)?))?;
             }
-            if let Some(keep) = self.first_layer_to_merge(&stack) {
-                let path = self.folder.path(&format!("merged-{space:?}"));
-                let merged = merge(&stack, space, keep, &path, self.reserve).at(&path)?;
-                stack = stack.bottom(keep)?.with(Arc::new(merged.finish(self.durable)?))?;
-                // The new layer, if there is one, is now part of the merged layer.
-                let _ = std::fs::remove_file(self.folder.path(&format!("new-{space:?}")));
+            if let Some(levels) = self.levels_to_merge(&stack) {
+                stack = self.merge(&stack, space, levels)?;
             }
             *contents.stack_mut(space) = stack;
         }
@@ -147,18 +143,36 @@ impl Draft {
         Snapshot::store(self.folder, &contents, state, note, self.durable)
     }
 
-    /// The lowest layer that must be merged with those above it, or `None` if the stack can stay as it is.
-    fn first_layer_to_merge(&self, stack: &Stack) -> Option<usize> {
+    /// The layers that must become one, or `None` if the stack can stay as it is.
+    fn levels_to_merge(&self, stack: &Stack) -> Option<Range<usize>> {
         let layers = stack.layers();
         if self.flat && !layers.is_empty() {
-            return Some(0);
+            return Some(0..layers.len());
         }
         // A transient snapshot's layer gets its checksum by being merged.
         let unchecked = layers.iter().position(|layer| self.durable && !layer.has_checksum());
         let visible = visible_bytes(stack);
         let too_many = (layers.len() > MAX_LAYERS).then(|| first_small_layer(&visible));
-        let wasteful = first_wasteful_layer(stack, &visible);
-        [unchecked, too_many, wasteful].into_iter().flatten().min()
+        // What a resident copy covers is no waste, as the copy is never stored.
+        let has_copy_on_top = layers.last().is_some_and(|top| top.is_copy);
+        let wasteful = if has_copy_on_top { None } else { first_wasteful_layer(stack, &visible) };
+        let first = [unchecked, too_many, wasteful].into_iter().flatten().min()?;
+        // The top layer wastes nothing, so a merge for space alone does not copy it.
+        let spares_top = unchecked.is_none() && too_many.is_none();
+        Some(first..layers.len() - usize::from(spares_top))
+    }
+
+    fn merge(&self, stack: &Stack, space: Space, levels: Range<usize>) -> Result<Stack, Error> {
+        let path = self.folder.path(&format!("merged-{space:?}"));
+        let merged =
+            write_merged(stack, space, &levels, &path, self.reserve).at(&path)?.finish(self.durable)?;
+        let below = &stack.layers()[..levels.start];
+        let above = &stack.layers()[levels.end..];
+        if above.is_empty() {
+            // The new layer, if there is one, is now part of the merged layer.
+            let _ = std::fs::remove_file(self.folder.path(&format!("new-{space:?}")));
+        }
+        Stack::new(stack.size(), [below, &[Arc::new(merged)], above].concat())
     }
 
     /// The parent's stack for `space`. Fails unless `range` is whole blocks within that stack.

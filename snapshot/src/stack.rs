@@ -57,11 +57,6 @@ impl Stack {
         Ok(self)
     }
 
-    /// The stack of the bottom `count` layers.
-    pub(crate) fn bottom(&self, count: usize) -> Result<Self, Error> {
-        Self::new(self.size, self.layers[..count].iter().cloned())
-    }
-
     /// The size of the memory or the disk, in bytes.
     pub fn size(&self) -> u64 {
         self.size

@@ -291,3 +291,37 @@ fn scattered_zeros_do_not_cut_dense_memory_into_extents() {
     memory.read_at(0, &mut found).unwrap();
     assert!(found == [pages(3), pages(1)].concat());
 }
+
+#[test]
+fn a_merge_for_space_does_not_copy_the_new_layer() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut contents = Contents::blank(16 << 20, Vec::new());
+    for (name, byte, length) in [("first", 1, 13 << 20), ("second", 2, 12 << 20)] {
+        let mut draft = Draft::new(dir.path().join(name), contents).unwrap();
+        draft.data(Space::Memory, 0, &vec![byte; length]).unwrap();
+        contents = draft.publish(Vec::new(), Vec::new()).unwrap().contents().clone();
+    }
+    let second = Snapshot::open(dir.path().join("second")).unwrap();
+    second.verify().unwrap();
+    let layer_mib = |name| std::fs::metadata(second.dir().join(name)).unwrap().len() >> 20;
+    assert_eq!([layer_mib("memory-0"), layer_mib("memory-1")], [1, 12]);
+    let mut at_the_seam = [0; 2];
+    second.contents().memory.read_at((12 << 20) - 1, &mut at_the_seam).unwrap();
+    assert_eq!(at_the_seam, [2, 1]);
+}
+
+#[test]
+fn a_fork_keeps_what_lies_under_a_resident_copy() {
+    let dir = tempfile::tempdir().unwrap();
+    let all = 0..12 << 20;
+    let mut draft = Draft::new(dir.path().join("template"), Contents::blank(all.end, Vec::new())).unwrap();
+    draft.data(Space::Memory, 0, &vec![7; 12 << 20]).unwrap();
+    let resident = draft.publish(Vec::new(), Vec::new()).unwrap().with_resident(&[all]).unwrap();
+
+    let fork = Draft::new(dir.path().join("fork"), resident.contents().clone()).unwrap().transient();
+    let fork = fork.publish(Vec::new(), Vec::new()).unwrap();
+    let stored = Draft::new(dir.path().join("stored"), fork.contents().clone()).unwrap();
+    let mut first = [0];
+    stored.publish(Vec::new(), Vec::new()).unwrap().contents().memory.read_at(0, &mut first).unwrap();
+    assert_eq!(first, [7]);
+}
