@@ -14,7 +14,7 @@ const KEY: &str = "benchmarks-own-key";
 pub struct Daemon {
     pub process: Child,
     address: String,
-    _dir: TempDir,
+    dir: TempDir,
 }
 
 /// One kept-alive connection.
@@ -54,7 +54,7 @@ impl Daemon {
                 Err(_) => std::thread::sleep(Duration::from_millis(50)),
             }
         };
-        Self { process, address: url.trim().trim_start_matches("http://").into(), _dir: dir }
+        Self { process, address: url.trim().trim_start_matches("http://").into(), dir }
     }
 
     pub fn client(&self) -> Client {
@@ -154,5 +154,11 @@ impl Drop for Daemon {
     fn drop(&mut self) {
         self.process.kill().unwrap();
         self.process.wait().unwrap();
+        if std::thread::panicking() {
+            let log = fs::read_to_string(self.dir.path().join("log")).unwrap_or_default();
+            for line in log.lines().filter(|line| !line.contains(r#""INFO""#)) {
+                eprintln!("{line}");
+            }
+        }
     }
 }

@@ -13,6 +13,8 @@ use crate::inputs::Inputs;
 pub const MEMORY_MIB: u32 = 2048;
 pub const FILL: &str = "yes | head -c 768M >/dev/shm/held";
 pub const CHANGE: &str = "head -c 1M /dev/urandom >>/dev/shm/new";
+/// As much new data, with which the guest holds no more than before.
+const REWRITE: &str = "head -c 1M /dev/urandom >/dev/shm/new";
 pub const RUNS: usize = 7;
 const CHECKPOINTS: usize = 200;
 /// How long the kernel gets to free what has ended.
@@ -21,6 +23,8 @@ pub const SETTLE: Duration = Duration::from_secs(3);
 struct Large {
     client: Client,
     sandbox: Value,
+    /// The script that runs before each operation.
+    change: &'static str,
     _daemon: Daemon,
 }
 
@@ -31,12 +35,12 @@ impl Large {
         let body = json!({ "templateID": "base", "timeout": 1_000_000, "memoryMB": MEMORY_MIB });
         let sandbox = parse(&client.call("POST /v2/sandboxes", "", &body.to_string()));
         client.run_script(&sandbox, FILL);
-        Self { client, sandbox, _daemon: daemon }
+        Self { client, sandbox, change: CHANGE, _daemon: daemon }
     }
 
     /// Makes the change, and then times `operation`.
     fn time<T>(&mut self, span: &str, operation: impl FnOnce(&mut Self) -> T) -> (f64, T) {
-        self.client.run_script(&self.sandbox, CHANGE);
+        self.client.run_script(&self.sandbox, self.change);
         let start = Instant::now();
         let outcome = operation(self);
         let end = Instant::now();
@@ -149,20 +153,23 @@ fn measure_standstill(suite: &Suite, inputs: &Inputs) {
     report_times(suite, "large_standstill", &times);
 }
 
-fn measure_checkpoints(suite: &Suite) {
-    let mut large = Large::start();
+fn measure_checkpoints(suite: &Suite, prefix: &str, change: &'static str) {
+    let mut large = Large { change, ..Large::start() };
     let first = large.snapshot();
     let times = [(); CHECKPOINTS].map(|()| large.time("checkpoint", |large| large.post("checkpoint", "")).0);
-    report_times(suite, "large_checkpoints_first_20", &times[..20]);
-    report_times(suite, "large_checkpoints_last_20", &times[CHECKPOINTS - 20..]);
-    suite.report("large_checkpoints_slowest", quantile(&times, 1.0), "ms");
+    report_times(suite, &format!("{prefix}_first_20"), &times[..20]);
+    report_times(suite, &format!("{prefix}_last_20"), &times[CHECKPOINTS - 20..]);
+    // Unlike the medians, the means include the checkpoints that merge layers.
+    for (half, times) in ["first", "last"].into_iter().zip(times.chunks(CHECKPOINTS / 2)) {
+        let mean = times.iter().sum::<f64>() / times.len() as f64;
+        suite.report(&format!("{prefix}_{half}_half_mean"), mean, "ms");
+    }
+    suite.report(&format!("{prefix}_slowest"), quantile(&times, 1.0), "ms");
     let last = large.snapshot();
-    for (name, snapshot) in
-        [("large_checkpoints_restore_first", first), ("large_checkpoints_restore_last", last)]
-    {
+    for (name, snapshot) in [("first", first), ("last", last)] {
         report_times(
             suite,
-            name,
+            &format!("{prefix}_restore_{name}"),
             &[(); RUNS].map(|()| large.time("rollback", |large| large.roll_back(&snapshot)).0),
         );
     }
@@ -181,7 +188,9 @@ pub fn measure(suite: &Suite, inputs: &Inputs) {
     if suite.wants("large_unsaved") {
         measure_never_saved(suite);
     }
-    if suite.wants("large_checkpoints") {
-        measure_checkpoints(suite);
+    for (name, change) in [("large_checkpoints", CHANGE), ("large_rewrites", REWRITE)] {
+        if suite.wants(name) {
+            measure_checkpoints(suite, name, change);
+        }
     }
 }

@@ -37,10 +37,10 @@ pub(crate) fn first_wasteful_layer(stack: &Stack, visible: &[u64]) -> Option<usi
 
 /// The lowest layer of a merge that shortens a stack of three layers or more.
 ///
-/// It leaves the bottom layers that each hold over twice as much as all those on top of them. Few layers can be
-/// like that, so merges are rare, and a guest's small steps do not each cost a copy of all that it holds.
+/// It leaves the bottom layers that each hold over a third as much as all those on top of them. So a byte is copied
+/// again only into a layer four times as large, and a guest's small steps do not cost a copy of all that it holds.
 pub(crate) fn first_small_layer(visible: &[u64]) -> usize {
-    let is_small = |&level: &usize| visible[level] <= 2 * visible[level + 1..].iter().sum::<u64>();
+    let is_small = |&level: &usize| 3 * visible[level] <= visible[level + 1..].iter().sum::<u64>();
     let below_top = visible.len() - 2;
     // The bottom layer is usually a template's, and worth sharing.
     (1..below_top).find(is_small).unwrap_or(below_top)

@@ -5,6 +5,7 @@ use std::io::{self, BufWriter, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -56,7 +57,7 @@ pub struct Layer {
     pub(crate) is_copy: bool,
     pub(crate) data_length: u64,
     data_checksum: Checksum,
-    extents: Vec<Extent>,
+    extents: Arc<[Extent]>,
 }
 
 impl Layer {
@@ -81,8 +82,14 @@ impl Layer {
             is_copy: false,
             data_length,
             data_checksum: index.data_checksum,
-            extents,
+            extents: extents.into(),
         })
+    }
+
+    /// Opens a link to this layer, or a copy of it, without reading the index again.
+    pub(crate) fn reopen(&self, path: PathBuf) -> Result<Self, Error> {
+        let file = File::open(&path).at(&path)?;
+        Ok(Self { file, path, is_copy: false, extents: Arc::clone(&self.extents), ..*self })
     }
 
     /// The layer's file, open for reading only.

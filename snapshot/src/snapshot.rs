@@ -159,13 +159,9 @@ impl Snapshot {
         let mut disks = Vec::new();
         for ((index, entry), changes) in (0..).zip(&manifest.disks).zip(stacks) {
             let path = dir.join(image_name(index));
-            let image = open(&path)
-                .and_then(|file| Image::new(file, OsStr::from_bytes(&entry.origin).as_ref()))
-                .at(&path)?;
-            if image.fingerprint != entry.image {
-                return Err(corrupt(&path, "the image has changed since the snapshot was taken"));
-            }
-            disks.push(Disk { image: Arc::new(image), changes });
+            let file = open(&path).at(&path)?;
+            let image = open_image(file, &path, OsStr::from_bytes(&entry.origin).as_ref(), entry.image)?;
+            disks.push(Disk { image, changes });
         }
         let Manifest { state, note, .. } = manifest;
         let contents = Contents { memory, disks };
@@ -227,8 +223,38 @@ impl Snapshot {
             folder.add_image(&image_name(index), &disk.image)?;
         }
         folder.publish()?;
-        Self::open(snapshot.dir())
+        snapshot.reopen()
     }
+
+    /// This snapshot, with the files in its own directory. Unlike `open`, it takes no time for each extent.
+    fn reopen(&self) -> Result<Self, Error> {
+        let Opened { dir, id, state, note, contents, .. } = &*self.0;
+        let mut reopened = contents.clone();
+        for (space, stack) in contents.stacks() {
+            *reopened.stack_mut(space) = stack.reopen(|level| dir.join(layer_name(space, level)))?;
+        }
+        for (index, disk) in (0..).zip(&mut reopened.disks) {
+            let path = dir.join(image_name(index));
+            let file = File::open(&path).at(&path)?;
+            disk.image = open_image(file, &path, &disk.image.origin, disk.image.fingerprint)?;
+        }
+        Ok(Self(Arc::new(Opened {
+            dir: dir.clone(),
+            manifest: File::open(dir.join(MANIFEST)).at(dir)?,
+            id: *id,
+            state: state.clone(),
+            note: note.clone(),
+            contents: reopened,
+        })))
+    }
+}
+
+fn open_image(file: File, path: &Path, origin: &Path, expected: Fingerprint) -> Result<Arc<Image>, Error> {
+    let image = Image::new(file, origin).at(path)?;
+    if image.fingerprint != expected {
+        return Err(corrupt(path, "the image has changed since the snapshot was taken"));
+    }
+    Ok(Arc::new(image))
 }
 
 fn open_layer(file: File, path: PathBuf, entry: &LayerEntry) -> Result<Layer, Error> {

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::error::{Error, corrupt};
@@ -55,6 +56,15 @@ impl Stack {
         self.view = cover(&self.view, layer.extents(), self.layers.len()).into();
         self.layers.push(layer);
         Ok(self)
+    }
+
+    /// The same stack, with each level's layer opened anew at its own path.
+    pub(crate) fn reopen(&self, path_of: impl Fn(usize) -> PathBuf) -> Result<Self, Error> {
+        let mut layers = Vec::new();
+        for (level, layer) in self.layers.iter().enumerate() {
+            layers.push(Arc::new(layer.reopen(path_of(level))?));
+        }
+        Ok(Self { size: self.size, layers, view: Arc::clone(&self.view) })
     }
 
     /// The size of the memory or the disk, in bytes.
