@@ -20,7 +20,7 @@ const NO_DEVICE: DeviceNumber = DeviceNumber { major: 0, minor: 0 };
 const NULL_DEVICE: DeviceNumber = DeviceNumber { major: 1, minor: 3 };
 
 fn main() -> Result<(), Box<dyn Error>> {
-    for path in ["agent", "protocol", "../Cargo.toml"] {
+    for path in ["agent", "folders/src", "protocol", "../Cargo.toml"] {
         println!("cargo::rerun-if-changed={path}");
     }
     let out = PathBuf::from(env::var("OUT_DIR")?);

@@ -10,7 +10,7 @@ RUN_PACKAGES=(
 TEST_PACKAGES=(
     curl docker-registry git iproute2 musl-tools openssl python3 python3-venv shellcheck skopeo strace systemd umoci
 )
-BENCH_PACKAGES=(iproute2 nginx-light)
+BENCH_PACKAGES=(git iproute2 nginx-light)
 
 as_root() {
     if [[ $EUID -eq 0 ]]; then "$@"; else sudo "$@"; fi

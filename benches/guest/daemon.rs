@@ -1,5 +1,6 @@
 //! `sandboxd serve`, with the process jail, and a minimal HTTP client, whose own work is part of each time.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -31,6 +32,10 @@ pub struct Answer {
 
 impl Daemon {
     pub fn start() -> Self {
+        Self::start_with(&[])
+    }
+
+    pub fn start_with(flags: &[&OsStr]) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let program = dir.path().join("sandboxd");
         let log = dir.path().join("log");
@@ -42,6 +47,7 @@ impl Daemon {
             // Sandboxes outlive the daemon, as by default, but not for long.
             .args(["--orphan-timeout", "1", "--data-dir"])
             .arg(dir.path().join("data"))
+            .args(flags)
             .env("SANDBOXD_API_KEY", KEY)
             .stdin(Stdio::null())
             .stderr(fs::File::create(&log).unwrap())

@@ -11,6 +11,7 @@ mod fork;
 mod inputs;
 mod large;
 mod large_firecracker;
+mod mounts;
 mod programs;
 mod restore;
 mod taps;
@@ -29,6 +30,7 @@ fn main() {
     large::measure(&suite, &inputs);
     large_firecracker::measure(&suite, &inputs);
     programs::measure(&suite, &inputs);
+    mounts::measure(&suite);
     flood::measure(&suite);
     crowd::measure(&suite, &inputs);
 }

@@ -26,6 +26,10 @@ kvm:
 # A directory on each node, for running sandboxes' writes and local copies of snapshot layers. Put it on a fast disk.
 hostPath: /var/lib/sandboxd
 
+volumes:
+  # The name of a ReadWriteMany claim that you create, for tenants' volumes. Without it, volumes are refused.
+  claim: ""
+
 # How long a node may fail to renew its lease before other nodes take its sandboxes.
 leaseSeconds: 20
 # How long a pod that is told to stop may take to move its sandboxes to other nodes.

@@ -13,6 +13,7 @@ use crate::{Access, AuditRecord, Cidr, HostPattern, Limits, Policy, Rule, Secret
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
+const DEFAULT_NETWORK_RATE_MIB: u32 = 4096;
 
 /// What one guest may do.
 #[derive(clap::Args)]
@@ -90,11 +91,18 @@ pub struct OperatorFlags {
     #[arg(long, value_name = "FILE")]
     ceiling: Option<PathBuf>,
     /// Bandwidth limit of each guest, for both directions together, in MiB a second
-    #[arg(long, default_value_t = 4096, value_name = "MIB", value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = DEFAULT_NETWORK_RATE_MIB, value_name = "MIB", value_parser = clap::value_parser!(u32).range(1..))]
     network_rate: u32,
 }
 
 impl OperatorFlags {
+    /// Whether any option differs from its default.
+    pub fn is_given(&self) -> bool {
+        let Self { audit_log, allow_private, resolve, upstream_ca, ceiling, network_rate } = self;
+        let has_lists = !allow_private.is_empty() || !resolve.is_empty() || !upstream_ca.is_empty();
+        has_lists || audit_log.is_some() || ceiling.is_some() || *network_rate != DEFAULT_NETWORK_RATE_MIB
+    }
+
     /// `observer` sees each decision too. `warn` is called once if the audit log cannot be written.
     pub fn settings(
         &self,

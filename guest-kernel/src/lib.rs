@@ -19,7 +19,7 @@ pub use guest_protocol::{
     signal,
 };
 #[doc(hidden)]
-pub use guest_protocol::{files, wire};
+pub use guest_protocol::{files, tree, wire};
 
 /// An initramfs that holds the agent.
 pub static INITRD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/initrd.cpio"));

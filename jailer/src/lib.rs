@@ -19,6 +19,7 @@
 
 mod allow_list;
 mod cgroup;
+mod folder;
 mod process;
 mod shortcut;
 mod thread;
@@ -27,6 +28,8 @@ use std::fmt;
 
 pub use allow_list::AllowList;
 pub use cgroup::{Cgroup, Cgroups, Limits};
+#[doc(hidden)]
+pub use folder::FolderJail;
 pub use process::Nursery;
 #[doc(hidden)]
 pub use process::size_descriptor_table;

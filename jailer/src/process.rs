@@ -88,32 +88,38 @@ impl Nursery {
         keep: OwnedFd,
         body: impl FnOnce(OwnedFd, File, Vec<Protection>),
     ) -> Result<OwnedFd, Error> {
-        if let Some(pidfd) = fork(self.namespaces, cgroup).map_err(Error::during("fork a jailed process"))? {
-            return Ok(pidfd);
-        }
-        let child = || {
-            let Ok((pagemap, missing)) = self.confine(&keep) else { return libc::EXIT_FAILURE };
+        fork_and_run(self.namespaces, cgroup, || {
+            let (pagemap, missing) = self.confine(&keep).ok()?;
             body(keep, pagemap, missing);
-            libc::EXIT_SUCCESS
-        };
-        let status = catch_unwind(AssertUnwindSafe(child)).unwrap_or(libc::EXIT_FAILURE);
-        // SAFETY: the child ends here, so nothing uses the descriptors that were closed under their owners.
-        unsafe { libc::_exit(status) }
+            Some(())
+        })
+    }
+
+    /// Runs `body` in a new process, which must enter a [`FolderJail`](crate::FolderJail) by itself.
+    ///
+    /// The child keeps only the standard streams and `keep` open. `body` is given `keep`, and the child's own
+    /// `/proc/self/fd`.
+    #[doc(hidden)]
+    pub fn fork_for_folder<const N: usize>(
+        &self,
+        keep: [OwnedFd; N],
+        body: impl FnOnce([OwnedFd; N], OwnedFd),
+    ) -> Result<OwnedFd, Error> {
+        fork_and_run(0, None, || {
+            let descriptors = rustix::fs::openat(&self.proc, "self/fd", OFlags::PATH, Mode::empty()).ok()?;
+            close_all_but(keep.iter().chain([&descriptors])).ok()?;
+            rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable).ok()?;
+            rustix::process::umask(Mode::empty());
+            body(keep, descriptors);
+            Some(())
+        })
     }
 
     /// Jails a new child. Returns its pagemap, and the protections that it lacks.
     fn confine(&self, keep: &OwnedFd) -> Result<(File, Vec<Protection>), Box<dyn std::error::Error>> {
         // Opened while the process is still dumpable: afterwards the file belongs to root.
         let pagemap = rustix::fs::openat(&self.proc, "self/pagemap", OFlags::RDONLY, Mode::empty())?;
-        let low = keep.as_raw_fd().min(pagemap.as_raw_fd());
-        let high = keep.as_raw_fd().max(pagemap.as_raw_fd());
-        // Closes every descriptor but the standard streams, `low` and `high`.
-        for (first, last) in [(3, low - 1), (low + 1, high - 1), (high + 1, i32::MAX)] {
-            // SAFETY: the owners of these descriptors are never used or dropped in the child.
-            if first <= last && unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } != 0 {
-                return Err(io::Error::last_os_error().into());
-            }
-        }
+        close_all_but([keep, &pagemap])?;
         size_descriptor_table(INITIAL_DESCRIPTORS);
         rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         seccompiler::apply_filter(&self.enosys_filter)?;
@@ -123,6 +129,39 @@ impl Nursery {
         }
         Ok((pagemap.into(), missing))
     }
+}
+
+/// Returns a pidfd of the child, which ends when `child` returns.
+fn fork_and_run(
+    namespaces: i32,
+    cgroup: Option<BorrowedFd<'_>>,
+    child: impl FnOnce() -> Option<()>,
+) -> Result<OwnedFd, Error> {
+    if let Some(pidfd) = fork(namespaces, cgroup).map_err(Error::during("fork a jailed process"))? {
+        return Ok(pidfd);
+    }
+    let status = match catch_unwind(AssertUnwindSafe(child)) {
+        Ok(Some(())) => libc::EXIT_SUCCESS,
+        Ok(None) | Err(_) => libc::EXIT_FAILURE,
+    };
+    // SAFETY: the child ends here, so nothing uses the descriptors that were closed under their owners.
+    unsafe { libc::_exit(status) }
+}
+
+/// In a new child, closes every descriptor but the standard streams and `kept`.
+fn close_all_but<'a>(kept: impl IntoIterator<Item = &'a OwnedFd>) -> io::Result<()> {
+    let mut kept: Vec<_> = kept.into_iter().map(AsRawFd::as_raw_fd).collect();
+    kept.sort_unstable();
+    let mut first = 3;
+    for next_kept in kept.into_iter().chain([i32::MAX]) {
+        // SAFETY: the owners of these descriptors are never used or dropped in the child.
+        if first < next_kept && unsafe { libc::syscall(libc::SYS_close_range, first, next_kept - 1, 0) } != 0
+        {
+            return Err(io::Error::last_os_error());
+        }
+        first = next_kept.saturating_add(1).max(first);
+    }
+    Ok(())
 }
 
 /// Makes room for `count` descriptors, or for as many as are allowed. Call it before any thread starts: from then on,
@@ -145,7 +184,7 @@ fn enosys_filter() -> Result<BpfProgram, BackendError> {
     SeccompFilter::new(calls, SeccompAction::Allow, absent, TargetArch::x86_64)?.try_into()
 }
 
-fn unshare(flags: i32) -> io::Result<()> {
+pub(crate) fn unshare(flags: i32) -> io::Result<()> {
     // SAFETY: none of our flags touches memory or the table of descriptors.
     if unsafe { libc::unshare(flags) } == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }

@@ -22,12 +22,19 @@ impl ThreadJail {
 
     /// Confines the calling thread alone, permanently. Returns the protections that this host lacks.
     pub fn enter(&self) -> Result<Vec<Protection>, Error> {
+        self.enter_with(deny_paths_and_tcp)
+    }
+
+    pub(crate) fn enter_with(
+        &self,
+        apply_landlock: impl FnOnce() -> Result<RulesetStatus, RulesetError>,
+    ) -> Result<Vec<Protection>, Error> {
         rustix::thread::set_no_new_privs(true).map_err(Error::during("set no_new_privs"))?;
         let none = CapabilitySet::empty();
         let no_capabilities = CapabilitySets { effective: none, permitted: none, inheritable: none };
         rustix::thread::set_capabilities(None, no_capabilities)
             .map_err(Error::during("drop capabilities"))?;
-        let landlock = deny_paths_and_tcp().map_err(Error::during("apply Landlock"))?;
+        let landlock = apply_landlock().map_err(Error::during("apply Landlock"))?;
         // Last, since it forbids the calls above.
         seccompiler::apply_filter(&self.filter).map_err(Error::during("install the seccomp filter"))?;
         Ok(if landlock == RulesetStatus::NotEnforced { vec![Protection::Landlock] } else { Vec::new() })

@@ -1,12 +1,32 @@
-//! Writes a file atomically, syncs a directory, and clears a directory.
+//! Finds the data directory, writes a file atomically, syncs a directory, and clears a directory.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::Error;
 use crate::error::Doing;
+
+/// `$SANDBOXD_DATA_DIR`, else `$XDG_DATA_HOME/sandboxd`, else `~/.local/share/sandboxd`.
+pub(crate) fn default_data_dir() -> PathBuf {
+    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    if let Some(dir) = variable("SANDBOXD_DATA_DIR") {
+        return dir;
+    }
+    match variable("XDG_DATA_HOME") {
+        Some(data_home) => data_home.join("sandboxd"),
+        None => std::env::home_dir().unwrap_or_default().join(".local/share/sandboxd"),
+    }
+}
+
+/// A config file or an MCP client passes `~` on as it is, where a shell would not.
+pub(crate) fn expand_home(path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path.to_owned(),
+    }
+}
 
 /// Replaces a file atomically and durably. Only this user can read the new file.
 pub(crate) fn write_private(path: &Path, bytes: &[u8]) -> Result<(), Error> {

@@ -31,7 +31,7 @@ pub use error::Error;
 pub use guest_kernel::{
     BuildError, Command, Error as AgentError, Event, Input, Output, Process, Status, WindowSize,
 };
-pub use sandbox::{Options, Sandbox};
+pub use sandbox::{Mount, MountMode, Options, Sandbox};
 pub use template::Template;
 pub use vmm::{Exit, Protection, Snapshot, SnapshotError};
 pub use worker::Isolation;

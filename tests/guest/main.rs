@@ -9,6 +9,7 @@ mod fixtures;
 mod lifecycle;
 mod machine;
 mod memory;
+mod mounts;
 mod rogue_kernel;
 mod sharing;
 mod snapshots;

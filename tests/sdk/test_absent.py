@@ -7,8 +7,6 @@ from e2b import (
     SandboxException,
     SandboxQuery,
     Template,
-    Volume,
-    VolumeException,
 )
 
 
@@ -28,13 +26,12 @@ def egress_options(server):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("volume", {"volume_mounts": {"/mnt/data": "data"}}),
         ("mcp", {"mcp": {"time": {}}}),
         ("iam", {"iam": {"tokens": {"cloud": {"audience": "mock.example.com", "token_type": "JWT-SVID"}}}}),
         ("https", {"network": {"https_ports": [8443]}}),
         ("memory", {"lifecycle": {"on_timeout": {"action": "pause", "mode": "filesystem"}}}),
     ],
-    ids=["volume_mounts", "mcp", "iam", "https_ports", "auto-pause without memory"],
+    ids=["mcp", "iam", "https_ports", "auto-pause without memory"],
 )
 def test_a_create_is_refused_and_leaves_nothing(create, unique, name, options):
     with refused(name):
@@ -60,19 +57,6 @@ def test_saving_without_memory_is_refused(create, call):
     with refused("memory"):
         getattr(sandbox, call)(mode="filesystem")
     assert sandbox.is_running()
-
-
-@pytest.mark.parametrize(
-    ("call", "arguments"), [("create", ["data"]), ("list", []), ("connect", ["data"]), ("destroy", ["data"])]
-)
-def test_volumes_are_refused(call, arguments):
-    with refused("volume", VolumeException):
-        getattr(Volume, call)(*arguments)
-
-
-def test_volume_contents_are_refused():
-    with refused("volume", VolumeException):
-        Volume("data", "data", token="token").read_file("/note")
 
 
 def test_a_cloud_registrys_login_is_refused():

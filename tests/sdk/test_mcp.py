@@ -10,6 +10,7 @@ from e2b import Sandbox
 from mcp import ClientSession, StdioServerParameters
 from mcp.client.stdio import stdio_client
 
+from harness import TESTS
 from harness.waiting import eventually
 
 
@@ -90,7 +91,9 @@ def test_a_command_is_a_process_that_an_sdk_can_list_and_kill(server, unique):
 def test_with_no_daemon_it_runs_one_of_its_own(tmp_path):
     async def use():
         nothing = {"SANDBOXD_URL": "", "SANDBOXD_API_KEY": "", "SANDBOXD_DATA_DIR": str(tmp_path / "none")}
-        async with connected("--template", "base", TMPDIR=str(tmp_path), **nothing) as (_, call):
+        arguments = ["--template", "base", "-v", f"{TESTS}:/tests:ro"]
+        async with connected(*arguments, TMPDIR=str(tmp_path), **nothing) as (_, call):
+            assert "official client" in await call("read_file", path="/tests/test_mcp.py")
             assert "-sandboxd" in await call("run_command", command="uname -r")
             assert "no code interpreter" in await call("run_code", code="1", fails=True)
 

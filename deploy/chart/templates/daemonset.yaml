@@ -50,6 +50,9 @@ spec:
             {{- with .Values.store.endpoint }}
             - {{ print "--store-endpoint=" . | quote }}
             {{- end }}
+            {{- if .Values.volumes.claim }}
+            - --volume-dir=/var/lib/sandboxd-volumes
+            {{- end }}
             {{- if .Values.tlsSecret }}
             - --tls-cert=/etc/sandboxd/tls/tls.crt
             - --tls-key=/etc/sandboxd/tls/tls.key
@@ -86,6 +89,9 @@ spec:
           volumeMounts:
             - {name: state, mountPath: /var/lib/sandboxd}
             - {name: tmp, mountPath: /tmp}
+            {{- if .Values.volumes.claim }}
+            - {name: volumes, mountPath: /var/lib/sandboxd-volumes}
+            {{- end }}
             {{- if not .Values.kvm.resource }}
             - {name: kvm, mountPath: /dev/kvm}
             {{- end }}
@@ -95,6 +101,9 @@ spec:
       volumes:
         - {name: state, hostPath: {path: {{ quote .Values.hostPath }}, type: DirectoryOrCreate}}
         - {name: tmp, emptyDir: {}}
+        {{- with .Values.volumes.claim }}
+        - {name: volumes, persistentVolumeClaim: {claimName: {{ quote . }}}}
+        {{- end }}
         {{- if not .Values.kvm.resource }}
         - {name: kvm, hostPath: {path: /dev/kvm, type: CharDevice}}
         {{- end }}

@@ -1,14 +1,12 @@
 //! Reads, writes and lists files for the host.
 
-use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, chown, lchown, symlink};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, chown};
 use std::path::Path;
 use std::time::SystemTime;
 
-use guest_protocol::files::{Body, Entry, FileOp, Item};
+use guest_protocol::files::{Entry, FileOp};
 use guest_protocol::wire::{self, Kind, Reply};
 
 use crate::account::{Account, Names};
@@ -59,8 +57,30 @@ fn remove(path: &Path) -> io::Result<()> {
     match path.symlink_metadata() {
         Ok(found) if found.is_dir() => fs::remove_dir_all(path),
         Ok(_) => fs::remove_file(path),
-        Err(_) => Ok(()),
+        Err(_) => refuse_stand_in(path),
     }
+}
+
+/// An answer in JSON shows a name that is not UTF-8 with U+FFFD in it. Removing that name must not seem to work.
+fn refuse_stand_in(path: &Path) -> io::Result<()> {
+    let text = path.to_string_lossy();
+    let Some(garbled) = path.ancestors().filter(|path| path.to_string_lossy().contains('\u{fffd}')).last()
+    else {
+        return Ok(());
+    };
+    for entry in fs::read_dir(garbled.with_file_name("")).into_iter().flatten().flatten() {
+        let other = entry.path();
+        if other != garbled && Path::new(&*text).starts_with(&*other.to_string_lossy()) {
+            return Err(not_utf8(&other));
+        }
+    }
+    Ok(())
+}
+
+fn not_utf8(path: &Path) -> io::Error {
+    let why =
+        format!("the name of {path:?} is not UTF-8, so JSON cannot hold it; use a command, or `sandboxd cp`");
+    io::Error::new(ErrorKind::InvalidFilename, why)
 }
 
 pub fn describe(path: &Path, names: &Names) -> io::Result<Entry> {
@@ -101,6 +121,9 @@ fn list(host: &File, dir: &Path, depth: u32, names: &Names) -> io::Result<()> {
     let mut waiting = children(dir, 1)?;
     let mut batch = Vec::new();
     while let Some((path, level)) = waiting.pop() {
+        if path.to_str().is_none() {
+            return Err(not_utf8(&path));
+        }
         // The file may have been removed meanwhile.
         if let Ok(entry) = describe(&path, names) {
             batch.push(entry);
@@ -115,7 +138,7 @@ fn list(host: &File, dir: &Path, depth: u32, names: &Names) -> io::Result<()> {
     Ok(())
 }
 
-fn make_dirs(dir: &Path, account: &Account) -> io::Result<()> {
+pub fn make_dirs(dir: &Path, account: &Account) -> io::Result<()> {
     let missing: Vec<_> = dir.ancestors().take_while(|dir| !dir.is_dir()).collect();
     for dir in missing.into_iter().rev() {
         match fs::create_dir(dir) {
@@ -130,7 +153,7 @@ fn make_dirs(dir: &Path, account: &Account) -> io::Result<()> {
     Ok(())
 }
 
-fn make_parents(path: &Path, account: &Account) -> io::Result<()> {
+pub fn make_parents(path: &Path, account: &Account) -> io::Result<()> {
     match path.parent() {
         Some(parent) => make_dirs(parent, account),
         None => Ok(()),
@@ -159,50 +182,12 @@ fn read(host: &File, path: &Path, offset: u64, names: &Names) -> io::Result<()> 
     }
 }
 
-pub fn receive_bytes(host: &File, mut file: &File) -> io::Result<()> {
+pub fn receive_bytes(mut host: impl Read, mut file: &File) -> io::Result<()> {
     loop {
-        let (_, bytes) = wire::read_frame(host)?;
+        let (_, bytes) = wire::read_frame(&mut host)?;
         if bytes.is_empty() {
             return Ok(());
         }
         file.write_all(&bytes)?;
     }
-}
-
-/// Makes the files that the host sends, in a guest that may have no `tar`.
-pub fn unpack(host: &File, account: &Account) -> io::Result<()> {
-    while let Some(item) = wire::receive::<Option<Item>>(host)? {
-        let path = account.resolve(OsStr::from_bytes(&item.path).as_ref());
-        place(host, account, &path, item).doing(&format!("make {}", path.display()))?;
-    }
-    Ok(())
-}
-
-fn place(host: &File, account: &Account, path: &Path, item: Item) -> io::Result<()> {
-    make_parents(path, account)?;
-    if !path.is_dir() {
-        let _ = fs::remove_file(path);
-    }
-    let set_owner = || lchown(path, Some(account.uid), Some(account.gid));
-    match item.body {
-        Body::Dir { is_kept } if path.is_dir() && (is_kept || path.is_symlink()) => return Ok(()),
-        Body::Dir { .. } => fs::create_dir_all(path)?,
-        Body::File => {
-            let file = File::create_new(path)?;
-            receive_bytes(host, &file)?;
-            if let Some(time) = SystemTime::UNIX_EPOCH.checked_add(item.modified) {
-                file.set_modified(time)?;
-            }
-        }
-        Body::Symlink(target) => {
-            symlink(OsStr::from_bytes(&target), path)?;
-            return set_owner();
-        }
-        Body::HardLink(other) => {
-            return fs::hard_link(account.resolve(OsStr::from_bytes(&other).as_ref()), path);
-        }
-    }
-    // In this order, as a change of owner clears the setuid bit.
-    set_owner()?;
-    fs::set_permissions(path, fs::Permissions::from_mode(item.mode))
 }

@@ -1,7 +1,9 @@
 //! Accepts the host's connections and answers its requests, each connection on its own thread.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
 use std::thread;
 use std::time::Duration;
 
@@ -10,7 +12,7 @@ use guest_protocol::{AGENT_PORT, READY_PORT};
 
 use crate::account::Account;
 use crate::relay::{self, Mode};
-use crate::{Doing, children, files, jobs, ports, settings, sys, usage};
+use crate::{Doing, children, files, jobs, mounts, ports, settings, sys, trees, usage};
 
 const STACK_SIZE: usize = 256 * 1024;
 
@@ -71,7 +73,7 @@ fn answer(host: File) -> io::Result<()> {
             Ok(Request::File { user, path, op }) => {
                 let reply = match Account::find(user.as_deref()) {
                     Ok(account) => {
-                        let path = account.resolve(path.as_ref());
+                        let path = account.resolve(OsStr::from_bytes(&path).as_ref());
                         files::perform(&host, &account, &path, op).unwrap_or_else(refusal)
                     }
                     Err(unknown_user) => *unknown_user,
@@ -81,11 +83,39 @@ fn answer(host: File) -> io::Result<()> {
             }
             Ok(Request::Unpack { owner }) => {
                 let reply = match Account::find(owner.as_deref()) {
-                    Ok(account) => files::unpack(&host, &account).map_or_else(refusal, done),
+                    Ok(account) => trees::unpack(&host, &account).map_or_else(refusal, done),
                     Err(unknown_user) => *unknown_user,
                 };
                 return wire::send(&host, &reply);
             }
+            Ok(Request::Pack { user, path, follows_top }) => {
+                let reply = match Account::find(user.as_deref()) {
+                    Ok(account) => {
+                        let path = account.resolve(OsStr::from_bytes(&path).as_ref());
+                        trees::pack(&host, &path, follows_top).map_or_else(refusal, done)
+                    }
+                    Err(unknown_user) => *unknown_user,
+                };
+                return wire::send(&host, &reply);
+            }
+            Ok(Request::Mount(mount)) => {
+                let reply = match Account::find(mount.user.as_deref()) {
+                    Ok(account) => match mounts::mount(&host, &mount, &account) {
+                        Ok(mounted) => return mounted.serve(host),
+                        Err(error) => refusal(error),
+                    },
+                    Err(unknown_user) => *unknown_user,
+                };
+                return wire::send(&host, &reply);
+            }
+            Ok(Request::Reconnect { path, is_served }) => {
+                return mounts::reconnect(&path, is_served.then_some(host));
+            }
+            Ok(Request::Changes { path }) => match mounts::store_of(&path) {
+                Ok(store) => return mounts::serve_store(&host, store),
+                Err(error) => Err(error),
+            },
+            Ok(Request::Rebase { path, files }) => mounts::rebase(&path, &files).map(done),
             Ok(Request::Setup(settings)) => settings::apply_all(settings).map(done),
             Ok(Request::Signal { pid, signal }) => children::signal(pid, signal).map(done),
             Ok(Request::Resize { pid, size }) => children::resize(pid, size).map(done),

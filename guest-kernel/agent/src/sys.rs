@@ -80,6 +80,14 @@ pub fn reseed(seed: [u8; 32]) -> io::Result<()> {
     Ok(())
 }
 
+/// Lets the calling thread alone make files with exactly the modes that it asks for.
+pub fn clear_own_umask() -> io::Result<()> {
+    // SAFETY: the flag touches neither memory nor the table of descriptors.
+    check(unsafe { libc::unshare(libc::CLONE_FS) })?;
+    rustix::process::umask(Mode::empty());
+    Ok(())
+}
+
 fn child_signal() -> libc::sigset_t {
     let mut set = MaybeUninit::uninit();
     // SAFETY: `sigemptyset` initialises the set.

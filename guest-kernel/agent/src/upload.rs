@@ -40,7 +40,7 @@ pub fn receive(host: &File, path: &Path, attributes: &Attributes<'_>) -> io::Res
     wire::send(host, &Reply::Done)?;
     receive_bytes(host, &staged)?;
 
-    // This fails if the path exists, as it may by now even if it was new.
+    // This fails if the path exists, as it may by now even if it was new, or lies in a host's folder.
     if rustix::fs::linkat(&staged, "", CWD, path, AtFlags::EMPTY_PATH).is_ok() {
         // This changes nothing, but tells watchers of a write. They would not hear of one through `staged`.
         return open(path, File::options().write(true))?.set_len(staged.metadata()?.len());
@@ -79,6 +79,10 @@ fn staging_file(path: &Path, old: Option<&File>) -> io::Result<Option<File>> {
 }
 
 fn top_of_file_system(path: &Path) -> Option<PathBuf> {
+    // A host's folder has no nameless files, so the root disk stands in.
+    if rustix::fs::statfs(path).ok()?.f_type == libc::FUSE_SUPER_MAGIC {
+        return Some("/".into());
+    }
     let device = path.metadata().ok()?.dev();
     let is_on_device = |dir: &&Path| dir.metadata().is_ok_and(|dir| dir.is_dir() && dir.dev() == device);
     path.canonicalize().ok()?.ancestors().filter(is_on_device).last().map(Path::to_owned)

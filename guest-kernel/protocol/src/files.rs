@@ -82,4 +82,27 @@ pub enum Body {
     File,
     Symlink(Vec<u8>),
     HardLink(Vec<u8>),
+    Fifo,
+    /// A regular file that exists, and only takes the item's time.
+    Existing,
+}
+
+/// One file of a [`Pack`](crate::wire::Request::Pack). Paths start from what is packed, whose own path is empty.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Packed {
+    /// A directory comes before its contents. A file has exactly `size` bytes.
+    Item { item: Item, size: u64, uid: u32, gid: u32 },
+    /// A socket or a device.
+    LeftOut(Vec<u8>),
+}
+
+/// A folder or a file of the host's, for the guest to mount.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Mount {
+    pub path: String,
+    pub is_file: bool,
+    pub is_read_only: bool,
+    pub is_copy_on_write: bool,
+    /// The owner of every file; `None` for the default user.
+    pub user: Option<String>,
 }

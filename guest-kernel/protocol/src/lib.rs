@@ -14,6 +14,8 @@ mod command;
 #[doc(hidden)]
 pub mod files;
 #[doc(hidden)]
+pub mod tree;
+#[doc(hidden)]
 pub mod wire;
 
 pub use client::{Error, Event, Input, Output, Process, Setup, resize, signal};

@@ -11,7 +11,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::files::{Change, Entry, FileOp};
+use crate::files::{Change, Entry, FileOp, Mount};
 use crate::{Command, Status, WindowSize};
 
 /// The default `PATH` of every command.
@@ -70,7 +70,8 @@ pub enum Request {
     },
     File {
         user: Option<String>,
-        path: String,
+        /// Encoded as a string is. The first release's agent reads only UTF-8.
+        path: Vec<u8>,
         op: FileOp,
     },
     /// After `Done`, the connection carries the TCP stream as it is.
@@ -91,6 +92,30 @@ pub enum Request {
     },
     /// Like `Run`, for a template's server: the OOM killer takes the process and its descendants last.
     RunServer(Command),
+    /// Answered by `Done`, `Option<Packed>`s up to a `None`, and a last reply. Only with `follows_top` is a symlink
+    /// at `path` itself followed.
+    Pack {
+        user: Option<String>,
+        path: Vec<u8>,
+        follows_top: bool,
+    },
+    /// After `Done`, the connection carries the guest's requests to the host's file server.
+    Mount(Mount),
+    /// Has no reply, as the guest may be paused. The mount at `path` uses this connection once it has lost its last.
+    /// Unless `is_served`, the mount's files fail from then on.
+    Reconnect {
+        path: String,
+        is_served: bool,
+    },
+    /// After `Done`, the agent is a file server on this connection, for the store of a copy-on-write mount.
+    Changes {
+        path: String,
+    },
+    /// Tells a copy-on-write mount that its changes to these files have been applied, in this order.
+    Rebase {
+        path: String,
+        files: Vec<Vec<u8>>,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

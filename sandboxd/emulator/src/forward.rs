@@ -42,6 +42,10 @@ impl Forwards {
         Ok(Self(listeners))
     }
 
+    pub(crate) fn of(socket: TcpListener, remote_port: u16) -> Self {
+        Self(vec![Listener { socket: Arc::new(socket), remote_port }])
+    }
+
     /// Accepts connections in the background, and numbers their streams from `first_id`.
     pub(crate) fn serve(&self, link: &Arc<Link>, first_id: StreamId) {
         let ids = Arc::new(AtomicU64::new(first_id));

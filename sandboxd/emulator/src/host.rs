@@ -34,6 +34,7 @@ pub struct Host {
     pub(crate) terminal: bool,
     pub(crate) forwards: Vec<Forward>,
     pub(crate) outward_ports: Vec<u16>,
+    pub(crate) may_publish: bool,
 }
 
 impl Host {
@@ -47,6 +48,7 @@ impl Host {
             terminal: false,
             forwards: Vec::new(),
             outward_ports: Vec::new(),
+            may_publish: false,
         }
     }
 
@@ -89,6 +91,13 @@ impl Host {
     /// Passes TCP connections to this port of the inner 127.0.0.1 on to the same port of the caller's 127.0.0.1.
     pub fn reach(mut self, port: u16) -> Self {
         self.outward_ports.push(port);
+        self
+    }
+
+    /// Lets the command listen on the caller's addresses, through [`Published`](crate::Published).
+    #[doc(hidden)]
+    pub fn publishing(mut self) -> Self {
+        self.may_publish = true;
         self
     }
 

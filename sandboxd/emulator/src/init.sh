@@ -26,7 +26,8 @@ done
 
 mount -t devtmpfs devtmpfs /root/dev
 cd /root/dev
-/busybox mkdir pts shm scratch
+/busybox mkdir pts shm scratch uncached
+mount -t 9p -o trans=virtio,version=9p2000.L,msize=512000,cache=none,noatime uncached uncached
 mount -t devpts -o gid=5,mode=620,ptmxmode=666 devpts pts
 mount -t tmpfs -o nosuid,nodev tmpfs shm
 mount -t ext4 -o noatime,nobarrier,noinit_itable,no_prefetch_block_bitmaps vda scratch

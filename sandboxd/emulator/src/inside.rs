@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{fchown, symlink};
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::sync::Arc;
 use std::{env, thread};
@@ -15,6 +16,7 @@ use rustix::time::{ClockId, Timespec, clock_settime};
 use crate::error::{During, Error, Result};
 use crate::forward::{self, Forward, Forwards};
 use crate::link::Link;
+use crate::publish::Desk;
 use crate::spawn;
 use crate::terminal::{self, Pty};
 use crate::wire::{FIRST_OUTWARD_CONNECTION, Launch, Message, STDERR, STDIN, STDOUT};
@@ -37,6 +39,15 @@ pub fn serve_if_inside() -> Option<ExitCode> {
     // Our stderr is the console, whose tail the outer half reports.
     eprintln!("the relay failed: {error}");
     Some(ExitCode::FAILURE)
+}
+
+/// For a process on the emulated host: where to find an absolute path's file as it is now on the real machine.
+pub fn uncached(path: &Path) -> PathBuf {
+    let is_shared = !["/dev", "/proc", "/sys"].iter().any(|own| path.starts_with(own));
+    match path.strip_prefix("/") {
+        Ok(relative) if is_shared => Path::new("/dev/uncached").join(relative),
+        _ => path.to_owned(),
+    }
 }
 
 fn open_port() -> io::Result<File> {
@@ -68,6 +79,9 @@ fn serve(link: &Arc<Link>) -> io::Error {
         (Message::Resize(size), Some(Running { pty: Some(pty), .. })) => {
             let _ = terminal::resize(pty, size);
         }
+        (Message::Published(id, outcome), Some(Running { desk: Some(desk), .. })) => {
+            desk.answer(id, &outcome)
+        }
         (Message::Connect(id, port), _) => forward::connect(link, id, port),
         _ => {}
     })
@@ -76,6 +90,7 @@ fn serve(link: &Arc<Link>) -> io::Error {
 struct Running {
     pid: Pid,
     pty: Option<OwnedFd>,
+    desk: Option<Desk>,
     _outward: Forwards,
 }
 
@@ -97,6 +112,8 @@ fn start(link: &Arc<Link>, launch: &Launch) -> Result<Option<Running>> {
     let same_port = |&port: &u16| Forward { local_port: port, remote_port: port };
     let outward = Forwards::bind(launch.outward_ports.iter().map(same_port))?;
     outward.serve(link, FIRST_OUTWARD_CONNECTION);
+    let desk =
+        launch.may_publish.then(|| Desk::open(link)).transpose().during("listen for ports to publish")?;
     let mut command = Command::new(&launch.program);
     command.args(&launch.args).env_clear().envs(launch.env.iter().cloned());
     spawn::log_in(&mut command, &launch.identity, launch.terminal.is_some());
@@ -108,7 +125,7 @@ fn start(link: &Arc<Link>, launch: &Launch) -> Result<Option<Running>> {
         Ok(child) => {
             let pid = Pid::from_child(&child);
             thread::spawn(move || link.send(finish(pid)));
-            Ok(Some(Running { pid, pty, _outward: outward }))
+            Ok(Some(Running { pid, pty, desk, _outward: outward }))
         }
         Err(error) => {
             // Should this write fail, the exit code still tells the cause.

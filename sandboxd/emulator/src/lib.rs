@@ -25,6 +25,7 @@ mod kernel;
 mod link;
 mod outside;
 mod probe;
+mod publish;
 mod qemu;
 mod spawn;
 mod steady;
@@ -36,5 +37,9 @@ mod wire;
 pub use error::{Error, Result};
 pub use host::{Host, default_cache_dir};
 pub use inside::serve_if_inside;
+#[doc(hidden)]
+pub use inside::uncached;
 pub use probe::{Kvm, probe_kvm};
+#[doc(hidden)]
+pub use publish::Published;
 pub use tools::missing_packages;

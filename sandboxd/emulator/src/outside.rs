@@ -17,6 +17,7 @@ use crate::forward::{self, Forwards};
 use crate::host::Host;
 use crate::kernel::Kernel;
 use crate::link::Link;
+use crate::publish::Listeners;
 use crate::qemu::Qemu;
 use crate::terminal::{self, RawMode};
 use crate::wire::{FIRST_CONNECTION, Identity, Launch, Message, OpenFilesLimit, STDERR, STDIN, STDOUT};
@@ -143,6 +144,7 @@ fn supervise(
     let mut exit = None;
     let mut last_signal = None;
     let mut written = Ok(());
+    let mut published = Listeners::default();
     loop {
         let event = match exit {
             Some(code) if open_outputs == 0 => {
@@ -173,6 +175,10 @@ fn supervise(
             }
             Event::Message(Message::Exited(code)) => exit = Some(code),
             Event::Message(Message::Failed(reason)) => return Err(Error::Inside(reason)),
+            Event::Message(Message::Publish { id, address, inner_port }) if host.may_publish => {
+                published.add(link, id, address, inner_port);
+            }
+            Event::Message(Message::Unpublish(id)) => published.remove(id),
             Event::LinkBroke => return Err(qemu.into_error("stopped while the command was running")),
             Event::Message(_) | Event::Prepared(_) => {}
         }
@@ -205,6 +211,7 @@ fn describe_launch(host: &Host, program: OsString, args: Vec<OsString>) -> Resul
             groups: groups.into_iter().map(|group| group.as_raw()).collect(),
         },
         outward_ports: host.outward_ports.clone(),
+        may_publish: host.may_publish,
         umask: own_status("Umask:", 8).and_then(|mask| mask.try_into().ok()).unwrap_or(0o022),
         open_files: OpenFilesLimit { soft: open_files.current, hard: open_files.maximum },
         hostname: rustix::system::uname().nodename().to_bytes().into(),

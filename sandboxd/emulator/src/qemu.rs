@@ -116,8 +116,11 @@ fn add_arguments(command: &mut Command, machine: Machine, version: &str, fds: &I
         command.args(["-append", &format!("{arguments} {UNCOUNTED_KERNEL_ARGUMENTS}")]);
     }
     command.args(["-initrd", &format!("/proc/self/fd/{initramfs}")]);
-    command.args(["-fsdev", "local,id=root,path=/,security_model=none,multidevs=remap"]);
-    command.args(["-device", "virtio-9p-pci,fsdev=root,mount_tag=root"]);
+    // The caller's files are shared twice, as `init.sh` mounts them with and without a cache.
+    for share in ["root", "uncached"] {
+        command.args(["-fsdev", &format!("local,id={share},path=/,security_model=none,multidevs=remap")]);
+        command.args(["-device", &format!("virtio-9p-pci,fsdev={share},mount_tag={share}")]);
+    }
     let drive = "if=none,id=scratch,format=raw,cache=unsafe,werror=report,file.locking=off";
     command.args(["-drive", &format!("{drive},file=/proc/self/fd/{scratch}")]);
     command.args(["-device", "virtio-blk-pci,drive=scratch"]);

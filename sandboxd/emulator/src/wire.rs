@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::{self, Read};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -38,6 +39,8 @@ pub(crate) enum Message {
     Launch(Box<Launch>),
     Signal(i32),
     Resize(WindowSize),
+    /// The answer to `Publish`: the address that is listened on, or why there is none.
+    Published(u32, Result<SocketAddr, String>),
 
     /// From either side: connect to this loopback port. The stream has the same id in both directions.
     Connect(StreamId, u16),
@@ -47,6 +50,13 @@ pub(crate) enum Message {
     /// The command has ended and its writes have reached the host. Output may still follow.
     Exited(u8),
     Failed(String),
+    /// Listen on this address, and pass its connections on to this loopback port inside.
+    Publish {
+        id: u32,
+        address: SocketAddr,
+        inner_port: u16,
+    },
+    Unpublish(u32),
 }
 
 /// The command, and all that it would inherit if it ran locally.
@@ -58,6 +68,7 @@ pub(crate) struct Launch {
     pub(crate) cwd: OsString,
     pub(crate) identity: Identity,
     pub(crate) outward_ports: Vec<u16>,
+    pub(crate) may_publish: bool,
     pub(crate) umask: u32,
     pub(crate) open_files: OpenFilesLimit,
     pub(crate) hostname: Vec<u8>,

@@ -27,7 +27,7 @@ pub use entries::{decompress, each_entry, entry_path};
 pub use image::Image;
 pub use manifest::Config;
 pub use registry::{Access, Credentials};
-pub use source::Source;
+pub use source::{Source, with_absolute_path};
 
 /// Why an image cannot be used, with all its causes.
 #[derive(Debug, thiserror::Error)]

@@ -48,6 +48,15 @@ impl FromStr for Source {
     }
 }
 
+/// The same image, named so that a process in another directory finds it.
+#[doc(hidden)]
+pub fn with_absolute_path(text: &str) -> std::io::Result<String> {
+    match local_path(text.trim()) {
+        Some(path) => Ok(std::path::absolute(path)?.to_string_lossy().into_owned()),
+        None => Ok(text.trim().into()),
+    }
+}
+
 /// The `PATH[:TAG]` in `text`, if `text` names this machine's files.
 fn local_path(text: &str) -> Option<&str> {
     if let Some((transport, path)) = text.split_once(':')

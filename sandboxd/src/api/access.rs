@@ -21,6 +21,8 @@ const LIMIT_DELAY: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Access {
     Anyone,
+    /// The handler checks the volume's token.
+    VolumeToken,
     Tenants,
     Administrators,
 }
@@ -57,6 +59,9 @@ pub(super) async fn check_access(
 ) -> Result<Response> {
     if access == Access::Anyone {
         api.daemon.tenants.calls.pace_anonymous().await;
+        return Ok(next.run(request).await);
+    }
+    if access == Access::VolumeToken {
         return Ok(next.run(request).await);
     }
     let admitted =

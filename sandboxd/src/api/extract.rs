@@ -80,6 +80,12 @@ pub(super) fn parse_query<T: DeserializeOwned>(uri: &Uri) -> Result<T> {
     }
 }
 
+/// A query parameter as bytes, since a file's name need not be UTF-8.
+pub(super) fn query_bytes(uri: &Uri, name: &str) -> Option<Vec<u8>> {
+    let value = uri.query()?.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))?;
+    Some(percent_encoding::percent_decode_str(&value.replace('+', " ")).collect())
+}
+
 /// The JSON body of a request or an answer. Unlike axum's `Json`, it accepts any content type, and its errors
 /// have the API's shape.
 pub(super) struct Json<T>(pub T);

@@ -116,6 +116,8 @@ pub(super) async fn fork(
     refuse_unknown(&request.unknown)?;
     let count = request.count.unwrap_or(1);
     let seconds = request.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS);
+    let parent = api.daemon.sandboxes.find(&caller.tenant, &id)?;
+    api.daemon.mounts.check_rights(&caller.tenant, caller.admin, &parent.mounts)?;
     let copies = api.daemon.sandboxes.fork(&caller.tenant, &id, count, seconds).await?;
     let answers = copies.into_iter().map(|copy| match copy {
         Ok(record) => Forked::Sandbox(connection(&record)),

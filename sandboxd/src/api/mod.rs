@@ -11,10 +11,12 @@ mod host;
 mod keys;
 mod lifecycle;
 mod listener;
+mod main_process;
 mod network;
 mod nodes;
 mod openapi;
 mod paging;
+mod ports;
 mod proxy;
 mod recipe;
 mod request_body;
@@ -25,9 +27,10 @@ mod snapshots;
 mod target;
 mod templates;
 mod usage;
+mod volumes;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use axum::Router;
 use axum::extract::{Request, State};
@@ -36,12 +39,17 @@ use tower_service::Service;
 
 pub(crate) use self::listener::{listen, tls_acceptor};
 use self::target::{GUEST_API_PORT, Target};
-use crate::daemon::{Cluster, Daemon, Kind, Result, SandboxRecord, Vm};
+use crate::daemon::{Cluster, Daemon, Event, Kind, Listener, Result, SandboxRecord, Vm};
 use crate::lock;
 
 /// The state that all handlers share.
 pub(crate) struct Api {
     daemon: Arc<Daemon>,
+    /// For starting tasks from a sandbox's own thread.
+    this: Weak<Self>,
+    runtime: tokio::runtime::Handle,
+    ports: ports::Ports,
+    main_processes: main_process::MainProcesses,
     uses_tls: bool,
     watchers: guest::Watchers,
     /// How many responses have been sent, by HTTP status.
@@ -64,6 +72,17 @@ impl Api {
     }
 }
 
+impl Listener for Api {
+    fn on_event(&self, Event { record, .. }: &Event) {
+        if !record.ports.is_empty() && !record.state.is_usable() {
+            self.ports.close(&record.id);
+        }
+        if let Some(api) = self.this.upgrade() {
+            self.main_processes.follow(&api, record);
+        }
+    }
+}
+
 type ApiState = State<Arc<Api>>;
 
 /// Takes each request to the control plane, to a sandbox, or to another node of the cluster.
@@ -76,13 +95,23 @@ pub(crate) struct Dispatcher {
 }
 
 impl Dispatcher {
+    /// Needs the context of a tokio runtime.
     pub(crate) fn new(daemon: Arc<Daemon>, uses_tls: bool) -> Self {
-        let api = Arc::new(Api {
+        let api = Arc::new_cyclic(|this| Api {
             daemon,
+            this: this.clone(),
+            runtime: tokio::runtime::Handle::current(),
+            ports: ports::Ports::default(),
+            main_processes: main_process::MainProcesses::default(),
             uses_tls,
             watchers: guest::Watchers::default(),
             response_counts: Mutex::default(),
         });
+        api.daemon.sandboxes.subscribe(&api);
+        for record in api.daemon.sandboxes.all() {
+            api.ports.restore(&api, &record);
+            api.main_processes.follow(&api, &record);
+        }
         Self { control_plane: routes::router(&api), api, serves_nodes: false }
     }
 

@@ -11,8 +11,9 @@ use super::access::Access;
 use super::routes::Route;
 use crate::schema::Problem;
 
-/// The name of the document's one security scheme.
+// The names of the document's security schemes.
 const API_KEY_SCHEME: &str = "key";
+const VOLUME_SCHEME: &str = "volume";
 
 #[derive(Serialize)]
 pub(super) struct Document {
@@ -36,7 +37,7 @@ struct Components {
     security_schemes: BTreeMap<&'static str, SecurityScheme>,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Copy, Serialize)]
 struct SecurityScheme {
     #[serde(rename = "type")]
     kind: &'static str,
@@ -102,7 +103,10 @@ pub(super) fn document(routes: &[Route]) -> Document {
         paths,
         components: Components {
             schemas: generator.take_definitions(true),
-            security_schemes: BTreeMap::from([(API_KEY_SCHEME, api_key)]),
+            security_schemes: BTreeMap::from([
+                (API_KEY_SCHEME, api_key),
+                (VOLUME_SCHEME, SecurityScheme { name: "Authorization", ..api_key }),
+            ]),
         },
     }
 }
@@ -119,10 +123,12 @@ fn operation(route: &Route, generator: &mut SchemaGenerator) -> Operation {
         (route.status.to_string(), Response { description: "Done", content: answer_content }),
         ("default".to_owned(), Response { description: "Refused", content: Some(error_content) }),
     ]);
-    let mut security = Vec::new();
-    if route.access != Access::Anyone {
-        security.push(BTreeMap::from([(API_KEY_SCHEME, Vec::new())]));
-    }
+    let scheme = match route.access {
+        Access::Anyone => None,
+        Access::VolumeToken => Some(VOLUME_SCHEME),
+        Access::Tenants | Access::Administrators => Some(API_KEY_SCHEME),
+    };
+    let security = scheme.into_iter().map(|scheme| BTreeMap::from([(scheme, Vec::new())])).collect();
     Operation {
         summary: route.summary,
         parameters,

@@ -16,8 +16,8 @@ use serde_json::Value;
 
 use super::access::{Access, check_access};
 use super::{
-    Api, ApiState, builds, host, keys, lifecycle, network, nodes, openapi, proxy, sandboxes, secrets,
-    snapshots, templates, usage,
+    Api, ApiState, builds, host, keys, lifecycle, main_process, network, nodes, openapi, proxy, sandboxes,
+    secrets, snapshots, templates, usage, volumes,
 };
 use crate::daemon::{Refusal, unsupported};
 use crate::schema::builds::{BuildProgress, BuildRequest, BuildStart, LogOffset, RequestedBuild, Upload};
@@ -25,11 +25,12 @@ use crate::schema::host::{Collected, Health, Node};
 use crate::schema::keys::{Key, NewKey};
 use crate::schema::lifecycle::{Connect, Fork, Forked, Lifetime, Pause, Retention, Rollback};
 use crate::schema::network::{AuditEntry, NetworkUpdate};
-use crate::schema::sandboxes::{Connection, Create, Sandbox};
+use crate::schema::sandboxes::{Connection, Create, MainProcess, Sandbox};
 use crate::schema::secrets::{NewSecret, Secret, SecretUpdate};
 use crate::schema::snapshots::{NewSnapshot, Snapshot};
 use crate::schema::templates::{Alias, AssignedTags, Tag, Tags, Template};
 use crate::schema::usage::{Metric, Period};
+use crate::schema::volumes::{FileChange, FileQuery, NewVolume, Volume, VolumeFile};
 use crate::schema::{self, Paging};
 
 type SchemaFn = fn(&mut SchemaGenerator) -> Schema;
@@ -92,7 +93,14 @@ impl Route {
 }
 
 fn all() -> Vec<Route> {
-    let groups = [sandbox_routes(), snapshot_routes(), template_routes(), secret_routes(), host_routes()];
+    let groups = [
+        sandbox_routes(),
+        snapshot_routes(),
+        template_routes(),
+        secret_routes(),
+        volume_routes(),
+        host_routes(),
+    ];
     groups.into_iter().flatten().collect()
 }
 
@@ -131,6 +139,8 @@ fn sandbox_routes() -> Vec<Route> {
         route("POST /sandboxes/{id}/fork", "Make running copies of a sandbox", lifecycle::fork)
             .body::<Fork>()
             .answer::<Vec<Forked>>(201),
+        route("PUT /sandboxes/{id}/main-process", "Have a sandbox killed when a command ends", main_process::set)
+            .body::<MainProcess>(),
         route("GET /sandboxes/{id}/metrics", "Get a sandbox's use of CPU, memory and disk", usage::metrics)
             .query::<Period>()
             .answer::<Vec<Metric>>(200),
@@ -204,6 +214,30 @@ fn secret_routes() -> Vec<Route> {
     ]
 }
 
+fn volume_routes() -> Vec<Route> {
+    let contents = [
+        route("GET /volumecontent/{id}/path", "Describe a file", volumes::stat).answer::<VolumeFile>(200),
+        route("PATCH /volumecontent/{id}/path", "Change a file's mode or owner", volumes::change)
+            .body::<FileChange>()
+            .answer::<VolumeFile>(200),
+        route("DELETE /volumecontent/{id}/path", "Remove a file or a directory", volumes::remove_path),
+        route("GET /volumecontent/{id}/dir", "List a directory", volumes::list_dir)
+            .answer::<Vec<VolumeFile>>(200),
+        route("POST /volumecontent/{id}/dir", "Make a directory", volumes::make_dir)
+            .answer::<VolumeFile>(201),
+        route("GET /volumecontent/{id}/file", "Download a file", volumes::download).status(200),
+        route("PUT /volumecontent/{id}/file", "Upload a file", volumes::upload).answer::<VolumeFile>(201),
+    ];
+    let mut routes = vec![
+        route("POST /volumes", "Create a volume", volumes::create).body::<NewVolume>().answer::<Volume>(201),
+        route("GET /volumes", "List volumes", volumes::list).answer::<Vec<Volume>>(200),
+        route("GET /volumes/{id}", "Describe a volume, with its token", volumes::get).answer::<Volume>(200),
+        route("DELETE /volumes/{id}", "Remove a volume that no sandbox has mounted", volumes::remove),
+    ];
+    routes.extend(contents.map(|route| route.access(Access::VolumeToken).query::<FileQuery>()));
+    routes
+}
+
 fn host_routes() -> Vec<Route> {
     use Access::{Administrators, Anyone};
     vec![
@@ -259,9 +293,7 @@ pub(super) fn router(api: &Arc<Api>) -> Router {
 async fn unknown_route(State(api): ApiState, method: Method, uri: Uri) -> Refusal {
     api.daemon.tenants.calls.pace_anonymous().await;
     let path = uri.path();
-    if path.starts_with("/volumes") || path.starts_with("/volumecontent") {
-        unsupported("volumes")
-    } else if path.starts_with("/events") {
+    if path.starts_with("/events") {
         unsupported("events and webhooks")
     } else if path.starts_with("/unstable") {
         unsupported("E2B's unstable routes")

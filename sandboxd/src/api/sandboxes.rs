@@ -9,10 +9,15 @@ use serde_json::Value;
 use super::errors::{allow_only, refuse_unknown};
 use super::extract::{Caller, Json, Query, header, parse_timestamp, percent_decode};
 use super::paging::{Page, sort_key};
-use super::{ApiState, network};
-use crate::daemon::{self, Daemon, Idempotency, Kind, NewSandbox, Result, SandboxRecord};
-use crate::schema::sandboxes::{Connection, Create, Filter, Lifecycle, Sandbox, State as SandboxState};
-use crate::schema::{Paging, timestamp};
+use super::{Api, ApiState, network, ports};
+use crate::MountMode;
+use crate::daemon::{
+    self, Daemon, Idempotency, Key, Kind, MountRecord, MountSource, NewSandbox, Result, SandboxRecord,
+};
+use crate::schema::sandboxes::{
+    Connection, Create, Filter, Lifecycle, Mount, Port, Sandbox, State as SandboxState, VolumeMount,
+};
+use crate::schema::{Paging, UnknownFields, timestamp};
 
 /// The version of E2B's guest daemon that the guest API behaves as. The SDKs choose features by this version.
 pub(super) const ENVD_VERSION: &str = "0.6.13";
@@ -63,8 +68,30 @@ fn describe(daemon: &Daemon, record: &SandboxRecord) -> Sandbox {
         node = replication.cluster().map(|cluster| cluster.node_name.clone());
     }
     let on_timeout = if record.auto_pause { "pause" } else { "kill" };
+    let mut mounts = Vec::new();
+    let mut volume_mounts = Vec::new();
+    let unknown = UnknownFields::default;
+    for MountRecord { source, path, mode, .. } in record.mounts.iter().cloned() {
+        if let MountSource::Volume(name) = &source {
+            volume_mounts.push(VolumeMount { name: name.clone(), path: path.clone(), unknown: unknown() });
+        }
+        let (MountSource::Host(source) | MountSource::Volume(source)) = source;
+        mounts.push(Mount { source, path, mode, unknown: unknown() });
+    }
+    let ports = record.ports.iter().map(|published| Port {
+        host_address: Some(published.address.ip()),
+        host_port: published.address.port(),
+        port: published.port,
+        unknown: unknown(),
+    });
     Sandbox {
         connection: connection(record),
+        name: record.name.clone(),
+        entrypoint: record.entrypoint.clone(),
+        cmd: record.cmd.clone(),
+        mounts,
+        volume_mounts,
+        ports: ports.collect(),
         state: e2b_state(record),
         status: exact_state(record),
         failure: record.failure.clone(),
@@ -101,8 +128,23 @@ pub(super) async fn create(
     allow_only("autoPauseMemory", request.auto_pause_memory, true)?;
     let network = request.network.unwrap_or_default();
     network::check_ingress(&network)?;
+    if request.image.is_some() && request.template.is_some() {
+        return Err(Kind::Invalid.because("give image or templateID, not both"));
+    }
+    let mut mounts = to_mounts(request.mounts.unwrap_or_default())?;
+    mounts.extend(existing_volumes(&api, &caller, request.volume_mounts.unwrap_or_default()).await?);
+    let is_repeat = idempotency
+        .as_ref()
+        .is_some_and(|new| api.daemon.creator.find_by_key(&caller.tenant, &new.key).is_some());
+    let ports = ports::bind(&api, &caller, request.ports.filter(|_| !is_repeat).unwrap_or_default()).await?;
 
     let new = NewSandbox {
+        image: request.image,
+        pull: request.pull.unwrap_or(false),
+        name: request.name,
+        is_admin: caller.admin,
+        mounts,
+        ports: ports.iter().map(ports::Bound::record).collect(),
         template: request.template.unwrap_or_else(|| "base".into()),
         cpus: request.cpu_count,
         memory_mib: request.memory_mib,
@@ -123,7 +165,35 @@ pub(super) async fn create(
         idempotency,
     };
     let record = api.daemon.creator.create(&caller.tenant, new).await?;
+    api.ports.serve(&api, &record.id, ports);
     Ok((StatusCode::CREATED, Json(connection(&record))))
+}
+
+fn to_mounts(asked: Vec<Mount>) -> Result<Vec<MountRecord>> {
+    let mut mounts = Vec::new();
+    for Mount { source, path, mode, unknown } in asked {
+        refuse_unknown(&unknown)?;
+        let source =
+            if source.contains('/') { MountSource::Host(source) } else { MountSource::Volume(source) };
+        mounts.push(MountRecord { source, path, mode, by_admin: false });
+    }
+    Ok(mounts)
+}
+
+/// In E2B's API, a mount makes no volume.
+async fn existing_volumes(api: &Api, caller: &Key, asked: Vec<VolumeMount>) -> Result<Vec<MountRecord>> {
+    let mut mounts = Vec::new();
+    for VolumeMount { name, path, unknown } in asked {
+        refuse_unknown(&unknown)?;
+        let tenant = caller.tenant.clone();
+        let volume = api
+            .daemon
+            .blocking(&caller.tenant, move |daemon| daemon.mounts.volumes.named(&tenant, &name))
+            .await?;
+        let source = MountSource::Volume(volume.name);
+        mounts.push(MountRecord { source, path, mode: MountMode::ReadWrite, by_admin: false });
+    }
+    Ok(mounts)
 }
 
 pub(super) async fn get(
@@ -167,6 +237,9 @@ pub(super) async fn list(
             && states.contains(&e2b_state(record))
             && record.started >= earliest
             && has_wanted_template(record)
+            && filter.called.as_ref().is_none_or(|typed| {
+                record.is_named(typed) || record.id.starts_with(&typed.to_ascii_lowercase())
+            })
             && labels.iter().all(|(key, value)| record.metadata.get(key) == Some(value))
     });
     let page = Page::select(records, &paging, |record| sort_key(record.started, &record.id));

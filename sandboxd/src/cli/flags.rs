@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -43,8 +44,8 @@ pub(super) struct SizeFlags {
     /// Virtual CPUs, from 1 to 32 [default: the template's, or 1]
     #[arg(long, value_name = "N")]
     pub cpus: Option<u32>,
-    /// Memory in MiB, from 64 to 262144 [default: the template's, or 512]
-    #[arg(long, value_name = "MIB")]
+    /// Memory in MiB, from 64 to 262144, or with a unit as in 2g [default: the template's, or 512]
+    #[arg(short, long, value_name = "MIB", value_parser = mebibytes)]
     pub memory: Option<u32>,
 }
 
@@ -55,6 +56,43 @@ impl SizeFlags {
         options.check()?;
         Ok(options)
     }
+}
+
+/// A bare number is in MiB. As in Docker, each unit is 1,024 of the last.
+pub(super) fn mebibytes(text: &str) -> Result<u32, String> {
+    let advice = "it must be a number of MiB, or a size such as 512m or 2g";
+    let text = text.trim().to_ascii_lowercase();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let scale = match unit.strip_suffix("ib").or(unit.strip_suffix('b')).unwrap_or(unit) {
+        _ if unit.is_empty() => return number.parse().map_err(|_| advice.into()),
+        "k" => 1.0 / 1024.0,
+        "m" => 1.0,
+        "g" => 1024.0,
+        "t" => 1024.0 * 1024.0,
+        _ => return Err(advice.into()),
+    };
+    let mib = number.trim().parse::<f64>().map_err(|_| advice)? * scale;
+    mib.ceil().to_string().parse().map_err(|_| advice.into())
+}
+
+/// The lines of a file as Docker's `--env-file` takes it: each is what `-e` would be given, with no quoting.
+fn read_env_file(path: &Path) -> Result<Vec<OsString>, Failure> {
+    let mut variables = Vec::new();
+    for (number, line) in (1..).zip(egressd::flags::read_text(path)?.lines()) {
+        let line = line.trim_start();
+        if line.is_empty() || line.starts_with('#') {
+            continue;
+        }
+        let line = line.strip_prefix("export ").unwrap_or(line);
+        let (name, rest) = line.split_at(line.find('=').unwrap_or(line.len()));
+        let name = name.trim();
+        if name.is_empty() || name.contains(char::is_whitespace) {
+            // The line may hold a secret, so it is not quoted.
+            return Err(format!("{}: line {number} is neither NAME=VALUE nor NAME", path.display()).into());
+        }
+        variables.push(format!("{name}{rest}").into());
+    }
+    Ok(variables)
 }
 
 fn seconds(text: &str) -> Result<Duration, String> {
@@ -78,6 +116,9 @@ pub(super) struct CommandFlags {
     /// Set an environment variable in the sandbox; a name alone copies the value from your environment
     #[arg(short, long, value_name = "K=V")]
     env: Vec<OsString>,
+    /// Set the variables in this file, one NAME=VALUE a line; -e overrides them
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<PathBuf>,
     /// Run commands as USER or USER:GROUP, by name or number [default: user]
     #[arg(short, long)]
     pub user: Option<String>,
@@ -94,14 +135,22 @@ impl CommandFlags {
     /// Refuses a variable with a secret's name, since `-e NAME` would hand the secret's value to the guest.
     pub(super) fn variables(&self, secret_names: &[&str]) -> Result<Vec<Variable>, Failure> {
         let mut variables = Vec::new();
-        for typed in &self.env {
+        let mut in_files = Vec::new();
+        for path in &self.env_file {
+            in_files.extend(read_env_file(path)?);
+        }
+        for typed in in_files.iter().chain(&self.env) {
             let mut parts = typed.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
             let name = parts.next().unwrap_or_default();
             if name.is_empty() {
                 return Err("-e takes NAME=VALUE or NAME".into());
             }
             if secret_names.iter().any(|secret| name == *secret) {
-                return Err(format!("{} is a secret, so -e may not set it", name.display()).into());
+                return Err(format!(
+                    "{} is a secret, so -e may not set it, nor may --env-file",
+                    name.display()
+                )
+                .into());
             }
             let value = parts.next().map(OsString::from).or_else(|| std::env::var_os(name));
             if let Some(value) = value {
@@ -134,6 +183,20 @@ impl CommandFlags {
     }
 }
 
+/// How one command meets this process.
+#[derive(clap::Args, Clone, Copy, Default)]
+pub(super) struct StreamFlags {
+    /// Run the command on a terminal
+    #[arg(short, long)]
+    pub tty: bool,
+    /// With --detach, keep the command's input open for `attach`; otherwise input is always passed on
+    #[arg(short, long)]
+    pub interactive: bool,
+    /// Leave the command running in the daemon, and print an id at once
+    #[arg(short, long)]
+    pub detach: bool,
+}
+
 /// Prints the first denial for each host. A program in the guest can say only that a name was not found, so
 /// this says which rule is missing.
 pub(super) fn denial_reporter() -> impl Fn(&AuditRecord) + Send + Sync {
@@ -153,6 +216,30 @@ pub(super) fn denial_reporter() -> impl Fn(&AuditRecord) + Send + Sync {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_size_is_in_mebibytes_unless_it_has_a_unit() {
+        for (typed, mib) in [("512", 512), ("2g", 2048), (" 1.5 GiB", 1536), ("256MB", 256), ("1025k", 2)] {
+            assert_eq!(mebibytes(typed), Ok(mib), "{typed}");
+        }
+        for bad in ["", "g", "-1g", "1.5", "2x", "5b", "9999t"] {
+            assert!(mebibytes(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_file_of_variables_is_read_as_any_editor_saves_it() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "\u{feff}A=1\r\n\r\n  # note\r\nexport B =x = \"y\" \nC ").unwrap();
+        assert_eq!(read_env_file(file.path()).unwrap(), ["A=1", "B=x = \"y\" ", "C"]);
+        std::fs::write(&file, "A=1\nmy secret\n").unwrap();
+        assert!(
+            read_env_file(file.path())
+                .unwrap_err()
+                .to_string()
+                .ends_with("line 2 is neither NAME=VALUE nor NAME")
+        );
+    }
 
     #[test]
     fn a_timeout_is_any_sane_number_of_seconds() {

@@ -3,11 +3,13 @@
 mod accel;
 mod config;
 mod detach;
+mod docker_flags;
 mod doctor;
 mod flags;
 mod fsck;
 mod output;
 mod policy;
+mod ports;
 mod progress;
 mod remote;
 mod run;

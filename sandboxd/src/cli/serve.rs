@@ -22,8 +22,9 @@ use super::detach::DetachSocket;
 use super::flags::Strength;
 use super::sharing::{Sharing, SharingFlags};
 use super::{Failure, Progress};
-use crate::daemon::{self, Daemon, History, HostLimits, Sizes};
+use crate::daemon::{self, Daemon, History, HostLimits, MountRoot, Sizes};
 use crate::error::Doing;
+use crate::files::default_data_dir;
 use crate::sandbox::WorkersDir;
 use crate::template::builtin::{BASE, Builtin};
 use crate::{Options, api};
@@ -86,6 +87,12 @@ pub(super) struct Arguments {
     /// Let template builds also reach RULE, such as example.com or public
     #[arg(long, value_name = "RULE")]
     build_allow: Vec<egressd::Rule>,
+    /// Let administrators' keys, or else this tenant's, mount this folder of the host and all that is below it
+    #[arg(long, value_name = "[TENANT=]DIR")]
+    allow_mount: Vec<MountRoot>,
+    /// Where volumes are kept; a cluster's nodes must share it [default: in the data directory; none in a cluster]
+    #[arg(long, value_name = "DIR", value_parser = |text: &str| std::path::absolute(text))]
+    volume_dir: Option<PathBuf>,
     /// Prepare this template before serving; base is always prepared
     #[arg(long, value_name = "T")]
     prepare: Vec<String>,
@@ -195,6 +202,8 @@ impl Arguments {
                 disk_mib: self.default_disk,
             },
             build_rules: self.build_allow.clone(),
+            mount_roots: self.allow_mount.clone(),
+            volume_dir: self.volume_dir.clone(),
             limits: HostLimits {
                 max_memory_mib: self.max_memory,
                 reserve_memory_mib: self.reserve_memory,
@@ -203,18 +212,6 @@ impl Arguments {
             templates_to_prepare: self.templates_to_prepare().into_iter().map(String::from).collect(),
             api_key: std::env::var("SANDBOXD_API_KEY").ok().filter(|key| !key.is_empty()),
         }
-    }
-}
-
-/// `$SANDBOXD_DATA_DIR`, else `$XDG_DATA_HOME/sandboxd`, else `~/.local/share/sandboxd`.
-pub(super) fn default_data_dir() -> PathBuf {
-    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    if let Some(dir) = variable("SANDBOXD_DATA_DIR") {
-        return dir;
-    }
-    match variable("XDG_DATA_HOME") {
-        Some(data_home) => data_home.join("sandboxd"),
-        None => std::env::home_dir().unwrap_or_default().join(".local/share/sandboxd"),
     }
 }
 
@@ -256,7 +253,7 @@ fn serve_on_emulated_host(arguments: &Arguments, host: Host) -> Result<u8, Failu
     if arguments.sharing.has_store() {
         return Err("the emulated host has no network to reach a store by".into());
     }
-    accel::run_again(&host.memory_mib(EMULATED_MEMORY_MIB).forward(port, port))
+    accel::run_again(&host.memory_mib(EMULATED_MEMORY_MIB).forward(port, port).publishing())
 }
 
 /// Serves until SIGTERM or SIGINT, and then suspends every sandbox; or until `sandboxd detach`.

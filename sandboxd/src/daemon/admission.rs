@@ -84,6 +84,9 @@ type UsageElsewhere = Box<dyn Fn(&str) -> Usage + Send + Sync>;
 pub(super) trait StorageMeter: Send + Sync {
     /// The space that the tenant's files take on this host. It blocks.
     fn stored_mib(&self, tenant: &str) -> u64;
+
+    /// Counts bytes that the tenant may now write, until its files are measured again.
+    fn count_as_stored(&self, tenant: &str, bytes: u64);
 }
 
 pub(crate) struct Admission {
@@ -224,6 +227,23 @@ impl Admission {
     pub(crate) fn check_storage(&self, tenant: &str) -> Result<()> {
         let Some(storage) = self.storage_of(tenant) else { return Ok(()) };
         storage.check(self.usage_by_tenant().get(tenant).map_or(0, |usage| usage.disk_mib))
+    }
+
+    /// How much more the tenant may store. It blocks.
+    pub(super) fn bytes_below_quota(&self, tenant: &str) -> u64 {
+        let Some(TenantStorage { quota_mib, files_mib }) = self.storage_of(tenant) else { return u64::MAX };
+        let disks_mib = self.usage_by_tenant().get(tenant).map_or(0, |usage| usage.disk_mib);
+        quota_mib.saturating_sub(files_mib).saturating_sub(disks_mib).saturating_mul(1 << 20)
+    }
+
+    pub(super) fn count_as_stored(&self, tenant: &str, bytes: u64) {
+        if let Some(meter) = self.storage_meter.get().and_then(Weak::upgrade) {
+            meter.count_as_stored(tenant, bytes);
+        }
+    }
+
+    pub(super) fn bytes_above_reserve(&self) -> u64 {
+        self.free_disk_mib().unwrap_or(0).saturating_sub(self.limits.reserve_disk_mib) << 20
     }
 
     fn check_memory(&self, given_out_mib: u64, starting_vms: u64) -> Result<()> {

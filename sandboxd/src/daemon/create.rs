@@ -1,6 +1,6 @@
 //! Turns a caller's request for a sandbox into a record, and launches the sandbox.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use super::admission::Admission;
 use super::catalog::{Catalog, Source};
@@ -9,14 +9,17 @@ use super::deployment::Deployment;
 use super::keyed_lock::KeyedLock;
 use super::labels::{Labels, check_labels};
 use super::lifecycle::{
-    AccessResolver, Egress, GuestSetup, Idempotency, Ingress, Origin, Reply, SandboxRecord, Sandboxes, State,
+    AccessResolver, Egress, GuestSetup, Idempotency, Ingress, Origin, PublishedPort, Reply, SandboxRecord,
+    Sandboxes, State,
 };
+use super::mounts::{MountRecord, Mounts};
 use super::refusal::{Kind, Result};
 use super::sizes::Sizes;
 use super::tasks::to_completion;
 use super::tenants::{Lane, Threads};
 use crate::template::names::Name;
-use crate::{Options, random};
+use crate::text::check_name;
+use crate::{Options, lock, random};
 
 /// Linux starts no program with a longer `NAME=VALUE`: its `MAX_ARG_STRLEN`, less the NUL.
 const MAX_VARIABLE_BYTES: usize = (128 << 10) - 1;
@@ -26,6 +29,15 @@ const MAX_VARIABLE_BYTES: usize = (128 << 10) - 1;
 pub(crate) struct NewSandbox {
     /// The name of a template or of a snapshot.
     pub template: String,
+    /// A container image, in place of the template.
+    pub image: Option<String>,
+    /// Whether to ask the registry for an image that has been pulled before.
+    pub pull: bool,
+    pub name: Option<String>,
+    /// Whether an administrator's key asks.
+    pub is_admin: bool,
+    pub mounts: Vec<MountRecord>,
+    pub ports: Vec<PublishedPort>,
     pub cpus: Option<u32>,
     pub memory_mib: Option<u32>,
     pub disk_mib: Option<u32>,
@@ -54,6 +66,9 @@ pub(crate) struct Creator {
     pub(super) access: Arc<AccessResolver>,
     pub(super) deployment: Deployment,
     pub(super) threads: Arc<Threads>,
+    pub(super) mounts: Arc<Mounts>,
+    /// Held from the check of a name until the sandbox that has it can be found.
+    pub(super) naming: Mutex<()>,
     /// Locked for the whole of a create, so that a repeat waits for the first create and then finds its sandbox.
     pub(super) idempotency_keys: KeyedLock,
 }
@@ -80,7 +95,7 @@ impl Creator {
         .await
     }
 
-    fn find_by_key(&self, tenant: &str, key: &str) -> Option<Arc<SandboxRecord>> {
+    pub(crate) fn find_by_key(&self, tenant: &str, key: &str) -> Option<Arc<SandboxRecord>> {
         self.sandboxes.all().into_iter().find(|record| {
             record.tenant == tenant && record.idempotency.as_ref().is_some_and(|known| known.key == key)
         })
@@ -100,20 +115,38 @@ impl Creator {
         check_labels("metadata", &new.metadata)?;
         check_variables(&new.env)?;
         self.access.check(&tenant, &new.egress)?;
-        let source = self.catalog.source(&tenant, &new.template)?;
-        let template = match &source {
-            Source::Template(_) => Name::parse(&new.template)?.name,
-            Source::Snapshot(snapshot) => snapshot.id.clone(),
+        let name = new.name.as_deref().map(check_sandbox_name).transpose()?;
+        let source = match &new.image {
+            Some(image) => {
+                Source::Template(self.catalog.templates.image(&tenant, new.is_admin, image, new.pull)?)
+            }
+            None => self.catalog.source(&tenant, &new.template)?,
+        };
+        let template = match (&source, &new.image) {
+            (_, Some(image)) => image.trim().into(),
+            (Source::Template(_), None) => Name::parse(&new.template)?.name,
+            (Source::Snapshot(snapshot), None) => snapshot.id.clone(),
         };
         let Sizes { cpus, memory_mib, disk_mib } = self.choose_sizes(&source, &new)?;
+        let (inherited, spec) = match &source {
+            Source::Template(template) => (&[][..], Some(template.spec())),
+            Source::Snapshot(snapshot) => (&snapshot.mounts[..], None),
+        };
+        let mounts = self.mounts.check(&tenant, new.is_admin, new.mounts, inherited)?;
 
         let setup = GuestSetup { env: new.env, user: new.user.clone(), workdir: new.workdir.clone() };
         let id = self.deployment.new_id();
         let record = SandboxRecord {
             access_token: SandboxRecord::new_access_token(&id),
             id,
+            name,
             tenant,
             template,
+            entrypoint: spec.map(|spec| spec.entrypoint.clone()).unwrap_or_default(),
+            cmd: spec.map(|spec| spec.cmd.clone()).unwrap_or_default(),
+            mounts,
+            ports: new.ports,
+            main_pid: None,
             cpus,
             memory_mib,
             disk_mib,
@@ -140,7 +173,21 @@ impl Creator {
             Source::Template(template) => Ok(Origin::Template { template, cold: new.cold }),
             Source::Snapshot(snapshot) => Ok(Origin::Snapshot(catalog.snapshots.open(&snapshot)?)),
         };
+        let _naming = record.name.as_ref().map(|_| lock(&self.naming));
+        self.check_name_is_free(&record)?;
         self.sandboxes.launch(record, origin, setup, new.timeout_seconds)
+    }
+
+    fn check_name_is_free(&self, new: &SandboxRecord) -> Result<()> {
+        let Some(name) = &new.name else { return Ok(()) };
+        for other in self.sandboxes.handles().iter().map(|handle| handle.record()) {
+            if other.tenant == new.tenant && other.is_named(name) {
+                return Err(
+                    Kind::Conflict.because(format!("the name {name} is taken by the sandbox {}", other.id))
+                );
+            }
+        }
+        Ok(())
     }
 
     fn choose_sizes(&self, source: &Source, new: &NewSandbox) -> Result<Sizes> {
@@ -160,6 +207,14 @@ impl Creator {
         sizes.apply_to(Options::new()).check()?;
         Ok(sizes)
     }
+}
+
+fn check_sandbox_name(typed: &str) -> Result<String> {
+    let name = check_name("a sandbox", typed)?;
+    if random::is_id(&name.to_ascii_lowercase()) {
+        return Err(Kind::Invalid.because(format!("the name {name} has the form of an id; put a '-' in it")));
+    }
+    Ok(name.into())
 }
 
 fn check_variables(env: &Labels) -> Result<()> {

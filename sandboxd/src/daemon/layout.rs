@@ -11,6 +11,8 @@ pub(super) const SNAPSHOTS: &str = "snapshots";
 pub(super) const TENANTS: &str = "tenants";
 /// Holds a directory for each template, and in that the snapshot of its booted guest for each size.
 pub(super) const TEMPLATE_SNAPSHOTS: &str = "templates";
+/// Holds a directory for each tenant, with its volumes.
+pub(super) const VOLUMES: &str = "volumes";
 pub(super) const IMAGES: &str = "images";
 pub(super) const SCRATCH: &str = "scratch";
 pub(crate) const WORKERS: &str = "workers";

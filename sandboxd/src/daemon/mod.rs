@@ -7,6 +7,7 @@
 //! | `tenants` | API keys, quotas, secrets, and each tenant's share of calls and threads |
 //! | `admission` | What each sandbox and build counts for against the quotas and the host's limits |
 //! | `images` | Copies of the disk images that lie on other file systems |
+//! | `volumes`, `mounts` | Tenants' volumes, and who may mount which of the host's folders |
 //! | `lifecycle` | The sandboxes: for each a state, a record, a task and a VM |
 //! | `catalog` | Templates, builds and snapshots |
 //! | `storage`, `watchdog` | What a tenant's files take, and what is done when the host is short of memory or disk |
@@ -29,6 +30,7 @@ mod keyed_lock;
 mod labels;
 mod layout;
 mod lifecycle;
+mod mounts;
 mod refusal;
 mod replication;
 mod shared_table;
@@ -39,6 +41,7 @@ mod tasks;
 mod tenants;
 #[cfg(test)]
 mod tests;
+mod volumes;
 mod watchdog;
 
 use std::sync::{Arc, OnceLock};
@@ -54,8 +57,12 @@ pub(crate) use self::history::{History, UsageSample};
 use self::images::Images;
 use self::labels::Labels;
 pub(crate) use self::layout::WORKERS;
-pub(crate) use self::lifecycle::{Egress, Grant, Idempotency, SandboxRecord, State, Vm, not_found};
+pub(crate) use self::lifecycle::{
+    Egress, Event, Grant, Idempotency, Listener, PublishedPort, SandboxRecord, State, Vm, not_found,
+};
 use self::lifecycle::{Managed, Sandboxes};
+use self::mounts::Mounts;
+pub(crate) use self::mounts::{MountRecord, MountRoot, MountSource};
 pub(crate) use self::refusal::{Kind, Refusal, Result, unsupported};
 pub(crate) use self::replication::{
     AUTHORITY_DIR, CHANGES_PATH, Cluster, ClusterSettings, Connection, Location, NODE_FILE, Replication,
@@ -68,6 +75,7 @@ use self::tasks::blocking;
 pub(crate) use self::tasks::to_completion;
 use self::tenants::Tenants;
 pub(crate) use self::tenants::{ANONYMOUS, KEY_FILE, Key, Lane, MAX_BLOCKING_THREADS, Quotas, StoredSecret};
+pub(crate) use self::volumes::{Contents, Described, NewAttributes, Upload, Volume};
 use self::watchdog::Watchdog;
 use crate::random;
 
@@ -76,6 +84,7 @@ pub(crate) struct Daemon {
     pub admission: Arc<Admission>,
     pub sandboxes: Sandboxes,
     pub catalog: Arc<Catalog>,
+    pub mounts: Arc<Mounts>,
     pub creator: Arc<Creator>,
     pub history: Arc<History>,
     /// `None` on a host that has no store.
@@ -144,9 +153,26 @@ impl Daemon {
             if snapshot.sizes != record.sizes() {
                 return Err(Kind::Conflict.because("the snapshot is of a sandbox of another size"));
             }
+            let is_shared = |mount: &MountRecord| record.mounts.iter().any(|own| own.is_same_as(mount));
+            if !snapshot.mounts.iter().all(is_shared) {
+                return Err(Kind::Conflict.because("the snapshot is of a sandbox with other mounts"));
+            }
             sandbox.roll_back(|| catalog.snapshots.open(&snapshot))
         };
         self.sandboxes.call(tenant, id, roll_back).await
+    }
+
+    /// Refuses a volume that a sandbox of this host has mounted. It blocks.
+    pub(crate) fn remove_volume(&self, tenant: &str, wanted: &str) -> Result<()> {
+        let volume = self.mounts.volumes.find(tenant, wanted)?;
+        let is_volume = |mount: &MountRecord| matches!(&mount.source, MountSource::Volume(name) if name.eq_ignore_ascii_case(&volume.name));
+        for record in self.sandboxes.handles().iter().map(|handle| handle.record()) {
+            if record.tenant == tenant && !record.state.is_lost() && record.mounts.iter().any(is_volume) {
+                let why = format!("the volume {} is in use by the sandbox {}", volume.name, record.id);
+                return Err(Kind::Conflict.because(why));
+            }
+        }
+        self.mounts.volumes.remove(&volume)
     }
 
     pub(crate) async fn create_secret(
@@ -214,7 +240,10 @@ impl Daemon {
                 }
             }
             let strays = daemon.remove_stray_folders().await?;
-            let pruned = blocking(move || Ok(daemon.catalog.prune()? + daemon.images.prune())).await?;
+            let pruned = blocking(move || {
+                Ok(daemon.catalog.prune()? + daemon.images.prune() + daemon.mounts.volumes.prune())
+            })
+            .await?;
             Ok(Collected { lost_sandboxes, folders: strays + pruned })
         })
         .await
@@ -238,6 +267,7 @@ fn copy_into(catalog: &Catalog, sandbox: &Managed, name: Option<String>) -> Resu
         sandbox: record.id.clone(),
         name,
         sizes: record.sizes(),
+        mounts: record.mounts.clone(),
         created: now(),
     })
 }

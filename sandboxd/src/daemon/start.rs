@@ -16,11 +16,13 @@ use super::history::History;
 use super::images::Images;
 use super::layout;
 use super::lifecycle::{AccessResolver, Hypervisor, Kvm, Sandboxes, Services};
+use super::mounts::{MountRoot, Mounts};
 use super::refusal::{Kind, Result};
 use super::replication::{Connection, Core, Replication};
 use super::sizes::Sizes;
 use super::storage::Storage;
 use super::tenants::Tenants;
+use super::volumes::Volumes;
 use super::watchdog::Watchdog;
 use crate::Options;
 use crate::error::Doing;
@@ -35,6 +37,10 @@ pub(crate) struct Settings {
     /// What template builds may reach, beside what every sandbox may.
     pub build_rules: Vec<egressd::Rule>,
     pub limits: HostLimits,
+    /// The host's folders that sandboxes may mount.
+    pub mount_roots: Vec<MountRoot>,
+    /// Where volumes are kept, if not in the data directory. A cluster's nodes must share it.
+    pub volume_dir: Option<PathBuf>,
     /// The operator's own key. Without it, the first start makes a key.
     pub api_key: Option<String>,
     /// The templates whose snapshots are taken before the daemon serves.
@@ -81,6 +87,14 @@ impl Daemon {
             is_public_by_default: settings.is_public_by_default,
         });
         let images = Images::new(&data_dir);
+        let own_volume_dir = (!deployment.is_cluster()).then(|| data_dir.join(layout::VOLUMES));
+        let mounts = Arc::new(Mounts {
+            roots: settings.mount_roots.clone(),
+            volumes: Arc::new(Volumes::new(settings.volume_dir.clone().or(own_volume_dir))),
+            admission: Arc::clone(&admission),
+            data_dir: data_dir.clone(),
+            volume_dir: settings.volume_dir.clone(),
+        });
         let sandboxes = Sandboxes::new(Services {
             dir: data_dir.join(layout::SANDBOXES),
             threads: Arc::clone(&tenants.threads),
@@ -89,6 +103,7 @@ impl Daemon {
             deployment: deployment.clone(),
             admission: Arc::clone(&admission),
             access: Arc::clone(&access),
+            mounts: Arc::clone(&mounts),
             hypervisor,
         });
         sandboxes.subscribe(&history);
@@ -105,7 +120,8 @@ impl Daemon {
             build_rules: &settings.build_rules,
             reserve_disk_mib: settings.limits.reserve_disk_mib,
         })?;
-        let storage = Storage::new(&data_dir, sandboxes.clone(), Arc::clone(&catalog));
+        let storage =
+            Storage::new(&data_dir, sandboxes.clone(), Arc::clone(&catalog), Arc::clone(&mounts.volumes));
         admission.set_storage_meter(&storage);
         let creator = Arc::new(Creator {
             threads: Arc::clone(&tenants.threads),
@@ -114,6 +130,8 @@ impl Daemon {
             admission: Arc::clone(&admission),
             access,
             deployment,
+            mounts: Arc::clone(&mounts),
+            naming: Default::default(),
             idempotency_keys: Default::default(),
         });
 
@@ -127,6 +145,7 @@ impl Daemon {
             admission,
             sandboxes,
             catalog,
+            mounts,
             creator,
             history,
             replication,

@@ -12,6 +12,7 @@ use super::admission::StorageMeter;
 use super::catalog::Catalog;
 use super::layout::{self, children};
 use super::lifecycle::Sandboxes;
+use super::volumes::Volumes;
 use crate::lock;
 use crate::template::builtin;
 
@@ -20,7 +21,7 @@ const SLOW: Duration = Duration::from_millis(100);
 const REUSE_FACTOR: u32 = 10;
 
 struct Measurement {
-    mib: u64,
+    bytes: u64,
     expires: Instant,
 }
 
@@ -28,16 +29,28 @@ pub(super) struct Storage {
     data_dir: PathBuf,
     sandboxes: Sandboxes,
     catalog: Arc<Catalog>,
+    volumes: Arc<Volumes>,
     /// By tenant.
     slow_measurements: Mutex<BTreeMap<String, Measurement>>,
 }
 
 impl Storage {
-    pub(super) fn new(data_dir: &Path, sandboxes: Sandboxes, catalog: Arc<Catalog>) -> Arc<Self> {
-        Arc::new(Self { data_dir: data_dir.into(), sandboxes, catalog, slow_measurements: Mutex::default() })
+    pub(super) fn new(
+        data_dir: &Path,
+        sandboxes: Sandboxes,
+        catalog: Arc<Catalog>,
+        volumes: Arc<Volumes>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            data_dir: data_dir.into(),
+            sandboxes,
+            catalog,
+            volumes,
+            slow_measurements: Mutex::default(),
+        })
     }
 
-    fn measure_mib(&self, tenant: &str) -> u64 {
+    fn measure(&self, tenant: &str) -> u64 {
         let template_snapshots = self.data_dir.join(layout::TEMPLATE_SNAPSHOTS);
         let mut files = Files::default();
         // All tenants share the layers of the built-in templates.
@@ -57,7 +70,7 @@ impl Storage {
         for record in self.catalog.snapshots.of_tenant(tenant) {
             files.add(&self.catalog.snapshots.dir_of(&record.id));
         }
-        (files.bytes - shared_bytes).div_ceil(1 << 20)
+        (files.bytes - shared_bytes).saturating_add(self.volumes.bytes_of(tenant))
     }
 }
 
@@ -65,14 +78,20 @@ impl StorageMeter for Storage {
     fn stored_mib(&self, tenant: &str) -> u64 {
         let start = Instant::now();
         if let Some(last) = lock(&self.slow_measurements).get(tenant).filter(|last| last.expires > start) {
-            return last.mib;
+            return last.bytes.div_ceil(1 << 20);
         }
-        let mib = self.measure_mib(tenant);
+        let bytes = self.measure(tenant);
         if start.elapsed() > SLOW {
             let expires = Instant::now() + start.elapsed() * REUSE_FACTOR;
-            lock(&self.slow_measurements).insert(tenant.into(), Measurement { mib, expires });
+            lock(&self.slow_measurements).insert(tenant.into(), Measurement { bytes, expires });
         }
-        mib
+        bytes.div_ceil(1 << 20)
+    }
+
+    fn count_as_stored(&self, tenant: &str, bytes: u64) {
+        if let Some(last) = lock(&self.slow_measurements).get_mut(tenant) {
+            last.bytes = last.bytes.saturating_add(bytes);
+        }
     }
 }
 

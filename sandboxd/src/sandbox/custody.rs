@@ -149,6 +149,7 @@ impl Sandbox {
         let link = rejoin_gateway(files, &record, options, frames)?;
         let lineage = Lineage::continued(parent.clone(), record.since);
         let sandbox = Self::new(worker, link, lineage, record.metadata.clone(), options);
+        sandbox.adopt_mounts(options, &record.metadata.mounts);
         lock(&sandbox.lifecycle).custody = Some(Custody { files: files.clone(), record, parent });
         // The last daemon may have ended in the midst of a pause, a snapshot or a change of access.
         let settled =

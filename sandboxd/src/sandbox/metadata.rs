@@ -4,10 +4,13 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::MountMode;
 use crate::worker::VmSize;
 use crate::{Error, Snapshot};
 
-const VERSION: u32 = 1;
+const FIRST_VERSION: u32 = 1;
+/// Only a sandbox with mounts has this version, as a release that ignored them would leave its guest waiting.
+const VERSION: u32 = 2;
 
 /// The number of a page, and how many pages from there on. It is stored as this pair.
 pub(crate) type PageRun = (u32, u16);
@@ -37,11 +40,21 @@ pub(crate) struct Metadata {
     /// The pages that a trial sandbox of the template wrote to, as it was restored and ran a command.
     #[serde(default)]
     pub hot_pages: Vec<PageRun>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<MountPoint>,
+}
+
+/// A mount that the guest has. Its source is not stored, as a snapshot must not choose what a host shows it.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct MountPoint {
+    pub path: String,
+    pub mode: MountMode,
+    pub is_file: bool,
 }
 
 impl Metadata {
     pub(crate) fn new(size: VmSize) -> Self {
-        Self { version: VERSION, cpus: size.cpus, memory_mib: size.memory_mib, ..Self::default() }
+        Self { version: FIRST_VERSION, cpus: size.cpus, memory_mib: size.memory_mib, ..Self::default() }
     }
 
     pub(crate) fn of(snapshot: &Snapshot) -> Result<Self, Error> {
@@ -61,6 +74,11 @@ impl Metadata {
         serde_json::to_vec(self).expect("plain data always encodes")
     }
 
+    pub(super) fn add_mount(&mut self, mount: MountPoint) {
+        self.version = VERSION;
+        self.mounts.push(mount);
+    }
+
     pub(super) fn size(&self) -> VmSize {
         VmSize { cpus: self.cpus, memory_mib: self.memory_mib }
     }
@@ -72,5 +90,19 @@ impl Metadata {
         };
         let file_system_tables = quota / 4 + 32;
         quota.saturating_add(file_system_tables).saturating_add(self.template_mib)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_sandbox_with_a_mount_has_version_2_whose_form_is_fixed() {
+        let mut metadata = Metadata::new(VmSize { cpus: 1, memory_mib: 64 });
+        assert!(metadata.encode().starts_with(br#"{"version":1,"#));
+        metadata.add_mount(MountPoint { path: "/work".into(), mode: MountMode::CopyOnWrite, is_file: false });
+        assert!(metadata.encode().starts_with(br#"{"version":2,"#));
+        assert!(metadata.encode().ends_with(br#""mounts":[{"path":"/work","mode":"cow","is_file":false}]}"#));
     }
 }

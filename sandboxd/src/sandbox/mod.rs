@@ -6,6 +6,8 @@
 mod custody;
 mod lifecycle;
 mod metadata;
+pub(crate) mod mount;
+mod mounting;
 pub(crate) mod network;
 mod options;
 mod start;
@@ -22,11 +24,14 @@ use guest_kernel::wire::{self, Fault, Reply, Request};
 
 use self::lifecycle::Lifecycle;
 pub(crate) use self::metadata::{Metadata, PageRun};
+pub use self::mount::{Mount, MountMode};
+pub(crate) use self::mounting::OpenMounts;
+use self::mounting::Served;
 pub use self::options::Options;
 pub(crate) use self::start::Boot;
 pub(crate) use self::workers_dir::{WorkerFiles, WorkersDir};
 use crate::error::Doing;
-use crate::worker::Worker;
+use crate::worker::{Isolation, Worker};
 use crate::{Command, Error, Output, Process, WindowSize, lock};
 
 const AGENT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -42,6 +47,9 @@ pub struct Sandbox {
     /// The connection over which the guest was set up. The first call reuses it, to save making one.
     spare_connection: Mutex<Option<UnixStream>>,
     lifecycle: Mutex<Lifecycle>,
+    /// Where the mounts' file servers run.
+    isolation: Isolation,
+    mounts: Mutex<Vec<Served>>,
 }
 
 impl Sandbox {
@@ -77,7 +85,7 @@ impl Sandbox {
 
     /// Makes a directory for a user, unless the directory exists. Fails if the guest has no such user.
     pub(crate) fn ensure_dir(&self, user: Option<String>, path: String) -> Result<(), Error> {
-        let request = Request::File { user, path, op: FileOp::MakeDir };
+        let request = Request::File { user, path: path.into(), op: FileOp::MakeDir };
         let reply = self.call(Some(AGENT_TIMEOUT), |stream| {
             wire::send(&stream, &request)?;
             Ok(wire::receive(&stream)?)
@@ -91,6 +99,7 @@ impl Sandbox {
     /// Ends the VM as dropping the sandbox would, while others still refer to the sandbox.
     pub(crate) fn end(&self) {
         self.worker.stop();
+        lock(&self.mounts).clear();
         self.link.close_journal();
     }
 
@@ -118,6 +127,7 @@ impl Sandbox {
 
     /// A connection to the guest's agent.
     pub(crate) fn agent(&self) -> Result<UnixStream, Error> {
+        self.mend_mounts();
         let spare = lock(&self.spare_connection).take();
         match spare {
             Some(connection) => Ok(connection),

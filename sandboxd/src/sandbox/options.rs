@@ -9,6 +9,7 @@ use egressd::{Access, Gateway};
 use snapshot::CheckedLayers;
 use vmm::worker::{MEMORY_MIB, VCPUS};
 
+use super::mount::{self, Mount};
 use crate::worker::VmSize;
 use crate::{Error, Isolation};
 
@@ -38,6 +39,7 @@ pub struct Options {
     pub(crate) scratch_dir: PathBuf,
     pub(crate) access: Access,
     pub(crate) env: Vec<(String, String)>,
+    pub(crate) mounts: Vec<Mount>,
     gateway: Option<Gateway>,
 }
 
@@ -77,6 +79,7 @@ impl Options {
             scratch_dir,
             access: Access::default(),
             env: Vec::new(),
+            mounts: Vec::new(),
             gateway: None,
         }
     }
@@ -141,6 +144,14 @@ impl Options {
         self
     }
 
+    /// Shows the sandbox a folder or a file of the host's. A sandbox has up to 32 mounts.
+    ///
+    /// Snapshots hold no source, so pass each mount again to a restore. Use mounts with [`Isolation::process`].
+    pub fn mount(mut self, mount: Mount) -> Self {
+        self.mounts.push(mount);
+        self
+    }
+
     /// The egress gateway to use. The default gateway has default settings and the default cache's authority.
     pub fn gateway(mut self, gateway: Gateway) -> Self {
         self.gateway = Some(gateway);
@@ -158,9 +169,15 @@ impl Options {
         VmSize { cpus: self.cpus, memory_mib: self.memory_mib }
     }
 
-    /// These options without what belongs to one sandbox: its access, variables and hostname.
+    /// These options without what belongs to one sandbox: its access, variables, hostname and mounts.
     pub(crate) fn for_template(&self) -> Self {
-        Self { access: Access::default(), env: Vec::new(), hostname: None, ..self.clone() }
+        Self {
+            access: Access::default(),
+            env: Vec::new(),
+            hostname: None,
+            mounts: Vec::new(),
+            ..self.clone()
+        }
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
@@ -170,7 +187,7 @@ impl Options {
         if let Some(name) = &self.hostname {
             check_hostname(name)?;
         }
-        Ok(())
+        mount::check_paths(self.mounts.iter().map(|mount| mount.path.as_str()))
     }
 }
 

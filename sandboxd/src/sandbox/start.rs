@@ -11,7 +11,7 @@ use snapshot::Contents;
 use vmm::worker::{Lineage, Plan};
 use vmm::{Config, Disk, Net, Restore};
 
-use super::{Lifecycle, Metadata, Sandbox, network};
+use super::{Lifecycle, Metadata, OpenMounts, Sandbox, network};
 use crate::worker::Worker;
 use crate::{Error, Options, Snapshot, lock, random};
 
@@ -40,6 +40,7 @@ impl Sandbox {
             checked.check(snapshot.contents())?;
         }
         let mut metadata = Metadata::of(snapshot)?;
+        let mut mounts = OpenMounts::of(options, &metadata)?;
         let setup = assign_hostname_and_quota(&mut metadata, Setup::new(), options);
         let gateway = options.chosen_gateway()?;
         let (link, socket, setup) = network::attach(&gateway, &options.access, &mut metadata, setup)?;
@@ -49,7 +50,9 @@ impl Sandbox {
             .hot_pages(metadata.hot_pages.clone());
         let plan = Plan::restore(snapshot, restore)?;
         let sandbox = Self::start_vm(plan, snapshot.contents().clone(), link, metadata, options)?;
+        sandbox.reconnect_mounts(&mut mounts)?;
         sandbox.set_up_guest(sandbox.agent()?, setup, options)?;
+        sandbox.add_mounts(mounts)?;
         Ok(sandbox)
     }
 
@@ -120,7 +123,15 @@ impl Sandbox {
             paused: None,
             last_standstill: Duration::ZERO,
         };
-        Self { worker, link, hostname, spare_connection: Mutex::default(), lifecycle: Mutex::new(lifecycle) }
+        Self {
+            worker,
+            link,
+            hostname,
+            spare_connection: Mutex::default(),
+            lifecycle: Mutex::new(lifecycle),
+            isolation: options.isolation.clone(),
+            mounts: Mutex::default(),
+        }
     }
 
     fn set_up_guest(&self, agent: UnixStream, mut setup: Setup, options: &Options) -> Result<(), Error> {

@@ -17,6 +17,7 @@ pub(crate) mod secrets;
 pub(crate) mod snapshots;
 pub(crate) mod templates;
 pub(crate) mod usage;
+pub(crate) mod volumes;
 
 use std::collections::BTreeMap;
 

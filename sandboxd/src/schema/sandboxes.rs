@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::UnknownFields;
 use super::network::{Network, NetworkInfo};
+use crate::MountMode;
 
 /// A request to create a sandbox.
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
@@ -16,6 +18,18 @@ pub(crate) struct Create {
     /// A template's name, or a snapshot's id or name: `base` by default.
     #[serde(rename = "templateID")]
     pub template: Option<String>,
+    /// A container image to start from, in place of a template.
+    pub image: Option<String>,
+    /// Ask the registry for the image, even if it has been pulled before.
+    pub pull: Option<bool>,
+    /// A name that no other of the tenant's sandboxes has. Routes take only ids.
+    pub name: Option<String>,
+    /// The host's folders and files, and volumes, for the sandbox to see.
+    pub mounts: Option<Vec<Mount>>,
+    /// Volumes that exist, to be mounted for reading and writing.
+    pub volume_mounts: Option<Vec<VolumeMount>>,
+    /// Addresses of the daemon's host whose connections go to the sandbox. Only for administrators.
+    pub ports: Option<Vec<Port>>,
     /// Seconds until the sandbox is killed, or suspended with `autoPause`: 300 by default.
     pub timeout: Option<u32>,
     /// Virtual CPUs: by default the template's, or else the daemon's default.
@@ -55,6 +69,59 @@ pub(crate) struct Create {
     pub workdir: Option<String>,
     #[serde(flatten)]
     pub unknown: UnknownFields,
+}
+
+/// A folder or a file that a sandbox sees.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub(crate) struct Mount {
+    /// An absolute path on the daemon's host, or the name of a volume, which is made if need be.
+    pub source: String,
+    /// An absolute path in the sandbox.
+    pub path: String,
+    /// `rw` by default; or `ro`; or `cow`, whose writes stay with the sandbox.
+    #[serde(default)]
+    #[schemars(with = "String")]
+    pub mode: MountMode,
+    #[serde(flatten)]
+    pub unknown: UnknownFields,
+}
+
+/// A volume that a sandbox sees.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub(crate) struct VolumeMount {
+    /// The volume's name.
+    pub name: String,
+    /// An absolute path in the sandbox.
+    pub path: String,
+    #[serde(flatten)]
+    pub unknown: UnknownFields,
+}
+
+/// A TCP port of the daemon's host that leads to a port of the sandbox.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Port {
+    /// The host's address: 127.0.0.1 by default.
+    pub host_address: Option<IpAddr>,
+    /// The host's port. In a request, 0 picks a free port.
+    pub host_port: u16,
+    /// The sandbox's port.
+    pub port: u16,
+    #[serde(flatten)]
+    pub unknown: UnknownFields,
+}
+
+impl Port {
+    pub(crate) fn address(&self) -> SocketAddr {
+        SocketAddr::new(self.host_address.unwrap_or(Ipv4Addr::LOCALHOST.into()), self.host_port)
+    }
+}
+
+/// The command whose end kills its sandbox.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub(crate) struct MainProcess {
+    /// The ID of a process that the sandbox lists.
+    pub pid: u32,
 }
 
 /// Turns a feature on or off.
@@ -100,6 +167,23 @@ pub(crate) struct Connection {
 pub(crate) struct Sandbox {
     #[serde(flatten)]
     pub connection: Connection,
+    /// The name given at creation.
+    pub name: Option<String>,
+    /// The template's ENTRYPOINT.
+    #[serde(default)]
+    pub entrypoint: Vec<String>,
+    /// The template's CMD.
+    #[serde(default)]
+    pub cmd: Vec<String>,
+    /// Every mount. A source on the host is shown with its symlinks resolved.
+    #[serde(default)]
+    pub mounts: Vec<Mount>,
+    /// The mounts that are volumes.
+    #[serde(default)]
+    pub volume_mounts: Vec<VolumeMount>,
+    /// The published ports.
+    #[serde(default)]
+    pub ports: Vec<Port>,
     /// The state as E2B has it: `running`, `paused` (which includes suspended) or `lost`.
     pub state: State,
     /// The exact state, which tells paused in memory from suspended.
@@ -193,4 +277,6 @@ pub(crate) struct Filter {
     pub template: Option<String>,
     /// The earliest time of creation, in RFC 3339.
     pub started_after: Option<String>,
+    /// A sandbox's whole name, or the start of its id.
+    pub called: Option<String>,
 }

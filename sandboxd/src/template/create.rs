@@ -1,6 +1,7 @@
 //! Makes a sandbox from a template.
 
 use super::Template;
+use crate::sandbox::{Metadata, OpenMounts};
 use crate::{Error, Options, Sandbox};
 
 impl Sandbox {
@@ -13,8 +14,10 @@ impl Sandbox {
         if !options.cold {
             return template.with_snapshot(&options, |snapshot| Self::restore(snapshot, &options));
         }
+        let mounts = OpenMounts::of(&options, &Metadata::default())?;
         let sandbox = Self::boot(template.prepare_boot(&options), &options)?;
         template.start_servers(&sandbox)?;
+        sandbox.add_mounts(mounts)?;
         Ok(sandbox)
     }
 }

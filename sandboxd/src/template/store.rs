@@ -46,7 +46,7 @@ impl Cache {
     }
 
     /// Nothing is pruned until the returned file is dropped.
-    pub(super) fn block_pruning(&self) -> Result<File, Error> {
+    pub(crate) fn block_pruning(&self) -> Result<File, Error> {
         let file = self.open_lock_file(WORK_LOCK)?;
         file.lock_shared().on("lock", &self.catalog_dir)?;
         Ok(file)

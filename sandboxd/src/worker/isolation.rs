@@ -2,10 +2,10 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 
 use jailer::{Cgroups, Limits};
@@ -14,7 +14,7 @@ use vmm::Protection;
 use super::process::WorkerProcess;
 use super::serve::serve;
 use super::zygote::Zygote;
-use super::{VmSize, Worker};
+use super::{VmSize, Worker, file_server};
 use crate::error::Doing;
 use crate::{Error, lock, text};
 
@@ -64,6 +64,17 @@ impl Isolation {
             None => spawn_thread(socket),
         }
     }
+
+    pub(super) fn run_file_server(
+        &self,
+        settings: file_server::Settings,
+        fds: [OwnedFd; 3],
+    ) -> Result<(), Error> {
+        match &self.forker {
+            Some(forker) => forker.zygote()?.fork_file_server(&settings, &fds),
+            None => file_server::spawn_thread(settings, fds),
+        }
+    }
 }
 
 fn spawn_thread(socket: UnixStream) -> Result<Runner, Error> {
@@ -93,12 +104,16 @@ impl Forker {
             Some(cgroups) => Some(cgroups.create(limits).map_err(io::Error::other).doing("limit the VM")?),
             None => None,
         };
+        let pidfd = self.zygote()?.fork(socket, cgroup.as_ref().map(AsFd::as_fd))?;
+        Ok(Runner::Process(WorkerProcess { pidfd, cgroup }))
+    }
+
+    fn zygote(&self) -> Result<MutexGuard<'_, Zygote>, Error> {
         let mut zygote = lock(&self.zygote);
         if zygote.needs_replacing() {
             *zygote = Zygote::start(&self.program)?;
         }
-        let pidfd = zygote.fork(socket, cgroup.as_ref().map(AsFd::as_fd))?;
-        Ok(Runner::Process(WorkerProcess { pidfd, cgroup }))
+        Ok(zygote)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Runs a VM behind a socket, on a thread or in a jailed process. A worker's replies are not trusted.
 
 mod adoption;
+mod file_server;
 mod isolation;
 mod orphan;
 mod process;
@@ -22,6 +23,7 @@ use vmm::worker::Plan;
 use vmm::{Exit, Protection};
 
 pub(crate) use self::adoption::{Adoption, Orphan};
+pub(crate) use self::file_server::{Allowance, FileServer};
 pub use self::isolation::Isolation;
 use self::isolation::Runner;
 pub(crate) use self::process::ProcessRecord;

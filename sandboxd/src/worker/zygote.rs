@@ -1,5 +1,5 @@
-//! The small process that workers are forked from. The zygote is exec'd with no environment, so that
-//! workers' memory holds nothing of its parent's.
+//! The small process that workers and file servers are forked from. The zygote is exec'd with no environment, so that
+//! their memory holds nothing of its parent's.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use rustix::process::WaitOptions;
 
 use super::serve::serve;
-use super::wire;
+use super::{file_server, wire};
 use crate::error::Doing;
 use crate::{Error, text};
 
@@ -61,14 +61,26 @@ impl Zygote {
         socket: &UnixStream,
         cgroup: Option<BorrowedFd<'_>>,
     ) -> Result<OwnedFd, Error> {
-        self.forks += 1;
         let mut fds = vec![socket.as_fd()];
         fds.extend(cgroup);
-        self.request_fork(&fds).doing("start a process for the VM")
+        self.request_fork(&[], &fds).doing("start a process for the VM")
     }
 
-    fn request_fork(&self, fds: &[BorrowedFd<'_>]) -> io::Result<OwnedFd> {
-        wire::send(&self.socket, &VERSION, &[], fds)?;
+    pub(super) fn fork_file_server(
+        &mut self,
+        settings: &file_server::Settings,
+        fds: &[OwnedFd; 3],
+    ) -> Result<(), Error> {
+        let settings = postcard::to_stdvec(settings).expect("plain data always encodes");
+        self.request_fork(&settings, &fds.each_ref().map(AsFd::as_fd))
+            .doing("start a process for the file server")?;
+        Ok(())
+    }
+
+    /// A request for a worker has no `settings`.
+    fn request_fork(&mut self, settings: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<OwnedFd> {
+        self.forks += 1;
+        wire::send(&self.socket, &VERSION, settings, fds)?;
         let mut buffer = Vec::new();
         let mut reply = wire::receive::<Reply>(&self.socket, &mut buffer)?;
         reply.head.map_err(io::Error::other)?;
@@ -98,7 +110,13 @@ pub(crate) fn main() -> io::Result<()> {
     let nursery = Nursery::new(allowed).map_err(|error| text::explain(&error));
     let mut buffer = Vec::new();
     while let Ok(request) = wire::receive::<String>(&socket, &mut buffer) {
-        match fork_worker(&nursery, &request.head, request.fds) {
+        let forked = match &nursery {
+            _ if request.head != VERSION => Err(format!("the program is not sandboxd {}", request.head)),
+            Err(why) => Err(why.clone()),
+            Ok(nursery) if request.bytes.is_empty() => fork_worker(nursery, request.fds),
+            Ok(nursery) => fork_file_server(nursery, request.bytes, request.fds),
+        };
+        match forked {
             Ok(pidfd) => wire::send(&socket, &Reply::Ok(()), &[], &[pidfd.as_fd()])?,
             Err(why) => wire::send(&socket, &Reply::Err(why), &[], &[])?,
         }
@@ -109,15 +127,7 @@ pub(crate) fn main() -> io::Result<()> {
 }
 
 /// `fds` are the worker's socket and, if it has one, its cgroup. Returns a pidfd of the worker.
-fn fork_worker(
-    nursery: &Result<Nursery, String>,
-    parents_version: &str,
-    fds: Vec<OwnedFd>,
-) -> Result<OwnedFd, String> {
-    if parents_version != VERSION {
-        return Err(format!("the program is not sandboxd {parents_version}"));
-    }
-    let nursery = nursery.as_ref().map_err(String::clone)?;
+fn fork_worker(nursery: &Nursery, fds: Vec<OwnedFd>) -> Result<OwnedFd, String> {
     let mut fds = fds.into_iter();
     let socket = fds.next().ok_or("no socket came")?;
     let cgroup = fds.next();
@@ -125,5 +135,13 @@ fn fork_worker(
         // A failure closes the socket, which is how the other end learns of it.
         let _ = serve(socket.into(), &pagemap, missing);
     });
+    forked.map_err(|error| text::explain(&error))
+}
+
+fn fork_file_server(nursery: &Nursery, settings: &[u8], fds: Vec<OwnedFd>) -> Result<OwnedFd, String> {
+    let settings = postcard::from_bytes(settings).map_err(|error| error.to_string())?;
+    let fds = fds.try_into().map_err(|_| "too few descriptors came")?;
+    let forked =
+        nursery.fork_for_folder(fds, |fds, descriptors| file_server::serve(settings, fds, descriptors));
     forked.map_err(|error| text::explain(&error))
 }

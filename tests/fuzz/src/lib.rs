@@ -5,6 +5,7 @@
 
 mod agent;
 mod connect;
+mod folder;
 mod gateway;
 mod image;
 mod policy;
@@ -26,11 +27,12 @@ pub struct Target {
 }
 
 /// Each device's target also covers the MMIO registers, the rings and the saved state.
-pub const TARGETS: [Target; 12] = [
+pub const TARGETS: [Target; 13] = [
     Target { name: "agent", run: agent::run },
     Target { name: "balloon", run: |bytes| virtio::run(Kind::Balloon, bytes) },
     Target { name: "block", run: |bytes| virtio::run(Kind::Block, bytes) },
     Target { name: "connect", run: connect::run },
+    Target { name: "folder", run: folder::run },
     Target { name: "frames", run: gateway::frames },
     Target { name: "hello", run: gateway::hello },
     Target { name: "image", run: image::run },

@@ -20,6 +20,7 @@ struct Owned {
     snapshot: String,
     secret: String,
     key: String,
+    volume: String,
     /// A build of the template `built`.
     build: String,
 }
@@ -35,7 +36,8 @@ impl Owned {
         server.expect(202, &format!("POST /v2/templates/built/builds/{build}"), "{}");
         let status = format!("GET /templates/built/builds/{build}/status");
         eventually(|| server.call(&status, "").body["status"] == "ready");
-        Self { sandbox, snapshot, secret, key, build }
+        let volume = string(&server.expect(201, "POST /volumes", r#"{"name": "data"}"#)["volumeID"]);
+        Self { sandbox, snapshot, secret, key, volume, build }
     }
 }
 
@@ -75,6 +77,7 @@ impl Route {
             "templates" => "built",
             "secrets" => &owned.secret,
             "keys" => &owned.key,
+            "volumes" | "volumecontent" => &owned.volume,
             _ => &owned.sandbox,
         };
         format!("{} {}", self.method, self.path.replace("{id}", id).replace("{build}", &owned.build))
@@ -85,6 +88,8 @@ impl Route {
         match self.path.rsplit('/').next().unwrap() {
             "tags" => json!({ "target": "built", "tags": ["default"] }),
             "templates" => json!({ "name": "theirs" }),
+            "volumes" => json!({ "name": "data" }),
+            "main-process" => json!({ "pid": 1 }),
             "timeout" => json!({ "timeout": 1 }),
             "rollback" => json!({ "snapshotID": owned.snapshot }),
             "sandboxes" => json!({ "templateID": owned.snapshot }),
@@ -98,7 +103,7 @@ impl Route {
         let names_an_id = self.path.contains("{id}");
         let other_tenant = match (self.kind(), self.method.as_str()) {
             ("health" | "openapi.json", _) => return Expected { without_valid_key: 200, other_tenant: 200 },
-            ("uploads", _) => 401,
+            ("uploads" | "volumecontent", _) => 401,
             ("templates", _) if self.path.ends_with("tags") => 404,
             ("templates", "POST") if !names_an_id => 202,
             ("keys" | "gc" | "metrics" | "nodes", _) => 403,
@@ -127,7 +132,7 @@ fn check_every_route(server: &Server, owned: &Owned, other_key: &str) {
         // A refusal may quote the id that it was asked about.
         if answer.status < 400 {
             let shown = answer.body.to_string();
-            for id in [&owned.sandbox, &owned.snapshot, &owned.secret, &owned.build] {
+            for id in [&owned.sandbox, &owned.snapshot, &owned.secret, &owned.volume, &owned.build] {
                 assert!(!shown.contains(id), "{line}: {shown}");
             }
         }

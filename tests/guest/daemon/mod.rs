@@ -6,6 +6,8 @@ mod commands;
 mod damage;
 mod fairness;
 mod faults;
+mod folders;
+mod habits;
 mod hostile;
 mod load;
 mod restarts;

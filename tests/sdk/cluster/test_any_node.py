@@ -119,3 +119,11 @@ def test_templates_and_snapshots_serve_on_every_node_and_their_layers_go_with_th
     two.api("DELETE", "/templates/shared").raise_for_status()
     assert one.api("POST", "/sandboxes", json={"templateID": "shared"}).status_code == 404
     assert output(first, "cat /page") == "built"
+
+
+def test_with_no_shared_claim_volumes_are_refused_by_name(cluster):
+    node, _ = cluster.nodes(2)
+    mount = {"mounts": [{"source": "data", "path": "/data"}]}
+    for path, body in [("/volumes", {"name": "data"}), ("/sandboxes", mount)]:
+        answer = node.api("POST", path, json=body)
+        assert (answer.status_code, "volumes.claim" in answer.text) == (501, True)

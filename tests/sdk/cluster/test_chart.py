@@ -6,7 +6,7 @@ import pytest
 
 from harness.nodes import CHART
 
-PLUGIN = "kvm.resource=example.com/kvm,tlsSecret=tls,ipv6=true,resources.limits.memory=8Gi"
+PLUGIN = "kvm.resource=example.com/kvm,tlsSecret=tls,ipv6=true,resources.limits.memory=8Gi,volumes.claim=shared"
 
 
 @pytest.mark.parametrize(
@@ -23,6 +23,7 @@ def test_the_api_server_accepts_the_chart(kubernetes, tmp_path, unique, values, 
     [container] = made["DaemonSet"]["spec"]["template"]["spec"]["containers"]
     assert container["securityContext"].get("privileged", False) == (not more)
     assert container["resources"].get("limits") == ({"example.com/kvm": "1", "memory": "8Gi"} if more else None)
+    assert ("--volume-dir=/var/lib/sandboxd-volumes" in container["args"]) == bool(more)
 
 
 def test_a_node_may_touch_only_leases_and_config_maps_in_its_namespace(cluster):

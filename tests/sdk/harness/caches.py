@@ -18,6 +18,12 @@ def copy_kernels(cache):
         shutil.copytree(emulator, cache / "emulator")
 
 
+def copy_base(cache):
+    prepared = subprocess.run(["sandboxd", "prepare"], capture_output=True, text=True, check=True)
+    (cache / "templates").mkdir(parents=True)
+    subprocess.run(["cp", "--sparse=always", prepared.stdout.splitlines()[1], cache / "templates"], check=True)
+
+
 def add_small_base(cache):
     """A `base` of this host's bash, Python and busybox, as sending the real one takes minutes under emulation."""
     root = cache / "root"

@@ -15,6 +15,8 @@ NOBODY = 65534
 class Cli:
     def __init__(self, home, registry):
         self.home = home
+        # Where commands run.
+        self.dir = home
         self.cache = home / "cache"
         copy_kernels(self.cache)
         for program in ("sandboxd", "emulated-host"):
@@ -35,7 +37,7 @@ class Cli:
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         command = [self.home / "sandboxd", *arguments]
         variables = {**self.variables, **variables}
-        return subprocess.Popen(command, cwd=self.home, env=variables, errors="replace", **pipes, **self.account)
+        return subprocess.Popen(command, cwd=self.dir, env=variables, errors="replace", **pipes, **self.account)
 
     def __call__(self, *arguments, code=0, **variables):
         """Runs a command that must exit with `code`, and returns its stdout and its stderr."""
@@ -43,3 +45,8 @@ class Cli:
             stdout, stderr = process.communicate()
         assert process.returncode == code, stderr
         return stdout, stderr
+
+    def shell(self, script):
+        """Runs a script that must succeed, as the same account, and returns its stdout."""
+        options = {"cwd": self.dir, "env": self.variables, "stdin": subprocess.DEVNULL, "text": True, **self.account}
+        return subprocess.check_output(["bash", "-eo", "pipefail", "-c", script], **options)

@@ -231,7 +231,17 @@ test('signed URLs upload and download', async () => {
   assert.equal(await reply.text(), 'hello')
 })
 
+test('a volume is written, mounted and read', async () => {
+  const volume = await Volume.create('from-javascript')
+  await volume.writeFile('/a/note', 'outside', { force: true })
+  const mounted = await Sandbox.create({ ...LONG_TIMEOUTS, volumeMounts: { '/data': volume } })
+  await mounted.commands.run('cp /data/a/note /data/copy')
+  await mounted.kill()
+  assert.equal(await volume.readFile('/copy'), 'outside')
+  assert.deepEqual((await volume.list('/')).map((entry) => entry.name), ['a', 'copy'])
+  assert.ok(await Volume.destroy(volume.volumeId))
+})
+
 test('what is not offered is named', async () => {
-  await assert.rejects(Volume.create('data'), /501: .*volume/i)
   await assert.rejects(Sandbox.create({ network: { httpsPorts: [8443] } }), /501: .*https/i)
 })

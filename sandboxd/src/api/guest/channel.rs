@@ -72,7 +72,7 @@ impl Channel {
     }
 
     /// Reads the next frame. A reply that reports a failure becomes an error. This method is cancel safe.
-    pub(super) async fn next_frame(&mut self) -> Result<Frame> {
+    pub(in crate::api) async fn next_frame(&mut self) -> Result<Frame> {
         self.read_up_to(HEADER).await?;
         let header = *self.partial_frame.first_chunk().expect("the header has been read");
         let (kind, length) = wire::parse_header(header).map_err(connection_lost)?;

@@ -13,12 +13,12 @@ use super::channel::{Channel, Frame, unexpected_reply};
 use crate::api::extract::header;
 use crate::daemon::{Kind, Result};
 
-pub(super) async fn head(guest: &Guest, path: String) -> Result<Response> {
+pub(super) async fn head(guest: &Guest, path: Vec<u8>) -> Result<Response> {
     let size = guest.file_entry(path, FileOp::Stat).await?.size;
     Ok([("content-length", size.to_string()), ("accept-ranges", "bytes".into())].into_response())
 }
 
-pub(super) async fn get(guest: &Guest, path: String, headers: &HeaderMap) -> Result<Response> {
+pub(super) async fn get(guest: &Guest, path: Vec<u8>, headers: &HeaderMap) -> Result<Response> {
     // A browser must not run a guest's file as a page of the API's origin.
     let mut response = Response::builder()
         .header("content-type", "application/octet-stream")

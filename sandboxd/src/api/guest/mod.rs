@@ -21,8 +21,8 @@ use base64::prelude::BASE64_STANDARD;
 use guest_kernel::files::{Entry, FileOp};
 use guest_kernel::wire::{self, Reply};
 
-pub(super) use self::channel::Channel;
 use self::channel::single_entry;
+pub(super) use self::channel::{Channel, Frame};
 use self::connect::Call;
 pub(super) use self::filesystem::Watchers;
 pub(super) use self::transfer::signer_of;
@@ -45,14 +45,15 @@ impl Guest {
     }
 
     /// Starts a file operation. Returns the agent's first reply, and the channel that carries the rest.
-    async fn start_file_op(&self, path: String, op: FileOp) -> Result<(Channel, Reply)> {
+    async fn start_file_op(&self, path: impl Into<Vec<u8>>, op: FileOp) -> Result<(Channel, Reply)> {
         let mut channel = self.channel().await?;
-        let reply = channel.request(&wire::Request::File { user: self.user.clone(), path, op }).await?;
+        let reply =
+            channel.request(&wire::Request::File { user: self.user.clone(), path: path.into(), op }).await?;
         Ok((channel, reply))
     }
 
     /// Does a file operation that the agent answers with one entry.
-    async fn file_entry(&self, path: String, op: FileOp) -> Result<Entry> {
+    async fn file_entry(&self, path: impl Into<Vec<u8>>, op: FileOp) -> Result<Entry> {
         let (_, reply) = self.start_file_op(path, op).await?;
         single_entry(reply)
     }

@@ -6,7 +6,7 @@ use ring::digest::{Context, SHA256};
 
 /// What a signature covers, beside the sandbox's access token.
 pub(super) struct SignedRequest<'a> {
-    pub path: &'a str,
+    pub path: &'a [u8],
     pub is_write: bool,
     pub user: &'a str,
     /// In seconds since 1970.
@@ -33,7 +33,8 @@ impl Signature {
         }
         let operation = if request.is_write { "write" } else { "read" };
         let mut before_token = Context::new(&SHA256);
-        before_token.update(format!("{}:{operation}:{}:", request.path, request.user).as_bytes());
+        before_token.update(request.path);
+        before_token.update(format!(":{operation}:{}:", request.user).as_bytes());
         let after_token = request.expiration.map(|seconds| format!(":{seconds}")).unwrap_or_default();
         Some(Self { given: blake3::hash(&digest), before_token, after_token })
     }
@@ -51,7 +52,7 @@ mod tests {
     use super::*;
 
     const REQUEST: SignedRequest<'_> =
-        SignedRequest { path: "/a note", is_write: false, user: "root", expiration: Some(7) };
+        SignedRequest { path: b"/a note", is_write: false, user: "root", expiration: Some(7) };
 
     #[test]
     fn one_signature_is_tried_against_many_tokens_and_fits_only_its_own() {

@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 use super::signature::{Signature, SignedRequest};
 use super::{Guest, download, upload};
 use crate::api::Api;
-use crate::api::extract::{Json, parse_query};
+use crate::api::extract::{Json, parse_query, query_bytes};
 use crate::daemon::{ANONYMOUS, Daemon, Kind, Lane, Refusal, Result, SandboxRecord, now};
 
 /// A search through all sandboxes needs no API key, so such searches together get one thread.
@@ -19,7 +19,8 @@ static SEARCHES: Semaphore = Semaphore::const_new(1);
 
 #[derive(Deserialize)]
 struct Parameters {
-    path: Option<String>,
+    #[serde(skip)]
+    path: Option<Vec<u8>>,
     username: Option<String>,
     signature: Option<String>,
     /// In seconds since 1970.
@@ -27,6 +28,10 @@ struct Parameters {
 }
 
 impl Parameters {
+    fn of(uri: &Uri) -> Result<Self> {
+        Ok(Self { path: query_bytes(uri, "path"), ..parse_query(uri)? })
+    }
+
     /// Finds the sandbox whose token signed the URL. Without an `id`, every sandbox's token is tried.
     async fn find_signer(&self, api: &Api, id: Option<&str>, method: &Method) -> Option<Arc<SandboxRecord>> {
         let signed = SignedRequest {
@@ -52,7 +57,7 @@ impl Parameters {
 
 /// Finds the sandbox on this node whose token signed a URL.
 pub(in crate::api) async fn signer_of(api: &Api, method: &Method, uri: &Uri) -> Option<Arc<SandboxRecord>> {
-    let parameters: Parameters = parse_query(uri).ok()?;
+    let parameters = Parameters::of(uri).ok()?;
     parameters.find_signer(api, None, method).await
 }
 
@@ -64,7 +69,7 @@ pub(super) async fn answer(
     request: Request,
 ) -> Result<Response> {
     let (head, body) = request.into_parts();
-    let parameters: Parameters = parse_query(&head.uri)?;
+    let parameters = Parameters::of(&head.uri)?;
     let mut guest = match by_token {
         Ok(guest) => guest,
         Err(refusal) => {

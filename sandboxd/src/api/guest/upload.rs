@@ -40,7 +40,7 @@ pub(super) struct WrittenFile {
 
 pub(super) async fn post(
     guest: &Guest,
-    path: Option<String>,
+    path: Option<Vec<u8>>,
     headers: &HeaderMap,
     body: Body,
 ) -> Result<Vec<WrittenFile>> {
@@ -70,7 +70,7 @@ pub(super) async fn post(
         // The URL's path wins, so that a signed URL can write no other file.
         let path = match &path {
             Some(path) => path.clone(),
-            None => field.file_name().ok_or_else(no_path)?.replace("%22", "\""),
+            None => field.file_name().ok_or_else(no_path)?.replace("%22", "\"").into(),
         };
         let contents = field.map_err(bad_upload).boxed();
         files.push(write_file(guest, path, &metadata, contents).await?);
@@ -91,7 +91,7 @@ fn metadata_from(headers: &HeaderMap) -> Vec<(String, String)> {
 
 async fn write_file(
     guest: &Guest,
-    path: String,
+    path: Vec<u8>,
     metadata: &[(String, String)],
     mut contents: Chunks,
 ) -> Result<WrittenFile> {

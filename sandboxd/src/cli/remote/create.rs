@@ -1,4 +1,4 @@
-//! `create`, whose options `mcp` shares.
+//! `create`, whose options `mcp` shares, and whose request `run` does.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -6,12 +6,13 @@ use std::ffi::OsString;
 use egressd::flags::AccessFlags;
 
 use super::FOREVER;
-use super::client::{Client, WithJson};
-use crate::cli::flags::CommandFlags;
+use super::client::{Client, WithJson, is_daemon_local, sandbox_path};
+use crate::cli::docker_flags::DockerFlags;
+use crate::cli::flags::{CommandFlags, mebibytes};
 use crate::cli::output::{Printer, printable};
-use crate::cli::{Failure, Progress};
+use crate::cli::{Failure, Progress, say};
 use crate::schema::network::{EgressRules, Network, SecretGrant};
-use crate::schema::sandboxes::{Connection, Create, Switch};
+use crate::schema::sandboxes::{Connection, Create, Sandbox, Switch};
 
 const TIMEOUT_HELP: &str =
     "Kill the sandbox after this many seconds, or suspend it with --auto-pause; 0 means never";
@@ -23,14 +24,20 @@ pub(in crate::cli) struct Arguments {
     /// A template's name, or a snapshot's id or name
     #[arg(long, default_value = "base", value_name = "T")]
     template: String,
+    /// A container image: a name in a registry, oci:DIR[:TAG], or a `docker save` archive
+    #[arg(long, value_name = "REF", conflicts_with = "template")]
+    image: Option<String>,
+    /// Ask the registry for the image, even if it has been pulled before
+    #[arg(long, requires = "image")]
+    pull: bool,
     /// Virtual CPUs [default: the template's, or the daemon's]
     #[arg(long, value_name = "N")]
     cpus: Option<u32>,
-    /// Memory in MiB [default: the template's, or the daemon's]
-    #[arg(long, value_name = "MIB")]
+    /// Memory in MiB, or with a unit as in 2g [default: the template's, or the daemon's]
+    #[arg(short, long, value_name = "MIB", value_parser = mebibytes)]
     memory: Option<u32>,
     /// How much the sandbox may add to the template's disk, in MiB [default: the daemon's]
-    #[arg(long, value_name = "MIB")]
+    #[arg(long, value_name = "MIB", value_parser = mebibytes)]
     disk: Option<u32>,
     /// Boot the kernel, instead of restoring the template's snapshot
     #[arg(long)]
@@ -44,21 +51,14 @@ pub(in crate::cli) struct Arguments {
     #[command(flatten)]
     defaults: CommandFlags,
     #[command(flatten)]
+    docker: DockerFlags,
+    #[command(flatten)]
     access: AccessFlags,
 }
 
 impl Arguments {
     pub(super) fn request(&self) -> Result<Create, Failure> {
-        let secrets = self.secrets()?;
-        let secret_names: Vec<_> = secrets.iter().map(|secret| secret.name.as_str()).collect();
-        let mut variables = BTreeMap::new();
-        for variable in self.defaults.variables(&secret_names)? {
-            variables.insert(utf8(variable.name)?, utf8(variable.value)?);
-        }
-        let workdir = self.defaults.workdir.clone().map(utf8).transpose()?;
-        let egress =
-            EgressRules { policy: self.access.policy()?, secrets: Some(secrets), ..Default::default() };
-        Ok(Create {
+        let create = Create {
             template: Some(self.template.clone()),
             cpu_count: self.cpus,
             memory_mib: self.memory,
@@ -68,25 +68,9 @@ impl Arguments {
             auto_pause: Some(self.auto_pause),
             auto_resume: Some(Switch { enabled: self.auto_pause }),
             timeout: Some(self.timeout_seconds()),
-            env_vars: Some(variables),
-            user: self.defaults.user.clone(),
-            workdir,
-            network: Some(Network { egress, ..Network::default() }),
-            ..Create::default()
-        })
-    }
-
-    fn secrets(&self) -> Result<Vec<SecretGrant>, Failure> {
-        let mut grants = Vec::new();
-        for (name, hosts) in self.access.secrets()? {
-            grants.push(SecretGrant {
-                name: name.to_owned(),
-                hosts: hosts.iter().map(ToString::to_string).collect(),
-                // Without a value, the daemon uses its stored secret of this name.
-                value: std::env::var(name).ok(),
-            });
-        }
-        Ok(grants)
+            ..request(&self.defaults, &self.access, &self.docker)?
+        };
+        with_image(create, self.image.as_deref(), self.pull)
     }
 
     /// The API counts whole seconds, so a fraction is rounded up.
@@ -96,14 +80,78 @@ impl Arguments {
     }
 }
 
+/// A request for a sandbox that never times out.
+pub(in crate::cli) fn request(
+    defaults: &CommandFlags,
+    access: &AccessFlags,
+    docker: &DockerFlags,
+) -> Result<Create, Failure> {
+    let secrets = secret_grants(access)?;
+    let secret_names: Vec<_> = secrets.iter().map(|secret| secret.name.as_str()).collect();
+    let mut variables = BTreeMap::new();
+    for variable in defaults.variables(&secret_names)? {
+        variables.insert(utf8(variable.name)?, utf8(variable.value)?);
+    }
+    let egress = EgressRules { policy: access.policy()?, secrets: Some(secrets), ..Default::default() };
+    docker.add_to(Create {
+        timeout: Some(FOREVER),
+        env_vars: Some(variables),
+        user: defaults.user.clone(),
+        workdir: defaults.workdir.clone().map(utf8).transpose()?,
+        network: Some(Network { egress, ..Network::default() }),
+        ..Create::default()
+    })
+}
+
+fn secret_grants(access: &AccessFlags) -> Result<Vec<SecretGrant>, Failure> {
+    let mut grants = Vec::new();
+    for (name, hosts) in access.secrets()? {
+        grants.push(SecretGrant {
+            name: name.to_owned(),
+            hosts: hosts.iter().map(ToString::to_string).collect(),
+            // Without a value, the daemon uses its stored secret of this name.
+            value: std::env::var(name).ok(),
+        });
+    }
+    Ok(grants)
+}
+
+/// For this machine's daemon, the image is pulled here, with this user's logins and with progress shown. The daemon
+/// then finds it in the cache, even on the emulated host, which has no network.
+pub(super) fn with_image(create: Create, image: Option<&str>, pull: bool) -> Result<Create, Failure> {
+    let Some(image) = image else { return Ok(create) };
+    let image = oci_disk::with_absolute_path(image)?;
+    let pulls_here = is_daemon_local() && !crate::is_emulated();
+    if pulls_here {
+        Progress::new().cache().pull(&image, pull)?;
+    }
+    Ok(Create { template: None, image: Some(image), pull: (pull && !pulls_here).then_some(true), ..create })
+}
+
 fn utf8(text: OsString) -> Result<String, String> {
     text.into_string().map_err(|text| format!("{text:?} is not UTF-8"))
 }
 
-pub(super) fn create(client: &Client, out: &Printer, arguments: &Arguments) -> Result<(), Failure> {
-    let request = arguments.request()?;
+/// Also says which ports the daemon has picked.
+pub(super) fn send(client: &Client, request: &Create) -> Result<WithJson<Connection>, Failure> {
+    // Each node of a cluster knows only its own sandboxes' names.
+    if let Some(name) = &request.name
+        && let Some(other) = super::names::sandbox_named(client, name)?
+    {
+        return Err(format!("the name {} is taken by the sandbox {}", name.trim(), printable(&other)).into());
+    }
     let progress = Progress::spinning("creating");
-    let sandbox: WithJson<Connection> = client.post("/v2/sandboxes", &request)?;
+    let created: WithJson<Connection> = client.post("/v2/sandboxes", request)?;
     drop(progress);
+    if request.ports.iter().flatten().any(|port| port.host_port == 0) {
+        for port in client.get::<Sandbox>(&sandbox_path(&created.id))?.ports {
+            say(&format!("{} leads to port {}", port.address(), port.port));
+        }
+    }
+    Ok(created)
+}
+
+pub(super) fn create(client: &Client, out: &Printer, arguments: &Arguments) -> Result<(), Failure> {
+    let sandbox = send(client, &arguments.request()?)?;
     Ok(out.either(&sandbox, printable(&sandbox.id))?)
 }

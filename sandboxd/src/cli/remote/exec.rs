@@ -10,8 +10,8 @@ use signal_hook::consts::SIGKILL;
 use super::client::{Client, sandbox_path};
 use super::jobs::{self, JobInput};
 use crate::cli::Failure;
-use crate::cli::flags::CommandFlags;
-use crate::cli::output::Printer;
+use crate::cli::flags::{CommandFlags, StreamFlags};
+use crate::cli::output::{self, Printer};
 use crate::cli::session::{self, Guest, Streams};
 use crate::schema::process::Config;
 use crate::schema::sandboxes::{Sandbox, State};
@@ -54,7 +54,7 @@ impl Guest for RemoteGuest {
 }
 
 /// Fails unless the sandbox's agent can be reached.
-fn reachable_sandbox(client: &Client, id: &str) -> Result<Sandbox, Failure> {
+pub(super) fn reachable_sandbox(client: &Client, id: &str) -> Result<Sandbox, Failure> {
     let sandbox: Sandbox = client.get(&sandbox_path(id))?;
     if sandbox.state != State::Running && !sandbox.lifecycle.auto_resume {
         return Err(format!("the sandbox is {}; `sandboxd resume` lets it go on", sandbox.status).into());
@@ -62,15 +62,14 @@ fn reachable_sandbox(client: &Client, id: &str) -> Result<Sandbox, Failure> {
     Ok(sandbox)
 }
 
-/// Returns the command's exit code.
-pub(super) fn exec(
-    client: Client,
-    id: String,
+fn command(
+    client: &Client,
+    id: &str,
     flags: &CommandFlags,
     tty: bool,
     argv: &[OsString],
-) -> Result<u8, Failure> {
-    let sandbox = reachable_sandbox(&client, &id)?;
+) -> Result<Command, Failure> {
+    let sandbox = reachable_sandbox(client, id)?;
     // The flags override the sandbox's defaults.
     let mut command = Command::default().args(argv);
     if let Some(user) = &sandbox.connection.user {
@@ -80,7 +79,35 @@ pub(super) fn exec(
         command = command.current_dir(workdir);
     }
     let secret_names: Vec<_> = sandbox.network.secrets.iter().map(|secret| secret.name.as_str()).collect();
-    let command = flags.apply(command, tty, &secret_names)?;
+    flags.apply(command, tty, &secret_names)
+}
+
+/// Returns the command's process ID.
+pub(super) fn start_detached(
+    client: &Client,
+    id: &str,
+    flags: &CommandFlags,
+    streams: StreamFlags,
+    argv: &[OsString],
+) -> Result<u32, Failure> {
+    let command = command(client, id, flags, streams.tty, argv)?;
+    jobs::start_detached(&client.agent(id)?, command, streams.interactive, flags.timeout())
+}
+
+/// Returns the command's exit code.
+pub(super) fn exec(
+    client: Client,
+    id: String,
+    flags: &CommandFlags,
+    streams: StreamFlags,
+    argv: &[OsString],
+) -> Result<u8, Failure> {
+    if streams.detach {
+        output::line(start_detached(&client, &id, flags, streams, argv)?)?;
+        return Ok(0);
+    }
+    let tty = streams.tty;
+    let command = command(&client, &id, flags, tty, argv)?;
     let timeout = flags.timeout();
 
     let guest = Arc::new(RemoteGuest { client, id, listed_pid: OnceLock::new(), owns_command: true });
@@ -98,7 +125,13 @@ pub(super) fn exec(
 /// Runs the user's login shell, on a terminal if stdin is a terminal.
 pub(super) fn shell(client: Client, id: String, flags: &CommandFlags) -> Result<u8, Failure> {
     let argv = ["sh", "-c", r#"exec "$SHELL" -l"#].map(OsString::from);
-    exec(client, id, flags, std::io::stdin().is_terminal(), &argv)
+    exec(
+        client,
+        id,
+        flags,
+        StreamFlags { tty: std::io::stdin().is_terminal(), ..StreamFlags::default() },
+        &argv,
+    )
 }
 
 pub(super) fn list(client: &Client, out: &Printer, id: &str) -> Result<(), Failure> {

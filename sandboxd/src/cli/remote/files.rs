@@ -26,27 +26,27 @@ pub(super) struct Operation {
 }
 
 impl GuestFiles<'_> {
-    pub(super) fn start(&self, path: &str, op: FileOp) -> Result<Operation, Failure> {
+    pub(super) fn start(&self, path: impl AsRef<[u8]>, op: FileOp) -> Result<Operation, Failure> {
         let agent = self.client.agent(self.id)?;
-        wire::send(&agent, &Request::File { user: self.user.clone(), path: path.into(), op })?;
+        wire::send(&agent, &Request::File { user: self.user.clone(), path: path.as_ref().into(), op })?;
         let first_reply = receive_reply(&agent)?;
         Ok(Operation { agent, first_reply })
     }
 
-    pub(super) fn stat(&self, path: &str) -> Result<Entry, Failure> {
+    pub(super) fn stat(&self, path: impl AsRef<[u8]>) -> Result<Entry, Failure> {
         match self.start(path, FileOp::Stat)?.first_reply {
             Reply::Entries(mut entries) if entries.len() == 1 => Ok(entries.remove(0)),
             _ => Err("the sandbox's agent answered out of turn".into()),
         }
     }
 
-    pub(super) fn write(&self, path: &str, mode: Option<u32>, content: impl Read) -> Result<(), Failure> {
+    pub(super) fn write(&self, path: &[u8], mode: Option<u32>, content: impl Read) -> Result<(), Failure> {
         let agent = self.start(path, FileOp::Write { mode, metadata: Vec::new() })?.agent;
         // An agent that hangs up has first sent a reply that says why.
         if let Err(error) = wire::send_input(&agent, content)
             && !wire::is_hang_up(&error)
         {
-            return Err(format!("cannot copy to {path}: {error}").into());
+            return Err(format!("cannot copy to {}: {error}", String::from_utf8_lossy(path)).into());
         }
         receive_reply(&agent)?;
         Ok(())

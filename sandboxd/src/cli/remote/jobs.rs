@@ -44,6 +44,22 @@ pub(super) fn start(
     Ok(Started { process, agent, is_listed: false })
 }
 
+/// Starts a command that nobody listens to, and returns its process ID.
+pub(super) fn start_detached(
+    agent: &UnixStream,
+    command: Command,
+    keeps_stdin: bool,
+    timeout: Option<Duration>,
+) -> Result<u32, Failure> {
+    let label = Label::of(&command).encode();
+    let stdin = keeps_stdin || command.terminal.is_some();
+    wire::send(agent, &Request::Start { command, label, stdin, timeout })?;
+    match receive_reply(agent)? {
+        Reply::Started { pid } => Ok(pid),
+        other => Err(guest_kernel::Error::from(other).into()),
+    }
+}
+
 fn duplicate(agent: &UnixStream) -> Result<UnixStream, guest_kernel::Error> {
     Ok(agent.try_clone()?)
 }

@@ -1,23 +1,29 @@
 //! The commands that talk to a daemon.
 
+mod changes;
 mod client;
 mod copy;
-mod create;
+pub(super) mod create;
 mod exec;
 mod files;
 mod forward;
 mod host;
 mod jobs;
 mod keys;
+mod list;
 pub(super) mod mcp;
+mod names;
+mod network;
+pub(super) mod run;
 mod sandboxes;
 mod secrets;
+mod volumes;
 
 use std::ffi::OsString;
 
 use self::client::Client;
 use super::Failure;
-use super::flags::CommandFlags;
+use super::flags::{CommandFlags, StreamFlags};
 use super::output::Printer;
 
 /// The timeout of a sandbox that is to last, in seconds: more than a century.
@@ -29,32 +35,33 @@ pub(super) enum Action {
     Create(Box<create::Arguments>),
     /// Run a command in a sandbox, as if it were local
     Exec {
-        /// The sandbox's id
+        /// The sandbox's name, or its id or the start of that
         id: String,
         #[command(flatten)]
         flags: CommandFlags,
-        /// Run the command on a terminal
-        #[arg(short, long)]
-        tty: bool,
+        #[command(flatten)]
+        streams: StreamFlags,
         /// The program and its arguments; no shell interprets them
         #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
         command: Vec<OsString>,
     },
     /// Open a shell in a sandbox
     Shell {
-        /// The sandbox's id
+        /// The sandbox's name, or its id or the start of that
         id: String,
         #[command(flatten)]
         flags: CommandFlags,
     },
-    /// List the commands that run in a sandbox
+    /// List the commands that run in a sandbox; with no sandbox, list sandboxes
     Ps {
-        /// The sandbox's id
-        id: String,
+        /// The sandbox's name, or its id or the start of that
+        id: Option<String>,
+        #[command(flatten)]
+        flags: list::ListFlags,
     },
     /// Connect to a command that runs in a sandbox: its output from now on, its input, signals and its exit code
     Attach {
-        /// The sandbox's id
+        /// The sandbox's name, or its id or the start of that
         id: String,
         /// The command's process ID, as `ps` lists it
         pid: u32,
@@ -63,44 +70,42 @@ pub(super) enum Action {
         no_stdin: bool,
     },
     /// Copy a file or a directory into or out of a sandbox
-    Cp {
-        /// What to copy: a local path, or ID:PATH in a sandbox
-        source: String,
-        /// Where to put the copy: a local path, or ID:PATH in a sandbox
-        destination: String,
-        /// The sandbox's user who owns what is copied in; a relative PATH starts from this user's home
-        #[arg(short, long)]
-        user: Option<String>,
-    },
+    Cp(copy::Arguments),
+    /// Print what a sandbox has changed in a cow mount, as a patch
+    Diff(changes::DiffArguments),
+    /// Write what a sandbox has changed in a cow mount to the host's folder
+    Apply(changes::ApplyArguments),
     /// List sandboxes
     Ls {
         /// List snapshots instead of sandboxes
-        #[arg(long)]
+        #[arg(long, conflicts_with = "filter")]
         snapshots: bool,
+        #[command(flatten)]
+        flags: list::ListFlags,
     },
     /// Describe a sandbox, in JSON
     Inspect {
-        /// The sandbox's id
+        /// The sandbox's name, or its id or the start of that
         id: String,
     },
     /// Stop a sandbox's CPUs, and keep its memory
     Pause {
-        /// The sandbox's id
+        /// The sandbox's name, or its id or the start of that
         id: String,
     },
     /// Save a sandbox to files, with its processes, and free its memory
     Suspend {
-        /// The sandbox's id
+        /// The sandbox's name, or its id or the start of that
         id: String,
     },
     /// Resume a paused or suspended sandbox
     Resume {
-        /// The sandbox's id
+        /// The sandbox's name, or its id or the start of that
         id: String,
     },
     /// Take a snapshot of a sandbox, and print the snapshot's id
     Snapshot {
-        /// The sandbox's id
+        /// The sandbox's name, or its id or the start of that
         id: String,
         /// A name for the snapshot, which works wherever the snapshot's id does
         #[arg(long)]
@@ -108,14 +113,14 @@ pub(super) enum Action {
     },
     /// Put a sandbox back to a snapshot
     Rollback {
-        /// The sandbox's id
+        /// The sandbox's name, or its id or the start of that
         id: String,
         /// The snapshot's id or name
         snapshot: String,
     },
     /// Make running copies of a sandbox, and print their ids
     Fork {
-        /// The sandbox's id
+        /// The sandbox's name, or its id or the start of that
         id: String,
         /// How many copies to make, from 1 to 100
         #[arg(long, default_value_t = 1, value_name = "N")]
@@ -126,18 +131,28 @@ pub(super) enum Action {
     },
     /// Remove sandboxes or snapshots
     Rm {
-        /// The ids of the sandboxes and snapshots to remove
+        /// The sandboxes and snapshots to remove, by name, or by id or the start of that
         #[arg(required = true)]
         ids: Vec<String>,
+        /// Say nothing of one that does not exist
+        #[arg(short, long)]
+        force: bool,
+    },
+    /// Show what a sandbox may reach, after any changes that the options make
+    Network {
+        /// The sandbox's name, or its id or the start of that
+        id: String,
+        #[command(flatten)]
+        changes: network::Changes,
     },
     /// Print the gateway's latest decisions for a sandbox, as lines of JSON
     Audit {
-        /// The sandbox's id
+        /// The sandbox's name, or its id or the start of that
         id: String,
     },
     /// Forward a port on this machine's loopback to a port in a sandbox
     PortForward {
-        /// The sandbox's id
+        /// The sandbox's name, or its id or the start of that
         id: String,
         /// The sandbox's port, after the local port if that differs; a local port of 0 picks a free port
         #[arg(value_name = "[LOCAL:]PORT")]
@@ -146,6 +161,9 @@ pub(super) enum Action {
     /// Manage the secrets that the daemon stores
     #[command(subcommand)]
     Secret(secrets::Action),
+    /// Manage volumes, which are folders that outlive sandboxes
+    #[command(subcommand)]
+    Volume(volumes::Action),
     /// Manage API keys
     #[command(subcommand)]
     Key(keys::Action),
@@ -161,26 +179,45 @@ pub(super) enum Action {
 /// Returns the exit code.
 pub(super) fn perform(action: Action, out: &Printer) -> Result<u8, Failure> {
     let client = Client::new()?;
+    let whole = |typed: &str| names::sandbox_id(&client, typed);
     match action {
-        Action::Exec { id, flags, tty, command } => return exec::exec(client, id, &flags, tty, &command),
-        Action::Shell { id, flags } => return exec::shell(client, id, &flags),
-        Action::Attach { id, pid, no_stdin } => return exec::attach(client, id, pid, !no_stdin),
-        Action::Rm { ids } => return Ok(sandboxes::remove(&client, &ids)),
+        Action::Exec { id, flags, streams, command } => {
+            let id = whole(&id)?;
+            return exec::exec(client, id, &flags, streams, &command);
+        }
+        Action::Shell { id, flags } => {
+            let id = whole(&id)?;
+            return exec::shell(client, id, &flags);
+        }
+        Action::Attach { id, pid, no_stdin } => {
+            let id = whole(&id)?;
+            return exec::attach(client, id, pid, !no_stdin);
+        }
+        Action::Rm { ids, force } => return Ok(sandboxes::remove(&client, &ids, force)),
         Action::Create(arguments) => create::create(&client, out, &arguments)?,
-        Action::Cp { source, destination, user } => copy::copy(&client, &source, &destination, user)?,
-        Action::Ls { snapshots: false } => sandboxes::list(&client, out)?,
-        Action::Ls { snapshots: true } => sandboxes::list_snapshots(&client, out)?,
-        Action::Ps { id } => exec::list(&client, out, &id)?,
-        Action::Inspect { id } => sandboxes::inspect(&client, &id)?,
-        Action::Pause { id } => sandboxes::pause(&client, &id)?,
-        Action::Suspend { id } => sandboxes::suspend(&client, &id)?,
-        Action::Resume { id } => sandboxes::resume(&client, &id)?,
-        Action::Snapshot { id, name } => sandboxes::snapshot(&client, out, &id, name)?,
-        Action::Rollback { id, snapshot } => sandboxes::roll_back(&client, &id, snapshot)?,
-        Action::Fork { id, count, timeout } => sandboxes::fork(&client, out, &id, count, timeout)?,
-        Action::Audit { id } => sandboxes::audit(&client, &id)?,
-        Action::PortForward { id, ports } => forward::forward(&client, &id, &ports)?,
+        Action::Cp(arguments) => copy::copy(&client, &arguments)?,
+        Action::Diff(arguments) => changes::diff(&client, out, &arguments)?,
+        Action::Apply(arguments) => changes::apply(&client, out, &arguments)?,
+        Action::Ls { snapshots: false, flags } | Action::Ps { id: None, flags } => {
+            list::sandboxes(&client, out, &flags)?
+        }
+        Action::Ls { snapshots: true, flags } => list::snapshots(&client, out, &flags)?,
+        Action::Ps { id: Some(_), flags } if flags.is_given() => {
+            return Err("-q, -a and --filter are for the list of sandboxes; leave out the sandbox".into());
+        }
+        Action::Ps { id: Some(id), .. } => exec::list(&client, out, &whole(&id)?)?,
+        Action::Inspect { id } => sandboxes::inspect(&client, &whole(&id)?)?,
+        Action::Pause { id } => sandboxes::pause(&client, &whole(&id)?)?,
+        Action::Suspend { id } => sandboxes::suspend(&client, &whole(&id)?)?,
+        Action::Resume { id } => sandboxes::resume(&client, &whole(&id)?)?,
+        Action::Snapshot { id, name } => sandboxes::snapshot(&client, out, &whole(&id)?, name)?,
+        Action::Rollback { id, snapshot } => sandboxes::roll_back(&client, &whole(&id)?, &snapshot)?,
+        Action::Fork { id, count, timeout } => sandboxes::fork(&client, out, &whole(&id)?, count, timeout)?,
+        Action::Network { id, changes } => network::perform(&client, out, &whole(&id)?, &changes)?,
+        Action::Audit { id } => sandboxes::audit(&client, &whole(&id)?)?,
+        Action::PortForward { id, ports } => forward::forward(&client, &whole(&id)?, &ports)?,
         Action::Secret(action) => secrets::perform(&client, out, action)?,
+        Action::Volume(action) => volumes::perform(&client, out, action)?,
         Action::Key(action) => keys::perform(&client, out, action)?,
         Action::Node(action) => host::node(&client, out, action)?,
         Action::Gc => host::collect_garbage(&client, out)?,

@@ -1,38 +1,16 @@
-//! The commands that list, describe, change and remove sandboxes and snapshots.
+//! The commands that describe, change and remove sandboxes and snapshots.
 
 use serde_json::Value;
 
-use super::FOREVER;
 use super::client::{Client, NoFields, WithJson, escape, sandbox_path};
+use super::{FOREVER, names};
 use crate::cli::output::{self, Printer, printable};
 use crate::cli::{Failure, OWN_FAILURE, Progress, say};
 use crate::schema::lifecycle::{Connect, Fork, Forked, Pause, Rollback};
 use crate::schema::sandboxes::Sandbox;
 use crate::schema::snapshots::{NewSnapshot, Snapshot};
-use crate::text;
-
-pub(super) fn list(client: &Client, out: &Printer) -> Result<(), Failure> {
-    let sandboxes = client.list::<Sandbox>("/v2/sandboxes?state=running,paused,lost")?;
-    out.table(&sandboxes, ["ID", "STATE", "TEMPLATE", "CPUS", "MIB", "STARTED"], |sandbox| {
-        [
-            sandbox.connection.id.clone(),
-            sandbox.status.to_string(),
-            sandbox.connection.template.clone(),
-            sandbox.connection.cpu_count.to_string(),
-            sandbox.connection.memory_mib.to_string(),
-            sandbox.started_at.clone(),
-        ]
-    })?;
-    Ok(())
-}
-
-pub(super) fn list_snapshots(client: &Client, out: &Printer) -> Result<(), Failure> {
-    let snapshots = client.list::<Snapshot>("/snapshots")?;
-    out.table(&snapshots, ["ID", "SANDBOX", "CREATED", "NAME"], |snapshot| {
-        [snapshot.id.clone(), snapshot.sandbox.clone(), snapshot.created_at.clone(), snapshot.names.join(",")]
-    })?;
-    Ok(())
-}
+use crate::template::builtin::Builtin;
+use crate::{random, text};
 
 /// Prints whatever the daemon answers, so no type is needed.
 pub(super) fn inspect(client: &Client, id: &str) -> Result<(), Failure> {
@@ -87,7 +65,8 @@ pub(super) fn snapshot(
     Ok(out.either(&snapshot, printable(&snapshot.id))?)
 }
 
-pub(super) fn roll_back(client: &Client, id: &str, snapshot: String) -> Result<(), Failure> {
+pub(super) fn roll_back(client: &Client, id: &str, snapshot: &str) -> Result<(), Failure> {
+    let snapshot = names::snapshot(client, snapshot)?;
     let _progress = Progress::spinning("rolling back");
     client.act(&format!("{}/rollback", sandbox_path(id)), &Rollback { snapshot })
 }
@@ -123,16 +102,45 @@ pub(super) fn fork(
     Ok(())
 }
 
-/// Tries every id, even after a failure. Returns the exit code.
-pub(super) fn remove(client: &Client, ids: &[String]) -> u8 {
+/// Tries every id, even after a failure. With `force`, one that does not exist is no failure. Returns the exit code.
+pub(super) fn remove(client: &Client, ids: &[String], force: bool) -> u8 {
     let mut code = 0;
-    for id in ids {
-        let Err(error) = client.delete(&sandbox_path(id)) else { continue };
-        // The API removes a snapshot as it does a template.
-        if client.delete(&format!("/templates/{}", escape(id))).is_err() {
-            say(&text::explain(&*error));
+    for typed in ids {
+        let Err(error) = what_to_remove(client, typed).and_then(|id| remove_one(client, &id)) else {
+            continue;
+        };
+        let why = text::explain(&*error);
+        if !(force && why.ends_with("was not found")) {
+            say(&why);
             code = OWN_FAILURE;
         }
     }
     code
+}
+
+fn what_to_remove(client: &Client, typed: &str) -> Result<String, Failure> {
+    if random::is_id(typed.trim()) {
+        return Ok(typed.into());
+    }
+    let mut candidates = names::sandboxes_called(client, typed)?;
+    let is_name = !candidates.is_empty() && names::sandbox_named(client, typed)?.is_some();
+    let is_template = Builtin::called(typed).is_none()
+        && client.get::<Value>(&format!("/templates/aliases/{}", escape(typed))).is_ok();
+    if is_template || names::is_snapshot(client, typed)? {
+        if candidates.is_empty() {
+            return Ok(typed.into());
+        }
+        candidates
+            .push(format!("the snapshot or template {0}, whose full name is {0}:default", typed.trim()));
+    } else if !is_name {
+        candidates.extend(names::snapshots_starting_with(client, typed)?);
+    }
+    names::only(typed, candidates)
+}
+
+fn remove_one(client: &Client, id: &str) -> Result<(), Failure> {
+    // The API removes a snapshot as it does a template.
+    client
+        .delete(&sandbox_path(id))
+        .or_else(|error| client.delete(&format!("/templates/{}", escape(id))).map_err(|_| error))
 }

@@ -10,6 +10,7 @@ use tokio::sync::{RwLock, RwLockReadGuard};
 use super::CatalogSetup;
 use crate::daemon::database::Record;
 use crate::daemon::layout;
+use crate::daemon::mounts::MountRecord;
 use crate::daemon::refusal::{Kind, Result};
 use crate::daemon::shared_table::SharedTable;
 use crate::daemon::sizes::Sizes;
@@ -28,6 +29,8 @@ pub(crate) struct SnapshotRecord {
     /// `NAME:TAG`. Of several snapshots with one name, the newest is meant.
     pub name: Option<String>,
     pub sizes: Sizes,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<MountRecord>,
     pub created: i64,
 }
 

@@ -110,6 +110,30 @@ impl Templates {
         Ok(None)
     }
 
+    /// A container image as a template, which is pulled if need be. Only an administrator of the operator's tenant
+    /// has the host's own images, files and logins.
+    pub(in crate::daemon) fn image(
+        &self,
+        tenant: &str,
+        is_admin: bool,
+        reference: &str,
+        fresh: bool,
+    ) -> Result<Template> {
+        let is_remote =
+            reference.parse::<oci_disk::Source>().is_ok_and(|source| source.remote_name().is_some());
+        let cache = match is_admin && tenant == OPERATOR_TENANT {
+            true => self.cache.clone(),
+            false if is_remote => self.cache_of(tenant)?,
+            false => {
+                return Err(
+                    Kind::Invalid.because(format!("{reference:?} is not the name of an image in a registry"))
+                );
+            }
+        };
+        let _no_pruning = cache.block_pruning()?;
+        Ok(cache.pull(reference, fresh)?)
+    }
+
     /// Like `get`, but refuses a name that means no template.
     pub(crate) fn find(&self, tenant: &str, name: &str) -> Result<Template> {
         self.get(tenant, name)?.ok_or_else(|| no_template(name))

@@ -13,6 +13,7 @@ use crate::daemon::admission::Admission;
 use crate::daemon::database::Table;
 use crate::daemon::deployment::Deployment;
 use crate::daemon::images::Images;
+use crate::daemon::mounts::Mounts;
 use crate::daemon::tenants::Threads;
 use crate::lock;
 
@@ -24,6 +25,7 @@ pub(in crate::daemon) struct Services {
     pub deployment: Deployment,
     pub admission: Arc<Admission>,
     pub access: Arc<AccessResolver>,
+    pub mounts: Arc<Mounts>,
     pub threads: Arc<Threads>,
     pub images: Arc<Images>,
     pub hypervisor: Arc<dyn Hypervisor>,

@@ -14,7 +14,7 @@ use super::vm::{Exited, Hypervisor, Origin, Reserve, Vm, VmRequest};
 use crate::daemon::refusal::Result;
 use crate::sandbox::{WorkerFiles, WorkersDir};
 use crate::worker::Adoption;
-use crate::{Options, Sandbox, Snapshot, random, text};
+use crate::{Mount, Options, Sandbox, Snapshot, random, text};
 
 pub(crate) struct Kvm {
     /// The isolation, the gateway and the scratch folder, which all sandboxes share.
@@ -26,7 +26,7 @@ pub(crate) struct Kvm {
 
 impl Hypervisor for Kvm {
     fn start(&self, request: VmRequest<'_>) -> Result<Arc<dyn Vm>> {
-        let VmRequest { record, origin, access, setup } = request;
+        let VmRequest { record, origin, access, mounts, setup } = request;
         let mut options = record
             .sizes()
             .apply_to(self.options.clone())
@@ -35,6 +35,7 @@ impl Hypervisor for Kvm {
             .env("E2B_SANDBOX", "true")
             .env("E2B_SANDBOX_ID", &record.id)
             .env("E2B_TEMPLATE_ID", &record.template);
+        options.mounts = mounts;
         for (name, value) in setup.env {
             options = options.env(name, value);
         }
@@ -57,9 +58,16 @@ impl Hypervisor for Kvm {
         Ok(self.workers.names()?)
     }
 
-    fn adopt(&self, worker: &str, record: &SandboxRecord, access: Access) -> Result<Adoption<Arc<dyn Vm>>> {
+    fn adopt(
+        &self,
+        worker: &str,
+        record: &SandboxRecord,
+        access: Access,
+        mounts: Vec<Mount>,
+    ) -> Result<Adoption<Arc<dyn Vm>>> {
         let files = self.workers.files_of(worker);
-        let options = self.options.clone().access(access);
+        let mut options = self.options.clone().access(access);
+        options.mounts = mounts;
         let is_paused = !record.state.is_running();
         Ok(match Sandbox::adopt(&files, &options, self.orphan_timeout, is_paused)? {
             Adoption::Adopted(sandbox) => Adoption::Adopted(Arc::new(KvmVm { sandbox, files: Some(files) })),

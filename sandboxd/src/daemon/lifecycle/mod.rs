@@ -26,7 +26,7 @@ pub(super) use self::hooks::Fence;
 pub(crate) use self::hooks::{Event, Listener};
 pub(super) use self::kvm::Kvm;
 pub(super) use self::managed::Managed;
-pub(crate) use self::record::{Idempotency, Ingress, SandboxRecord, not_found};
+pub(crate) use self::record::{Idempotency, Ingress, PublishedPort, SandboxRecord, not_found};
 pub(crate) use self::sandboxes::Sandboxes;
 pub(super) use self::sandboxes::Shedder;
 pub(crate) use self::state::{Cause, State};

@@ -1,5 +1,7 @@
 //! What the daemon knows of a sandbox.
 
+use std::net::SocketAddr;
+
 use serde::{Deserialize, Serialize};
 
 use super::egress::Egress;
@@ -8,6 +10,7 @@ use crate::daemon::admission::{Claim, Usage};
 use crate::daemon::clock::{self, millis};
 use crate::daemon::database::{Record, Survive};
 use crate::daemon::labels::Labels;
+use crate::daemon::mounts::MountRecord;
 use crate::daemon::refusal::{Kind, Refusal, Result};
 use crate::daemon::sizes::Sizes;
 use crate::random;
@@ -24,8 +27,16 @@ const MAX_LOST_SECONDS: u32 = 24 * 3600;
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct SandboxRecord {
     pub id: String,
+    /// Unique among the tenant's sandboxes on one host.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
     pub tenant: String,
     pub template: String,
+    /// The template's ENTRYPOINT and CMD, which only a client ever runs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub entrypoint: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cmd: Vec<String>,
     pub cpus: u32,
     pub memory_mib: u32,
     pub disk_mib: u32,
@@ -38,6 +49,13 @@ pub(crate) struct SandboxRecord {
     pub access_token: String,
     pub egress: Egress,
     pub ingress: Ingress,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<PublishedPort>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<MountRecord>,
+    /// The guest's command whose end kills the sandbox.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub main_pid: Option<u32>,
 
     /// Whether the timeout suspends the sandbox, rather than killing it.
     pub auto_pause: bool,
@@ -69,6 +87,13 @@ pub(crate) struct Ingress {
     pub token: Option<String>,
     /// The Host header that the sandbox's servers see.
     pub host: Option<String>,
+}
+
+/// An address of the host whose connections go to a port of the guest.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct PublishedPort {
+    pub address: SocketAddr,
+    pub port: u16,
 }
 
 /// Lets a caller repeat a create safely. Stored as an array of the two strings.
@@ -110,6 +135,10 @@ impl SandboxRecord {
     /// A token begins with the sandbox's id, as older SDKs send nothing else to find the sandbox by.
     pub(in crate::daemon) fn new_access_token(id: &str) -> String {
         format!("{id}{}", random::token())
+    }
+
+    pub(crate) fn is_named(&self, name: &str) -> bool {
+        self.name.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(name))
     }
 
     /// A copy in the state that `cause` leads to.

@@ -149,7 +149,7 @@ impl State {
         }
     }
 
-    pub(super) fn is_lost(self) -> bool {
+    pub(in crate::daemon) fn is_lost(self) -> bool {
         match self {
             Self::Lost => true,
             Self::Starting

@@ -12,7 +12,7 @@ use super::record::SandboxRecord;
 use crate::daemon::labels::Labels;
 use crate::daemon::refusal::Result;
 use crate::worker::Adoption;
-use crate::{Snapshot, Template};
+use crate::{Mount, Snapshot, Template};
 
 /// What a VM starts from.
 pub(crate) enum Origin {
@@ -28,6 +28,7 @@ pub(crate) struct VmRequest<'a> {
     pub record: &'a SandboxRecord,
     pub origin: Origin,
     pub access: Access,
+    pub mounts: Vec<Mount>,
     pub setup: GuestSetup,
 }
 
@@ -50,8 +51,14 @@ pub(crate) trait Hypervisor: Send + Sync {
     fn orphans(&self) -> Result<BTreeSet<String>>;
 
     /// Takes over the VM of `record`, and leaves it paused or running as the record says. It blocks. After an error
-    /// the VM runs on.
-    fn adopt(&self, worker: &str, record: &SandboxRecord, access: Access) -> Result<Adoption<Arc<dyn Vm>>>;
+    /// the VM runs on. A mount of the guest's that is not among `mounts` fails from now on.
+    fn adopt(
+        &self,
+        worker: &str,
+        record: &SandboxRecord,
+        access: Access,
+        mounts: Vec<Mount>,
+    ) -> Result<Adoption<Arc<dyn Vm>>>;
 
     /// Ends a worker that an earlier daemon has left. It blocks.
     fn end_orphan(&self, worker: &str) -> Result<()>;

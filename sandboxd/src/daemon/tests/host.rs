@@ -122,6 +122,7 @@ impl Host {
             sandbox: String::new(),
             name: None,
             sizes: SIZES,
+            mounts: Vec::new(),
             created: now(),
         };
         let _context = self.process().runtime.enter();
@@ -143,6 +144,8 @@ impl Host {
                 default_sizes: SIZES,
                 build_rules: Vec::new(),
                 limits: HostLimits::default(),
+                mount_roots: Vec::new(),
+                volume_dir: None,
                 api_key: self.api_key.clone(),
                 templates_to_prepare: Vec::new(),
             },

@@ -171,7 +171,13 @@ impl Hypervisor for StandIn {
         Ok(self.live_vms().iter().map(|vm| vm.worker.clone()).collect())
     }
 
-    fn adopt(&self, worker: &str, record: &SandboxRecord, access: Access) -> Result<Adoption<Arc<dyn Vm>>> {
+    fn adopt(
+        &self,
+        worker: &str,
+        record: &SandboxRecord,
+        access: Access,
+        _: Vec<crate::Mount>,
+    ) -> Result<Adoption<Arc<dyn Vm>>> {
         begin(&self.chance)?;
         let Some(vm) = self.live_vms().into_iter().find(|vm| vm.worker == worker) else {
             return Ok(Adoption::Gone("it has ended".into()));

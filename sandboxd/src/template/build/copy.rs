@@ -88,8 +88,11 @@ impl Job {
     }
 
     fn is_destination_a_dir(&self, sandbox: &Sandbox) -> Result<bool, Error> {
-        let stat =
-            Request::File { user: self.owner.clone(), path: self.destination.clone(), op: FileOp::Stat };
+        let stat = Request::File {
+            user: self.owner.clone(),
+            path: self.destination.clone().into(),
+            op: FileOp::Stat,
+        };
         let reply = sandbox.call(Some(TIMEOUT), |agent| {
             wire::send(&agent, &stat)?;
             Ok(wire::receive(&agent)?)

@@ -3,8 +3,9 @@
 use hyper::Uri;
 
 use crate::cli::Failure;
-use crate::cli::serve::{DEFAULT_ADDRESS, URL_FILE, default_data_dir};
+use crate::cli::serve::{DEFAULT_ADDRESS, URL_FILE};
 use crate::daemon::KEY_FILE;
+use crate::files::default_data_dir;
 
 pub(super) fn url() -> Result<Uri, Failure> {
     let given = variable("SANDBOXD_URL").or_else(|| data_file(URL_FILE));
@@ -18,12 +19,21 @@ pub(super) fn key(url: &Uri) -> Result<String, Failure> {
         return Ok(key);
     }
     // This machine's key must not be sent to a daemon elsewhere.
-    let is_loopback = matches!(url.host(), Some("127.0.0.1" | "localhost" | "[::1]"));
-    let is_local = is_loopback || variable("SANDBOXD_URL").is_none();
-    if is_local && let Some(key) = data_file(KEY_FILE) {
+    if is_local(url)
+        && let Some(key) = data_file(KEY_FILE)
+    {
         return Ok(key);
     }
     Err("there is no API key: start `sandboxd serve`, or set SANDBOXD_API_KEY or SANDBOXD_DATA_DIR".into())
+}
+
+fn is_local(url: &Uri) -> bool {
+    matches!(url.host(), Some("127.0.0.1" | "localhost" | "[::1]")) || variable("SANDBOXD_URL").is_none()
+}
+
+/// Whether the daemon is on this machine, and so has this machine's files.
+pub(in crate::cli::remote) fn is_daemon_local() -> bool {
+    url().is_ok_and(|url| is_local(&url))
 }
 
 /// An empty variable counts as unset.

@@ -18,6 +18,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 use tokio::runtime::{Builder, Runtime};
 
+pub(super) use self::discovery::is_daemon_local;
 use crate::cli::Failure;
 use crate::schema::{ENDS_INPUT, NEXT_TOKEN};
 use crate::text;
@@ -114,6 +115,11 @@ impl Client {
     /// A POST of which only success or failure matters.
     pub(super) fn act(&self, path: &str, body: &impl Serialize) -> Result<(), Failure> {
         self.send(self.request(Method::POST, path)?.json(body))?;
+        Ok(())
+    }
+
+    pub(super) fn put(&self, path: &str, body: &impl Serialize) -> Result<(), Failure> {
+        self.send(self.request(Method::PUT, path)?.json(body))?;
         Ok(())
     }
 

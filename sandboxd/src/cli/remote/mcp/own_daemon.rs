@@ -12,6 +12,7 @@ use crate::cli::Failure;
 use crate::cli::remote::client::Client;
 use crate::cli::serve::URL_FILE;
 use crate::random;
+use crate::schema::sandboxes::Create;
 
 pub(super) struct OwnDaemon {
     process: Child,
@@ -21,7 +22,14 @@ pub(super) struct OwnDaemon {
 
 impl OwnDaemon {
     /// Call it on the main thread: the daemon ends with the thread that started it.
-    pub(super) fn start(template: &str) -> Result<Self, Failure> {
+    pub(super) fn start(create: &Create) -> Result<Self, Failure> {
+        let sources: Vec<_> = create.mounts.iter().flatten().map(|mount| &mount.source).collect();
+        if let Some(volume) = sources.iter().find(|source| !source.contains('/')) {
+            return Err(format!(
+                "the volume {volume} needs a daemon that lasts; start one with `sandboxd serve`"
+            )
+            .into());
+        }
         let dir = tempfile::tempdir_in(crate::Options::new().scratch_dir)?;
         let free_address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
         let key = random::token();
@@ -29,7 +37,8 @@ impl OwnDaemon {
         let process = Command::new(std::env::current_exe()?)
             .args(["serve", "--end-with-parent", "--log-level=warn"])
             .args(["--listen", &free_address.to_string()])
-            .args(["--prepare", template])
+            .args(create.template.iter().flat_map(|template| ["--prepare", template]))
+            .args(sources.iter().flat_map(|source| ["--allow-mount", source]))
             .arg("--data-dir")
             .arg(dir.path())
             .env("SANDBOXD_API_KEY", &key)

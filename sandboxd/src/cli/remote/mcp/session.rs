@@ -29,11 +29,11 @@ struct Daemon {
 
 impl Daemon {
     /// Starts a private daemon only if no daemon answers and SANDBOXD_URL names none.
-    fn find_or_start(template: &str) -> Result<Self, Failure> {
+    fn find_or_start(create: &Create) -> Result<Self, Failure> {
         match connect_to_running_daemon() {
             Ok(client) => Ok(Self { client: Some(Arc::new(client)), own: None }),
             Err(error) if std::env::var_os("SANDBOXD_URL").is_some_and(|url| !url.is_empty()) => Err(error),
-            Err(_) => Ok(Self { client: None, own: Some(OwnDaemon::start(template)?) }),
+            Err(_) => Ok(Self { client: None, own: Some(OwnDaemon::start(create)?) }),
         }
     }
 }
@@ -61,7 +61,7 @@ pub(super) struct Session {
 impl Session {
     pub(super) fn new(mut create: Create) -> Result<Self, Failure> {
         create.timeout = create.timeout.map(|seconds| seconds.min(MAX_TIMEOUT_SECONDS));
-        let daemon = Daemon::find_or_start(create.template.as_deref().unwrap_or_default())?;
+        let daemon = Daemon::find_or_start(&create)?;
         Ok(Self {
             create,
             own_daemon: daemon.own.as_ref().map(OwnDaemon::id),

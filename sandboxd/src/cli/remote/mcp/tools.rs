@@ -142,7 +142,7 @@ pub(super) fn write_file(session: &Session, id: &str, arguments: WriteFile) -> O
     };
     let client = session.client()?;
     let guest = GuestFiles { client: &client, id, user: session.sandbox(id)?.user };
-    guest.write(&arguments.path, None, bytes.as_slice())?;
+    guest.write(arguments.path.as_bytes(), None, bytes.as_slice())?;
     Ok(text_result(format!("wrote {} bytes", bytes.len())))
 }
 

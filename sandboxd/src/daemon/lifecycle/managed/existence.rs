@@ -85,7 +85,16 @@ impl Managed {
             }
         }
         let access = self.services().access.resolve(&record.tenant, &record.egress)?;
-        match self.services().hypervisor.adopt(worker, &record, access)? {
+        let mut mounts = Vec::new();
+        for mount in &record.mounts {
+            match self.services().mounts.resolve(&record.tenant, record.user.as_deref(), mount) {
+                Ok(mount) => mounts.push(mount),
+                Err(error) => {
+                    tracing::warn!(sandbox = record.id, path = mount.path, %error, "a mount is cut off")
+                }
+            }
+        }
+        match self.services().hypervisor.adopt(worker, &record, access, mounts)? {
             Adoption::Adopted(vm) => self.handle.replace_vm(Some(vm)),
             Adoption::Gone(why) => return Ok(Adoption::Gone(why)),
         }

@@ -209,7 +209,9 @@ impl Managed {
     pub(super) fn start_vm(&self, origin: Origin, setup: GuestSetup) -> Result<Arc<dyn Vm>> {
         let record = self.record();
         let access = self.services().access.resolve(&record.tenant, &record.egress)?;
-        self.services().hypervisor.start(VmRequest { record: &record, origin, access, setup })
+        let resolve = |mount| self.services().mounts.resolve(&record.tenant, record.user.as_deref(), mount);
+        let mounts = record.mounts.iter().map(resolve).collect::<Result<_>>()?;
+        self.services().hypervisor.start(VmRequest { record: &record, origin, access, mounts, setup })
     }
 
     /// Commits a transition that gives the sandbox the VM `new`. If that fails, `new` is stopped.

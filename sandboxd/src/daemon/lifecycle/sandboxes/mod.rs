@@ -146,6 +146,11 @@ impl Sandboxes {
         self.call(tenant, id, move |sandbox| sandbox.amend(sandbox.record().durability(), change)).await
     }
 
+    pub(crate) async fn set_main_pid(&self, tenant: &str, id: &str, pid: u32) -> Result<()> {
+        let change = move |record: &mut SandboxRecord| record.main_pid = Some(pid);
+        self.call(tenant, id, move |sandbox| sandbox.amend(sandbox.record().durability(), change)).await
+    }
+
     /// `change` makes the new rules from the current rules.
     pub(crate) async fn set_egress(
         &self,
@@ -211,6 +216,9 @@ impl Sandboxes {
             access_token: SandboxRecord::new_access_token(&id),
             id,
             ingress: Ingress { token, host: parent.ingress.host.clone() },
+            name: None,
+            ports: Vec::new(),
+            main_pid: None,
             idempotency: None,
             state: State::Gone,
             started: clock::now(),
@@ -242,7 +250,7 @@ impl Sandboxes {
     }
 
     /// The caller keeps `listener` alive.
-    pub(in crate::daemon) fn subscribe<L: Listener + 'static>(&self, listener: &Arc<L>) {
+    pub(crate) fn subscribe<L: Listener + 'static>(&self, listener: &Arc<L>) {
         let listener: Weak<L> = Arc::downgrade(listener);
         lock(&self.context.listeners).push(listener);
     }
