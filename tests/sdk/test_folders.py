@@ -103,7 +103,8 @@ def test_an_image_with_no_user_gets_a_mount_and_a_port_of_the_real_machine(cli, 
     subprocess.run(["chmod", "-R", "a+rX", cli.home / "layout"], check=True)
     [port] = free_ports(1)
     relative = image.replace(str(cli.home), os.pardir)
-    cli("run", "-d", "--name", "site", "--image", relative, "-v", ".:/site:ro", "-p", f"{port}:80")
+    mounts = ["-v", ".:/site:ro", "-v", "./note:/etc/hosts:ro"]
+    cli("run", "-d", "--name", "site", "--image", relative, *mounts, "-p", f"{port}:80")
     fetch = f"curl --noproxy '*' -s http://127.0.0.1:{port}/agent.sh || :"
     eventually(lambda: cli.shell(fetch).startswith("#!/bin/sh"), "the port to answer")
-    cli("rm", "-f", "site")
+    cli("rm", "-f", "site", cli("fork", "site")[0].strip())

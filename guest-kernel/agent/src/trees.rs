@@ -41,18 +41,23 @@ pub fn pack(host: &File, top: &Path, follows_top: bool) -> io::Result<()> {
 pub fn unpack(host: &File, account: &Account) -> io::Result<()> {
     let mut host = BufReader::with_capacity(wire::CHUNK, host);
     let mut dirs = Vec::new();
-    while let Some(item) = wire::receive::<Option<Item>>(&mut host)? {
+    while let Some(mut item) = wire::receive::<Option<Item>>(&mut host)? {
         let path = account.resolve(OsStr::from_bytes(&item.path).as_ref());
-        if matches!(item.body, Body::Dir { is_kept } if !(is_kept && path.is_dir()))
-            && !item.modified.is_zero()
-        {
-            dirs.push((path.clone(), item.modified));
+        if matches!(item.body, Body::Dir { is_kept } if !(is_kept && path.is_dir())) {
+            dirs.push((path.clone(), item.mode, item.modified));
+            // In a mount, not even root can write in a directory that is closed to its owner.
+            item.mode |= 0o700;
         }
         place(&mut host, account, &path, item).doing(&format!("make {}", path.display()))?;
     }
     // Last, as each new entry changes its directory's time.
-    for (dir, modified) in dirs {
-        set_modified(&dir, modified)?;
+    for (dir, mode, modified) in dirs.into_iter().rev() {
+        if mode & 0o700 != 0o700 && dir.is_dir() && !dir.is_symlink() {
+            fs::set_permissions(&dir, fs::Permissions::from_mode(mode))?;
+        }
+        if !modified.is_zero() {
+            set_modified(&dir, modified)?;
+        }
     }
     Ok(())
 }

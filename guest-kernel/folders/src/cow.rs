@@ -12,6 +12,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io::Read;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::files::{Contents, Located, copy};
@@ -26,8 +27,8 @@ pub const MAX_ORIGINAL_BYTES: u64 = 16 << 20;
 // Copies wait under these names until they are whole.
 const STAGED_CHANGED: &[u8] = b"staged-changed";
 const STAGED_ORIGINAL: &[u8] = b"staged-original";
-/// Marks the id of a file that the guest made, to keep it apart from the host's ids.
-const NEW_FILE: u64 = 1 << 63;
+/// Marks the id of a file that the guest made, to keep it apart from the host's ids. JavaScript's numbers still hold it.
+const NEW_FILE: u64 = 1 << 52;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Layer {
@@ -46,10 +47,14 @@ pub struct Cow {
     host: Box<dyn Files>,
     store: Folder,
     host_handles: BTreeMap<Handle, HostHandle>,
+    /// The id in the store of each file that is open there.
+    store_handles: BTreeMap<Handle, u64>,
     /// The id that each copy took over from the host's file, by the copy's id in the store.
     inherited_ids: BTreeMap<u64, u64>,
     /// Every id that a copy has ever had. The host may give such an id to another file.
     taken_ids: BTreeSet<u64>,
+    /// The directory in which an entry was last made, if nothing of the host's shows in it.
+    new_dir: Option<Vec<u8>>,
 }
 
 fn changed(path: &[u8]) -> Vec<u8> {
@@ -70,13 +75,16 @@ impl Cow {
             host,
             store,
             host_handles: BTreeMap::new(),
+            store_handles: BTreeMap::new(),
             inherited_ids: BTreeMap::new(),
             taken_ids: BTreeSet::new(),
+            new_dir: None,
         }
     }
 
     /// Takes what the host now has at `path` for the original, as when the change there has been applied.
     pub fn rebase(&mut self, path: &[u8]) -> Result<()> {
+        self.new_dir = None;
         let path_of_original = original(path);
         let old = self.store.find(&path_of_original)?;
         let new = self.host.find(path)?;
@@ -97,7 +105,36 @@ impl Cow {
         if new.is_some() {
             self.commit(STAGED_ORIGINAL, &path_of_original)?;
         }
+        if self.is_copy_needless(path)? {
+            for path in [&path_of_original, &changed(path)] {
+                self.store.call(Request::Remove { path, is_dir: false })?;
+            }
+        }
         Ok(())
+    }
+
+    /// Whether the guest's file is the same as its original and is not in use, so that the host's can show again.
+    fn is_copy_needless(&mut self, path: &[u8]) -> Result<bool> {
+        let (Some(old), Some(new)) = (self.store.find(&original(path))?, self.store.find(&changed(path))?)
+        else {
+            return Ok(false);
+        };
+        let is_in_use = new.links > 1 || self.store_handles.values().any(|&id| id == new.id);
+        if is_in_use
+            || path.is_empty()
+            || !new.file_type().is_file()
+            || (old.mode, old.size) != (new.mode, new.size)
+        {
+            return Ok(false);
+        }
+        if new.size > MAX_ORIGINAL_BYTES {
+            return Ok(old.modified == new.modified);
+        }
+        let [old, new] = [original(path), changed(path)].map(|path| {
+            let mut bytes = Vec::new();
+            self.store.open_to_read(&path).ok()?.read_to_end(&mut bytes).ok().map(|_| bytes)
+        });
+        Ok(old.is_some() && old == new)
     }
 
     /// Which side answers for `path`. Fails if the guest's changes rule the path out.
@@ -142,7 +179,16 @@ impl Cow {
     }
 
     fn call_store(&mut self, request: Request<'_>) -> Result<Reply> {
-        Ok(match self.store.call(request)? {
+        let reply = self.store.call(request)?;
+        match (request, &reply) {
+            (Request::Open { handle, .. }, Reply::Attributes(file))
+            | (Request::Create { handle, .. }, Reply::Made { entry: file, .. }) => {
+                _ = self.store_handles.insert(handle, file.id)
+            }
+            (Request::Close(handle), _) => _ = self.store_handles.remove(&handle),
+            _ => {}
+        }
+        Ok(match reply {
             Reply::Attributes(attributes) => Reply::Attributes(self.describe_stored(attributes)),
             Reply::Made { entry, parent } => {
                 if !matches!(request, Request::Link { .. }) {
@@ -157,7 +203,7 @@ impl Cow {
 
     /// Makes a request that changes nothing, on the side that answers for `path`.
     fn read_from_layer(&mut self, path: &[u8], request: impl Fn(&[u8]) -> Request<'_>) -> Result<Reply> {
-        if self.layer(path)? == Layer::Store {
+        if self.is_in_new_dir(path) || self.layer(path)? == Layer::Store {
             return self.call_store(request(&changed(path)));
         }
         Ok(match self.host.call(request(path))? {
@@ -288,13 +334,22 @@ impl Cow {
 
     /// Returns the path in the store at which the new entry is to be made.
     fn prepare_to_make(&mut self, path: &[u8]) -> Result<Vec<u8>> {
+        if self.is_in_new_dir(path) {
+            return Ok(changed(path));
+        }
         match self.stat(path) {
             Ok(_) => return Err(Errno::EXIST),
             Err(Errno::NOENT) => {}
             Err(error) => return Err(error),
         }
-        self.copy_up(parent(path)?, Contents::Whole)?;
+        let dir = parent(path)?;
+        self.copy_up(dir, Contents::Whole)?;
+        self.new_dir = self.store.find(&original(dir))?.is_none().then(|| dir.into());
         Ok(changed(path))
+    }
+
+    fn is_in_new_dir(&self, path: &[u8]) -> bool {
+        parent(path).is_ok_and(|dir| self.new_dir.as_deref() == Some(dir))
     }
 
     /// Checks that `path` may make way for, or be removed as, a directory or another kind of file.
@@ -324,6 +379,7 @@ impl Cow {
     }
 
     fn remove(&mut self, path: &[u8], is_dir: bool) -> Result<Reply> {
+        self.new_dir = None;
         let dir = parent(path)?;
         if !self.prepare_to_remove(path, is_dir)? {
             return self.call_store(Request::Remove { path: &changed(path), is_dir });
@@ -334,6 +390,7 @@ impl Cow {
     }
 
     fn rename(&mut self, from: &[u8], to: &[u8], if_exists: IfExists) -> Result<Reply> {
+        self.new_dir = None;
         parent(from)?;
         let source = self.stat(from)?;
         let target = self.find(to)?;

@@ -9,6 +9,7 @@ use crate::{Errno, Result, path};
 
 /// The most entries of one directory.
 const MAX_ENTRIES: usize = 4_000_000;
+const MAX_BYTES_OF_NAMES: usize = 256 << 20;
 /// The server that has just opened a file again may be lost too.
 pub(crate) const MAX_REOPENINGS: usize = 8;
 const COPY_BYTES: usize = 64 << 10;
@@ -38,6 +39,7 @@ pub trait Files: Send {
     /// Every entry of a directory, apart from `.` and `..`.
     fn list(&mut self, path: &[u8]) -> Result<Vec<Entry>> {
         let mut all = Vec::new();
+        let mut bytes_of_names = 0;
         let mut cookie = 0;
         loop {
             let Reply::Listing { entries, next } = self.call(Request::List { path, cookie })? else {
@@ -47,9 +49,12 @@ pub trait Files: Send {
             if is_stuck || entries.iter().any(|entry| !path::is_name(&entry.name)) {
                 return Err(Errno::PROTO);
             }
+            bytes_of_names += entries.iter().map(|entry| entry.name.len()).sum::<usize>();
             all.extend(entries);
             match next {
-                _ if all.len() > MAX_ENTRIES => return Err(Errno::OVERFLOW),
+                _ if all.len() > MAX_ENTRIES || bytes_of_names > MAX_BYTES_OF_NAMES => {
+                    return Err(Errno::OVERFLOW);
+                }
                 Some(next) => cookie = next,
                 None => return Ok(all),
             }

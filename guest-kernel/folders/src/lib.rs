@@ -23,6 +23,7 @@ pub mod cow;
 mod files;
 mod folder;
 pub mod fuse;
+mod held_locks;
 pub mod path;
 pub mod protocol;
 mod remote;

@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use super::Api;
 use super::errors::refuse_unknown;
 use super::guest::{Channel, find_for_traffic};
-use crate::daemon::{Key, Kind, PublishedPort, Result, SandboxRecord, unsupported};
+use crate::daemon::{Key, KeyedLock, Kind, NewSandbox, PublishedPort, Result, SandboxRecord, unsupported};
 use crate::lock;
 use crate::schema::sandboxes::Port;
 
@@ -22,7 +22,7 @@ const MAX_PORTS: usize = 128;
 const MAX_CONNECTIONS_PER_PORT: usize = 512;
 
 /// A port that is listened on, but whose connections nobody accepts yet.
-pub(super) struct Bound {
+struct Bound {
     published: Published,
     port: u16,
 }
@@ -34,16 +34,35 @@ impl Bound {
         Ok(Self { published, port })
     }
 
-    pub(super) fn record(&self) -> PublishedPort {
+    fn record(&self) -> PublishedPort {
         PublishedPort { address: self.published.address, port: self.port }
     }
 }
 
-/// Binds a new sandbox's ports, so that a busy one is refused before the sandbox exists.
-pub(super) async fn bind(api: &Api, caller: &Key, asked: Vec<Port>) -> Result<Vec<Bound>> {
-    if asked.is_empty() {
-        return Ok(Vec::new());
+/// Creates a sandbox that publishes ports. They are bound first, so that a busy one is refused before the sandbox exists.
+pub(super) async fn create(
+    api: &Arc<Api>,
+    caller: &Key,
+    mut new: NewSandbox,
+    asked: Vec<Port>,
+) -> Result<Arc<SandboxRecord>> {
+    let creator = &api.daemon.creator;
+    let mut _key = None;
+    if let Some(idempotency) = &new.idempotency {
+        _key = Some(api.ports.idempotency_keys.lock(&format!("{}/{}", caller.tenant, idempotency.key)).await);
+        // A repeat gets the first create's sandbox, which has its ports.
+        if creator.find_by_key(&caller.tenant, &idempotency.key).is_some() {
+            return creator.create(&caller.tenant, new).await;
+        }
     }
+    let bound = bind(api, caller, asked).await?;
+    new.ports = bound.iter().map(Bound::record).collect();
+    let record = creator.create(&caller.tenant, new).await?;
+    api.ports.serve(api, &record.id, bound);
+    Ok(record)
+}
+
+async fn bind(api: &Api, caller: &Key, asked: Vec<Port>) -> Result<Vec<Bound>> {
     if api.cluster().is_some() {
         return Err(unsupported("published ports in a cluster, where sandboxes move; use their host names"));
     }
@@ -60,12 +79,16 @@ pub(super) async fn bind(api: &Api, caller: &Key, asked: Vec<Port>) -> Result<Ve
     api.daemon.blocking(&caller.tenant, move |_| asked.into_iter().map(bind).collect()).await
 }
 
-/// The tasks that accept connections, by their sandbox's id. Dropping a set ends its tasks.
 #[derive(Default)]
-pub(super) struct Ports(Mutex<BTreeMap<String, JoinSet<()>>>);
+pub(super) struct Ports {
+    /// The tasks that accept connections, by their sandbox's id. Dropping a set ends its tasks.
+    listeners: Mutex<BTreeMap<String, JoinSet<()>>>,
+    /// Locked from before a create binds its ports.
+    idempotency_keys: KeyedLock,
+}
 
 impl Ports {
-    pub(super) fn serve(&self, api: &Arc<Api>, id: &str, ports: Vec<Bound>) {
+    fn serve(&self, api: &Arc<Api>, id: &str, ports: Vec<Bound>) {
         if ports.is_empty() {
             return;
         }
@@ -73,7 +96,7 @@ impl Ports {
         for bound in ports {
             tasks.spawn_on(accept(Arc::clone(api), id.into(), bound), &api.runtime);
         }
-        let mut by_sandbox = lock(&self.0);
+        let mut by_sandbox = lock(&self.listeners);
         // The sandbox may have been killed since it started.
         if find_for_traffic(api, id).is_ok() {
             by_sandbox.insert(id.into(), tasks);
@@ -90,7 +113,7 @@ impl Ports {
     }
 
     pub(super) fn close(&self, id: &str) {
-        lock(&self.0).remove(id);
+        lock(&self.listeners).remove(id);
     }
 }
 

@@ -13,6 +13,7 @@ use super::{Api, ApiState, network, ports};
 use crate::MountMode;
 use crate::daemon::{
     self, Daemon, Idempotency, Key, Kind, MountRecord, MountSource, NewSandbox, Result, SandboxRecord,
+    to_completion,
 };
 use crate::schema::sandboxes::{
     Connection, Create, Filter, Lifecycle, Mount, Port, Sandbox, State as SandboxState, VolumeMount,
@@ -91,6 +92,12 @@ fn describe(daemon: &Daemon, record: &SandboxRecord) -> Sandbox {
         cmd: record.cmd.clone(),
         mounts,
         volume_mounts,
+        hidden_dirs: daemon
+            .mounts
+            .hidden_in(&record.mounts)
+            .iter()
+            .map(|dir| dir.display().to_string())
+            .collect(),
         ports: ports.collect(),
         state: e2b_state(record),
         status: exact_state(record),
@@ -133,10 +140,6 @@ pub(super) async fn create(
     }
     let mut mounts = to_mounts(request.mounts.unwrap_or_default())?;
     mounts.extend(existing_volumes(&api, &caller, request.volume_mounts.unwrap_or_default()).await?);
-    let is_repeat = idempotency
-        .as_ref()
-        .is_some_and(|new| api.daemon.creator.find_by_key(&caller.tenant, &new.key).is_some());
-    let ports = ports::bind(&api, &caller, request.ports.filter(|_| !is_repeat).unwrap_or_default()).await?;
 
     let new = NewSandbox {
         image: request.image,
@@ -144,7 +147,7 @@ pub(super) async fn create(
         name: request.name,
         is_admin: caller.admin,
         mounts,
-        ports: ports.iter().map(ports::Bound::record).collect(),
+        ports: Vec::new(),
         template: request.template.unwrap_or_else(|| "base".into()),
         cpus: request.cpu_count,
         memory_mib: request.memory_mib,
@@ -164,8 +167,10 @@ pub(super) async fn create(
         checkpoint_seconds: request.checkpoint_seconds,
         idempotency,
     };
-    let record = api.daemon.creator.create(&caller.tenant, new).await?;
-    api.ports.serve(&api, &record.id, ports);
+    let record = match request.ports.filter(|asked| !asked.is_empty()) {
+        Some(asked) => to_completion(async move { ports::create(&api, &caller, new, asked).await }).await?,
+        None => api.daemon.creator.create(&caller.tenant, new).await?,
+    };
     Ok((StatusCode::CREATED, Json(connection(&record))))
 }
 

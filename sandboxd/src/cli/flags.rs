@@ -78,8 +78,9 @@ pub(super) fn mebibytes(text: &str) -> Result<u32, String> {
 /// The lines of a file as Docker's `--env-file` takes it: each is what `-e` would be given, with no quoting.
 fn read_env_file(path: &Path) -> Result<Vec<OsString>, Failure> {
     let mut variables = Vec::new();
-    for (number, line) in (1..).zip(egressd::flags::read_text(path)?.lines()) {
-        let line = line.trim_start();
+    let text = egressd::flags::read_text(path)?;
+    for (number, line) in (1..).zip(text.lines().flat_map(|line| line.split('\r'))) {
+        let line = line.trim();
         if line.is_empty() || line.starts_with('#') {
             continue;
         }
@@ -231,7 +232,9 @@ mod tests {
     fn a_file_of_variables_is_read_as_any_editor_saves_it() {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, "\u{feff}A=1\r\n\r\n  # note\r\nexport B =x = \"y\" \nC ").unwrap();
-        assert_eq!(read_env_file(file.path()).unwrap(), ["A=1", "B=x = \"y\" ", "C"]);
+        assert_eq!(read_env_file(file.path()).unwrap(), ["A=1", "B=x = \"y\"", "C"]);
+        std::fs::write(&file, "# old\rA=1\r").unwrap();
+        assert_eq!(read_env_file(file.path()).unwrap(), ["A=1"]);
         std::fs::write(&file, "A=1\nmy secret\n").unwrap();
         assert!(
             read_env_file(file.path())

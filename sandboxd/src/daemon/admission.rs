@@ -85,7 +85,7 @@ pub(super) trait StorageMeter: Send + Sync {
     /// The space that the tenant's files take on this host. It blocks.
     fn stored_mib(&self, tenant: &str) -> u64;
 
-    /// Counts bytes that the tenant may now write, until its files are measured again.
+    /// Counts bytes that the tenant may have written, until its files are measured again.
     fn count_as_stored(&self, tenant: &str, bytes: u64);
 }
 

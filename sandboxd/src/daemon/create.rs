@@ -118,7 +118,15 @@ impl Creator {
         let name = new.name.as_deref().map(check_sandbox_name).transpose()?;
         let source = match &new.image {
             Some(image) => {
-                Source::Template(self.catalog.templates.image(&tenant, new.is_admin, image, new.pull)?)
+                let admit =
+                    || self.admission.check_storage(&tenant).and_then(|()| self.admission.check_disk());
+                Source::Template(self.catalog.templates.image(
+                    &tenant,
+                    new.is_admin,
+                    image,
+                    new.pull,
+                    admit,
+                )?)
             }
             None => self.catalog.source(&tenant, &new.template)?,
         };

@@ -8,19 +8,19 @@ use tokio::sync::Notify;
 use crate::lock;
 
 #[derive(Default)]
-pub(super) struct KeyedLock {
+pub(crate) struct KeyedLock {
     locked: Mutex<BTreeSet<String>>,
     released: Notify,
 }
 
 /// Releases its key when it is dropped.
-pub(super) struct KeyGuard<'a> {
+pub(crate) struct KeyGuard<'a> {
     owner: &'a KeyedLock,
     key: String,
 }
 
 impl KeyedLock {
-    pub(super) async fn lock(&self, key: &str) -> KeyGuard<'_> {
+    pub(crate) async fn lock(&self, key: &str) -> KeyGuard<'_> {
         loop {
             // Made before the check, so that it cannot miss a release that follows the check.
             let released = self.released.notified();

@@ -24,6 +24,7 @@ mod create;
 mod database;
 mod deployment;
 pub(crate) mod fsck;
+mod grants;
 mod history;
 mod images;
 mod keyed_lock;
@@ -55,6 +56,7 @@ use self::create::Creator;
 pub(crate) use self::create::NewSandbox;
 pub(crate) use self::history::{History, UsageSample};
 use self::images::Images;
+pub(crate) use self::keyed_lock::KeyedLock;
 use self::labels::Labels;
 pub(crate) use self::layout::WORKERS;
 pub(crate) use self::lifecycle::{
@@ -241,7 +243,9 @@ impl Daemon {
             }
             let strays = daemon.remove_stray_folders().await?;
             let pruned = blocking(move || {
-                Ok(daemon.catalog.prune()? + daemon.images.prune() + daemon.mounts.volumes.prune())
+                Ok(daemon.catalog.prune(&daemon.sandboxes.all())?
+                    + daemon.images.prune()
+                    + daemon.mounts.volumes.prune())
             })
             .await?;
             Ok(Collected { lost_sandboxes, folders: strays + pruned })

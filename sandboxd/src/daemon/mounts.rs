@@ -8,6 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::admission::Admission;
+use super::grants::Grants;
 use super::refusal::{Kind, Refusal, Result};
 use super::volumes::{Contents, Volume, Volumes};
 use crate::error::Doing;
@@ -16,9 +17,8 @@ use crate::text::check_name;
 use crate::worker::Allowance;
 use crate::{Mount, MountMode};
 
-/// A file server is granted this part of the room that is left, so that many of them together overshoot by little.
-const GRANT_DIVISOR: u64 = 16;
-const MAX_GRANT_BYTES: u64 = 256 << 20;
+/// As in Linux.
+const MAX_SYMLINKS: u32 = 40;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -51,6 +51,35 @@ pub(crate) struct MountRoot {
     tenant: Option<String>,
     /// Absolute, and with no symlink in it.
     dir: PathBuf,
+    /// Absolute, and otherwise as it was given.
+    typed: PathBuf,
+}
+
+impl MountRoot {
+    /// Leaves out each root that is reached through a symlink within a root, as a guest may have made that.
+    pub(super) fn trustworthy(roots: &[Self]) -> Vec<Self> {
+        let is_trusted = |root: &&Self| {
+            let others: Vec<_> = roots.iter().filter(|other| other.typed != root.typed).collect();
+            let is_doubtful = passes_symlink_within(&root.typed, &others, MAX_SYMLINKS);
+            if is_doubtful {
+                let dir = root.typed.display();
+                tracing::warn!(%dir, "--allow-mount is ignored, as it passes a symlink that a sandbox could have made");
+            }
+            !is_doubtful
+        };
+        roots.iter().filter(is_trusted).cloned().collect()
+    }
+}
+
+fn passes_symlink_within(path: &Path, roots: &[&MountRoot], links_left: u32) -> bool {
+    path.ancestors().any(|step| {
+        let (Ok(target), Some(Ok(dir))) = (step.read_link(), step.parent().map(Path::canonicalize)) else {
+            return false;
+        };
+        links_left == 0
+            || roots.iter().any(|root| dir.starts_with(&root.dir))
+            || passes_symlink_within(&dir.join(target), roots, links_left - 1)
+    })
 }
 
 impl FromStr for MountRoot {
@@ -65,9 +94,9 @@ impl FromStr for MountRoot {
             None => (None, text),
         };
         let dir = crate::files::expand_home(Path::new(dir.trim()));
-        let dir =
-            dir.canonicalize().or_else(|_| std::path::absolute(&dir)).map_err(|error| error.to_string())?;
-        Ok(Self { tenant, dir })
+        let typed: PathBuf =
+            std::path::absolute(dir).map_err(|error| error.to_string())?.components().collect();
+        Ok(Self { tenant, dir: typed.canonicalize().unwrap_or_else(|_| typed.clone()), typed })
     }
 }
 
@@ -75,6 +104,7 @@ pub(crate) struct Mounts {
     pub(super) roots: Vec<MountRoot>,
     pub volumes: Arc<Volumes>,
     pub(super) admission: Arc<Admission>,
+    pub(super) grants: Arc<Grants>,
     pub(super) data_dir: PathBuf,
     /// Where volumes are, if that is not in the data directory.
     pub(super) volume_dir: Option<PathBuf>,
@@ -155,6 +185,19 @@ impl Mounts {
         Ok(resolved)
     }
 
+    /// The daemon's own directories within the sources of these `cow` mounts, in which `apply` must not write.
+    pub(crate) fn hidden_in(&self, mounts: &[MountRecord]) -> Vec<PathBuf> {
+        let mut hidden = Vec::new();
+        for mount in mounts.iter().filter(|mount| mount.mode == MountMode::CopyOnWrite) {
+            let MountSource::Host(source) = &mount.source else { continue };
+            let own =
+                [Some(self.data_dir.clone()), self.volume_dir.clone(), Some(emulator::default_cache_dir())];
+            let own = own.into_iter().filter_map(|dir| dir?.canonicalize().ok());
+            hidden.extend(own.filter(|dir| dir.starts_with(source)));
+        }
+        hidden
+    }
+
     pub(crate) fn create_volume(&self, tenant: &str, name: &str) -> Result<Volume> {
         self.admission.check_storage(tenant)?;
         self.volumes.create(tenant, name)
@@ -208,18 +251,49 @@ impl Mounts {
         }
         let admission = Arc::clone(&self.admission);
         let tenant = charged_tenant.map(String::from);
-        Some(Arc::new(move |wanted| {
-            let on_disk = if is_on_data_disk { admission.bytes_above_reserve() } else { u64::MAX };
-            let room =
-                tenant.as_ref().map_or(u64::MAX, |tenant| admission.bytes_below_quota(tenant)).min(on_disk);
-            if room < wanted {
-                return 0;
-            }
-            let granted = (room / GRANT_DIVISOR).min(MAX_GRANT_BYTES).max(wanted);
-            if let Some(tenant) = &tenant {
-                admission.count_as_stored(tenant, granted);
-            }
-            granted
+        let grants = Arc::clone(&self.grants);
+        Some(Arc::new(move || {
+            let room = {
+                let admission = Arc::clone(&admission);
+                let tenant = tenant.clone();
+                move || {
+                    let on_disk = if is_on_data_disk { admission.bytes_above_reserve() } else { u64::MAX };
+                    tenant
+                        .as_ref()
+                        .map_or(u64::MAX, |tenant| admission.bytes_below_quota(tenant))
+                        .min(on_disk)
+                }
+            };
+            let spend = {
+                let admission = Arc::clone(&admission);
+                let tenant = tenant.clone();
+                move |bytes| tenant.iter().for_each(|tenant| admission.count_as_stored(tenant, bytes))
+            };
+            let mut writer = grants.writer(tenant.as_deref().unwrap_or_default(), room, spend);
+            Box::new(move |wanted| writer.renew(wanted))
         }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn a_root_is_dropped_if_a_guest_could_have_made_a_symlink_on_the_way_to_it() {
+        let dir = tempfile::tempdir().unwrap();
+        let top = dir.path().canonicalize().unwrap();
+        for name in ["outer", "secret"] {
+            std::fs::create_dir(top.join(name)).unwrap();
+        }
+        symlink("../secret", top.join("outer/planted")).unwrap();
+        symlink("outer/planted", top.join("indirect")).unwrap();
+        symlink("outer", top.join("own")).unwrap();
+        let roots = ["own", "outer/planted", "indirect"]
+            .map(|name| top.join(name).to_str().unwrap().parse().unwrap());
+        let kept: Vec<_> = MountRoot::trustworthy(&roots).into_iter().map(|root| root.dir).collect();
+        assert_eq!(kept, [top.join("outer")]);
     }
 }

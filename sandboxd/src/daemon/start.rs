@@ -88,8 +88,13 @@ impl Daemon {
         });
         let images = Images::new(&data_dir);
         let own_volume_dir = (!deployment.is_cluster()).then(|| data_dir.join(layout::VOLUMES));
+        // Only a directory that exists can be hidden from mounts.
+        if let Some(dir) = &settings.volume_dir {
+            std::fs::create_dir_all(dir).on("create", dir)?;
+        }
         let mounts = Arc::new(Mounts {
-            roots: settings.mount_roots.clone(),
+            roots: MountRoot::trustworthy(&settings.mount_roots),
+            grants: Arc::default(),
             volumes: Arc::new(Volumes::new(settings.volume_dir.clone().or(own_volume_dir))),
             admission: Arc::clone(&admission),
             data_dir: data_dir.clone(),

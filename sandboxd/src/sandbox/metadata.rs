@@ -74,6 +74,11 @@ impl Metadata {
         serde_json::to_vec(self).expect("plain data always encodes")
     }
 
+    /// Whether a path of the guest's is in a mount, where we must not write.
+    pub(super) fn is_mounted(&self, path: &str) -> bool {
+        self.mounts.iter().any(|mount| std::path::Path::new(path).starts_with(&mount.path))
+    }
+
     pub(super) fn add_mount(&mut self, mount: MountPoint) {
         self.version = VERSION;
         self.mounts.push(mount);

@@ -1,8 +1,11 @@
 //! A folder or a file of the host's that a sandbox is to see, and how that source is opened.
 
 use std::fmt;
+use std::fs::DirBuilder;
+use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{self, CWD, FileType, Mode, OFlags, ResolveFlags};
@@ -115,7 +118,7 @@ impl Mount {
         self
     }
 
-    /// Keeps this directory of the host's from the sandbox, if it exists and lies within the source.
+    /// Keeps this directory of the host's from the sandbox, if it lies within the source. There it is made if need be.
     pub fn hide(mut self, dir: impl Into<PathBuf>) -> Self {
         self.hidden.push(dir.into());
         self
@@ -123,20 +126,19 @@ impl Mount {
 
     /// Opens the source for a file server.
     pub(crate) fn open(&self) -> Result<Source, Error> {
-        self.open_through(
-            |path| if crate::is_emulated() { emulator::uncached(path) } else { path.to_owned() },
-        )
+        self.open_through(uncached)
     }
 
     /// `view` says where each of the host's paths is to be opened.
     pub(crate) fn open_through(&self, view: impl Fn(&Path) -> PathBuf) -> Result<Source, Error> {
         let mut rules = Rules {
             is_writable: self.mode == MountMode::ReadWrite,
-            keeps_dirs_readable: self.is_metered,
+            is_metered: self.is_metered,
             ..Rules::default()
         };
         let identity = |dir: &Path| Ok::<_, Error>(Identity::of(&fs::stat(view(dir)).on("hide", dir)?));
-        for hidden in self.hidden.iter().filter_map(|dir| dir.canonicalize().ok()) {
+        for hidden in &self.hidden {
+            let Some(hidden) = self.find_hidden(hidden)? else { continue };
             if self.source.starts_with(&hidden) {
                 let why = format!(
                     "cannot mount {}: no sandbox may see {}",
@@ -176,6 +178,33 @@ impl Mount {
         Ok(Source { dir, rules })
     }
 
+    /// The real path of a directory that is to be hidden. Only one that exists can be, so it is made if need be.
+    fn find_hidden(&self, dir: &Path) -> Result<Option<PathBuf>, Error> {
+        let error = match dir.canonicalize() {
+            Ok(found) => return Ok(Some(found)),
+            Err(error) => error,
+        };
+        let nearest = dir.ancestors().find_map(|above| above.canonicalize().ok());
+        if !nearest.is_some_and(|above| above.starts_with(&self.source)) {
+            return Ok(None);
+        }
+        match error.kind() {
+            ErrorKind::NotFound => {
+                let made = DirBuilder::new().recursive(true).mode(0o700).create(dir);
+                Ok(made.and_then(|()| dir.canonicalize()).ok())
+            }
+            ErrorKind::NotADirectory => Ok(None),
+            // A guest may have closed a directory on the way, to open it again later.
+            _ => Err(error).on("hide", dir),
+        }
+    }
+
+    /// Tells the folder that is at the source's path now from one that was there before. `None` for a file.
+    pub(crate) fn identity(&self) -> Option<Identity> {
+        let stat = fs::stat(uncached(&self.source)).ok()?;
+        FileType::from_raw_mode(stat.st_mode).is_dir().then(|| Identity::of(&stat))
+    }
+
     fn gone(&self, error: Errno) -> Error {
         let what = format!("{}, which is mounted at {}", self.source.display(), self.path);
         match error {
@@ -186,6 +215,10 @@ impl Mount {
             other => Error::Host { action: format!("open {what}"), source: other.into() },
         }
     }
+}
+
+fn uncached(path: &Path) -> PathBuf {
+    if crate::is_emulated() { emulator::uncached(path) } else { path.to_owned() }
 }
 
 /// Returns a path in the guest in its plain form.

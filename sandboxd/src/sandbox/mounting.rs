@@ -6,6 +6,7 @@ use std::time::Duration;
 use guest_kernel::AGENT_PORT;
 use guest_kernel::files::Mount as MountRequest;
 use guest_kernel::wire::{self, Reply, Request};
+use shared_folders::Identity;
 
 use super::metadata::{Metadata, MountPoint};
 use super::mount::{Mount, MountMode, Source};
@@ -19,6 +20,14 @@ pub(super) struct Served {
     mount: Mount,
     /// `None` while the source cannot be opened.
     server: Option<FileServer>,
+    /// The folder that was last found at the source's path.
+    folder: Option<Identity>,
+}
+
+impl Served {
+    fn new(mount: Mount, server: Option<FileServer>) -> Self {
+        Self { folder: mount.identity(), mount, server }
+    }
 }
 
 /// A sandbox's sources, opened before its VM starts so that a missing one costs nothing.
@@ -66,7 +75,7 @@ impl Sandbox {
     pub(super) fn reconnect_mounts(&self, mounts: &mut OpenMounts) -> Result<(), Error> {
         for (mount, source) in mounts.known.drain(..) {
             let server = self.reconnect(&mount, source)?;
-            lock(&self.mounts).push(Served { mount, server: Some(server) });
+            lock(&self.mounts).push(Served::new(mount, Some(server)));
         }
         Ok(())
     }
@@ -80,7 +89,7 @@ impl Sandbox {
             };
             let guest = self.ask_to_mount(&point, mount.user.clone())?;
             let server = self.start_server(&mount, source, guest)?;
-            lock(&self.mounts).push(Served { mount, server: Some(server) });
+            lock(&self.mounts).push(Served::new(mount, Some(server)));
             lock(&self.lifecycle).metadata.add_mount(point);
         }
         Ok(())
@@ -129,9 +138,7 @@ impl Sandbox {
     pub(super) fn adopt_mounts(&self, options: &Options, points: &[MountPoint]) {
         for point in points {
             match options.mounts.iter().find(|mount| mount.path == point.path) {
-                Some(mount) => {
-                    lock(&self.mounts).push(Served { mount: mount.clone(), server: self.serve_or_cut(mount) })
-                }
+                Some(mount) => lock(&self.mounts).push(Served::new(mount.clone(), self.serve_or_cut(mount))),
                 // A failure means that the VM has ended.
                 None => _ = self.offer_connection(&point.path, false),
             }
@@ -143,11 +150,12 @@ impl Sandbox {
         served.inspect_err(|_| _ = self.offer_connection(&mount.path, false)).ok()
     }
 
-    /// Replaces each server that has died, and serves each source that has come back.
+    /// Replaces each server that has died, and serves each source that has come back or been replaced.
     pub(super) fn mend_mounts(&self) {
-        for Served { mount, server } in lock(&self.mounts).iter_mut() {
+        for Served { mount, server, folder } in lock(&self.mounts).iter_mut() {
+            let is_replaced = mount.identity().is_some_and(|found| folder.replace(found) != Some(found));
             match server {
-                Some(running) if !running.has_ended() => {}
+                Some(running) if !running.has_ended() && !is_replaced => {}
                 Some(_) => *server = self.serve_or_cut(mount),
                 None => *server = mount.open().and_then(|source| self.reconnect(mount, source)).ok(),
             }

@@ -85,8 +85,12 @@ pub(super) fn attach(
     if metadata.authority != authority {
         metadata.authority = authority;
         let certificate = gateway.authority().certificate_pem();
-        setup =
-            setup.write_file(OWN_CERTIFICATE, certificate).append_to_file(BUNDLE, format!("\n{certificate}"));
+        if !metadata.is_mounted(OWN_CERTIFICATE) {
+            setup = setup.write_file(OWN_CERTIFICATE, certificate);
+        }
+        if !metadata.is_mounted(BUNDLE) {
+            setup = setup.append_to_file(BUNDLE, format!("\n{certificate}"));
+        }
     }
     let (access, setup) = keep_placeholders(access.clone(), metadata, setup)?;
 

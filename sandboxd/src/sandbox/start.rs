@@ -157,14 +157,16 @@ fn apply_and_thaw(agent: &UnixStream, setup: Setup) -> Result<(), guest_kernel::
 ///
 /// A snapshot's hostname stays unless `options` has another. A snapshot's quota always stays.
 fn assign_hostname_and_quota(metadata: &mut Metadata, mut setup: Setup, options: &Options) -> Setup {
+    const HOSTS: &str = "/etc/hosts";
     let new_hostname = match &options.hostname {
         Some(name) => Some(name.clone()),
         None if metadata.hostname.is_none() => Some(random::id()),
         None => None,
     };
     if let Some(name) = new_hostname {
-        if metadata.lists_hostname && metadata.hostname.as_ref() != Some(&name) {
-            setup = setup.append_to_file("/etc/hosts", format!("127.0.1.1 {name}\n"));
+        if metadata.lists_hostname && metadata.hostname.as_ref() != Some(&name) && !metadata.is_mounted(HOSTS)
+        {
+            setup = setup.append_to_file(HOSTS, format!("127.0.1.1 {name}\n"));
         }
         setup = setup.hostname(name.as_str());
         metadata.hostname = Some(name);

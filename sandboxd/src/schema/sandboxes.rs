@@ -181,6 +181,9 @@ pub(crate) struct Sandbox {
     /// The mounts that are volumes.
     #[serde(default)]
     pub volume_mounts: Vec<VolumeMount>,
+    /// The daemon's own directories within the sources of `cow` mounts. The sandbox cannot see them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hidden_dirs: Vec<String>,
     /// The published ports.
     #[serde(default)]
     pub ports: Vec<Port>,

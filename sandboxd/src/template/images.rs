@@ -27,25 +27,30 @@ impl Cache {
     /// With `fresh`, the registry is asked even for a name that has been pulled before.
     pub(crate) fn pull(&self, reference: &str, fresh: bool) -> Result<Template, Error> {
         let source: Source = reference.parse().map_err(|error| unusable(reference, &error))?;
-        let pull_record =
-            source.remote_name().map(|name| self.images_dir().join(text::hash(name) + ".pulled"));
-        if !fresh
-            && let Some(path) = &pull_record
-            && let Ok(id) = fs::read_to_string(path)
-            && self.images_dir().join(&id).join(DISK).exists()
-        {
+        if !fresh && let Some(id) = self.already_pulled(reference) {
             return self.open_image(id);
         }
         let image =
             Image::open(&source, self.registries.clone()).map_err(|error| unusable(reference, &error))?;
         self.once(self.images_dir().join(image.id()), |work| self.unpack_image(&image, reference, work))?;
-        if let Some(path) = &pull_record {
-            write_private(path, image.id().as_bytes())?;
+        if let Some(path) = self.pull_record(&source) {
+            write_private(&path, image.id().as_bytes())?;
         }
         self.open_image(image.id())
     }
 
-    pub(super) fn images_dir(&self) -> PathBuf {
+    /// The file that holds the id of a registry's image.
+    fn pull_record(&self, source: &Source) -> Option<PathBuf> {
+        Some(self.images_dir().join(text::hash(source.remote_name()?) + ".pulled"))
+    }
+
+    /// The id of a registry's image, if it is here.
+    pub(crate) fn already_pulled(&self, reference: &str) -> Option<String> {
+        let id = fs::read_to_string(self.pull_record(&reference.parse().ok()?)?).ok()?;
+        self.images_dir().join(&id).join(DISK).exists().then_some(id)
+    }
+
+    pub(crate) fn images_dir(&self) -> PathBuf {
         self.catalog_dir.join("images")
     }
 
@@ -59,7 +64,7 @@ impl Cache {
         Ok(dir)
     }
 
-    fn open_image(&self, id: String) -> Result<Template, Error> {
+    pub(crate) fn open_image(&self, id: String) -> Result<Template, Error> {
         let dir = self.images_dir().join(&id);
         let spec_path = dir.join(SPEC);
         let spec = Spec::decode(&fs::read(&spec_path).on("read", &spec_path)?)?;

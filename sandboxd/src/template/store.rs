@@ -15,6 +15,8 @@ use crate::{Cache, Error, Snapshot};
 const NAMES_LOCK: &str = "names.lock";
 /// Shared by builds and imports, and held exclusively by a prune.
 const WORK_LOCK: &str = "work.lock";
+/// Held by a daemon while it pulls the image of a new sandbox.
+const PULL_LOCK: &str = "pull.lock";
 
 impl Cache {
     pub(crate) fn build_dir(&self, id: &str) -> PathBuf {
@@ -40,7 +42,15 @@ impl Cache {
 
     /// No tag changes until the returned file is dropped.
     pub(super) fn lock_names(&self) -> Result<File, Error> {
-        let file = self.open_lock_file(NAMES_LOCK)?;
+        self.lock(NAMES_LOCK)
+    }
+
+    pub(crate) fn lock_pulls(&self) -> Result<File, Error> {
+        self.lock(PULL_LOCK)
+    }
+
+    fn lock(&self, name: &str) -> Result<File, Error> {
+        let file = self.open_lock_file(name)?;
         file.lock().on("lock", &self.catalog_dir)?;
         Ok(file)
     }
@@ -62,6 +72,11 @@ impl Cache {
     /// Removes cached steps, untagged builds, and the images that no template starts from. Returns how many
     /// were removed, or `None` while a build runs.
     pub(crate) fn prune(&self) -> Result<Option<usize>, Error> {
+        self.prune_but(&[])
+    }
+
+    /// Also keeps the images with these ids.
+    pub(crate) fn prune_but(&self, kept_images: &[String]) -> Result<Option<usize>, Error> {
         let work_lock = self.open_lock_file(WORK_LOCK)?;
         if work_lock.try_lock().is_err() {
             return Ok(None);
@@ -76,12 +91,12 @@ impl Cache {
             }
         }
         removed += remove_all_but(&self.steps_dir(), |_| false);
-        removed += self.prune_images(&tagged_builds);
+        removed += self.prune_images(&tagged_builds, kept_images);
         Ok(Some(removed))
     }
 
     /// Removes the images that none of `builds` needs, and returns how many.
-    fn prune_images(&self, builds: &[String]) -> usize {
+    fn prune_images(&self, builds: &[String], kept: &[String]) -> usize {
         // A build on another file system, or on the emulated host, has a symlink to its image and no hard link.
         let symlink_targets: Vec<_> = builds
             .iter()
@@ -91,7 +106,10 @@ impl Cache {
         for id in names_in(&self.images_dir()) {
             let dir = self.images_dir().join(&id);
             // Names with a dot are locks, records of pulls and unfinished work.
-            if id.contains('.') || symlink_targets.iter().any(|target| target.starts_with(&dir)) {
+            if id.contains('.')
+                || kept.contains(&id)
+                || symlink_targets.iter().any(|target| target.starts_with(&dir))
+            {
                 continue;
             }
             if fs::remove_dir_all(dir).is_ok() {

@@ -20,8 +20,8 @@ use super::{Isolation, wire};
 use crate::error::Doing;
 use crate::{Error, text};
 
-/// Is asked for room for so many bytes, and grants at least that much, or else nothing. It may block.
-pub(crate) type Allowance = Arc<dyn Fn(u64) -> u64 + Send + Sync>;
+/// Makes the allowance of one writer, which may block when it is asked.
+pub(crate) type Allowance = Arc<dyn Fn() -> shared_folders::Allowance + Send + Sync>;
 
 const READING_CALLS: &[i64] = &[
     libc::SYS_exit_group,
@@ -89,7 +89,7 @@ impl FileServer {
         })?;
         if let Some(allowance) = allowance {
             let requests = lifeline.try_clone().doing("make a socket for the file server")?;
-            let body = move || grant_room(&requests, &allowance);
+            let body = move || grant_room(&requests, allowance());
             thread::Builder::new().name("allowance".into()).spawn(body).doing("start a thread")?;
         }
         Ok(Self { lifeline })
@@ -107,7 +107,7 @@ impl Drop for FileServer {
     }
 }
 
-fn grant_room(mut lifeline: &UnixStream, allowance: &Allowance) -> io::Result<()> {
+fn grant_room(mut lifeline: &UnixStream, mut allowance: shared_folders::Allowance) -> io::Result<()> {
     loop {
         let wanted = read_number(lifeline)?;
         lifeline.write_all(&allowance(wanted).to_le_bytes())?;

@@ -79,7 +79,10 @@ fn a_key_mounts_only_what_the_operator_allows_it_and_never_the_data_directory() 
     let theirs = dir.path().join("theirs");
     fs::create_dir(&theirs).unwrap();
     std::os::unix::fs::symlink("..", theirs.join("planted")).unwrap();
-    let server = Server::start(dir.path(), &["--allow-mount", ".", "--allow-mount", "Other=theirs"]);
+    let server = Server::start(
+        dir.path(),
+        &["--allow-mount", ".", "--allow-mount", "Other=theirs", "--volume-dir", "volumes"],
+    );
     let other = server.cli(&["key", "create", "--tenant", "other"]);
     let plain = server.cli(&["key", "create"]);
     let create = |key: &str, source: &Path| {
@@ -105,7 +108,12 @@ fn a_key_mounts_only_what_the_operator_allows_it_and_never_the_data_directory() 
     }
 
     let id = string(&create(&server.key, dir.path()).body["sandboxID"]);
+    server.cli(&["volume", "create", "later"]);
     assert_eq!(server.sh(&id, "ls /work; cat /work/data/api-key 2>/dev/null || :"), "log\ntheirs");
+    let view = server.cli(&["create", &mount_flag(dir.path(), "/work:cow")]);
+    server.sh(&view, "mkdir /work/data; touch /work/data/planted");
+    assert!(server.refusal(&["apply", &view]).contains("nothing was applied"));
+    server.cli(&["rm", &view]);
     let snapshot = server.cli(&["snapshot", &id]);
     let own = string(&server.call_as(&plain, "POST /sandboxes", "{}").body["sandboxID"]);
     for (line, body, status) in [
@@ -136,6 +144,9 @@ fn a_volume_outlives_its_sandboxes_and_stays_within_the_storage_quota() {
 
     server.cli(&["key", "create", "--quota", "storage=24"]);
     let id = server.cli(&["create", "-v", "data:/data"]);
+    let module = dir.path().join("module");
+    sh_on_host(&format!("mkdir {module:?}; touch {module:?}/file; chmod 555 {module:?}"));
+    server.cli(&["cp", module.to_str().unwrap(), &format!("{id}:/data")]);
     let script = "cat /data/note; head -c 20M /dev/zero 2>&1 >/data/big | grep -o 'No space'; rm /data/big; echo fits >/data/small";
     assert_eq!(server.sh(&id, script), "kept\nNo space");
     assert!(server.refusal(&["volume", "create", "DATA"]).contains("exists already"));

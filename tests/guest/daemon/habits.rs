@@ -73,6 +73,9 @@ fn names_prefixes_labels_and_ports_work_and_a_fork_inherits_no_name_or_port() {
     assert!(server.cli(&["audit", "web"]).contains(r#""allowed":false,"host":"a.test""#));
 
     server.cli(&["snapshot", "web", "--name", "web"]);
+    let snapshot = server.cli(&["snapshot", &child]);
+    let restored = server.cli(&["create", "--template", &snapshot[..12]]);
+    server.cli(&["rm", &restored, &snapshot]);
     assert!(server.refusal(&["rm", "web"]).contains("could mean"));
     server.cli(&["rm", "-f", "web:default", "absent", &child[..12]]);
     server.stop(Signal::KILL);
@@ -80,6 +83,20 @@ fn names_prefixes_labels_and_ports_work_and_a_fork_inherits_no_name_or_port() {
     eventually(|| is_greeted_at(&address));
     server.cli(&["rm", "web"]);
     eventually(|| TcpStream::connect(&address).is_err());
+
+    assert!(server.refusal(&["run", "--name", "idle"]).contains("CMD"));
+    let body = r#"{"ports": [{"hostPort": 0, "port": 80}]}"#;
+    let headers =
+        format!("X-API-Key: {}\r\nIdempotency-Key: once\r\nContent-Type: application/json\r\n", server.key);
+    std::thread::scope(|scope| {
+        for _ in 0..2 {
+            scope.spawn(|| assert_eq!(server.send("POST /sandboxes", &headers, body).status, 201));
+        }
+    });
+    let id = server.cli(&["ls", "-q"]);
+    let port = &server.expect(200, &format!("GET /sandboxes/{id}"), "")["ports"][0]["hostPort"];
+    TcpStream::connect(format!("127.0.0.1:{port}")).unwrap();
+    server.cli(&["rm", &id]);
 
     let id = server.cli(&["run", "-d", "--rm", "sh", "-c", "until test -e /tmp/go; do sleep 1; done"]);
     server.cli(&["suspend", &id]);
@@ -126,6 +143,17 @@ fn cp_keeps_links_modes_times_and_names_that_are_not_utf8_also_in_a_tar_stream()
     assert_eq!(server.sh(&id, "stat -c '%s %Y' /home/user/tree/large"), "2 1000000000");
     assert!(Path::new(&local("link")).is_symlink());
     assert!(server.refusal(&["cp", &tree, "box:tree/file"]).contains("cannot copy a directory to a file"));
+
+    assert!(
+        run_with_input(&mut server.command(&["cp", "/dev/stdin", "box:tree/large"]), b"piped")
+            .status
+            .success()
+    );
+    let cut_short = &archive[..archive.len() / 2];
+    assert!(!run_with_input(&mut server.command(&["cp", "-", "box:"]), cut_short).status.success());
+    fs::create_dir_all(local("overlay/tmp")).unwrap();
+    server.cli(&["cp", &local("overlay/."), "box:/"]);
+    assert_eq!(server.sh(&id, "stat -c '%U %a' /tmp; cat /home/user/tree/large"), "root 1777\npiped");
 
     let headers = server.guest_headers(&id);
     let call = |method, path: &str| {

@@ -9,6 +9,7 @@ mod faults;
 mod folders;
 mod habits;
 mod hostile;
+mod images;
 mod load;
 mod restarts;
 mod server;

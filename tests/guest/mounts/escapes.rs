@@ -47,10 +47,12 @@ fn no_symlink_no_dot_dot_and_no_forged_request_leaves_the_folder_or_writes_throu
     fs::write(host.path("file"), "inside").unwrap();
     fs::create_dir_all(host.path("home/data")).unwrap();
     fs::write(host.path("home/data/key"), "private").unwrap();
-    let mount = |path, mode| host.mount(path, mode).hide(host.path("home/data"));
+    let mount =
+        |path, mode| host.mount(path, mode).hide(host.path("home/data")).hide(host.path("home/later"));
     let options =
         jailed().mount(mount("/a-rw", MountMode::ReadWrite)).mount(mount("/b-ro", MountMode::ReadOnly));
     let sandbox = sandbox(&options.mount(mount("/c-cow", MountMode::CopyOnWrite)));
+    fs::write(host.path("home/later/key"), "private").unwrap();
     let beside = host.beside();
     let private = || [listing(&beside), listing(&host.path("home")), fs::read_to_string(&beside).unwrap()];
     let before = private();

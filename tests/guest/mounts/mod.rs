@@ -150,6 +150,7 @@ fcntl.flock(file, fcntl.LOCK_EX); os.mkdir('/work/held'); signal.pause()";
     drop(sandbox);
     eventually(|| is_free() == [true; 2]);
     let sandbox = Sandbox::restore(&snapshot, &options).unwrap();
+    assert_eq!(as_user(&sandbox, "flock -n /work/lock true || echo refused"), "refused");
     eventually(|| is_free() == [false; 2]);
     sandbox.signal(holder, 9).unwrap();
     eventually(|| is_free() == [true; 2]);
@@ -195,4 +196,6 @@ fn open_files_last_through_forks_and_restores_and_a_missing_folder_costs_nothing
 
     fs::remove_dir_all(host.path("")).unwrap();
     assert!(sh(&parent, "sleep 1; ls /rw 2>&1 || cat /cow/own").ends_with("Stale file handle\na\nc"));
+    fs::create_dir_all(host.path("cloned")).unwrap();
+    assert_eq!(sh(&parent, "sleep 1; ls /rw"), "cloned");
 }

@@ -51,8 +51,8 @@ pub struct Rules {
     pub hidden: Vec<Identity>,
     /// The directories that lead to the hidden ones. They stay where they are, so that no other can take their place.
     pub pinned: Vec<Identity>,
-    /// Whether the owner can always list every directory, as the measuring of a quota needs.
-    pub keeps_dirs_readable: bool,
+    /// Whether a quota measures the folder. Then the owner can list every directory, and only a file with a name can grow.
+    pub is_metered: bool,
 }
 
 /// Is asked for room for so many bytes, and grants at least that much, or else nothing.
@@ -145,9 +145,17 @@ impl Folder {
         Ok(())
     }
 
+    /// Charges for bytes that are to be added to an open file.
+    fn charge_file(&mut self, handle: Handle, bytes: u64) -> Result<()> {
+        if self.rules.is_metered && fs::fstat(self.open_files.get(handle)?)?.st_nlink == 0 {
+            return Err(Errno::NOSPC);
+        }
+        self.charge(bytes)
+    }
+
     fn permissions(&self, file_type: FileType, mode: u32) -> Mode {
         match file_type {
-            FileType::Directory if self.rules.keeps_dirs_readable => {
+            FileType::Directory if self.rules.is_metered => {
                 Mode::from_raw_mode(mode & DIR_PERMISSIONS) | Mode::RUSR | Mode::XUSR
             }
             FileType::Directory => Mode::from_raw_mode(mode & DIR_PERMISSIONS),
@@ -219,7 +227,7 @@ impl Folder {
 
     fn write(&mut self, handle: Handle, offset: Option<u64>, mut bytes: &[u8]) -> Result<Reply> {
         // Each write may take up a block of its own.
-        self.charge((bytes.len() as u64).next_multiple_of(entries::BLOCK_BYTES))?;
+        self.charge_file(handle, (bytes.len() as u64).next_multiple_of(entries::BLOCK_BYTES))?;
         let file = self.open_files.get(handle)?;
         match offset {
             Some(offset) => {
@@ -243,7 +251,7 @@ impl Folder {
         if !known.contains(flags) {
             return Err(Errno::OPNOTSUPP);
         }
-        self.charge(if flags.contains(FallocateFlags::PUNCH_HOLE) { 0 } else { length })?;
+        self.charge_file(handle, if flags.contains(FallocateFlags::PUNCH_HOLE) { 0 } else { length })?;
         fs::fallocate(self.open_files.get(handle)?, flags, offset, length)?;
         self.stat_target(Target::Handle(handle))
     }
@@ -334,7 +342,7 @@ impl Files for Folder {
             Request::Rename { from, to, if_exists } => self.rename(from, to, if_exists).map(done),
             Request::Change(target, change) => self.change(target, change),
             Request::Space => self.space(),
-            Request::Lock(handle, lock) => locks::set(self.open_files.keep(handle)?, lock).map(done),
+            Request::Lock(handle, lock) => self.open_files.lock(handle, lock).map(done),
             Request::TestLock(handle, lock) => {
                 locks::test(self.open_files.get(handle)?, lock).map(Reply::Conflict)
             }
@@ -347,5 +355,34 @@ fn timespec(time: Option<NewTime>) -> Timespec {
         None => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
         Some(NewTime::Now) => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW },
         Some(NewTime::At(Time { seconds, nanos })) => Timespec { tv_sec: seconds, tv_nsec: nanos.into() },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::{Lock, LockKind, LockRange};
+
+    #[test]
+    fn locks_are_limited_and_a_metered_file_grows_only_while_it_has_a_name() {
+        let dir = tempfile::tempdir().unwrap();
+        let rules = Rules { is_writable: true, is_metered: true, ..Rules::default() };
+        let mut folder = Folder::open(dir.path(), rules).unwrap();
+        folder.call(Request::Create { path: b"file", handle: 1, mode: 0o600 }).unwrap();
+        let mut lock = |kind, byte| {
+            folder
+                .call(Request::Lock(1, Lock { kind, range: Some(LockRange { first: byte, last: byte }) }))
+                .err()
+        };
+        assert_eq!(
+            (0..5000).position(|index| lock(LockKind::Shared, index * 2) == Some(Errno::NOLCK)),
+            Some(4096)
+        );
+        assert_eq!([lock(LockKind::Unlocked, 0), lock(LockKind::Shared, 99_999)], [None; 2]);
+
+        let write = Request::Write { handle: 1, offset: None, bytes: b"x" };
+        folder.call(write).unwrap();
+        folder.call(Request::Remove { path: b"file", is_dir: false }).unwrap();
+        assert_eq!(folder.call(write).err(), Some(Errno::NOSPC));
     }
 }

@@ -4,18 +4,23 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 
-use crate::protocol::Handle;
+use super::locks;
+use crate::held_locks::with_lock;
+use crate::protocol::{Handle, Lock};
 use crate::{Errno, Result};
 
 /// Beyond this many, a file is closed if its client could open it again.
 const USUAL_LIMIT: usize = 128;
 /// The limit with the files that must stay open: those that have locks, or no name.
 const HARD_LIMIT: usize = 1024;
+/// Each takes some of the host kernel's memory.
+const MAX_LOCKED_RANGES: usize = 4096;
 
 struct OpenFile {
     file: File,
     last_used: u64,
     must_stay: bool,
+    ranges: Vec<Lock>,
 }
 
 #[derive(Default)]
@@ -28,7 +33,8 @@ impl OpenFiles {
     pub(super) fn insert(&mut self, handle: Handle, file: File) -> Result<()> {
         self.make_room()?;
         self.uses += 1;
-        self.by_handle.insert(handle, OpenFile { file, last_used: self.uses, must_stay: false });
+        self.by_handle
+            .insert(handle, OpenFile { file, last_used: self.uses, must_stay: false, ranges: Vec::new() });
         Ok(())
     }
 
@@ -48,11 +54,21 @@ impl OpenFiles {
         Ok(&self.touch(handle)?.file)
     }
 
-    /// Like `get`, and the file stays open until its client closes it.
-    pub(super) fn keep(&mut self, handle: Handle) -> Result<&File> {
+    /// The file then stays open until its client closes it.
+    pub(super) fn lock(&mut self, handle: Handle, lock: Lock) -> Result<()> {
+        let all_ranges: usize = self.by_handle.values().map(|open| open.ranges.len()).sum();
         let open = self.touch(handle)?;
         open.must_stay = true;
-        Ok(&open.file)
+        if lock.range.is_none() {
+            return locks::set(&open.file, lock);
+        }
+        let ranges = with_lock(&open.ranges, lock);
+        if all_ranges - open.ranges.len() + ranges.len() > MAX_LOCKED_RANGES {
+            return Err(Errno::NOLCK);
+        }
+        locks::set(&open.file, lock)?;
+        open.ranges = ranges;
+        Ok(())
     }
 
     fn touch(&mut self, handle: Handle) -> Result<&mut OpenFile> {

@@ -37,22 +37,32 @@ pub(super) struct ListingCost {
     lookups: u64,
     spent: Duration,
     last_listing: Duration,
+    last_lookup: Duration,
+    /// The lookups that the last listing has answered.
+    hits: u32,
 }
 
 impl ListingCost {
-    /// A listing is due once lookups have cost a good part of what it will. Until the first, the directory's size
-    /// stands for that cost.
+    /// A listing is due once lookups have cost a good part of what it will, or at once if the last one paid for itself.
+    /// Until the first, the directory's size stands for that cost.
     pub(super) fn is_listing_due(&self, dir: &Attributes) -> bool {
-        self.lookups >= 2 + dir.size.saturating_sub(4096) / 2048 && self.spent * 4 >= self.last_listing
+        let has_paid = self.hits > 2 && self.last_lookup.saturating_mul(self.hits) >= self.last_listing;
+        has_paid
+            || self.lookups >= 2 + dir.size.saturating_sub(4096) / 2048 && self.spent * 4 >= self.last_listing
     }
 
     pub(super) fn count_lookup(&mut self, took: Duration) {
         self.lookups += 1;
         self.spent += took;
+        self.last_lookup = took;
+    }
+
+    pub(super) fn count_hit(&mut self) {
+        self.hits = self.hits.saturating_add(1);
     }
 
     pub(super) fn count_listing(&mut self, took: Duration) {
-        *self = Self { last_listing: took, ..Self::default() };
+        *self = Self { last_listing: took, last_lookup: self.last_lookup, ..Self::default() };
     }
 }
 

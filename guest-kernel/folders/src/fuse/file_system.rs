@@ -156,7 +156,10 @@ impl FileSystem {
             let _ = self.fetch_listing(dir);
         }
         let found = match self.cache.look_up(dir, name) {
-            Some(cached) => cached,
+            Some(cached) => {
+                self.nodes.get(dir)?.listing_cost.count_hit();
+                cached
+            }
             None => self.fetch_entry(dir, name)?,
         };
         Ok(self.enter(Name::new(dir, name), found))

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::abi::{self, LockIn};
 use super::file_system::FileSystem;
+use crate::held_locks::with_lock;
 use crate::protocol::{Access, Handle, Lock, LockKind, LockRange, Reply, Request};
 use crate::{Errno, Result};
 
@@ -59,24 +60,6 @@ fn lock_of(request: &LockIn) -> Lock {
     }
 }
 
-/// What an owner holds once it has been granted `new`, which replaces whatever it overlaps.
-fn with_lock(held: &[Lock], new: Lock) -> Vec<Lock> {
-    let mut after = Vec::new();
-    for &Lock { kind, range } in held {
-        let (Some(old), Some(new)) = (range, new.range) else { continue };
-        if old.first < new.first {
-            after.push(Lock { kind, range: Some(LockRange { last: old.last.min(new.first - 1), ..old }) });
-        }
-        if old.last > new.last {
-            after.push(Lock { kind, range: Some(LockRange { first: old.first.max(new.last + 1), ..old }) });
-        }
-    }
-    if new.kind != LockKind::Unlocked {
-        after.push(new);
-    }
-    after
-}
-
 impl FileSystem {
     /// The index of the request's holder, which is made if need be.
     fn holder(&mut self, node: u64, request: &LockIn) -> Result<usize> {
@@ -126,6 +109,8 @@ impl FileSystem {
         let lock = lock_of(request);
         self.take_lost_locks();
         let index = self.holder(node, request)?;
+        // Opening the file may have met a new server, which must first hear of the older locks.
+        self.restore_locks();
         self.call_as_holder(index, |handle| Request::Lock(handle, lock))?;
         let holder = &mut self.locks.holders[index];
         holder.held = with_lock(&holder.held, lock);
@@ -143,6 +128,7 @@ impl FileSystem {
 
     pub(super) fn test_lock(&mut self, node: u64, request: &LockIn) -> Result<abi::FileLock> {
         let index = self.holder(node, request)?;
+        self.restore_locks();
         let reply = self.call_as_holder(index, |handle| Request::TestLock(handle, lock_of(request)))?;
         let Reply::Conflict(Some(conflict @ Lock { kind, range: Some(range) })) = reply else {
             return Ok(abi::FileLock { kind: libc::F_UNLCK, ..Default::default() });
@@ -254,25 +240,5 @@ impl FileSystem {
             outcome = outcome.and(self.try_handle(handle, Request::Lock(handle, lock)).map(|_| ()));
         }
         self.locks.holders[index].is_lost = outcome.is_err();
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_new_lock_replaces_what_it_overlaps() {
-        let lock = |kind, first, last| Lock { kind, range: Some(LockRange { first, last }) };
-        let held = with_lock(&[lock(LockKind::Shared, 0, i64::MAX)], lock(LockKind::Exclusive, 5, 9));
-        assert_eq!(
-            held,
-            [
-                lock(LockKind::Shared, 0, 4),
-                lock(LockKind::Shared, 10, i64::MAX),
-                lock(LockKind::Exclusive, 5, 9)
-            ]
-        );
-        assert_eq!(with_lock(&held, lock(LockKind::Unlocked, 3, i64::MAX)), [lock(LockKind::Shared, 0, 2)]);
     }
 }

@@ -7,6 +7,7 @@ use egressd::flags::AccessFlags;
 
 use super::FOREVER;
 use super::client::{Client, WithJson, is_daemon_local, sandbox_path};
+use super::names;
 use crate::cli::docker_flags::DockerFlags;
 use crate::cli::flags::{CommandFlags, mebibytes};
 use crate::cli::output::{Printer, printable};
@@ -136,12 +137,24 @@ fn utf8(text: OsString) -> Result<String, String> {
 pub(super) fn send(client: &Client, request: &Create) -> Result<WithJson<Connection>, Failure> {
     // Each node of a cluster knows only its own sandboxes' names.
     if let Some(name) = &request.name
-        && let Some(other) = super::names::sandbox_named(client, name)?
+        && let Some(other) = names::sandbox_named(client, name)?
     {
         return Err(format!("the name {} is taken by the sandbox {}", name.trim(), printable(&other)).into());
     }
     let progress = Progress::spinning("creating");
-    let created: WithJson<Connection> = client.post("/v2/sandboxes", request)?;
+    let created: WithJson<Connection> = client.post("/v2/sandboxes", request).or_else(|refusal| {
+        // A template's name comes before the start of a snapshot's id.
+        let Some(typed) = &request.template else { return Err(refusal) };
+        let is_unknown = refusal.to_string().contains(&format!("{typed:?} was not found"));
+        let candidates = if is_unknown { names::snapshots_starting_with(client, typed)? } else { Vec::new() };
+        if candidates.is_empty() {
+            return Err(refusal);
+        }
+        client.post(
+            "/v2/sandboxes",
+            &Create { template: Some(names::only(typed, candidates)?), ..request.clone() },
+        )
+    })?;
     drop(progress);
     if request.ports.iter().flatten().any(|port| port.host_port == 0) {
         for port in client.get::<Sandbox>(&sandbox_path(&created.id))?.ports {

@@ -42,6 +42,10 @@ struct Rules {
     rules: std::collections::BTreeMap<String, Vec<HostRuleInfo>>,
 }
 
+fn is_same(text: &str, rule: &Rule) -> bool {
+    text.parse::<Rule>().is_ok_and(|other| other.to_string() == rule.to_string())
+}
+
 impl Rules {
     /// For E2B's SDKs, the daemon repeats the policy's rules in the two other lists.
     fn of(network: &NetworkInfo) -> Self {
@@ -60,10 +64,8 @@ impl Rules {
     /// Returns whether there was such a rule.
     fn remove(&mut self, rule: &Rule) -> bool {
         let Self { allow_out, deny_out, policy: PolicyRules { allow, deny, always }, .. } = self;
-        let is_same =
-            |text: &mut String| text.parse::<Rule>().is_ok_and(|other| other.to_string() == rule.to_string());
-        let removed =
-            [allow_out, deny_out, allow, deny, always].map(|list| list.extract_if(.., is_same).count());
+        let removed = [allow_out, deny_out, allow, deny, always]
+            .map(|list| list.extract_if(.., |text| is_same(text, rule)).count());
         removed != [0; 5]
     }
 
@@ -81,6 +83,11 @@ impl Rules {
             }
         }
         for rule in &changes.allow {
+            // Among the plain rules, it would lose to a denial that it now wins over.
+            let wins = self.policy.always.iter().chain(&self.allow_out).any(|other| is_same(other, rule));
+            if wins {
+                continue;
+            }
             self.remove(rule);
             // E2B's way to allow a few hosts is to deny all, and list them where they win over that.
             let denies_all = self.deny_out.iter().any(|rule| rule == ALL_ADDRESSES);
@@ -130,4 +137,22 @@ fn describe(network: &NetworkInfo) -> String {
         lines.extend(names.map(|name| format!("header  {name}@{host}")));
     }
     lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn allowing_a_host_that_is_always_allowed_leaves_it_so() {
+        let policy =
+            PolicyRules { allow: Vec::new(), deny: vec!["*.a.test".into()], always: vec!["b.a.test".into()] };
+        let mut rules =
+            Rules { allow_out: Vec::new(), deny_out: Vec::new(), policy, rules: Default::default() };
+        let allow = vec!["B.a.test".parse().unwrap()];
+        rules
+            .change(&Changes { allow, deny: Vec::new(), remove: Vec::new(), policy: None, clear: false })
+            .unwrap();
+        assert_eq!(rules.policy.always, ["b.a.test"]);
+    }
 }

@@ -34,7 +34,9 @@ pub(in crate::cli) fn run(run: Run<'_>) -> Result<u8, Failure> {
     let request = create::with_image(run.create.clone(), run.image, run.pull)?;
     let id = create::send(&client, &request)?.id.clone();
     let path = sandbox_path(&id);
-    let outcome = client.get(&path).and_then(|sandbox| (run.argv)(&sandbox)).and_then(|argv| {
+    let argv = client.get(&path).and_then(|sandbox| (run.argv)(&sandbox));
+    let has_command = argv.is_ok();
+    let outcome = argv.and_then(|argv| {
         if !run.streams.detach {
             return exec::exec(Client::new()?, id.clone(), run.flags, run.streams, &argv);
         }
@@ -46,7 +48,7 @@ pub(in crate::cli) fn run(run: Run<'_>) -> Result<u8, Failure> {
         Ok(0)
     });
     // Of a detached command that did not start, nobody has learnt the sandbox's id.
-    let is_removed = if run.streams.detach { outcome.is_err() } else { !run.is_kept };
+    let is_removed = if run.streams.detach { outcome.is_err() } else { !run.is_kept || !has_command };
     if is_removed {
         let removed = client.delete(&path);
         return outcome.and_then(|code| removed.map(|()| code));

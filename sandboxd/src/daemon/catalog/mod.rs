@@ -132,8 +132,8 @@ impl Catalog {
     }
 
     /// Removes what only speeds up the next build, and what removed templates left. Returns how many items.
-    pub(super) fn prune(&self) -> Result<usize> {
-        let pruned = self.templates.prune(|id| self.builds.is_running(id))?;
+    pub(super) fn prune(&self, sandboxes: &[Arc<super::SandboxRecord>]) -> Result<usize> {
+        let pruned = self.templates.prune(sandboxes, |id| self.builds.is_running(id))?;
         Ok(pruned + self.builds.prune_uploads())
     }
 }

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use super::{CatalogSetup, SharedTag};
 use crate::daemon::layout;
+use crate::daemon::lifecycle::SandboxRecord;
 use crate::daemon::refusal::{Kind, Refusal, Result};
 use crate::daemon::shared_table::SharedTable;
 use crate::daemon::sizes::{Sizes, TemplateSizes};
@@ -15,6 +16,9 @@ use crate::template::builtin::{self, Builtin};
 use crate::template::names::{Name, Tagged, names_in};
 use crate::{Cache, Options, Sandbox, Template, lock};
 
+/// In a tenant's folder, holds the snapshots of its booted images.
+const IMAGE_SNAPSHOTS: &str = "image-snapshots";
+
 pub(crate) struct Templates {
     /// Holds a folder for each tenant that has built a template.
     pub(super) tenants_dir: PathBuf,
@@ -23,7 +27,7 @@ pub(crate) struct Templates {
     options: Options,
     pub(super) default_sizes: Sizes,
     reserve_disk_mib: u64,
-    /// Templates stay open, with their snapshots, for the next create. Keyed by the template's id.
+    /// Templates stay open, with their snapshots, for the next create. Keyed by the template's id, or an image's path.
     open: Mutex<BTreeMap<String, Template>>,
     /// With a store, this table decides what a tag means, and the tenants' folders follow it.
     pub(in crate::daemon) tags: SharedTable<SharedTag>,
@@ -118,12 +122,17 @@ impl Templates {
         is_admin: bool,
         reference: &str,
         fresh: bool,
+        admit_pull: impl FnOnce() -> Result<()>,
     ) -> Result<Template> {
         let is_remote =
             reference.parse::<oci_disk::Source>().is_ok_and(|source| source.remote_name().is_some());
         let cache = match is_admin && tenant == OPERATOR_TENANT {
             true => self.cache.clone(),
-            false if is_remote => self.cache_of(tenant)?,
+            false if is_remote => {
+                let mut cache = self.cache_of(tenant)?;
+                cache.own_snapshots = Some(cache.catalog_dir.join(IMAGE_SNAPSHOTS));
+                cache
+            }
             false => {
                 return Err(
                     Kind::Invalid.because(format!("{reference:?} is not the name of an image in a registry"))
@@ -131,7 +140,18 @@ impl Templates {
             }
         };
         let _no_pruning = cache.block_pruning()?;
-        Ok(cache.pull(reference, fresh)?)
+        let template = match cache.already_pulled(reference).filter(|_| !fresh) {
+            Some(id) => cache.open_image(id)?,
+            None => {
+                // One at a time, so that each is admitted by what the last has stored.
+                let _pulling = cache.lock_pulls()?;
+                admit_pull()?;
+                cache.pull(reference, fresh)?
+            }
+        };
+        // Tenants' copies of an image have the same id.
+        let key = template.image().display().to_string();
+        Ok(lock(&self.open).entry(key).or_insert(template).clone())
     }
 
     /// Like `get`, but refuses a name that means no template.
@@ -176,13 +196,23 @@ impl Templates {
     }
 
     /// Removes cached build steps and images, and the snapshots of templates that are gone. Returns how many.
-    pub(super) fn prune(&self, is_being_built: impl Fn(&str) -> bool) -> Result<usize> {
+    pub(super) fn prune(
+        &self,
+        sandboxes: &[Arc<SandboxRecord>],
+        is_being_built: impl Fn(&str) -> bool,
+    ) -> Result<usize> {
         let mut wanted: BTreeSet<String> = builtin::ALL.iter().map(|builtin| builtin.name.into()).collect();
         let mut removed = 0;
         let mut is_any_building = false;
         for tenant in self.tenants() {
             let cache = self.cache_of(&tenant)?;
-            match cache.prune()? {
+            let own = sandboxes.iter().filter(|record| record.tenant == tenant);
+            let used_images: Vec<_> =
+                own.filter_map(|record| cache.already_pulled(&record.template)).collect();
+            let is_pulled = |id: &str| cache.images_dir().join(id).exists();
+            let pruned = cache.prune_but(&used_images)?;
+            remove_all_but(&cache.catalog_dir.join(IMAGE_SNAPSHOTS), is_pulled);
+            match pruned {
                 Some(count) => removed += count,
                 None => is_any_building = true,
             }
@@ -191,7 +221,10 @@ impl Templates {
         wanted.extend(self.cache.all_tags().into_iter().map(|tagged| tagged.build));
         self.close_removed();
         if !is_any_building {
-            let is_wanted = |id: &str| wanted.contains(id) || is_being_built(id);
+            let is_open = |id: &str| {
+                lock(&self.open).values().any(|template| template.id() == id && template.disk().is_some())
+            };
+            let is_wanted = |id: &str| wanted.contains(id) || is_being_built(id) || is_open(id);
             removed += remove_all_but(&self.cache.snapshots_dir(), is_wanted);
         }
         Ok(removed)

@@ -53,8 +53,8 @@ impl Contents {
     pub(in crate::daemon) fn open(volume: &Mount) -> Result<Self> {
         let source = volume.open()?;
         let mut folder = Folder::at(source.dir, source.rules).doing("open the volume")?;
-        if let Some(allowance) = volume.allowance.clone() {
-            folder.limit(Box::new(move |wanted| allowance(wanted)));
+        if let Some(allowance) = &volume.allowance {
+            folder.limit(allowance());
         }
         Ok(Self(folder))
     }

@@ -13,6 +13,7 @@ use crate::cli::{Failure, say};
 
 /// The most files that a mount's changes may involve.
 const MAX_FILES: usize = 2_000_000;
+const MAX_BYTES_OF_PATHS: usize = 512 << 20;
 pub(super) const PERMISSIONS: u32 = 0o777;
 
 /// One path that differs. Each side is a directory, a regular file, a symlink, or absent.
@@ -45,8 +46,13 @@ impl Change {
 
     /// Of a large original, the store has only the size and the time.
     pub(super) fn lacks_original(&self) -> bool {
-        self.old.is_some_and(|old| old.file_type().is_file() && old.size > MAX_ORIGINAL_BYTES)
+        self.old.as_ref().is_some_and(is_large)
     }
+}
+
+/// Whether a file is told from its other versions by its size and time alone.
+pub(super) fn is_large(file: &Attributes) -> bool {
+    file.file_type().is_file() && file.size > MAX_ORIGINAL_BYTES
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -90,11 +96,12 @@ pub(super) fn look_alike(one: &Attributes, other: &Attributes) -> bool {
 pub(super) struct Store {
     pub files: Box<dyn Files>,
     pub has_left_out_git: bool,
+    bytes_of_paths: usize,
 }
 
 impl Store {
     pub(super) fn new(files: impl Files + 'static) -> Self {
-        Self { files: Box::new(files), has_left_out_git: false }
+        Self { files: Box::new(files), has_left_out_git: false, bytes_of_paths: 0 }
     }
 
     /// In the order of their paths, so that each directory comes before its contents.
@@ -130,6 +137,10 @@ impl Store {
                 let path = path::join(&dir.path, &entry.name);
                 if path.len() > path::MAX_LENGTH {
                     return Err(io::ErrorKind::InvalidFilename.into());
+                }
+                self.bytes_of_paths += path.len();
+                if self.bytes_of_paths > MAX_BYTES_OF_PATHS {
+                    return Err(io::Error::other("the changed files' paths come to more than 512 MiB"));
                 }
                 if !include_git && is_git(&entry.name) {
                     self.has_left_out_git = true;

@@ -24,7 +24,7 @@ use crate::MountMode;
 use crate::cli::output::{self, Printer, printable};
 use crate::cli::{Failure, say};
 use crate::sandbox::mount::check_path;
-use crate::schema::sandboxes::Mount;
+use crate::schema::sandboxes::{Mount, Sandbox};
 
 /// So many paths fit in one message to the agent.
 const PATHS_PER_REBASE: usize = 512;
@@ -62,6 +62,7 @@ pub(in crate::cli) struct ApplyArguments {
 struct Opened {
     id: String,
     mount: Mount,
+    hidden_dirs: Vec<String>,
     store: Store,
     changes: Vec<Change>,
 }
@@ -69,13 +70,14 @@ struct Opened {
 impl Selection {
     fn open(&self, client: &Client) -> Result<Opened, Failure> {
         let id = names::sandbox_id(client, &self.id)?;
-        let mount = self.choose(reachable_sandbox(client, &id)?.mounts)?;
+        let Sandbox { mounts, hidden_dirs, .. } = reachable_sandbox(client, &id)?;
+        let mount = self.choose(mounts)?;
         let agent = client.agent(&id)?;
         wire::send(&agent, &Request::Changes { path: mount.path.clone() })?;
         receive_reply(&agent)?;
         let mut store = Store::new(Remote::new(agent));
         let changes = store.collect(self.include_git)?;
-        Ok(Opened { id, mount, store, changes })
+        Ok(Opened { id, mount, hidden_dirs, store, changes })
     }
 
     fn choose(&self, mut mounts: Vec<Mount>) -> Result<Mount, Failure> {
@@ -93,20 +95,24 @@ impl Selection {
         }
     }
 
-    fn host_folder(&self, mount: &Mount) -> Result<HostFolder, Failure> {
-        match &self.folder {
-            Some(folder) => HostFolder::open(&crate::Mount::new(folder, &mount.path)?),
+    fn host_folder(&self, mount: &Mount, hidden_dirs: &[String]) -> Result<HostFolder, Failure> {
+        let mut folder = match &self.folder {
+            Some(folder) => crate::Mount::new(folder, &mount.path)?,
             None if !mount.source.starts_with('/') => {
-                Err("the mount's source is a volume; name a --folder".into())
+                return Err("the mount's source is a volume; name a --folder".into());
             }
             None if !is_daemon_local() => {
-                Err("the mount's source is on the daemon's machine; name a --folder on this one".into())
+                return Err(
+                    "the mount's source is on the daemon's machine; name a --folder on this one".into()
+                );
             }
             // A guest may have planted a symlink on the way, so none is followed.
-            None => HostFolder::open(
-                &crate::Mount::resolved(mount.source.clone().into(), &mount.path)?.hiding_our_own(),
-            ),
+            None => crate::Mount::resolved(mount.source.clone().into(), &mount.path)?.hiding_our_own(),
+        };
+        if is_daemon_local() {
+            folder.hidden.extend(hidden_dirs.iter().map(PathBuf::from));
         }
+        HostFolder::open(&folder)
     }
 }
 
@@ -114,9 +120,9 @@ pub(super) fn diff(client: &Client, out: &Printer, arguments: &DiffArguments) ->
     if out.json && !arguments.stat {
         return Err("a patch is not JSON; add --stat, or leave out --json".into());
     }
-    let Opened { mount, mut store, changes, .. } = arguments.selection.open(client)?;
+    let Opened { mount, hidden_dirs, mut store, changes, .. } = arguments.selection.open(client)?;
     // Only a large original is read from the host.
-    let mut host = arguments.selection.host_folder(&mount).ok();
+    let mut host = arguments.selection.host_folder(&mount, &hidden_dirs).ok();
     let top_name = Path::new(&mount.source).file_name().unwrap_or_default().as_encoded_bytes();
     let mut stdout = BufWriter::new(io::stdout().lock());
     let mut counts = Vec::new();
@@ -148,15 +154,18 @@ struct Applied {
 
 pub(super) fn apply(client: &Client, out: &Printer, arguments: &ApplyArguments) -> Result<(), Failure> {
     let selection = &arguments.selection;
-    let Opened { id, mount, mut store, changes } = selection.open(client)?;
-    let mut host = selection.host_folder(&mount)?;
+    let Opened { id, mount, hidden_dirs, mut store, changes } = selection.open(client)?;
+    let mut host = selection.host_folder(&mount, &hidden_dirs)?;
     let steps = plan::plan(&mut store, &mut host, &changes)?;
     write::carry_out(&mut store, &mut host, &steps)?;
     if store.has_left_out_git {
         say("left out the changes in .git; --include-git applies them too");
     }
     // Another folder is not the one that the guest compares with.
-    if selection.folder.is_none() {
+    let is_source = |folder: &PathBuf| {
+        is_daemon_local() && folder.canonicalize().is_ok_and(|folder| folder == Path::new(&mount.source))
+    };
+    if selection.folder.as_ref().is_none_or(is_source) {
         let agent = client.agent(&id)?;
         for chunk in plan::in_order_of_writing(&changes).chunks(PATHS_PER_REBASE) {
             let files = chunk.iter().map(|change| change.path.clone()).collect();

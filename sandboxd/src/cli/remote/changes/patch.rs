@@ -131,10 +131,16 @@ fn object_id(blob: Option<&Blob>) -> String {
     hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+/// Comparing lines takes memory for each, so a file with very many counts as binary.
+fn is_binary(bytes: &[u8]) -> bool {
+    const MAX_LINES: usize = 4_000_000;
+    bytes.contains(&0) || bytes.split(|&byte| byte == b'\n').nth(MAX_LINES).is_some()
+}
+
 fn of_file(name: &[u8], old: Option<&Blob>, new: Option<&Blob>) -> io::Result<FilePatch> {
     let [old_name, new_name] = [b"a/", b"b/"].map(|prefix| quote(&[prefix, name].concat()));
     let [old_bytes, new_bytes] = [old, new].map(|blob| blob.map_or(&[][..], |blob| &blob.bytes));
-    let binary = old_bytes.contains(&0) || new_bytes.contains(&0);
+    let binary = is_binary(old_bytes) || is_binary(new_bytes);
     let mut count = Count { path: quote(name), binary, insertions: 0, deletions: 0 };
     let mut text = Vec::new();
     writeln!(text, "diff --git {old_name} {new_name}")?;

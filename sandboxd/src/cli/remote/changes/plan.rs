@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use shared_folders::protocol::Attributes;
 use shared_folders::{Files, Folder, path};
 
-use super::collect::{Change, Side, Store, digest, is_dir, look_alike};
+use super::collect::{Change, Side, Store, digest, is_dir, is_large, look_alike};
 use crate::cli::Failure;
 use crate::{Mount, MountMode};
 
@@ -119,7 +119,10 @@ impl Planner<'_> {
         // Both sides may make a directory, whatever its mode.
         let is_made_by_both = is_dir(found) && is_dir(change.new) && !is_dir(change.old);
         if is_made_by_both || self.host.has(self.store, change, Side::New)? {
-            return Ok(Decision::Skip);
+            let lacks_time = found
+                .zip(change.new)
+                .is_some_and(|(found, new)| is_large(&new) && found.modified != new.modified);
+            return Ok(if lacks_time { Decision::Write(found) } else { Decision::Skip });
         }
         if !self.host.has(self.store, change, Side::Old)? {
             return Ok(Decision::Conflict);

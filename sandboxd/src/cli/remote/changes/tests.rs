@@ -93,7 +93,8 @@ fn change_at_random(files: &mut dyn Files, seed: u64) -> Vec<bool> {
                 continue;
             }
             3..5 => Request::Make { path, mode: 0o040_755 },
-            5 => Request::Symlink { path, target: other },
+            // Git cannot replace a symlink that leads to itself with a directory.
+            5 => Request::Symlink { path, target: &[b"absent/", &other[..]].concat() },
             6 => Request::Remove { path, is_dir: rng.bool() },
             7 => Request::Change(
                 Target::Path(path),
@@ -221,4 +222,33 @@ fn a_large_original_is_not_copied_and_still_tells_of_a_conflict() {
     large.set_modified(modified).unwrap();
     scene.apply().unwrap();
     assert!(!scene.host("large").exists());
+}
+
+#[test]
+fn a_large_file_is_no_change_once_applied_and_one_of_countless_lines_is_binary() {
+    let mut scene = Scene::new();
+    put(&mut scene.view, b"large", b"x").unwrap();
+    let grow = protocol::Change {
+        size: Some(MAX_ORIGINAL_BYTES + 1),
+        modified: Some(protocol::NewTime::At(protocol::Time::default())),
+        ..Default::default()
+    };
+    scene.view.call(Request::Change(Target::Path(b"large"), grow)).unwrap();
+    scene.apply().unwrap();
+    assert_eq!(scene.diff(), b"");
+
+    scene.view.write_new(b"lines", 0o644, &mut &vec![b'\n'; 4_000_001][..]).unwrap();
+    assert!(String::from_utf8(scene.diff()).unwrap().contains("GIT binary patch"));
+}
+
+#[test]
+fn the_hosts_edits_show_again_in_a_file_that_has_been_applied() {
+    let mut scene = Scene::new();
+    put(&mut scene.view, b"file", b"guest").unwrap();
+    scene.apply().unwrap();
+    fs::write(scene.host("file"), "formatted").unwrap();
+    assert_eq!(scene.view.stat(b"file").unwrap().size, 9);
+    put(&mut scene.view, b"file", b"again").unwrap();
+    scene.apply().unwrap();
+    assert_eq!(fs::read(scene.host("file")).unwrap(), b"again");
 }

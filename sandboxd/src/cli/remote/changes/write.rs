@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::io;
 
 use rustix::fs::FileType;
-use shared_folders::protocol::{self, IfExists, Reply, Request, Target};
+use shared_folders::protocol::{self, IfExists, NewTime, Reply, Request, Target};
 use shared_folders::{Files, Folder, Reader, path};
 
-use super::collect::{PERMISSIONS, Side, Store, is_dir};
+use super::collect::{PERMISSIONS, Side, Store, is_dir, is_large};
 use super::plan::{HostFolder, Step, refusal};
 use crate::cli::Failure;
 use crate::random;
@@ -99,6 +99,10 @@ impl Writer<'_> {
             0o600,
             &mut io::Read::take(Reader::open(&mut *store.files, &from)?, new.size),
         )?;
+        if is_large(&new) {
+            let change = protocol::Change { modified: Some(NewTime::At(new.modified)), ..Default::default() };
+            folder.call(Request::Change(Target::Path(path), change))?;
+        }
         // Before the rename, so that a crash leaves the old file or the new one.
         folder.call(Request::Sync(Target::Path(path)))?;
         set_mode(folder, path, new.mode & PERMISSIONS)

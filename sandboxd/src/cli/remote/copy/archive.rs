@@ -11,6 +11,7 @@ use guest_kernel::tree::Visit;
 use shared_folders::path;
 use tar::{EntryType, Header};
 
+use super::Whole;
 use crate::cli::Failure;
 
 /// Fails for a path that leaves its root.
@@ -36,7 +37,8 @@ pub(super) fn read(archive: &mut impl BufRead, visit: &mut Visit<'_>) -> io::Res
         };
         let modified = Duration::from_secs(entry.header().mtime().unwrap_or(0));
         let item = Item { path, mode: entry.header().mode()? & 0o7777, modified, body };
-        visit(Packed::Item { item, size: entry.size(), uid: 0, gid: 0 }, entry)
+        let size = entry.size();
+        visit(Packed::Item { item, size, uid: 0, gid: 0 }, &mut Whole { contents: entry, missing: size })
     })
 }
 

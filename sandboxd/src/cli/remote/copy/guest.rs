@@ -119,11 +119,10 @@ fn visit_entry(
     Ok(visit(Packed::Item { item, size: entry.size, uid: 0, gid: 0 }, &mut contents)?)
 }
 
-/// Makes the files that `produce` gives, at `top`. With `keeps_top`, a directory there keeps its owner and mode.
+/// Makes the files that `produce` gives, at `top`. A directory that exists keeps its owner and mode.
 pub(super) fn write(
     guest: &GuestFiles<'_>,
     top: &Path,
-    keeps_top: bool,
     produce: impl FnOnce(&mut Visit<'_>) -> io::Result<()>,
 ) -> Result<(), Failure> {
     let top = top.as_os_str().as_bytes();
@@ -138,7 +137,7 @@ pub(super) fn write(
             (Body::Dir { .. }, Some(old)) if !old.is_dir() => {
                 return Err(io::Error::other("cannot copy a directory to a file"));
             }
-            (Body::Dir { is_kept }, Some(_)) => *is_kept = keeps_top,
+            (Body::Dir { is_kept }, _) => *is_kept = true,
             (_, Some(old)) if old.is_dir() => {
                 return Err(io::Error::other("cannot replace a directory with a file"));
             }

@@ -1,7 +1,8 @@
 //! Writes what a guest sends to this machine. Nothing that the guest sends reaches outside the destination.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self, Read, Seek};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -13,27 +14,38 @@ use rustix::fs::FileType;
 use shared_folders::protocol::{Change, IfExists, NewTime, Request, Target, Time};
 use shared_folders::{Errno, Files, Folder, Rules, path};
 
+use super::Whole;
 use crate::cli::Failure;
 use crate::error::Doing;
 use crate::random;
 
+/// Where the copy goes.
+#[derive(Clone, Copy)]
+pub(super) struct Top<'a> {
+    pub path: &'a Path,
+    /// Whether a directory there keeps its mode.
+    pub is_kept: bool,
+    /// Whether a symlink there is followed. An earlier copy may have left one of the guest's.
+    pub is_followed: bool,
+    /// Whether the user has asked for a symlink to be copied as one.
+    pub may_be_symlink: bool,
+}
+
 struct Destination<'a> {
-    /// As the user typed it.
-    top: &'a Path,
-    keeps_top: bool,
+    top: Top<'a>,
     /// The directory that holds the top, or the top itself once that is known to be a directory.
     folder: Option<Folder>,
     /// Their modes and times are set last, as entries are still being made in them.
-    dirs: Vec<Item>,
+    dirs: BTreeMap<Vec<u8>, Item>,
 }
 
-/// Makes the files that `produce` gives, at `top`. With `keeps_top`, a directory there keeps its mode.
+/// Makes the files that `produce` gives.
 pub(super) fn write(
-    top: &Path,
-    keeps_top: bool,
+    top: Top<'_>,
     produce: impl FnOnce(&mut Visit<'_>) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
-    let mut destination = Destination { top, keeps_top, folder: None, dirs: Vec::new() };
+    let mut destination = Destination { top, folder: None, dirs: BTreeMap::new() };
+    let top = top.path;
     let mut is_first = true;
     produce(&mut |packed, contents| {
         let Packed::Item { item, size, .. } = packed else { return Ok(()) };
@@ -52,28 +64,11 @@ pub(super) fn write(
         })
     })?;
     if let Some(folder) = &mut destination.folder {
-        for dir in destination.dirs.iter().rev() {
+        for dir in destination.dirs.values().rev() {
             set_attributes(folder, &dir.path, dir).on("write in", top)?;
         }
     }
     Ok(())
-}
-
-/// Fails if the file ends early, as it does when the guest cannot read it.
-struct Whole<'a> {
-    contents: &'a mut dyn Read,
-    missing: u64,
-}
-
-impl Read for Whole<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.contents.read(buffer)?;
-        self.missing = self.missing.saturating_sub(count as u64);
-        if count == 0 && self.missing > 0 {
-            return Err(io::Error::other("the sandbox could not read all of it"));
-        }
-        Ok(count)
-    }
 }
 
 fn writable(dir: &Path) -> io::Result<Folder> {
@@ -81,32 +76,32 @@ fn writable(dir: &Path) -> io::Result<Folder> {
 }
 
 impl Destination<'_> {
-    /// The user chose this path, so symlinks in it are followed.
     fn place_top(&mut self, mut item: Item, contents: &mut dyn Read) -> io::Result<()> {
-        match (&item.body, self.top.metadata()) {
+        let Top { path, is_kept, is_followed, may_be_symlink } = self.top;
+        let old = if is_followed { path.metadata() } else { path.symlink_metadata() };
+        match (&item.body, old) {
+            (Body::Dir { .. }, Ok(old)) if old.is_symlink() => Err(through_symlink()),
             (Body::Dir { .. }, old) => {
-                fs::create_dir_all(self.top)?;
-                self.folder = Some(writable(self.top)?);
-                if !(self.keeps_top && old.is_ok()) {
-                    self.dirs.push(Item { path: Vec::new(), ..item });
+                fs::create_dir_all(path)?;
+                self.folder = Some(writable(path)?);
+                if !(is_kept && old.is_ok()) {
+                    self.dirs.insert(Vec::new(), Item { path: Vec::new(), ..item });
                 }
                 Ok(())
             }
             (Body::HardLink(_), _) => Err(Errno::PROTO.into()),
-            // It may be a device, or a symlink to the file that is meant.
-            (Body::File, Ok(old)) => {
-                let mut file = File::create(self.top)?;
-                io::copy(contents, &mut file)?;
-                if old.is_file() {
-                    file.set_permissions(fs::Permissions::from_mode(item.mode & 0o777))?;
-                    file.set_modified(UNIX_EPOCH.checked_add(item.modified).unwrap_or(UNIX_EPOCH))?;
-                }
-                Ok(())
+            (Body::Symlink(_), _) if !may_be_symlink => {
+                Err(io::Error::other("the source is a symlink to nothing; -P copies the link"))
+            }
+            (Body::File, Ok(old)) if old.is_file() => overwrite(path, &item, contents),
+            // A device or a FIFO.
+            (Body::File, Ok(old)) if !old.is_symlink() => {
+                io::copy(contents, &mut File::create(path)?).map(|_| ())
             }
             _ => {
-                let top = std::path::absolute(self.top)?;
-                item.path = top.file_name().ok_or(Errno::ISDIR)?.as_bytes().into();
-                place(&mut writable(&top.with_file_name(""))?, &item, contents)
+                let path = std::path::absolute(path)?;
+                item.path = path.file_name().ok_or(Errno::ISDIR)?.as_bytes().into();
+                place(&mut writable(&path.with_file_name(""))?, &item, contents)
             }
         }
     }
@@ -115,10 +110,27 @@ impl Destination<'_> {
         let folder = self.folder.as_mut().ok_or(Errno::NOTDIR)?;
         place(folder, &item, contents)?;
         if matches!(item.body, Body::Dir { .. }) {
-            self.dirs.push(item);
+            self.dirs.insert(item.path.clone(), item);
         }
         Ok(())
     }
+}
+
+fn through_symlink() -> io::Error {
+    io::Error::other("will not write through a symlink")
+}
+
+/// Writes in place, as the file may be a mount or have other links, but only once all of it has arrived.
+fn overwrite(path: &Path, item: &Item, contents: &mut dyn Read) -> io::Result<()> {
+    let beside = tempfile::tempfile_in(std::path::absolute(path)?.with_file_name(""));
+    // The directory may be closed to new files.
+    let mut arrived = beside.or_else(|_| tempfile::tempfile())?;
+    io::copy(contents, &mut arrived)?;
+    arrived.rewind()?;
+    let mut file = File::create(path)?;
+    io::copy(&mut arrived, &mut file)?;
+    file.set_permissions(fs::Permissions::from_mode(item.mode & 0o777))?;
+    file.set_modified(UNIX_EPOCH.checked_add(item.modified).unwrap_or(UNIX_EPOCH))
 }
 
 fn place(folder: &mut Folder, item: &Item, contents: &mut dyn Read) -> io::Result<()> {
@@ -130,7 +142,7 @@ fn place(folder: &mut Folder, item: &Item, contents: &mut dyn Read) -> io::Resul
                 .call(Request::Make { path: &item.path, mode: FileType::Directory.as_raw_mode() | 0o700 })
                 .map(|_| ())?),
             Some(FileType::Directory) => Ok(()),
-            Some(FileType::Symlink) => Err(io::Error::other("will not write through a symlink")),
+            Some(FileType::Symlink) => Err(through_symlink()),
             Some(_) => Err(Errno::NOTDIR.into()),
         };
     }
@@ -196,15 +208,35 @@ mod tests {
             vec![("", outside()), ("beside", Body::File)],
         ];
         for (number, attack) in attacks.into_iter().enumerate() {
-            let outcome = write(&dir.path().join(number.to_string()), false, |visit| {
-                for (path, body) in attack {
-                    let item = Item { path: path.into(), mode: 0o4777, modified: Duration::ZERO, body };
-                    visit(Packed::Item { item, size: 0, uid: 0, gid: 0 }, &mut io::empty())?;
-                }
-                Ok(())
-            });
+            let outcome = receive(&dir.path().join(number.to_string()), true, attack, 0);
             assert!(outcome.is_err(), "{number}");
             assert_eq!(fs::read_to_string(&beside).unwrap(), "whole");
         }
+    }
+
+    /// Each file is empty, whatever its `size` claims.
+    fn receive(path: &Path, is_followed: bool, items: Vec<(&str, Body)>, size: u64) -> Result<(), Failure> {
+        write(Top { path, is_kept: false, is_followed, may_be_symlink: false }, |visit| {
+            for (path, body) in items {
+                let item = Item { path: path.into(), mode: 0o4777, modified: Duration::ZERO, body };
+                visit(Packed::Item { item, size, uid: 0, gid: 0 }, &mut io::empty())?;
+            }
+            Ok(())
+        })
+    }
+
+    #[test]
+    fn an_old_file_outlasts_a_failed_copy_and_a_symlink_that_an_earlier_copy_left() {
+        let dir = tempfile::tempdir().unwrap();
+        let [old, link, dir_link] = ["old", "link", "dir-link"].map(|name| dir.path().join(name));
+        fs::write(&old, "whole").unwrap();
+        assert!(receive(&link, true, vec![("", Body::Symlink(b"old".into()))], 0).is_err());
+        std::os::unix::fs::symlink("old", &link).unwrap();
+        std::os::unix::fs::symlink(".", &dir_link).unwrap();
+        receive(&link, false, vec![("", Body::File)], 0).unwrap();
+        let tree = vec![("", Body::Dir { is_kept: false }), ("old", Body::File)];
+        assert!(receive(&dir_link, false, tree, 0).is_err());
+        assert!(receive(&old, true, vec![("", Body::File)], 5).is_err());
+        assert_eq!(fs::read_to_string(&old).unwrap(), "whole");
     }
 }

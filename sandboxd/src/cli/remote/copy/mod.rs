@@ -9,6 +9,7 @@ mod local;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, IsTerminal, Read};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use guest_kernel::files::{Item, Packed};
@@ -102,16 +103,23 @@ fn copy_in(
                 format!("a tar stream needs a directory to go into, and {} is none", to.display()).into()
             );
         }
-        return guest::write(guest, to, true, |visit| {
+        return guest::write(guest, to, |visit| {
             archive::read(&mut io::stdin().lock(), &mut counting(progress, visit))
         });
     }
     let source = Path::new(&arguments.source);
     source.symlink_metadata().on("read", source)?;
     let top = target_path(source, to, is_dir);
+    // Such as /dev/stdin, or a shell's <(CMD).
+    let is_stream = source.metadata().is_ok_and(|found| !found.is_dir() && !found.is_file());
+    if is_stream && !arguments.no_dereference {
+        let stream = std::fs::File::open(source).on("read", source)?;
+        let mode = source.metadata()?.permissions().mode() & 0o777;
+        return guest.write(top.as_os_str().as_bytes(), Some(mode), progress.wrap_read(stream));
+    }
     let walk =
         |visit: &mut Visit<'_>| tree::walk(source, !arguments.no_dereference, &mut counting(progress, visit));
-    guest::write(guest, &top, means_contents(source), walk)
+    guest::write(guest, &top, walk)
 }
 
 fn copy_out(
@@ -125,9 +133,11 @@ fn copy_out(
     };
     if arguments.destination != "-" {
         let destination = Path::new(&arguments.destination);
+        let path = &target_path(from, destination, destination.is_dir());
+        let is_kept = means_contents(from);
+        let is_followed = path == destination && (is_kept || !arguments.no_dereference);
         return local::write(
-            &target_path(from, destination, destination.is_dir()),
-            means_contents(from),
+            local::Top { path, is_kept, is_followed, may_be_symlink: arguments.no_dereference },
             read,
         );
     }
@@ -149,6 +159,23 @@ fn target_path(source: &Path, destination: &Path, destination_is_dir: bool) -> P
     match source.file_name() {
         Some(name) if goes_inside && !means_contents(source) => destination.join(name),
         _ => destination.into(),
+    }
+}
+
+/// Fails if a file ends early, so that it replaces no old one.
+struct Whole<'a> {
+    contents: &'a mut dyn Read,
+    missing: u64,
+}
+
+impl Read for Whole<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.contents.read(buffer)?;
+        self.missing = self.missing.saturating_sub(count as u64);
+        if count == 0 && self.missing > 0 {
+            return Err(io::Error::other("the file ends early"));
+        }
+        Ok(count)
     }
 }
 
