@@ -13,7 +13,7 @@ use serde::Serialize;
 use crate::policy::{Query, Use};
 use crate::{Error, lock};
 
-const MAX_FIELD_BYTES: usize = 1024;
+pub(crate) const MAX_FIELD_BYTES: usize = 1024;
 const MAX_FILE_BYTES: u64 = 256 << 20;
 
 /// What a decision was about.

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use crate::audit::AuditLog;
-use crate::{Access, AuditRecord, Cidr, HostPattern, Limits, Policy, Rule, Secret, Settings};
+use crate::{Access, AuditRecord, Cidr, HostPattern, Limits, Policy, Proxy, Rule, Secret, Settings};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
@@ -87,6 +87,12 @@ pub struct OperatorFlags {
     /// Trust these PEM certificates for upstream servers, besides the system's
     #[arg(long, value_name = "FILE")]
     upstream_ca: Vec<PathBuf>,
+    /// Connect through this HTTP proxy, whose URL may hold a login; or `env` for the one in HTTPS_PROXY
+    #[arg(long, value_name = "URL")]
+    upstream_proxy: Option<String>,
+    /// Let the upstream proxy resolve names; only the proxy can then keep guests from private addresses
+    #[arg(long, requires = "upstream_proxy")]
+    proxy_resolves: bool,
     /// A policy file that limits every guest: what it does not allow is refused
     #[arg(long, value_name = "FILE")]
     ceiling: Option<PathBuf>,
@@ -98,9 +104,19 @@ pub struct OperatorFlags {
 impl OperatorFlags {
     /// Whether any option differs from its default.
     pub fn is_given(&self) -> bool {
-        let Self { audit_log, allow_private, resolve, upstream_ca, ceiling, network_rate } = self;
+        let Self {
+            audit_log,
+            allow_private,
+            resolve,
+            upstream_ca,
+            upstream_proxy,
+            proxy_resolves: _,
+            ceiling,
+            network_rate,
+        } = self;
         let has_lists = !allow_private.is_empty() || !resolve.is_empty() || !upstream_ca.is_empty();
-        has_lists || audit_log.is_some() || ceiling.is_some() || *network_rate != DEFAULT_NETWORK_RATE_MIB
+        let has_values = audit_log.is_some() || upstream_proxy.is_some() || ceiling.is_some();
+        has_lists || has_values || *network_rate != DEFAULT_NETWORK_RATE_MIB
     }
 
     /// `observer` sees each decision too. `warn` is called once if the audit log cannot be written.
@@ -119,6 +135,15 @@ impl OperatorFlags {
         }
         for path in &self.upstream_ca {
             settings = settings.upstream_ca_pem(read_text(path)?);
+        }
+        if let Some(url) = &self.upstream_proxy {
+            let proxy =
+                if url.trim().eq_ignore_ascii_case("env") { Proxy::from_env()? } else { url.parse()? };
+            settings =
+                settings.upstream_proxy(if self.proxy_resolves { proxy.resolving_names() } else { proxy });
+        }
+        if let Ok(exit) = env::var(crate::exit::VARIABLE) {
+            settings = settings.exit(exit.parse()?);
         }
         if let Some(path) = &self.ceiling {
             settings = settings.ceiling(read_policy(path)?);

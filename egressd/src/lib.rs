@@ -33,18 +33,24 @@ mod audit;
 mod authority;
 mod error;
 #[doc(hidden)]
+pub mod exit;
+#[doc(hidden)]
 pub mod flags;
 mod flow;
 mod gateway;
+mod head;
 mod journal;
 mod link;
 mod net;
 mod policy;
+mod proxy;
 mod rate;
 mod resolver;
 mod route;
 mod saved;
 mod settings;
+#[doc(hidden)]
+pub mod suggest;
 mod tls;
 
 pub use access::{Access, HeaderRule, Secret, ValuePart};
@@ -55,6 +61,7 @@ pub use gateway::Gateway;
 pub use link::Link;
 pub use net::{GATEWAY_ADDRESS, GUEST_ADDRESS, MTU, PREFIX, socket_pair};
 pub use policy::{Cidr, Decision, HostPattern, Policy, Rule};
+pub use proxy::Proxy;
 #[doc(hidden)]
 pub use rate::Rate;
 pub use saved::Saved;

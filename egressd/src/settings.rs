@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use crate::policy::is_public;
 use crate::resolver::Resolver;
-use crate::{AuditRecord, Cidr, Policy};
+use crate::{AuditRecord, Cidr, Policy, Proxy};
 
 /// What each sandbox may use.
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +48,7 @@ pub struct Settings {
     allowed_private: Vec<Cidr>,
     own_addresses: Vec<SocketAddr>,
     pub(crate) resolver: Resolver,
+    pub(crate) proxy: Option<Proxy>,
     pub(crate) upstream_cas: Vec<Vec<u8>>,
     pub(crate) limits: Limits,
     pub(crate) auditor: Option<Arc<Auditor>>,
@@ -94,6 +95,20 @@ impl Settings {
     #[must_use]
     pub fn upstream_ca_pem(mut self, pem: impl Into<Vec<u8>>) -> Self {
         self.upstream_cas.push(pem.into());
+        self
+    }
+
+    /// Sends the connections that the policy allows through this proxy.
+    #[must_use]
+    pub fn upstream_proxy(self, proxy: Proxy) -> Self {
+        Self { proxy: Some(proxy), ..self }
+    }
+
+    /// Resolves, guards and connects as the exit's machine would.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn exit(mut self, exit: crate::exit::Exit) -> Self {
+        self.resolver.exit = Some(exit);
         self
     }
 

@@ -2,16 +2,19 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::TcpStream;
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use super::within;
+use crate::Gateway;
 use crate::link::Sandbox;
 use crate::policy::Query;
+use crate::proxy::Tunnel;
 use crate::route::is_local;
 
 /// For resolving a name, and again for connecting.
@@ -27,24 +30,71 @@ pub enum Failure {
 
 pub struct Socket {
     pub stream: TcpStream,
-    pub address: IpAddr,
+    /// `None` if a proxy has resolved the name.
+    pub address: Option<IpAddr>,
     pub permit: OwnedSemaphorePermit,
 }
 
 /// Connects to what `query` names. The caller has checked the query, except for the addresses behind its name.
 pub async fn dial(sandbox: &Sandbox, query: &Query) -> Result<Socket, Failure> {
-    let unreachable = |error: io::Error| {
-        Failure::Unreachable(format!("cannot reach {}:{}: {error}", query.host(), query.port))
-    };
+    let unreachable = unreachable(query);
     let Ok(permit) = sandbox.upstream_permits.clone().try_acquire_owned() else {
         return Err(unreachable(io::Error::other("the sandbox has too many connections; close some")));
     };
-    let addresses = resolve(sandbox, query).await.map_err(unreachable)?;
+    // Boxed, so that a flow holds their large state only while it dials.
+    let (stream, address) = match resolving_proxy(sandbox, query) {
+        Some((tunnel, target)) => {
+            let opening = Box::pin(open_tunnel(&sandbox.gateway, &sandbox.lookup_permits, tunnel, &target));
+            (within(TIMEOUT, opening).await.map_err(&unreachable)?, None)
+        }
+        None => {
+            let targets = Box::pin(allowed_targets(sandbox, query)).await?;
+            let connecting = Box::pin(connect_to_any(sandbox, query, targets));
+            let (stream, address) = within(TIMEOUT, connecting).await.map_err(&unreachable)?;
+            (stream, Some(address))
+        }
+    };
+    stream.set_nodelay(true).map_err(&unreachable)?;
+    rustix::net::sockopt::set_socket_keepalive(&stream, true).map_err(|error| unreachable(error.into()))?;
+    Ok(Socket { stream, address, permit })
+}
+
+fn unreachable(query: &Query) -> impl Fn(io::Error) -> Failure {
+    move |error| Failure::Unreachable(format!("cannot reach {}:{}: {error}", query.host(), query.port))
+}
+
+/// The proxy that is trusted to resolve the query's name, and what to ask it for.
+fn resolving_proxy(sandbox: &Sandbox, query: &Query) -> Option<(Tunnel, String)> {
+    let settings = sandbox.gateway.settings();
+    let name = query.name.as_ref().filter(|name| !settings.resolver.fixed.contains_key(*name))?;
+    let target = format!("{name}:{}", query.port);
+    let tunnel = settings.proxy.as_ref().filter(|proxy| proxy.resolves_names)?.tunnel_to(&target)?;
+    Some((tunnel, target))
+}
+
+/// The addresses that both the policy and the operator's guard allow, in the order in which to try them.
+async fn allowed_targets(sandbox: &Sandbox, query: &Query) -> Result<Vec<SocketAddr>, Failure> {
+    let settings = sandbox.gateway.settings();
+    let unreachable = unreachable(query);
+    let addresses = match &query.name {
+        Some(name) => within(TIMEOUT, settings.resolver.look_up(name, &sandbox.lookup_permits)).await,
+        None => Ok(Vec::from_iter(query.address)),
+    };
+    let addresses: Vec<_> = addresses.map_err(&unreachable)?.iter().map(IpAddr::to_canonical).collect();
+    let local_at_exit = match &settings.resolver.exit {
+        Some(exit) => Some(within(TIMEOUT, exit.find_local(addresses.clone())).await.map_err(&unreachable)?),
+        None => None,
+    };
+    let is_local = |ip| local_at_exit.as_ref().map_or_else(|| is_local(ip), |local| local.contains(&ip));
+
     let mut usable = Vec::new();
     let mut failure = unreachable(io::Error::other("the name has no address"));
     for address in addresses {
-        let target = SocketAddr::new(address.to_canonical(), query.port);
-        match check_target(sandbox, query, target) {
+        let target = SocketAddr::new(address, query.port);
+        let decision = sandbox.decide(&Query { address: Some(address), ..query.clone() });
+        let checked =
+            if decision.is_allowed() { settings.guard(target, is_local) } else { Err(decision.to_string()) };
+        match checked {
             Ok(()) => usable.push(target),
             Err(reason) => failure = Failure::Denied(reason),
         }
@@ -55,40 +105,74 @@ pub async fn dial(sandbox: &Sandbox, query: &Query) -> Result<Socket, Failure> {
         usable.swap(1, other);
     }
     usable.truncate(MAX_ADDRESSES);
-    let (stream, address) = within(TIMEOUT, race(usable)).await.map_err(unreachable)?;
-    stream.set_nodelay(true).map_err(unreachable)?;
-    rustix::net::sockopt::set_socket_keepalive(&stream, true).map_err(|error| unreachable(error.into()))?;
-    Ok(Socket { stream, address, permit })
+    Ok(usable)
 }
 
-async fn resolve(sandbox: &Sandbox, query: &Query) -> io::Result<Vec<IpAddr>> {
-    let Some(name) = &query.name else { return Ok(Vec::from_iter(query.address)) };
-    let resolver = &sandbox.gateway.settings().resolver;
-    // Boxed, so that a flow holds the resolver's large state only during the lookup.
-    within(TIMEOUT, Box::pin(resolver.look_up(name, &sandbox.lookup_permits))).await
+async fn connect_to_any(
+    sandbox: &Sandbox,
+    query: &Query,
+    targets: Vec<SocketAddr>,
+) -> io::Result<(TcpStream, IpAddr)> {
+    let by_name = query.name.as_ref().map(|name| format!("{name}:{}", query.port));
+    // `NO_PROXY` may list the name, or the address.
+    let proxy = sandbox.gateway.settings().proxy.as_ref();
+    let proxy = proxy.filter(|proxy| by_name.is_none_or(|target| proxy.tunnel_to(&target).is_some()));
+    let attempt = |target: SocketAddr| {
+        let tunnel = proxy.and_then(|proxy| proxy.tunnel_to(&target.to_string()));
+        let gateway = sandbox.gateway.clone();
+        let permits = Arc::clone(&sandbox.lookup_permits);
+        async move {
+            let stream = match tunnel {
+                Some(tunnel) => open_tunnel(&gateway, &permits, tunnel, &target.to_string()).await?,
+                None => connect(gateway, target).await?,
+            };
+            Ok((stream, target.ip()))
+        }
+    };
+    race(targets.into_iter().map(attempt).collect()).await
 }
 
-/// Both the policy and the operator's guard must allow the address.
-fn check_target(sandbox: &Sandbox, query: &Query, target: SocketAddr) -> Result<(), String> {
-    let decision = sandbox.decide(&Query { address: Some(target.ip()), ..query.clone() });
-    if !decision.is_allowed() {
-        return Err(decision.to_string());
+/// The operator chose the proxy, so no guard applies to its own address.
+async fn open_tunnel(
+    gateway: &Gateway,
+    permits: &Arc<Semaphore>,
+    tunnel: Tunnel,
+    target: &str,
+) -> io::Result<TcpStream> {
+    let opening = async {
+        let addresses = match tunnel.host().parse() {
+            Ok(address) => vec![address],
+            Err(_) => gateway.settings().resolver.look_up(tunnel.host(), permits).await?,
+        };
+        let attempt = |address| connect(gateway.clone(), SocketAddr::new(address, tunnel.port()));
+        let mut stream = race(addresses.into_iter().take(MAX_ADDRESSES).map(attempt).collect()).await?;
+        tunnel.open(&mut stream, target).await?;
+        io::Result::Ok(stream)
+    };
+    opening.await.map_err(|error| io::Error::other(format!("the upstream proxy failed: {error}")))
+}
+
+async fn connect(gateway: Gateway, target: SocketAddr) -> io::Result<TcpStream> {
+    match &gateway.settings().resolver.exit {
+        Some(exit) => exit.connect(target).await,
+        None => TcpStream::connect(target).await,
     }
-    sandbox.gateway.settings().guard(target, is_local)
 }
 
-/// Tries the targets in order, each with a head start on the next, and returns the first connection made.
-async fn race(targets: Vec<SocketAddr>) -> io::Result<(TcpStream, IpAddr)> {
-    let mut waiting = targets.into_iter();
-    let mut attempts = JoinSet::new();
+/// Starts the attempts in order, each with a head start on the next, and returns the first success.
+async fn race<T: Send + 'static>(
+    attempts: Vec<impl Future<Output = io::Result<T>> + Send + 'static>,
+) -> io::Result<T> {
+    let mut waiting = attempts.into_iter();
+    let mut running = JoinSet::new();
     loop {
-        if let Some(target) = waiting.next() {
-            attempts.spawn(async move { io::Result::Ok((TcpStream::connect(target).await?, target.ip())) });
+        if let Some(attempt) = waiting.next() {
+            running.spawn(attempt);
         }
         tokio::select! {
-            Some(result) = attempts.join_next() => {
+            Some(result) = running.join_next() => {
                 let result = result?;
-                if result.is_ok() || attempts.len() + waiting.len() == 0 {
+                if result.is_ok() || running.len() + waiting.len() == 0 {
                     return result;
                 }
             }

@@ -154,7 +154,7 @@ impl Flow {
             Err(Failure::Denied(reason) | Failure::Unreachable(reason)) => return Err(reason),
         };
         if let Some(socket) = &socket {
-            query.address = Some(socket.address);
+            query.address = socket.address;
         }
         let decision = self.replace_claim(claim, query.clone())?;
         stream.accept();

@@ -125,15 +125,15 @@ impl Upstream {
         self.start(stream, permit, http2).await
     }
 
-    fn claim(&self, address: IpAddr) -> Result<(), Failure> {
+    fn claim(&self, address: Option<IpAddr>) -> Result<(), Failure> {
         let mut dialled = lock(&self.dialled);
-        if dialled.iter().any(|claim| claim.query.address == Some(address)) {
+        if dialled.iter().any(|claim| claim.query.address == address) {
             return Ok(());
         }
         if dialled.len() >= MAX_DIALLED {
             dialled.remove(0);
         }
-        let query = Query { address: Some(address), ..self.query.clone() };
+        let query = Query { address, ..self.query.clone() };
         let (claim, _) = self.flow.claim(query).map_err(Failure::Denied)?;
         dialled.push(claim);
         Ok(())

@@ -16,6 +16,7 @@ use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 
 use self::files::SystemFiles;
+use crate::exit::Exit;
 
 /// How many DNS lookups one sandbox may have under way. Each holds a few sockets.
 const MAX_DNS_LOOKUPS: usize = 64;
@@ -31,6 +32,8 @@ pub struct Resolver {
     pub fixed: HashMap<String, Vec<IpAddr>>,
     /// An embedder's replacement for `/etc/hosts` and DNS. It may block.
     pub custom: Option<Arc<CustomResolver>>,
+    /// The machine whose `/etc/hosts`, DNS and network are used, in place of this one's.
+    pub exit: Option<Exit>,
     files: Arc<SystemFiles>,
 }
 
@@ -62,6 +65,10 @@ impl Resolver {
     async fn look_up_in_system(&self, name: &str, permits: &Semaphore) -> io::Result<Vec<IpAddr>> {
         if let Ok(address) = name.parse() {
             return Ok(vec![address]);
+        }
+        if let Some(exit) = &self.exit {
+            let _permit = permits.acquire().await;
+            return exit.resolve(name).await;
         }
         let name = dns::parse_name(name)?;
         let mut addresses = self.files.look_up_in_hosts(&name)?;

@@ -7,3 +7,4 @@ mod mock;
 mod policy;
 mod requests;
 mod rig;
+mod routes;

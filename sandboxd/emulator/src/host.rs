@@ -1,6 +1,6 @@
 //! The settings of an emulated host.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::{env, fmt};
@@ -35,6 +35,7 @@ pub struct Host {
     pub(crate) forwards: Vec<Forward>,
     pub(crate) outward_ports: Vec<u16>,
     pub(crate) may_publish: bool,
+    pub(crate) variables: Vec<(OsString, OsString)>,
 }
 
 impl Host {
@@ -49,6 +50,7 @@ impl Host {
             forwards: Vec::new(),
             outward_ports: Vec::new(),
             may_publish: false,
+            variables: Vec::new(),
         }
     }
 
@@ -98,6 +100,13 @@ impl Host {
     #[doc(hidden)]
     pub fn publishing(mut self) -> Self {
         self.may_publish = true;
+        self
+    }
+
+    /// Sets a variable for the command alone.
+    #[doc(hidden)]
+    pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
+        self.variables.push((name.into(), value.into()));
         self
     }
 

@@ -193,6 +193,7 @@ fn describe_launch(host: &Host, program: OsString, args: Vec<OsString>) -> Resul
     // A later value of a variable replaces an earlier one.
     let mut env: Vec<_> = env::vars_os().filter(|(key, _)| key != "SANDBOXD_CLOCK").collect();
     env.extend([("TMPDIR".into(), SCRATCH.into()), ("SANDBOXD_EMULATED".into(), "1".into())]);
+    env.extend(host.variables.iter().cloned());
     if host.machine.counted {
         env.push(("SANDBOXD_CLOCK".into(), "counted".into()));
     }

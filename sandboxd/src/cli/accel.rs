@@ -1,8 +1,10 @@
 //! Chooses between this host's KVM and the emulated host.
 
+use egressd::exit::{self, Exit};
 use emulator::{Host, Kvm};
 
 use super::{Failure, Progress, say};
+use crate::error::Doing;
 
 /// The memory that the emulated host needs in addition to its guest's.
 const HOST_MEMORY_MIB: u32 = 1024;
@@ -72,8 +74,10 @@ pub(super) fn emulated_host(accel: Accel) -> Result<Option<Host>, Failure> {
     Ok(Some(host))
 }
 
-/// Runs this process's command line on `host`, and returns the exit code.
+/// Runs this process's command line on `host`, and returns the exit code. Its gateway gets this machine's network.
 pub(super) fn run_again(host: &Host) -> Result<u8, Failure> {
+    let exit = Exit::start().doing("lend the network to the emulated host")?;
+    let host = host.clone().reach(exit.port).env(exit::VARIABLE, exit.to_string());
     Ok(host.run(std::env::current_exe()?, std::env::args_os().skip(1))?)
 }
 

@@ -146,7 +146,7 @@ fn run_here(arguments: &Arguments) -> Result<u8, Failure> {
 
     let emulated_host = accel::emulated_host(arguments.accel)?;
     let progress = Progress::new();
-    // The template is built or pulled before the emulated host starts, since that host has no network.
+    // The template is built or pulled before the emulated host starts, since only sandboxes have a network there.
     let template = arguments.template(&progress)?;
     let command = command.args(arguments.argv(&template.spec().entrypoint, &template.spec().cmd)?);
     let options = arguments.sized_options(template.spec())?;

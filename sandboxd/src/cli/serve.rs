@@ -251,7 +251,7 @@ fn serve_on_emulated_host(arguments: &Arguments, host: Host) -> Result<u8, Failu
         return Err("on the emulated host, --listen must be 127.0.0.1 and a port of your choice".into());
     }
     if arguments.sharing.has_store() {
-        return Err("the emulated host has no network to reach a store by".into());
+        return Err("on the emulated host only sandboxes have a network, so a store cannot be reached".into());
     }
     accel::run_again(&host.memory_mib(EMULATED_MEMORY_MIB).forward(port, port).publishing())
 }

@@ -225,7 +225,7 @@ impl Build {
 
         let progress = Progress::new();
         let mut recipe = self.recipe(&progress.cache())?;
-        // The origin is fetched before the emulated host starts, since that host has no network.
+        // The origin is fetched before the emulated host starts, since only sandboxes have a network there.
         let origin = progress.cache().origin(&recipe)?;
         drop(progress);
         let options = self.sizes.options(origin.spec())?.disk_mib(BUILD_DISK_MIB);

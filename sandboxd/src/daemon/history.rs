@@ -12,7 +12,7 @@ use super::lifecycle::{Cause, Event, Listener};
 use crate::lock;
 
 // Both limits are for each sandbox.
-const MAX_AUDIT_RECORDS: usize = 1000;
+pub(crate) const MAX_AUDIT_RECORDS: usize = 1000;
 const MAX_USAGE_SAMPLES: usize = 720;
 
 /// What a guest reported of its CPU, memory and disk.

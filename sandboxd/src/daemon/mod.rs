@@ -54,7 +54,7 @@ pub(crate) use self::catalog::{BuildStatus, ExpectedUpload, SnapshotRecord, Tagg
 pub(crate) use self::clock::now;
 use self::create::Creator;
 pub(crate) use self::create::NewSandbox;
-pub(crate) use self::history::{History, UsageSample};
+pub(crate) use self::history::{History, MAX_AUDIT_RECORDS, UsageSample};
 use self::images::Images;
 pub(crate) use self::keyed_lock::KeyedLock;
 use self::labels::Labels;

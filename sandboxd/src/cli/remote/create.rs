@@ -118,7 +118,7 @@ fn secret_grants(access: &AccessFlags) -> Result<Vec<SecretGrant>, Failure> {
 }
 
 /// For this machine's daemon, the image is pulled here, with this user's logins and with progress shown. The daemon
-/// then finds it in the cache, even on the emulated host, which has no network.
+/// then finds it in the cache, even on the emulated host, where only sandboxes have a network.
 pub(super) fn with_image(create: Create, image: Option<&str>, pull: bool) -> Result<Create, Failure> {
     let Some(image) = image else { return Ok(create) };
     let image = oci_disk::with_absolute_path(image)?;

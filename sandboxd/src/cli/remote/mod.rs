@@ -29,6 +29,13 @@ use super::output::Printer;
 /// The timeout of a sandbox that is to last, in seconds: more than a century.
 const FOREVER: u32 = u32::MAX;
 
+/// The gateway's last decisions for the sandbox that `typed` means.
+pub(super) fn audit_records(typed: &str) -> Result<Vec<egressd::suggest::Record>, Failure> {
+    let client = Client::new()?;
+    let id = names::sandbox_id(&client, typed)?;
+    client.get(&format!("{}/audit", client::sandbox_path(&id)))
+}
+
 #[derive(clap::Subcommand)]
 pub(super) enum Action {
     /// Start a sandbox in the daemon, and print its id

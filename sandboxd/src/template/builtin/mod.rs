@@ -62,7 +62,7 @@ fn base_image() -> Option<String> {
     }
     let release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
     let is_debian = release.lines().any(|line| line == "ID=debian");
-    // Building from an image runs a sandbox that installs packages, and the emulated host has no network.
+    // Building from an image runs a sandbox, and templates are built before the emulated host starts.
     if is_debian || crate::is_emulated() || emulator::probe_kvm() != emulator::Kvm::Usable {
         return None;
     }

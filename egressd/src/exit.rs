@@ -1,0 +1,152 @@
+//! Lends one machine's network to a gateway that has none, as on the emulated host. It is no part of the API.
+//!
+//! Each connection to the exit carries one request and its answer, a line each. After a successful `connect` it
+//! carries that connection's bytes. Both ends are one program, so nothing is versioned.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io, thread};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncWriteExt, copy_bidirectional};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::timeout;
+
+use crate::head::read_until;
+use crate::resolver::Resolver;
+use crate::route::is_local;
+
+/// Holds an [`Exit`], for the program that is to use it.
+pub const VARIABLE: &str = "SANDBOXD_EXIT";
+/// For a request to arrive, and again for its work.
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Where an exit listens on loopback, and the token that keeps other users, and guests, from using it.
+#[derive(Clone)]
+pub struct Exit {
+    /// The port of 127.0.0.1.
+    pub port: u16,
+    token: String,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Request {
+    Resolve(String),
+    /// Asks which of these addresses are the machine's own.
+    FindLocal(Vec<IpAddr>),
+    Connect(SocketAddr),
+}
+
+type Answer = Result<Vec<IpAddr>, String>;
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.port, self.token)
+    }
+}
+
+impl FromStr for Exit {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parsed = text.split_once(':').and_then(|(port, token)| Some((port.parse().ok()?, token.into())));
+        let (port, token) = parsed.ok_or_else(|| format!("{VARIABLE} is sandboxd's own; unset it"))?;
+        Ok(Self { port, token })
+    }
+}
+
+impl Exit {
+    /// Serves on a thread of its own, until this process ends.
+    pub fn start() -> io::Result<Self> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+        listener.set_nonblocking(true)?;
+        let token = crate::hex(&crate::random::<32>().map_err(io::Error::other)?);
+        let exit = Self { port: listener.local_addr()?.port(), token: token.clone() };
+        let listener = {
+            let _context = runtime.enter();
+            TcpListener::from_std(listener)?
+        };
+        thread::Builder::new()
+            .name("exit".into())
+            .spawn(move || runtime.block_on(accept(listener, token)))?;
+        Ok(exit)
+    }
+
+    pub(crate) async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
+        Ok(self.ask(Request::Resolve(name.into())).await?.0)
+    }
+
+    pub(crate) async fn find_local(&self, addresses: Vec<IpAddr>) -> io::Result<Vec<IpAddr>> {
+        Ok(self.ask(Request::FindLocal(addresses)).await?.0)
+    }
+
+    pub(crate) async fn connect(&self, target: SocketAddr) -> io::Result<TcpStream> {
+        Ok(self.ask(Request::Connect(target)).await?.1)
+    }
+
+    async fn ask(&self, request: Request) -> io::Result<(Vec<IpAddr>, TcpStream)> {
+        let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port)).await?;
+        send(&mut stream, &(&self.token, request)).await?;
+        let answer: Answer = receive(&mut stream).await?;
+        Ok((answer.map_err(io::Error::other)?, stream))
+    }
+}
+
+async fn send(stream: &mut TcpStream, message: &impl Serialize) -> io::Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    stream.write_all(&line).await
+}
+
+async fn receive<T: DeserializeOwned>(stream: &mut TcpStream) -> io::Result<T> {
+    Ok(serde_json::from_slice(&read_until(stream, b"\n").await?)?)
+}
+
+async fn accept(listener: TcpListener, token: String) {
+    let shared = Arc::new((token, Resolver::default()));
+    loop {
+        let Ok((client, _)) = listener.accept().await else {
+            // Out of descriptors, most likely, until another connection ends.
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            continue;
+        };
+        let shared = Arc::clone(&shared);
+        tokio::spawn(async move {
+            let (token, resolver) = &*shared;
+            // After a failure, the client sees its connection close.
+            let _ = serve(client, token, resolver).await;
+        });
+    }
+}
+
+async fn serve(mut client: TcpStream, token: &str, resolver: &Resolver) -> io::Result<()> {
+    let (given, request): (String, Request) = timeout(TIMEOUT, receive(&mut client)).await??;
+    // The time that comparing hashes takes tells nothing of the token.
+    let hash = |text: &str| ring::digest::digest(&ring::digest::SHA256, text.as_bytes());
+    if hash(&given).as_ref() != hash(token).as_ref() {
+        return Err(io::ErrorKind::PermissionDenied.into());
+    }
+    let mut server = None;
+    let work = async {
+        match request {
+            Request::Resolve(name) => resolver.look_up(&name, &resolver.new_permits()).await,
+            Request::FindLocal(addresses) => Ok(addresses.into_iter().filter(|&ip| is_local(ip)).collect()),
+            Request::Connect(target) => {
+                server = Some(TcpStream::connect(target).await?);
+                Ok(Vec::new())
+            }
+        }
+    };
+    let answer: Answer = timeout(TIMEOUT, work).await?.map_err(|error| error.to_string());
+    send(&mut client, &answer).await?;
+    let Some(mut server) = server else { return Ok(()) };
+    client.set_nodelay(true)?;
+    server.set_nodelay(true)?;
+    rustix::net::sockopt::set_socket_keepalive(&server, true)?;
+    copy_bidirectional(&mut client, &mut server).await?;
+    Ok(())
+}
