@@ -8,7 +8,7 @@ RUN_PACKAGES=(
     busybox-static qemu-system-x86 zstd                             # the emulated host
 )
 TEST_PACKAGES=(
-    curl docker-registry git iproute2 musl-tools openssl python3 python3-venv shellcheck skopeo strace systemd tinyproxy-bin
+    buildah curl docker-registry git iproute2 musl-tools openssl python3 python3-venv shellcheck skopeo strace systemd tinyproxy-bin
     umoci
 )
 BENCH_PACKAGES=(git iproute2 nginx-light)

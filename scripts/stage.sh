@@ -10,7 +10,7 @@ cd "$root"
 . scripts/tools.sh
 
 # The files of tests/sdk that have a stage, and so a server, of their own.
-IMAGE_TESTS=(test_docs.py test_folders.py test_images.py test_network.py test_templates.py)
+IMAGE_TESTS=(test_dockerfiles.py test_docs.py test_folders.py test_images.py test_templates.py test_ways_out.py)
 # One test at a time on a small machine, where another stage has the other core.
 GUEST_THREADS=--test-threads=$((($(nproc) + 3) / 4))
 

@@ -11,8 +11,9 @@ use std::{fmt, io, thread};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncWriteExt, copy_bidirectional};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Notify, Semaphore};
 use tokio::time::timeout;
 
 use crate::head::read_until;
@@ -21,8 +22,10 @@ use crate::route::is_local;
 
 /// Holds an [`Exit`], for the program that is to use it.
 pub const VARIABLE: &str = "SANDBOXD_EXIT";
-/// For a request to arrive, and again for its work.
+/// For a request to arrive, for its work, and for a server's silence once its client has stopped sending.
 const TIMEOUT: Duration = Duration::from_secs(60);
+/// Further ones wait, so that guests cannot take all of this process's descriptors.
+const MAX_CONNECTIONS: usize = 4096;
 
 /// Where an exit listens on loopback, and the token that keeps other users, and guests, from using it.
 #[derive(Clone)]
@@ -108,7 +111,8 @@ async fn receive<T: DeserializeOwned>(stream: &mut TcpStream) -> io::Result<T> {
 
 async fn accept(listener: TcpListener, token: String) {
     let shared = Arc::new((token, Resolver::default()));
-    loop {
+    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(permit) = Arc::clone(&room).acquire_owned().await {
         let Ok((client, _)) = listener.accept().await else {
             // Out of descriptors, most likely, until another connection ends.
             tokio::time::sleep(Duration::from_millis(50)).await;
@@ -116,6 +120,7 @@ async fn accept(listener: TcpListener, token: String) {
         };
         let shared = Arc::clone(&shared);
         tokio::spawn(async move {
+            let _permit = permit;
             let (token, resolver) = &*shared;
             // After a failure, the client sees its connection close.
             let _ = serve(client, token, resolver).await;
@@ -141,12 +146,47 @@ async fn serve(mut client: TcpStream, token: &str, resolver: &Resolver) -> io::R
             }
         }
     };
-    let answer: Answer = timeout(TIMEOUT, work).await?.map_err(|error| error.to_string());
+    let answer: Answer = tokio::select! {
+        outcome = timeout(TIMEOUT, work) => outcome?.map_err(|error| error.to_string()),
+        // A client that waits for its answer sends nothing, so it has given up.
+        _ = client.read_u8() => return Ok(()),
+    };
     send(&mut client, &answer).await?;
-    let Some(mut server) = server else { return Ok(()) };
+    let Some(server) = server else { return Ok(()) };
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
     rustix::net::sockopt::set_socket_keepalive(&server, true)?;
-    copy_bidirectional(&mut client, &mut server).await?;
-    Ok(())
+    relay(client, server).await
+}
+
+/// A reset of the gateway's arrives here as a mere end of its bytes. So a server that is silent after that is given up.
+async fn relay(mut client: TcpStream, mut server: TcpStream) -> io::Result<()> {
+    let (mut from_client, mut to_client) = client.split();
+    let (mut from_server, mut to_server) = server.split();
+    let heard = Notify::new();
+    let inward = async {
+        let mut buffer = vec![0; 64 << 10];
+        while let count @ 1.. = from_server.read(&mut buffer).await? {
+            to_client.write_all(&buffer[..count]).await?;
+            heard.notify_one();
+        }
+        to_client.shutdown().await
+    };
+    let outward = async {
+        tokio::io::copy(&mut from_client, &mut to_server).await?;
+        to_server.shutdown().await
+    };
+    tokio::pin!(inward, outward);
+    tokio::select! {
+        ended = &mut inward => {
+            ended?;
+            return outward.await;
+        }
+        ended = &mut outward => ended?,
+    }
+    let silence = async { while timeout(TIMEOUT, heard.notified()).await.is_ok() {} };
+    tokio::select! {
+        ended = inward => ended,
+        () = silence => Ok(()),
+    }
 }

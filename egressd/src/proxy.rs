@@ -11,10 +11,9 @@ use tokio::net::TcpStream;
 
 use crate::Error;
 use crate::head::read_until;
+use crate::policy::split_port;
 
 const HTTP_PORT: u16 = 80;
-/// Stands for any server, to learn which proxy a matcher has.
-const ANY_HOST: &str = "any.invalid:443";
 
 /// An HTTP proxy, written `http://[USER:PASSWORD@]HOST:PORT`. No error, log or guest is shown its login.
 ///
@@ -26,10 +25,24 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    /// The proxy in `HTTPS_PROXY`, `HTTP_PROXY` for port 80, or `ALL_PROXY`, but not for the hosts in `NO_PROXY`. The
-    /// names may be in lower case. If none is set, connections are direct.
+    /// The proxy in the first of `HTTPS_PROXY`, `ALL_PROXY` and `HTTP_PROXY` that is set, but not for the hosts in
+    /// `NO_PROXY`. The names may be in lower case. It fails if none is set.
     pub fn from_env() -> Result<Self, Error> {
-        Self::new(Matcher::from_env())
+        Self::from_variables(|name| std::env::var(name).ok())
+    }
+
+    fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Self, Error> {
+        let read = |name: &str| {
+            [name.to_owned(), name.to_lowercase()]
+                .iter()
+                .filter_map(|name| variable(name))
+                .find(|value| !value.trim().is_empty())
+        };
+        let url = ["HTTPS_PROXY", "ALL_PROXY", "HTTP_PROXY"].into_iter().find_map(read);
+        Self::new(
+            &url.ok_or_else(|| invalid("none is in the environment; set HTTPS_PROXY"))?,
+            &read("NO_PROXY").unwrap_or_default(),
+        )
     }
 
     /// Gives the proxy names in place of addresses, for a host that cannot resolve them.
@@ -41,28 +54,32 @@ impl Proxy {
         Self { resolves_names: true, ..self }
     }
 
-    fn new(matcher: Matcher) -> Result<Self, Error> {
-        let proxy = Self { matcher: Arc::new(matcher), resolves_names: false };
-        let mut tunnels =
-            [ANY_HOST, "any.invalid:80"].into_iter().filter_map(|target| proxy.tunnel_to(target));
-        if tunnels.any(|tunnel| tunnel.0.uri().scheme_str() != Some("http")) {
-            return Err(invalid());
+    fn new(url: &str, exceptions: &str) -> Result<Self, Error> {
+        let url = url.trim().trim_end_matches('/');
+        let authority = url.split_once("://").map_or(url, |(_, rest)| rest);
+        // Otherwise a part of the password would pass for the host, and show in errors.
+        let is_whole = !authority.contains(['/', '?', '#'])
+            && authority.rsplit('@').next().and_then(split_port).is_some();
+        let found = Matcher::builder().all(url).build().intercept(&Uri::from_static("https://any.invalid"));
+        if !is_whole || found.is_none_or(|proxy| proxy.uri().scheme_str() != Some("http")) {
+            return Err(invalid(
+                "write http://[USER:PASSWORD@]HOST:PORT, with the password percent-encoded; TLS and SOCKS are not supported",
+            ));
         }
-        Ok(proxy)
+        Ok(Self {
+            matcher: Arc::new(Matcher::builder().all(url).no(exceptions).build()),
+            resolves_names: false,
+        })
     }
 
     /// `None` if `target`, which is `HOST:PORT`, is to be reached directly.
     pub(crate) fn tunnel_to(&self, target: &str) -> Option<Tunnel> {
-        let scheme = if target.ends_with(":80") { "http" } else { "https" };
-        let url: Uri = format!("{scheme}://{target}").parse().ok()?;
-        self.matcher.intercept(&url).map(Tunnel)
+        self.matcher.intercept(&format!("https://{target}").parse().ok()?).map(Tunnel)
     }
 }
 
 /// It does not quote the URL, which may hold a password.
-fn invalid() -> Error {
-    let advice =
-        "write http://[USER:PASSWORD@]HOST:PORT; proxies that take https:// or SOCKS are not supported";
+fn invalid(advice: &str) -> Error {
     Error::Invalid { what: "upstream proxy".into(), advice: advice.into() }
 }
 
@@ -70,9 +87,7 @@ impl FromStr for Proxy {
     type Err = Error;
 
     fn from_str(url: &str) -> Result<Self, Error> {
-        let proxy = Self::new(Matcher::builder().all(url.trim()).build())?;
-        proxy.tunnel_to(ANY_HOST).ok_or_else(invalid)?;
-        Ok(proxy)
+        Self::new(url, "")
     }
 }
 
@@ -113,5 +128,30 @@ impl Tunnel {
             Some(status) => format!("it answered {status}"),
             None => "it does not speak HTTP".into(),
         }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn from(variables: &[(&str, &str)]) -> Result<Proxy, Error> {
+        Proxy::from_variables(|name| {
+            variables.iter().find(|(own, _)| *own == name).map(|(_, value)| (*value).into())
+        })
+    }
+
+    #[test]
+    fn the_environment_gives_one_proxy_for_every_port_or_else_an_error() {
+        let proxy =
+            from(&[("HTTPS_PROXY", ""), ("https_proxy", "proxy.test:3128\r"), ("no_proxy", "own.test")])
+                .unwrap();
+        let port = |target| proxy.tunnel_to(target).map(|tunnel| tunnel.port());
+        assert_eq!(
+            ["a.test:80", "[2001:db8::1]:22", "x.own.test:443"].map(port),
+            [Some(3128), Some(3128), None]
+        );
+        assert!(from(&[]).is_err());
+        assert!(from(&[("HTTPS_PROXY", "http://me:a b@proxy.test")]).is_err());
     }
 }

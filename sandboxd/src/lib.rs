@@ -18,6 +18,7 @@ pub mod cli;
 mod daemon;
 mod error;
 mod files;
+mod packed;
 mod random;
 mod sandbox;
 mod schema;

@@ -1,86 +1,149 @@
-"""Plain `run`, with or without KVM, against an HTTPS server and a real proxy on the real machine's loopback."""
-
-import functools
-import http.server
-import ssl
-import subprocess
-import tempfile
-import threading
-from pathlib import Path
+"""What may leave a sandbox. Every request, allowed or not, is for the harness's own mock."""
 
 import pytest
+from e2b import ALL_TRAFFIC, CommandExitException, SandboxException, Secret
 
 from harness import MOCK_NAME
-from harness.caches import copy_base
-from harness.certificates import make_certificates
-from harness.cli import Cli
-from harness.ports import free_ports
-from harness.waiting import eventually
+from harness.guest import output
 
-REPOSITORY = """
-git init -q work; echo cloned >work/note; git -C work add note
-git -C work -c user.name=test -c user.email=test@example.com commit -qm first
-git clone -q --bare work site/repo.git; git -C site/repo.git update-server-info
-"""
-
-
-@pytest.fixture(scope="module", autouse=True)
-def server():
-    """These tests need no daemon."""
+# curl's codes for no such host, refused, reset in the TLS handshake and reset later; 22 is an HTTP error.
+DENIALS = {6, 7, 35, 56, 22}
 
 
 @pytest.fixture(scope="module")
-def cli():
-    with tempfile.TemporaryDirectory() as home:
-        copy_base(Path(home, "cache"))
-        make_certificates(home)
-        yield Cli(Path(home), "example.com")
+def mock(server):
+    """A name alone allows ports 80 and 443, on which only root could run the mock."""
+    return f"{MOCK_NAME}:{server.mock_port}"
 
 
 @pytest.fixture(scope="module")
-def site_port(cli):
-    cli.shell(REPOSITORY)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(cli.home / "mock.pem", cli.home / "mock.key")
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=cli.home / "site")
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as site:
-        site.socket = context.wrap_socket(site.socket, server_side=True, do_handshake_on_connect=False)
-        threading.Thread(target=site.serve_forever).start()
-        yield site.server_port
-        site.shutdown()
+def changeable(create_for_module):
+    """Each test that uses it first replaces its rules."""
+    return create_for_module()
 
 
 @pytest.fixture
-def proxy(tmp_path):
-    """The URL of a tinyproxy that wants a login, and its log."""
-    [port] = free_ports(1)
-    log = tmp_path / "log"
-    log.touch()
-    (tmp_path / "config").write_text(f'Listen 127.0.0.1\nPort {port}\nBasicAuth me hunter2\nLogFile "{log}"\n')
-    with subprocess.Popen(["tinyproxy", "-d", "-c", tmp_path / "config"]) as process:
-        try:
-            eventually(lambda: "Accepting connections" in log.read_text(), "the proxy to listen")
-            yield f"http://me:hunter2@127.0.0.1:{port}", log
-        finally:
-            process.kill()
+def secret(unique):
+    yield Secret.create(unique, "first-value")
+    Secret.destroy(unique)
 
 
-def test_a_clone_works_directly_and_then_by_the_suggested_policy_through_a_proxy(cli, site_port, proxy):
-    proxy_url, proxy_log = proxy
-    run = ["run", "--memory", "128", "--allow-private", "127.0.0.1", "--upstream-ca", "authority.pem"]
-    run += ["--resolve", f"{MOCK_NAME}=127.0.0.1", "--resolve", "private.test=127.0.0.2"]
-    site = f"{MOCK_NAME}:{site_port}"
-    clone = f"git clone -q https://{site}/repo.git; cat repo/note"
+def headers_received(sandbox, mock, options=""):
+    echo = output(sandbox, f"curl --fail --silent --show-error {options} https://{mock}/")
+    lines = bytes.fromhex(echo).decode().splitlines()[1:]
+    return {name.lower(): value for name, value in (line.split(": ", 1) for line in lines)}
 
-    first = [*run, "--allow", f"*:{site_port}", "--audit-log", "audit.log", "--", "sh", "-ec"]
-    stdout, _ = cli(*first, f"{clone}; curl -s http://private.test:{site_port}", HTTPS_PROXY=proxy_url)
-    assert stdout.startswith("cloned\n") and "127.0.0.2 is private" in stdout
-    assert "CONNECT" not in proxy_log.read_text()
 
-    policy, _ = cli("policy", "suggest", "audit.log")
-    assert policy == f'version = 1\nallow = [\n    "GET {site}/repo.git",\n]\n'
-    (cli.home / "policy.toml").write_text(policy)
-    second = [*run, "--policy", "policy.toml", "--upstream-proxy", "env", "--", "sh", "-ec"]
-    others = f"curl -so /dev/null -w '%{{http_code}}' https://{site}/; getent hosts other.test || env | grep hunter2 || :"
-    assert cli(*second, f"{clone}; {others}", HTTPS_PROXY=proxy_url)[0] == "cloned\n403"
-    assert f"CONNECT 127.0.0.1:{site_port}" in proxy_log.read_text()
+def reaches(sandbox, mock):
+    try:
+        return headers_received(sandbox, mock, options="--insecure")["host"] == mock
+    except CommandExitException as error:
+        if error.exit_code not in DENIALS:
+            raise
+        return False
+
+
+def setting(headers, host=MOCK_NAME):
+    return {host: [{"transform": {"headers": headers}}]}
+
+
+def test_with_no_rules_the_operators_default_applies(sandbox, mock):
+    assert reaches(sandbox, mock)
+
+
+def test_internet_access_can_be_turned_off(create, mock):
+    sandbox = create(allow_internet_access=False)
+    assert not reaches(sandbox, mock)
+    assert sandbox.get_info().allow_internet_access is False
+
+
+def test_a_sandbox_made_with_no_access_can_be_given_some(create, mock):
+    sandbox = create(network={"deny_out": [ALL_TRAFFIC]})
+    assert not reaches(sandbox, mock)
+    sandbox.update_network({"allow_out": [mock], "deny_out": [ALL_TRAFFIC]})
+    assert reaches(sandbox, mock)
+
+
+def test_rules_given_at_create_apply_and_show_in_the_info(create, mock):
+    network = {"allow_out": [mock], "deny_out": [ALL_TRAFFIC], "rules": setting({"X-Added": "yes"})}
+    sandbox = create(network=network)
+    assert headers_received(sandbox, mock)["x-added"] == "yes"
+    shown = sandbox.get_info().network
+    assert {key: shown[key] for key in network} == network
+
+
+def test_a_name_that_is_not_allowed_is_denied(changeable, mock):
+    changeable.update_network({"allow_out": ["other.example.com"], "deny_out": [ALL_TRAFFIC]})
+    assert not reaches(changeable, mock)
+
+
+def test_a_wildcard_allows_the_names_below_it(server, changeable, mock):
+    changeable.update_network({"allow_out": [f"*.example.com:{server.mock_port}"], "deny_out": [ALL_TRAFFIC]})
+    assert reaches(changeable, mock)
+
+
+@pytest.mark.parametrize(("denied", "reached"), [("127.0.0.0/8", False), ("192.0.2.0/24", True)])
+def test_a_denied_range_covers_only_the_names_that_resolve_into_it(changeable, mock, denied, reached):
+    changeable.update_network({"deny_out": [denied]})
+    assert reaches(changeable, mock) == reached
+
+
+def test_an_update_clears_what_it_omits(changeable, mock):
+    changeable.update_network({"allow_internet_access": False})
+    assert not reaches(changeable, mock)
+    changeable.update_network({})
+    assert reaches(changeable, mock)
+
+
+def test_a_malformed_rule_is_refused(changeable):
+    with pytest.raises(SandboxException, match=r"^400: "):
+        changeable.update_network({"deny_out": ["192.0.2.0/99"]})
+
+
+def test_allowing_names_without_denying_the_rest_is_refused(create):
+    with pytest.raises(SandboxException, match=r"^400: "):
+        create(network={"allow_out": [MOCK_NAME]})
+
+
+def test_a_header_rule_overwrites_the_guests_header(changeable, mock):
+    changeable.update_network({"rules": setting({"X-Who": "rule"})})
+    received = headers_received(changeable, mock, "-H 'X-Who: guest' -H 'X-Other: kept'")
+    assert (received["x-who"], received["x-other"]) == ("rule", "kept")
+
+
+def test_a_header_rule_keeps_to_its_host(changeable, mock):
+    changeable.update_network({"rules": setting({"X-Who": "rule"}, "other.example.com")})
+    assert "x-who" not in headers_received(changeable, mock, "--insecure")
+
+
+def test_a_header_rule_grants_no_access(changeable, mock):
+    changeable.update_network({"deny_out": [ALL_TRAFFIC], "rules": setting({"X-Who": "rule"})})
+    assert not reaches(changeable, mock)
+
+
+def test_a_secret_is_filled_in_on_the_way_out(server, changeable, mock, secret):
+    changeable.update_network({"rules": setting({"Authorization": f"Bearer {Secret.fill(secret.name)}"})})
+    assert headers_received(changeable, mock)["authorization"] == "Bearer first-value"
+    info = server.api("GET", f"/sandboxes/{changeable.sandbox_id}").text
+    assert Secret.fill(secret.name) in info
+    assert "first-value" not in info
+
+
+def test_a_running_sandbox_gets_a_secrets_new_value(changeable, mock, secret):
+    changeable.update_network({"rules": setting({"X-Key": Secret.fill(secret.name)})})
+    Secret.update(secret.name, "second-value")
+    assert headers_received(changeable, mock)["x-key"] == "second-value"
+
+
+def test_rules_and_secrets_outlast_a_pause(changeable, mock, secret):
+    rules = setting({"X-Key": Secret.fill(secret.name)})
+    changeable.update_network({"allow_out": [mock], "deny_out": [ALL_TRAFFIC], "rules": rules})
+    changeable.pause()
+    assert headers_received(changeable.connect(timeout=3600), mock)["x-key"] == "first-value"
+
+
+def test_a_fork_has_no_more_access_than_its_source(changeable, mock):
+    changeable.update_network({"deny_out": [ALL_TRAFFIC]})
+    [fork] = changeable.fork(timeout=600)
+    with fork:
+        assert not reaches(fork, mock)

@@ -83,7 +83,13 @@ fn no_error_shows_the_proxys_login() {
     assert!(
         rig.last_reason().ends_with("the upstream proxy failed: it answered 407, and wants another login")
     );
-    for url in ["socks5://me:secret@a.test:1", "https://me:secret@a.test", "http://me:secret@a b", ""] {
+    for url in [
+        "socks5://me:secret@a.test:1",
+        "https://me:secret@a.test",
+        "http://me:secret@a b",
+        "http://me:secret/x@a.test",
+        "",
+    ] {
         let error = url.parse::<Proxy>().unwrap_err().to_string();
         assert!(error.contains("write http://") && !error.contains("secret"), "{error}");
     }

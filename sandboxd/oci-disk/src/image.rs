@@ -33,6 +33,11 @@ struct Layer {
     diff_id: Digest,
 }
 
+/// Makes the disk of an image that has no layer.
+pub fn write_empty_disk(file: &File) -> Result<()> {
+    Disk::new(file)?.finish(&Tree::new(), Default::default()).about("cannot write the disk")
+}
+
 impl Image {
     /// Reads the manifest and the config for linux/amd64. Any thread may call it, and it blocks that thread.
     pub fn open(source: &Source, access: Access) -> Result<Self> {

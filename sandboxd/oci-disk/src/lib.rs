@@ -24,7 +24,7 @@ mod store;
 mod tree;
 
 pub use entries::{decompress, each_entry, entry_path};
-pub use image::Image;
+pub use image::{Image, write_empty_disk};
 pub use manifest::Config;
 pub use registry::{Access, Credentials};
 pub use source::{Source, with_absolute_path};

@@ -2,6 +2,7 @@
 
 use egressd::exit::{self, Exit};
 use emulator::{Host, Kvm};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{Failure, Progress, say};
 use crate::error::Doing;
@@ -76,6 +77,10 @@ pub(super) fn emulated_host(accel: Accel) -> Result<Option<Host>, Failure> {
 
 /// Runs this process's command line on `host`, and returns the exit code. Its gateway gets this machine's network.
 pub(super) fn run_again(host: &Host) -> Result<u8, Failure> {
+    // Each of a guest's connections takes four descriptors here.
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })
+        .doing("raise the limit on open files")?;
     let exit = Exit::start().doing("lend the network to the emulated host")?;
     let host = host.clone().reach(exit.port).env(exit::VARIABLE, exit.to_string());
     Ok(host.run(std::env::current_exe()?, std::env::args_os().skip(1))?)

@@ -18,7 +18,7 @@ use crate::schema::timestamp;
 use crate::template::build::{Origin, Recipe, dockerfile, new_id};
 use crate::template::builtin::{self, Builtin};
 use crate::template::names::Name;
-use crate::{Cache, text};
+use crate::{Cache, Error, Template, text};
 
 /// The steps may fill the disk, since what they write is the template.
 const BUILD_DISK_MIB: u32 = 60 << 10;
@@ -177,7 +177,7 @@ pub(super) struct Build {
     /// The directory that COPY reads from
     #[arg(default_value = ".", value_name = "DIR", conflicts_with = "image")]
     context: PathBuf,
-    /// A single-stage Dockerfile [default: DIR/Dockerfile]
+    /// The Dockerfile [default: DIR/Dockerfile]
     #[arg(short, long, visible_alias = "dockerfile", value_name = "FILE", conflicts_with = "image")]
     file: Option<PathBuf>,
     /// Use this image unchanged: a name in a registry, oci:DIR[:TAG], or a `docker save` archive
@@ -186,6 +186,9 @@ pub(super) struct Build {
     /// Set a Dockerfile's ARG; a name alone copies the value from your environment
     #[arg(long, value_name = "K=V")]
     build_arg: Vec<String>,
+    /// Build this stage of the Dockerfile [default: the last]
+    #[arg(long, value_name = "STAGE", conflicts_with = "image")]
+    target: Option<String>,
     /// A shell command that is already running in each new sandbox
     #[arg(long, value_name = "CMD")]
     start: Option<String>,
@@ -224,12 +227,11 @@ impl Build {
         let access = self.access.access()?;
 
         let progress = Progress::new();
-        let mut recipe = self.recipe(&progress.cache())?;
-        // The origin is fetched before the emulated host starts, since only sandboxes have a network there.
+        // The origins are fetched before the emulated host starts, since only sandboxes have a network there.
+        let recipe = self.recipe(&progress.cache())?;
         let origin = progress.cache().origin(&recipe)?;
         drop(progress);
         let options = self.sizes.options(origin.spec())?.disk_mib(BUILD_DISK_MIB);
-        recipe.origin = Origin::Template(origin);
         // A build without a snapshot starts no VM, so it needs no KVM.
         if recipe.with_snapshot
             && let Some(host) = accel::emulated_host(self.accel)?
@@ -249,25 +251,37 @@ impl Build {
 
     fn recipe(&self, cache: &Cache) -> Result<Recipe, Failure> {
         let mut recipe = match &self.image {
-            Some(image) => Recipe::new(Origin::Image(image.clone()), Vec::new()),
+            Some(image) => Recipe::new(Origin::Template(cache.pull(image, self.pulls())?), Vec::new()),
             None => self.read_dockerfile(cache)?,
         };
-        recipe.pull = self.pull && !crate::is_emulated();
         recipe.fresh_from = self.no_cache.then_some(0);
         recipe.start = shell_argv(self.start.as_deref());
         recipe.ready = shell_argv(self.ready.as_deref());
         recipe.cpus = self.sizes.cpus;
         recipe.memory_mib = self.sizes.memory;
-        recipe.with_snapshot = self.start.is_some() || self.ready.is_some() || !recipe.steps.is_empty();
+        let has_steps = !recipe.steps.is_empty() || !recipe.stages.is_empty();
+        recipe.with_snapshot = self.start.is_some() || self.ready.is_some() || has_steps;
         Ok(recipe)
+    }
+
+    fn pulls(&self) -> bool {
+        self.pull && !crate::is_emulated()
     }
 
     fn read_dockerfile(&self, cache: &Cache) -> Result<Recipe, Failure> {
         let path = self.file.clone().unwrap_or_else(|| self.context.join("Dockerfile"));
         let text = egressd::flags::read_text(&path)?;
-        let (from, steps) = dockerfile::parse(&text, &self.context, &self.build_arguments())
-            .map_err(|error| format!("{}: {}", path.display(), text::last_lines(&error.to_string(), 5)))?;
-        Ok(Recipe::new(origin(cache, from, &path)?, steps))
+        let mut recipe =
+            dockerfile::parse(&text, &self.context, &self.build_arguments(), self.target.as_deref())
+                .map_err(|error| {
+                    format!("{}: {}", path.display(), text::last_lines(&error.to_string(), 5))
+                })?;
+        for origin in recipe.stages.values_mut().map(|stage| &mut stage.origin).chain([&mut recipe.origin]) {
+            if let Origin::Image(name) = origin {
+                *origin = Origin::Template(find_origin(cache, name, self.pulls())?);
+            }
+        }
+        Ok(recipe)
     }
 
     fn build_arguments(&self) -> BTreeMap<String, String> {
@@ -292,15 +306,11 @@ fn shell_argv(script: Option<&str>) -> Vec<String> {
 }
 
 /// What FROM names. A template wins over a registry's image of the same name, as a local image does in Docker.
-fn origin(cache: &Cache, from: String, dockerfile: &Path) -> Result<Origin, Failure> {
-    if from == "scratch" {
-        let path = dockerfile.display();
-        return Err(format!("{path}: FROM scratch is not supported; give a built image to --image").into());
+fn find_origin(cache: &Cache, name: &str, pulls: bool) -> Result<Template, Error> {
+    if name == "scratch" {
+        return cache.scratch();
     }
     let is_template =
-        !from.contains('/') && (Builtin::called(&from).is_some() || cache.build_called(&from).is_some());
-    if is_template {
-        return Ok(Origin::Template(cache.template(&from)?));
-    }
-    Ok(Origin::Image(from))
+        !name.contains('/') && (Builtin::called(name).is_some() || cache.build_called(name).is_some());
+    if is_template { cache.template(name) } else { cache.pull(name, pulls) }
 }

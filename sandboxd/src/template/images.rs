@@ -39,6 +39,21 @@ impl Cache {
         self.open_image(image.id())
     }
 
+    /// The image with no file, which a Dockerfile calls `scratch`.
+    pub(crate) fn scratch(&self) -> Result<Template, Error> {
+        const ID: &str = "scratch";
+        self.once(self.images_dir().join(ID), |work| {
+            let dir = work.join("image");
+            fs::create_dir(&dir).on("create", &dir)?;
+            let disk = fs::File::create(dir.join(DISK)).on("write in", &dir)?;
+            oci_disk::write_empty_disk(&disk).map_err(|error| unusable(ID, &error))?;
+            disk.sync_all().on("write in", &dir)?;
+            write_private(&dir.join(SPEC), &Spec::from(&oci_disk::Config::default()).encode())?;
+            Ok(dir)
+        })?;
+        self.open_image(ID.into())
+    }
+
     /// The file that holds the id of a registry's image.
     fn pull_record(&self, source: &Source) -> Option<PathBuf> {
         Some(self.images_dir().join(text::hash(source.remote_name()?) + ".pulled"))

@@ -8,15 +8,30 @@ use std::time::Duration;
 use guest_kernel::Setup;
 use snapshot::Draft;
 
-use super::{Step, context, copy, words};
+use super::copy::Owner;
+use super::unpacker::{TIMEOUT, make_dir};
+use super::{Files, Step, context, copy, stage_files, words};
 use crate::template::commands::{Outcome, run_with_progress};
 use crate::template::{Root, Spec, Template};
 use crate::{Cache, Command, Error, Options, Sandbox, Snapshot, random, text};
 
 const STEP_TIMEOUT: Duration = Duration::from_secs(3 * 3600);
 
+/// Enough for a sandbox whose agent only reads files.
+const READER_MEMORY_MIB: u32 = 128;
+
+/// What a stage leaves.
+#[derive(Clone)]
+pub(super) struct Built {
+    pub template: Template,
+    /// The values of its ARGs, which a stage that starts from it inherits.
+    pub arguments: BTreeMap<String, String>,
+}
+
 pub(super) struct Builder<'a> {
     cache: &'a Cache,
+    /// The earlier stages, by their numbers.
+    stages: &'a BTreeMap<usize, Built>,
     options: Options,
     /// The disk as the steps so far have left it.
     disk: Template,
@@ -30,13 +45,32 @@ pub(super) struct Builder<'a> {
     uses_cache: bool,
 }
 
+/// The template for a build's sandbox: each step brings its own user and variables, and no server starts.
+fn bare(template: &Template) -> Result<Template, Error> {
+    let spec = template.spec();
+    let workdir = spec.workdir.clone().filter(|dir| dir != "/");
+    template.with_spec(Spec { from_image: spec.from_image, workdir, ..Spec::default() })
+}
+
 impl<'a> Builder<'a> {
-    pub(super) fn new(cache: &'a Cache, origin: &Template, options: Options) -> Result<Self, Error> {
-        let spec = origin.spec().clone();
-        // The steps' sandbox gets a bare spec: each step brings its own user and variables, and no server starts.
-        let workdir = spec.workdir.clone().filter(|dir| dir != "/");
-        let disk = origin.with_spec(Spec { from_image: spec.from_image, workdir, ..Spec::default() })?;
-        Ok(Self { cache, options, disk, spec, arguments: BTreeMap::new(), sandbox: None, uses_cache: true })
+    pub(super) fn new(
+        cache: &'a Cache,
+        origin: Built,
+        stages: &'a BTreeMap<usize, Built>,
+        options: Options,
+    ) -> Result<Self, Error> {
+        let Built { template, arguments } = origin;
+        let spec = template.spec().clone();
+        Ok(Self {
+            cache,
+            stages,
+            options,
+            disk: bare(&template)?,
+            spec,
+            arguments,
+            sandbox: None,
+            uses_cache: true,
+        })
     }
 
     /// Makes all later steps run, even if they are cached.
@@ -44,8 +78,8 @@ impl<'a> Builder<'a> {
         self.uses_cache = false;
     }
 
-    pub(super) fn finish(self) -> Result<Template, Error> {
-        self.disk.with_spec(self.spec)
+    pub(super) fn finish(self) -> Result<Built, Error> {
+        Ok(Built { template: self.disk.with_spec(self.spec)?, arguments: self.arguments })
     }
 
     /// `title` is the step's line in the build's log.
@@ -53,21 +87,30 @@ impl<'a> Builder<'a> {
         match step {
             Step::Run { argv, user } => return self.run(argv, user.as_ref(), title),
             Step::Copy { files, source, destination, owner, mode } => {
-                let owner = match owner {
-                    Some(owner) => Some(self.expand(owner)?),
-                    None => self.spec.user.clone(),
+                let owner = match (owner, files) {
+                    (Some(owner), _) => Owner::Named(Some(self.expand(owner)?)),
+                    (None, Files::Stage(_) | Files::Added(_)) => Owner::Kept,
+                    (None, _) => Owner::Named(self.spec.user.clone()),
                 };
-                let job = copy::Job::new(self.expand(source)?, self.expand_path(destination)?, owner, *mode)?;
-                let archive = context::archive(files, &job, &self.options.scratch_dir)?;
-                let inputs = job.cache_key() + &archive.cache_key;
-                return self.add_layer(title, &inputs, |sandbox| job.perform(sandbox, archive.file));
+                let mut destination = self.expand_path(destination)?;
+                // Otherwise each file would go to the home of its own owner.
+                if matches!(owner, Owner::Kept) && destination.starts_with('~') {
+                    destination.replace_range(..1, "/root");
+                }
+                let job = copy::Job::new(self.expand(source)?, destination, owner, *mode)?;
+                self.copy(files, &job, title)?;
+                // A whole system may have come, whose resolver and certificates only a boot sets up.
+                if matches!(files, Files::Stage(_) | Files::Added(_)) && job.may_write_in_etc() {
+                    self.sandbox = None;
+                }
+                return Ok(());
             }
             Step::Workdir(dir) => {
                 let dir = self.expand_path(dir)?;
                 let owner = self.spec.user.clone();
                 self.spec.workdir = Some(dir.clone());
                 let inputs = format!("({dir:?}, {owner:?})");
-                return self.add_layer(title, &inputs, |sandbox| copy::make_dir(sandbox, &dir, owner));
+                return self.add_layer(title, &inputs, |sandbox| make_dir(sandbox, &dir, owner));
             }
             Step::Env(variables) => {
                 let expanded = self.expand_values(variables)?;
@@ -91,6 +134,32 @@ impl<'a> Builder<'a> {
         }
         self.cache.report(title);
         Ok(())
+    }
+
+    fn copy(&mut self, files: &Files, job: &copy::Job, title: &str) -> Result<(), Error> {
+        let scratch_dir = &self.options.scratch_dir.clone();
+        let archive = match files {
+            Files::Stage(number) => return self.copy_from_stage(*number, job, title),
+            Files::Upload(path) => context::uploaded(path)?,
+            Files::Folder(folder) | Files::Added(folder) => context::of_folder(folder, job, scratch_dir)?,
+            Files::Text { text, expands: true } => context::of_text(&self.expand(text)?, job, scratch_dir)?,
+            Files::Text { text, expands: false } => context::of_text(text, job, scratch_dir)?,
+        };
+        let unpacks = matches!(files, Files::Added(_));
+        let inputs = job.cache_key() + &archive.cache_key + if unpacks { " unpacked" } else { "" };
+        self.add_layer(title, &inputs, |sandbox| {
+            job.copy_archive(sandbox, archive.file, unpacks.then_some(scratch_dir))
+        })
+    }
+
+    fn copy_from_stage(&mut self, number: usize, job: &copy::Job, title: &str) -> Result<(), Error> {
+        let stage = bare(&self.stages[&number].template)?;
+        let options = self.options.clone().cpus(1).memory_mib(READER_MEMORY_MIB).cold(true).hostname("build");
+        let inputs = job.cache_key() + &stage.fingerprint()?;
+        self.add_layer(title, &inputs, |sandbox| {
+            let reader = Sandbox::create(&stage, &options)?;
+            stage_files::copy(&reader, sandbox, job)
+        })
     }
 
     fn run(&mut self, argv: &[String], user: Option<&String>, title: &str) -> Result<(), Error> {
@@ -192,7 +261,7 @@ impl<'a> Builder<'a> {
             None => Sandbox::create(&self.disk, &self.options.clone().cold(true).hostname("build"))?,
         };
         work(&sandbox).map_err(|error| sandbox.explain(error))?;
-        sandbox.call(Some(copy::TIMEOUT), |agent| Setup::new().settle().apply(&agent))?;
+        sandbox.call(Some(TIMEOUT), |agent| Setup::new().settle().apply(&agent))?;
         let draft = dir.with_extension(random::id());
         let layers = sandbox.snapshot_with(&draft, Draft::disks_only)?;
         // Another build may have just stored the same step. This build continues with its own layer.

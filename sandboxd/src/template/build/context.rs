@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 
 use globset::GlobMatcher;
 
-use super::Files;
 use super::copy::{Job, pattern};
 use crate::error::Doing;
 use crate::{Error, text};
@@ -19,23 +18,21 @@ pub(super) struct Archive {
     pub cache_key: String,
 }
 
-pub(super) fn archive(files: &Files, job: &Job, scratch_dir: &Path) -> Result<Archive, Error> {
-    match files {
-        Files::Upload(path) => {
-            let file = File::open(path).doing("read the files, which must be uploaded first")?;
-            Ok(Archive { file, cache_key: format!("{path:?}") })
-        }
-        Files::Folder(folder) => {
-            let mut packer = Packer::new(scratch_dir)?;
-            packer.add_folder(folder, job, &DockerIgnore::read(folder)?)?;
-            packer.finish().on("write in", scratch_dir)
-        }
-        Files::Text(text) => {
-            let mut packer = Packer::new(scratch_dir)?;
-            packer.add_text(&job.source, text).on("write in", scratch_dir)?;
-            packer.finish().on("write in", scratch_dir)
-        }
-    }
+pub(super) fn uploaded(path: &Path) -> Result<Archive, Error> {
+    let file = File::open(path).doing("read the files, which must be uploaded first")?;
+    Ok(Archive { file, cache_key: format!("{path:?}") })
+}
+
+pub(super) fn of_folder(folder: &Path, job: &Job, scratch_dir: &Path) -> Result<Archive, Error> {
+    let mut packer = Packer::new(scratch_dir)?;
+    packer.add_folder(folder, job, &DockerIgnore::read(folder)?)?;
+    packer.finish().on("write in", scratch_dir)
+}
+
+pub(super) fn of_text(text: &str, job: &Job, scratch_dir: &Path) -> Result<Archive, Error> {
+    let mut packer = Packer::new(scratch_dir)?;
+    packer.add_text(&job.source, text).on("write in", scratch_dir)?;
+    packer.finish().on("write in", scratch_dir)
 }
 
 /// The rules of a .dockerignore file. The last rule that matches a path decides.

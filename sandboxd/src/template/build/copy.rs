@@ -1,10 +1,9 @@
-//! Copies files from an archive into a build's sandbox, by the rules of Docker's COPY.
+//! Copies files into a build's sandbox, by the rules of Docker's COPY and ADD.
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::io::{self, BufReader, Read, Seek};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -13,11 +12,19 @@ use guest_kernel::files::{Body, FileOp, Item};
 use guest_kernel::wire::{self, Reply, Request};
 use tar::EntryType;
 
-use crate::error::Doing;
+use super::unpacker::{TIMEOUT, Unpacker, missing_dir};
 use crate::{Error, Sandbox};
 
-/// The longest that the agent may be silent while it writes files.
-pub(super) const TIMEOUT: Duration = Duration::from_secs(1800);
+/// A user's and a group's number.
+pub(super) type Ids = [u64; 2];
+const ROOT: Ids = [0, 0];
+
+pub(super) enum Owner {
+    /// `None` is the sandbox's own user.
+    Named(Option<String>),
+    /// Whoever has each file in its stage or archive.
+    Kept,
+}
 
 /// One COPY, with its variables expanded.
 pub(super) struct Job {
@@ -25,7 +32,7 @@ pub(super) struct Job {
     pub source: String,
     matcher: GlobMatcher,
     destination: String,
-    owner: Option<String>,
+    owner: Owner,
     mode: Option<u32>,
 }
 
@@ -51,7 +58,7 @@ impl Job {
     pub(super) fn new(
         source: String,
         destination: String,
-        owner: Option<String>,
+        owner: Owner,
         mode: Option<u32>,
     ) -> Result<Self, Error> {
         Ok(Self { matcher: pattern(&source)?, source, destination, owner, mode })
@@ -59,7 +66,29 @@ impl Job {
 
     /// Text that changes with any of the job's settings.
     pub(super) fn cache_key(&self) -> String {
-        format!("({:?}, {:?}, {:?}, {:?})", self.source, self.destination, self.owner, self.mode)
+        let owner = match &self.owner {
+            Owner::Named(name) => format!("{name:?}"),
+            Owner::Kept => "kept".into(),
+        };
+        format!("({:?}, {:?}, {owner}, {:?})", self.source, self.destination, self.mode)
+    }
+
+    /// The names in the source, each of which may have wildcards.
+    pub(super) fn source_names(&self) -> impl Iterator<Item = &str> {
+        self.matcher.glob().glob().split_terminator('/')
+    }
+
+    /// Whether it may replace the files that a guest gets at boot.
+    pub(super) fn may_write_in_etc(&self) -> bool {
+        relative_path(self.destination.as_bytes())
+            .is_ok_and(|path| path.iter().next().is_none_or(|top| top == "etc"))
+    }
+
+    fn owner(&self, [uid, gid]: Ids) -> Option<String> {
+        match &self.owner {
+            Owner::Named(name) => name.clone(),
+            Owner::Kept => Some(format!("{uid}:{gid}")),
+        }
     }
 
     /// The shortest prefix of `path` that the source names. A source with brackets also matches itself literally.
@@ -82,17 +111,56 @@ impl Job {
         Some(Path::new(&self.destination).join(rest).as_os_str().as_bytes().to_vec())
     }
 
-    pub(super) fn perform(&self, sandbox: &Sandbox, archive: File) -> Result<(), Error> {
+    /// Makes the files that `add_all` gives to a [`Copying`], if the source names them.
+    pub(super) fn perform(
+        &self,
+        sandbox: &Sandbox,
+        add_all: impl FnOnce(&mut Copying<'_, '_>) -> io::Result<()>,
+    ) -> Result<(), Error> {
         let into_dir = self.is_destination_a_dir(sandbox)?;
-        unpack(sandbox, self.owner.clone(), |agent| self.send_archive(agent, archive, into_dir))
+        Unpacker::run(sandbox, |unpacker| {
+            let mut copying = Copying { job: self, unpacker, into_dir, has_copied: false };
+            add_all(&mut copying)?;
+            // A wildcard may match nothing, but a plain name must exist.
+            if !copying.has_copied && !has_wildcard(&self.source) {
+                return Err(io::Error::new(io::ErrorKind::NotFound, "none has that name"));
+            }
+            Ok(())
+        })
+    }
+
+    /// With a `scratch_dir`, each source that is itself an archive is unpacked.
+    pub(super) fn copy_archive(
+        &self,
+        sandbox: &Sandbox,
+        archive: File,
+        scratch_dir: Option<&PathBuf>,
+    ) -> Result<(), Error> {
+        self.perform(sandbox, |copying| {
+            each_item(archive, |item, _, contents| {
+                let path = relative_path(&item.path)?;
+                let is_source = matches!(item.body, Body::File) && self.root_of(&path) == Some(&path);
+                let Some(scratch_dir) = scratch_dir.filter(|_| is_source) else {
+                    return copying.add(item, ROOT, contents);
+                };
+                if [".tar.xz", ".txz", ".tar.bz2", ".tbz2"]
+                    .iter()
+                    .any(|end| item.path.ends_with(end.as_bytes()))
+                {
+                    return Err(io::Error::other(
+                        "ADD cannot unpack xz or bzip2; COPY the file, and unpack it in a RUN",
+                    ));
+                }
+                let mut file = tempfile::tempfile_in(scratch_dir)?;
+                io::copy(contents, &mut file)?;
+                if is_archive(&mut file)? { copying.unpack(file) } else { copying.add(item, ROOT, &mut file) }
+            })
+        })
     }
 
     fn is_destination_a_dir(&self, sandbox: &Sandbox) -> Result<bool, Error> {
-        let stat = Request::File {
-            user: self.owner.clone(),
-            path: self.destination.clone().into(),
-            op: FileOp::Stat,
-        };
+        let stat =
+            Request::File { user: self.owner(ROOT), path: self.destination.clone().into(), op: FileOp::Stat };
         let reply = sandbox.call(Some(TIMEOUT), |agent| {
             wire::send(&agent, &stat)?;
             Ok(wire::receive(&agent)?)
@@ -100,83 +168,106 @@ impl Job {
         let is_dir = matches!(reply, Reply::Entries(entries) if entries.iter().any(|entry| entry.is_dir()));
         Ok(is_dir || self.destination.ends_with('/'))
     }
+}
 
-    fn send_archive(&self, agent: &mut impl Write, archive: File, into_dir: bool) -> io::Result<()> {
-        let size = archive.metadata()?.len();
-        let mut decompressed = oci_disk::decompress(BufReader::new(archive), size)?;
-        let mut has_sent_any = false;
-        oci_disk::each_entry::<io::Error>(&mut decompressed, |entry, _| {
-            let Some(item) = self.item_for(entry, into_dir)? else {
-                return Ok(());
-            };
-            has_sent_any = true;
-            wire::send(&mut *agent, &Some(&item))?;
-            if matches!(item.body, Body::File) {
-                wire::send_input(&mut *agent, entry)?;
+pub(super) fn has_wildcard(text: &str) -> bool {
+    text.contains(['*', '?', '['])
+}
+
+/// A job that is under way.
+pub(super) struct Copying<'a, 'b> {
+    job: &'a Job,
+    unpacker: &'a mut Unpacker<'b>,
+    into_dir: bool,
+    has_copied: bool,
+}
+
+impl Copying<'_, '_> {
+    /// The item's paths start from the root of the build's files. It is left out unless the source names it.
+    pub(super) fn add(&mut self, mut item: Item, ids: Ids, contents: &mut dyn Read) -> io::Result<()> {
+        let path = relative_path(&item.path)?;
+        let is_source = self.job.root_of(&path) == Some(&path);
+        let is_dir = matches!(item.body, Body::Dir { .. });
+        let Some(guest_path) = self.job.guest_path(&path, is_dir, self.into_dir) else { return Ok(()) };
+        match &mut item.body {
+            Body::Dir { is_kept } => *is_kept = is_source,
+            Body::HardLink(other) => {
+                *other =
+                    self.job.guest_path(&relative_path(other)?, false, self.into_dir).unwrap_or_default();
             }
-            Ok(())
-        })?;
-        // A wildcard may match nothing, but a plain name must exist.
-        if !has_sent_any && !self.source.contains(['*', '?', '[']) {
-            return Err(io::Error::new(io::ErrorKind::NotFound, "none has that name"));
+            _ => {}
         }
-        Ok(())
+        if is_source && ids != ROOT {
+            let parent = Path::new(OsStr::from_bytes(&guest_path)).parent().unwrap_or("/".as_ref());
+            self.make_dir(parent)?;
+        }
+        self.make(Item { path: guest_path, ..item }, ids, contents)
     }
 
-    /// What the agent is to make for `entry`; `None` if the entry is not copied.
-    fn item_for(&self, entry: &tar::Entry<'_, impl Read>, into_dir: bool) -> io::Result<Option<Item>> {
-        let path = relative_path(&entry.path_bytes())?;
+    fn unpack(&mut self, archive: File) -> io::Result<()> {
+        let destination = Path::new(&self.job.destination);
+        let place = |path: &[u8]| {
+            io::Result::Ok(destination.join(relative_path(path)?).into_os_string().into_encoded_bytes())
+        };
+        self.make_dir(destination)?;
+        each_item(archive, |mut item, ids, contents| {
+            match &mut item.body {
+                Body::Dir { is_kept } => *is_kept = relative_path(&item.path)?.as_os_str().is_empty(),
+                Body::HardLink(other) => *other = place(other)?,
+                _ => {}
+            }
+            self.make(Item { path: place(&item.path)?, ..item }, ids, contents)
+        })
+    }
+
+    /// So that it does not go to the owner of the first file in it.
+    fn make_dir(&mut self, dir: &Path) -> io::Result<()> {
+        self.has_copied = true;
+        self.unpacker.add(self.job.owner(ROOT), &missing_dir(dir.as_os_str().as_bytes()), &mut io::empty())
+    }
+
+    fn make(&mut self, item: Item, ids: Ids, contents: &mut dyn Read) -> io::Result<()> {
+        self.has_copied = true;
+        self.unpacker.add(
+            self.job.owner(ids),
+            &Item { mode: self.job.mode.unwrap_or(item.mode), ..item },
+            contents,
+        )
+    }
+}
+
+/// Visits the directories, files and links of a tar archive, which may be compressed.
+fn each_item(
+    archive: File,
+    mut visit: impl FnMut(Item, Ids, &mut dyn Read) -> io::Result<()>,
+) -> io::Result<()> {
+    let size = archive.metadata()?.len();
+    let mut decompressed = oci_disk::decompress(BufReader::new(archive), size)?;
+    oci_disk::each_entry::<io::Error>(&mut decompressed, |entry, _| {
         let link = entry.link_name_bytes().unwrap_or_default();
-        let body = match entry.header().entry_type() {
-            EntryType::Directory => Body::Dir { is_kept: self.root_of(&path) == Some(&path) },
+        let header = entry.header();
+        let body = match header.entry_type() {
+            EntryType::Directory => Body::Dir { is_kept: false },
             EntryType::Regular | EntryType::GNUSparse => Body::File,
             EntryType::Symlink => Body::Symlink(link.into()),
-            EntryType::Link => {
-                let target = self.guest_path(&relative_path(&link)?, false, into_dir);
-                Body::HardLink(target.unwrap_or_default())
-            }
-            _ => return Ok(None),
+            EntryType::Link => Body::HardLink(link.into()),
+            _ => return Ok(()),
         };
-        let is_dir = matches!(body, Body::Dir { .. });
-        let Some(path) = self.guest_path(&path, is_dir, into_dir) else {
-            return Ok(None);
-        };
-        let mode = self.mode.unwrap_or(entry.header().mode()? & 0o7777);
-        let modified = Duration::from_secs(entry.header().mtime().unwrap_or(0));
-        Ok(Some(Item { path, mode, modified, body }))
-    }
+        let modified = Duration::from_secs(header.mtime().unwrap_or(0));
+        let ids = [header.uid().unwrap_or(0), header.gid().unwrap_or(0)];
+        let item = Item { path: entry.path_bytes().into(), mode: header.mode()? & 0o7777, modified, body };
+        visit(item, ids, entry)
+    })
 }
 
-pub(super) fn make_dir(sandbox: &Sandbox, dir: &str, owner: Option<String>) -> Result<(), Error> {
-    let item =
-        Item { path: dir.into(), mode: 0o755, modified: Duration::ZERO, body: Body::Dir { is_kept: true } };
-    unpack(sandbox, owner, |agent| wire::send(agent, &Some(item)))
-}
-
-/// Has the agent make the items that `send_items` writes, as files of `owner`.
-fn unpack(
-    sandbox: &Sandbox,
-    owner: Option<String>,
-    send_items: impl FnOnce(&mut BufWriter<&UnixStream>) -> io::Result<()>,
-) -> Result<(), Error> {
-    let agent = sandbox.agent()?;
-    agent.set_read_timeout(Some(TIMEOUT)).doing("set a timeout")?;
-    agent.set_write_timeout(Some(TIMEOUT)).doing("set a timeout")?;
-    let mut writer = BufWriter::new(&agent);
-    let send_request = || {
-        wire::send(&mut writer, &Request::Unpack { owner })?;
-        send_items(&mut writer)?;
-        wire::send(&mut writer, &None::<Item>)?;
-        writer.flush()
-    };
-    // An agent that gives up says why before it hangs up, so its reply is read even after a hang-up.
-    if let Err(error) = send_request()
-        && !wire::is_hang_up(&error)
-    {
-        return Err(error).doing("copy the files");
-    }
-    match wire::receive(&agent).map_err(guest_kernel::Error::from)? {
-        Reply::Done => Ok(()),
-        refusal => Err(guest_kernel::Error::from(refusal).into()),
-    }
+/// As in Docker, the bytes decide and not the name. Leaves the file at its start.
+fn is_archive(file: &mut File) -> io::Result<bool> {
+    const HEADER_BYTES: u64 = 512;
+    const MAGIC_OFFSET: usize = 257;
+    file.rewind()?;
+    let mut header = Vec::new();
+    // What cannot be decompressed is an ordinary file.
+    let _ = oci_disk::decompress(BufReader::new(&*file), 0)?.take(HEADER_BYTES).read_to_end(&mut header);
+    file.rewind()?;
+    Ok(header.get(MAGIC_OFFSET..).is_some_and(|rest| rest.starts_with(b"ustar")))
 }

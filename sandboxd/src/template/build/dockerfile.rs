@@ -1,15 +1,23 @@
-//! Reads a single-stage Dockerfile as a recipe's steps.
+//! Reads a Dockerfile as a recipe's stages.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::path::Path;
 
-use parse_dockerfile::{Command, Flag, Instruction, RunInstruction, Source, UnescapedString};
+use parse_dockerfile::{
+    Command, Flag, FromInstruction, Instruction, RunInstruction, Source, UnescapedString,
+};
 
+use super::here_documents::{self, HereDocument, MARK};
 use super::words::{expand, split};
-use super::{Files, Step};
+use super::{Files, Origin, Recipe, Stage, Step};
 use crate::Error;
 
-const ARCHIVES: [&str; 6] = [".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst"];
+/// The ARGs that BuildKit sets, each with `TARGET` and with `BUILD` before its name.
+const PLATFORM: [(&str, &str); 4] =
+    [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
+const MAX_STAGES: usize = 1000;
+/// Runs its `$0` as a file, with the interpreter that its other arguments name.
+const RUN_AS_FILE: &str = r#"printf %s "$0" >/dev/shm/script-$$ && exec "$@" /dev/shm/script-$$"#;
 
 struct Reader<'a> {
     folder: &'a Path,
@@ -18,9 +26,38 @@ struct Reader<'a> {
     /// The values of the ARGs that come before FROM.
     global: BTreeMap<String, String>,
     escape: char,
+    documents: VecDeque<HereDocument>,
+    /// The stages that have ended, and one with no steps for each image that is copied from.
+    stages: Vec<Draft>,
+    /// Where each FROM's stage is in `stages`, once it has ended.
+    declared: Vec<usize>,
+    current: Option<Draft>,
+}
+
+struct Draft {
+    stage: Stage,
     shell: Vec<String>,
-    from: Option<String>,
-    steps: Vec<Step>,
+    /// Why it cannot be built, which matters only if it is needed.
+    failure: Option<Error>,
+}
+
+impl Draft {
+    fn new(name: String, origin: Origin) -> Self {
+        Self {
+            stage: Stage { name, origin, steps: Vec::new() },
+            shell: vec!["/bin/sh".into(), "-c".into()],
+            failure: None,
+        }
+    }
+
+    /// The stages that it starts or copies from.
+    fn needs(&self) -> impl Iterator<Item = usize> {
+        let copied = self.stage.steps.iter().filter_map(|step| match step {
+            Step::Copy { files: Files::Stage(number), .. } => Some(*number),
+            _ => None,
+        });
+        copied.chain(if let Origin::Stage(number) = self.stage.origin { Some(number) } else { None })
+    }
 }
 
 fn unsupported<T>(what: &str) -> Result<T, Error> {
@@ -33,72 +70,154 @@ fn texts(words: &[UnescapedString<'_>]) -> Vec<String> {
     words.iter().map(|word| word.value.to_string()).collect()
 }
 
-fn is_url_or_archive(source: &Source<'_>) -> bool {
-    let Source::Path(path) = source else {
-        return false;
-    };
-    path.value.contains("://") || ARCHIVES.iter().any(|extension| path.value.ends_with(extension))
-}
-
-/// Returns what FROM names, and the steps. COPY reads from `folder`, and `given` are the values of ARGs.
+/// Returns the recipe of the stage `target`, or else of the last, with only the stages that this needs. Whatever is not
+/// a stage is named as an image. COPY reads from `folder`, and `given` are the values of ARGs.
 pub(crate) fn parse(
     text: &str,
     folder: &Path,
     given: &BTreeMap<String, String>,
-) -> Result<(String, Vec<Step>), Error> {
-    let text = text.replace("\r\n", "\n");
+    target: Option<&str>,
+) -> Result<Recipe, Error> {
+    let escape = escape_of(text);
+    let (text, documents) = here_documents::take_out(text, escape)?;
     let file = parse_dockerfile::parse(&text).map_err(|error| Error::Invalid(error.to_string()))?;
-    let escape = file.parser_directives.escape.as_ref().map_or('\\', |escape| escape.value.value);
+    let with_prefix = |prefix| PLATFORM.map(|(name, value)| (format!("{prefix}{name}"), value.to_owned()));
+    let global = ["TARGET", "BUILD"].into_iter().flat_map(with_prefix).collect();
     let mut reader = Reader {
         folder,
         given,
-        global: BTreeMap::from([("TARGETARCH".into(), "amd64".into()), ("TARGETOS".into(), "linux".into())]),
+        global,
         escape,
-        shell: vec!["/bin/sh".into(), "-c".into()],
-        from: None,
-        steps: Vec::new(),
+        documents,
+        stages: Vec::new(),
+        declared: Vec::new(),
+        current: None,
     };
     for instruction in &file.instructions {
-        reader.read(instruction)?;
+        match (reader.read(instruction), &mut reader.current) {
+            (Err(error), Some(current)) => _ = current.failure.get_or_insert(error),
+            (outcome, _) => outcome?,
+        }
     }
-    Ok((reader.from.unwrap_or_default(), reader.steps))
+    reader.end_stage();
+    reader.into_recipe(target)
+}
+
+/// The character that continues a line, which a comment at the top may change.
+fn escape_of(text: &str) -> char {
+    let mut directives = text.lines().map_while(|line| line.trim().strip_prefix('#')?.split_once('='));
+    let is_backtick =
+        directives.any(|(name, value)| name.trim().eq_ignore_ascii_case("escape") && value.trim() == "`");
+    if is_backtick { '`' } else { '\\' }
 }
 
 impl Reader<'_> {
+    fn into_recipe(self, target: Option<&str>) -> Result<Recipe, Error> {
+        if self.stages.len() > MAX_STAGES {
+            return Err(Error::Invalid(format!("a Dockerfile has at most {MAX_STAGES} stages")));
+        }
+        let last = match target {
+            Some(name) => self.stage_named(name.trim()),
+            None => self.declared.last().copied(),
+        };
+        let unknown = || Error::Invalid(format!("there is no stage {:?}", target.unwrap_or_default()));
+        let mut needed = BTreeSet::from([last.ok_or_else(unknown)?]);
+        let mut stages = BTreeMap::new();
+        for (number, draft) in self.stages.into_iter().enumerate().rev() {
+            if needed.contains(&number) {
+                needed.extend(draft.needs());
+                stages.insert(number, draft.failure.map_or(Ok(draft.stage), Err)?);
+            }
+        }
+        let (_, Stage { origin, steps, .. }) = stages.pop_last().ok_or_else(unknown)?;
+        Ok(Recipe { stages, ..Recipe::new(origin, steps) })
+    }
+
+    fn stage_named(&self, name: &str) -> Option<usize> {
+        self.declared
+            .iter()
+            .copied()
+            .rfind(|&number| self.stages[number].stage.name.eq_ignore_ascii_case(name))
+    }
+
+    fn end_stage(&mut self) {
+        if let Some(ended) = self.current.take() {
+            self.declared.push(self.stages.len());
+            self.stages.push(ended);
+        }
+    }
+
+    fn start_stage(&mut self, from: &FromInstruction<'_>) -> Result<(), Error> {
+        self.end_stage();
+        let image = self.expand_globals(&self.word(&from.image)?)?;
+        let name = from
+            .as_
+            .as_ref()
+            .map_or(format!("stage-{}", self.declared.len()), |(_, name)| name.value.to_string());
+        self.current = Some(match self.stage_named(&image) {
+            Some(number) => {
+                Draft { shell: self.stages[number].shell.clone(), ..Draft::new(name, Origin::Stage(number)) }
+            }
+            None => Draft::new(name, Origin::Image(image)),
+        });
+        Ok(())
+    }
+
+    /// The stage that `--from` means: one with that name or number, or else an image.
+    fn copied_stage(&mut self, typed: &str) -> Result<usize, Error> {
+        let name = self.expand_globals(typed)?;
+        if let Ok(index) = name.parse::<usize>() {
+            let unknown = || Error::Invalid(format!("--from={index} is not an earlier stage"));
+            return self.declared.get(index).copied().ok_or_else(unknown);
+        }
+        Ok(self.stage_named(&name).unwrap_or_else(|| {
+            self.stages.push(Draft::new(name.clone(), Origin::Image(name)));
+            self.stages.len() - 1
+        }))
+    }
+
+    fn draft(&mut self) -> Result<&mut Draft, Error> {
+        self.current.as_mut().ok_or_else(|| Error::Invalid("only ARG may come before FROM".into()))
+    }
+
+    fn push(&mut self, step: Step) -> Result<(), Error> {
+        self.draft()?.stage.steps.push(step);
+        Ok(())
+    }
+
     fn read(&mut self, instruction: &Instruction<'_>) -> Result<(), Error> {
         match instruction {
-            Instruction::From(_) if self.from.is_some() => return unsupported("a second FROM"),
-            Instruction::From(from) => self.from = Some(self.expand_globals(&self.word(&from.image)?)?),
+            Instruction::From(from) => self.start_stage(from),
             Instruction::Arg(argument) => {
-                for word in split(&argument.arguments.value, self.escape)? {
-                    self.argument(&word)?;
-                }
+                split(&argument.arguments.value, self.escape)?.iter().try_for_each(|word| self.argument(word))
             }
-            Instruction::Env(env) => self.steps.push(Step::Env(self.variables(&env.arguments.value)?)),
-            Instruction::Run(run) => self.steps.push(self.run(run)?),
-            Instruction::Copy(copy) => self.copy(&copy.options, &copy.src, &copy.dest)?,
-            Instruction::Add(add) => {
-                if add.src.iter().any(is_url_or_archive) {
-                    return unsupported("ADD of a URL or an archive");
-                }
-                self.copy(&add.options, &add.src, &add.dest)?;
-            }
-            Instruction::Workdir(dir) => self.steps.push(Step::Workdir(self.word(&dir.arguments)?)),
-            Instruction::User(user) => self.steps.push(Step::User(self.word(&user.arguments)?)),
-            Instruction::Cmd(cmd) => self.steps.push(Step::Cmd(self.argv(&cmd.arguments))),
+            Instruction::Env(env) => self.push(Step::Env(self.variables(&env.arguments.value)?)),
+            Instruction::Run(run) => self.run(run),
+            Instruction::Copy(copy) => self.copy(&copy.options, &copy.src, &copy.dest, false),
+            Instruction::Add(add) => self.copy(&add.options, &add.src, &add.dest, true),
+            Instruction::Workdir(dir) => self.push(Step::Workdir(self.word(&dir.arguments)?)),
+            Instruction::User(user) => self.push(Step::User(self.word(&user.arguments)?)),
+            Instruction::Cmd(cmd) => self.push(Step::Cmd(self.argv(&cmd.arguments))),
             Instruction::Entrypoint(entrypoint) => {
                 // As in Docker, ENTRYPOINT clears a CMD that came with the image.
-                if !self.steps.iter().any(|step| matches!(step, Step::Cmd(_))) {
-                    self.steps.push(Step::Cmd(Vec::new()));
+                if !self.draft()?.stage.steps.iter().any(|step| matches!(step, Step::Cmd(_))) {
+                    self.push(Step::Cmd(Vec::new()))?;
                 }
-                self.steps.push(Step::Entrypoint(self.argv(&entrypoint.arguments)));
+                self.push(Step::Entrypoint(self.argv(&entrypoint.arguments)))
             }
-            Instruction::Shell(shell) => self.shell = texts(&shell.arguments),
-            Instruction::Onbuild(_) => return unsupported("ONBUILD"),
+            Instruction::Shell(shell) => {
+                self.draft()?.shell = texts(&shell.arguments);
+                Ok(())
+            }
+            Instruction::Onbuild(_) => unsupported("ONBUILD"),
             // The other instructions describe a container, and mean nothing to a sandbox.
-            _ => {}
+            _ => Ok(()),
         }
-        Ok(())
+    }
+
+    /// The next `count` here-documents.
+    fn take_documents(&mut self, count: usize) -> Vec<HereDocument> {
+        self.documents.drain(..count.min(self.documents.len())).collect()
     }
 
     /// `text` without its quotes.
@@ -121,11 +240,10 @@ impl Reader<'_> {
         let Some(value) = given.or(default).or(global) else {
             return Ok(());
         };
-        if self.from.is_some() {
-            self.steps.push(Step::Argument { name: name.into(), value });
-        } else {
-            self.global.insert(name.into(), self.expand_globals(&value)?);
+        if self.current.is_some() {
+            return self.push(Step::Argument { name: name.into(), value });
         }
+        self.global.insert(name.into(), self.expand_globals(&value)?);
         Ok(())
     }
 
@@ -150,7 +268,10 @@ impl Reader<'_> {
     fn argv(&self, command: &Command<'_>) -> Vec<String> {
         match command {
             Command::Exec(argv) => texts(&argv.value),
-            Command::Shell(script) => [&self.shell[..], &[self.join_lines(script.value)]].concat(),
+            Command::Shell(script) => {
+                let shell = self.current.iter().flat_map(|current| current.shell.iter().cloned());
+                shell.chain([self.join_lines(script.value)]).collect()
+            }
             _ => Vec::new(),
         }
     }
@@ -167,22 +288,37 @@ impl Reader<'_> {
         joined
     }
 
-    fn run(&self, run: &RunInstruction<'_>) -> Result<Step, Error> {
+    fn run(&mut self, run: &RunInstruction<'_>) -> Result<(), Error> {
+        let mut argv = self.argv(&run.arguments);
+        let documents = self.take_documents(argv.concat().matches(MARK).count());
         // A cache mount can be ignored, since a step only takes longer without it.
         let is_cache =
             |flag: &Flag<'_>| flag.value.as_ref().is_some_and(|text| text.value.contains("type=cache"));
         if let Some(flag) = run.options.iter().find(|flag| !is_cache(flag)) {
             return unsupported(&format!("RUN --{}", flag.name.value));
         }
-        let mut argv = self.argv(&run.arguments);
-        match (&run.here_docs[..], argv.last_mut()) {
-            ([], _) => {}
-            ([document], Some(script)) if script.trim().is_empty() && !document.value.starts_with("#!") => {
-                *script = document.value.to_string();
+        match (&documents[..], argv.last_mut()) {
+            ([], _) | (_, None) => {}
+            ([document], Some(script)) if is_only_a_document(script) => {
+                *script = document.text();
+                if let Some(interpreter) = script.lines().next().and_then(|line| line.strip_prefix("#!")) {
+                    // As for Linux, all that follows the program is one argument.
+                    let interpreter = interpreter.trim().splitn(2, char::is_whitespace).map(str::trim);
+                    argv = ["/bin/sh", "-c", RUN_AS_FILE, script]
+                        .into_iter()
+                        .chain(interpreter)
+                        .map(String::from)
+                        .collect();
+                }
             }
-            _ => return unsupported("RUN with a here-document that is not simply its script"),
+            (_, Some(script)) => {
+                *script = script.replace(MARK, "<<") + "\n";
+                for document in &documents {
+                    *script += &format!("{}{}\n", document.text(), document.name);
+                }
+            }
         }
-        Ok(Step::Run { argv, user: None })
+        self.push(Step::Run { argv, user: None })
     }
 
     fn copy(
@@ -190,8 +326,18 @@ impl Reader<'_> {
         flags: &[Flag<'_>],
         sources: &[Source<'_>],
         to: &UnescapedString<'_>,
+        is_add: bool,
     ) -> Result<(), Error> {
-        let mut owner = "0:0".to_owned();
+        let keyword = if is_add { "ADD" } else { "COPY" };
+        let sources: Vec<_> = sources
+            .iter()
+            .filter_map(|source| if let Source::Path(path) = source { Some(path) } else { None })
+            .collect();
+        let marks = sources.iter().chain([&to]).map(|word| word.value.matches(MARK).count()).sum();
+        let mut documents = self.take_documents(marks).into_iter();
+        let mut files =
+            if is_add { Files::Added(self.folder.into()) } else { Files::Folder(self.folder.into()) };
+        let mut owner = None;
         let mut mode = None;
         for flag in flags {
             let value = match &flag.value {
@@ -201,51 +347,58 @@ impl Reader<'_> {
             let permissions = u32::from_str_radix(&value, 8).ok().filter(|&bits| bits <= 0o7777);
             match &*flag.name.value {
                 // As in Docker, a lone number is the group too.
-                "chown" if value.parse::<u32>().is_ok() => owner = format!("{value}:{value}"),
-                "chown" => owner = value,
+                "chown" if value.parse::<u32>().is_ok() => owner = Some(format!("{value}:{value}")),
+                "chown" => owner = Some(value),
                 "chmod" if permissions.is_some() => mode = permissions,
+                "from" if !is_add => files = Files::Stage(self.copied_stage(&value)?),
                 "link" => {}
-                name => return unsupported(&format!("COPY --{name}={value}")),
+                name => return unsupported(&format!("{keyword} --{name}={value}")),
             }
         }
         let mut destination = self.word(to)?;
         if sources.len() > 1 {
             destination.push('/');
         }
-        let step = |files, source| Step::Copy {
-            files,
-            source,
-            destination: destination.clone(),
-            owner: Some(owner.clone()),
-            mode,
-        };
         for source in sources {
-            match source {
-                Source::Path(path) => {
-                    self.steps.push(step(Files::Folder(self.folder.into()), self.word(path)?))
+            let (files, source) = match source.value.starts_with(MARK).then(|| documents.next()).flatten() {
+                Some(document) => {
+                    (Files::Text { text: document.text(), expands: document.expands }, document.name)
                 }
-                Source::HereDoc(text)
-                    if !(text.expand && text.value.contains('$') || destination.ends_with('/')) =>
-                {
-                    self.steps.push(step(Files::Text(text.value.to_string()), "text".into()));
+                None if is_add && (source.value.contains("://") || source.value.starts_with("git@")) => {
+                    return unsupported("ADD of a URL");
                 }
-                _ => return unsupported("COPY of a here-document with variables or into a folder"),
-            }
+                None => (files.clone(), self.word(source)?),
+            };
+            let keeps_owners = matches!(files, Files::Stage(_) | Files::Added(_));
+            let owner = owner.clone().or((!keeps_owners).then(|| "0:0".into()));
+            self.push(Step::Copy { files, source, destination: destination.clone(), owner, mode })?;
         }
         Ok(())
     }
+}
+
+/// Whether a RUN has no command, so that its here-document is its script.
+fn is_only_a_document(script: &str) -> bool {
+    script
+        .trim()
+        .strip_prefix(MARK)
+        .is_some_and(|rest| rest.trim_start_matches('-').split_whitespace().count() == 1)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn read(text: &str) -> Result<(String, Vec<Step>), Error> {
-        parse(text, ".".as_ref(), &BTreeMap::from([("GIVEN".into(), "$5".into())]))
+    fn read_for(text: &str, target: Option<&str>) -> Result<Recipe, Error> {
+        parse(text, ".".as_ref(), &BTreeMap::from([("GIVEN".into(), "$5".into())]), target)
     }
 
-    fn shell(script: &str) -> Vec<String> {
-        ["/bin/sh", "-c", script].map(String::from).into()
+    fn steps(text: &str) -> Vec<Step> {
+        read_for(text, None).unwrap().steps
+    }
+
+    fn run(script: &str) -> Step {
+        Step::Run { argv: ["/bin/sh", "-c", script].map(String::from).into(), user: None }
     }
 
     #[test]
@@ -260,24 +413,60 @@ mod tests {
             Step::Argument { name: "GIVEN".into(), value: "\\$5".into() },
             pairs(&[("A", "1 2"), ("B", "$A")]),
             pairs(&[("OLD", "two words")]),
-            Step::Run { argv: shell("a &&  b"), user: None },
-            Step::Run { argv: shell("c\nd\n"), user: None },
+            run("a &&  b"),
+            run("c\nd\n"),
             Step::Cmd(Vec::new()),
             Step::Entrypoint(vec!["e".into()]),
         ];
-        assert_eq!(read(text).unwrap(), ("app:3".into(), expected));
+        let recipe = read_for(text, None).unwrap();
+        assert_eq!(recipe.steps, expected);
+        assert!(matches!(recipe.origin, Origin::Image(name) if name == "app:3"));
+    }
+
+    #[test]
+    fn a_here_document_may_stand_anywhere_but_in_quotes_or_a_sum() {
+        let text = "FROM a\nRUN cat <<A >a && \\\n cat <<-'B'\na=1\n# kept\nA\n\tFROM b\n\tB\n\
+                    RUN echo '<<C' \"<<D\" $((1 << 2)) <<<e # it's\nCOPY <<\"F\" <<G /dir/\n$f\nF\nG\n";
+        let copy = |name: &str, text: &str, expands| Step::Copy {
+            files: Files::Text { text: text.into(), expands },
+            source: name.into(),
+            destination: "/dir//".into(),
+            owner: Some("0:0".into()),
+            mode: None,
+        };
+        let expected = [
+            run("cat <<A >a &&  cat <<-'B'\na=1\n# kept\nA\nFROM b\nB\n"),
+            run("echo '<<C' \"<<D\" $((1 << 2)) <<<e # it's"),
+            copy("F", "$f\n", false),
+            copy("G", "", true),
+        ];
+        assert_eq!(steps(text), expected);
+    }
+
+    #[test]
+    fn only_the_stages_that_the_target_needs_are_kept() {
+        let text = "FROM a AS Base\nSHELL [\"bash\"]\nFROM b AS unused\nRUN --network=none <<E\nE\nFROM base AS build\nRUN <<E\nx\nE\n\
+                    FROM scratch\nCOPY --from=2 a b\nCOPY --from=tools:$TARGETARCH a b\n";
+        let names = |recipe: Recipe| recipe.stages.into_values().map(|stage| stage.name).collect::<Vec<_>>();
+        assert_eq!(names(read_for(text, None).unwrap()), ["Base", "build", "tools:amd64"]);
+        let build = read_for(text, Some(" BUILD")).unwrap();
+        assert_eq!(build.steps, [Step::Run { argv: vec!["bash".into(), "x\n".into()], user: None }]);
+        assert_eq!(names(build), ["Base"]);
+        for (target, why) in [("unused", "--network"), ("absent", "no stage")] {
+            assert!(read_for(text, Some(target)).is_err_and(|error| error.to_string().contains(why)));
+        }
     }
 
     #[test]
     fn what_cannot_be_honoured_is_refused_by_name() {
         for (line, name) in [
-            ("FROM b", "second FROM"),
-            ("COPY --from=b x y", "--from=b"),
-            ("ADD a.tar.gz /", "ADD"),
+            ("COPY --from=0 x y", "--from=0"),
+            ("ADD https://example.com/a /", "ADD of a URL"),
             ("RUN --mount=type=secret,id=a b", "--mount"),
-            ("FRUM b", "line 2"),
+            ("RUN cat <<END", "line 2: no line ends"),
+            ("RUN <<END\nEND\nFRUM b", "line 4"),
         ] {
-            let error = read(&format!("FROM a\n{line}\n")).unwrap_err().to_string();
+            let error = read_for(&format!("FROM a\n{line}\n"), None).err().unwrap().to_string();
             assert!(error.contains(name), "{error}");
         }
     }

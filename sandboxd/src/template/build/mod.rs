@@ -4,13 +4,18 @@ mod builder;
 mod context;
 mod copy;
 pub(crate) mod dockerfile;
+mod here_documents;
 mod recipe;
+mod stage_files;
+mod unpacker;
 mod words;
+
+use std::collections::BTreeMap;
 
 use snapshot::Draft;
 
-use self::builder::Builder;
-pub(crate) use self::recipe::{Files, Origin, Recipe, Step};
+use self::builder::{Builder, Built};
+pub(crate) use self::recipe::{Files, Origin, Recipe, Stage, Step};
 use super::{Spec, Template};
 use crate::{Cache, Error, Options, Sandbox, random, text};
 
@@ -49,29 +54,56 @@ impl Cache {
         start_and_tag().inspect_err(|_| self.remove_build(id))
     }
 
-    /// The template that a recipe starts from. An image is pulled if need be.
+    /// The template that a recipe starts from, through any stages. An image is pulled if need be.
     pub(crate) fn origin(&self, recipe: &Recipe) -> Result<Template, Error> {
-        match &recipe.origin {
+        self.first_template(&recipe.origin, recipe)
+    }
+
+    fn first_template(&self, origin: &Origin, recipe: &Recipe) -> Result<Template, Error> {
+        match origin {
             Origin::Image(reference) => self.pull(reference, recipe.pull),
             Origin::Template(template) => Ok(template.clone()),
+            Origin::Stage(number) => self.first_template(&recipe.stages[number].origin, recipe),
         }
     }
 
     /// Returns a template with the disk and the spec that the last step leaves.
     pub(super) fn run_steps(&self, recipe: &Recipe, options: &Options) -> Result<Template, Error> {
-        let count = recipe.steps.len();
-        if count > MAX_STEPS {
+        let count: usize = recipe.stages.values().map(|stage| stage.steps.len()).sum();
+        if count + recipe.steps.len() > MAX_STEPS {
             return Err(Error::Invalid(format!("a template has at most {MAX_STEPS} steps")));
         }
-        let origin = self.origin(recipe)?;
-        let options = origin.spec().sized(options.clone(), recipe.cpus, recipe.memory_mib);
+        let mut built = BTreeMap::new();
+        for (&number, Stage { name, origin, steps }) in &recipe.stages {
+            let label = format!("{:.100} ", text::last_lines(name, 1));
+            built.insert(number, self.run_stage(&label, origin, steps, recipe, &built, options)?);
+        }
+        Ok(self.run_stage("", &recipe.origin, &recipe.steps, recipe, &built, options)?.template)
+    }
+
+    /// `label` comes before each step's number in the log.
+    fn run_stage(
+        &self,
+        label: &str,
+        origin: &Origin,
+        steps: &[Step],
+        recipe: &Recipe,
+        earlier: &BTreeMap<usize, Built>,
+        options: &Options,
+    ) -> Result<Built, Error> {
+        let origin = match origin {
+            Origin::Stage(number) => earlier[number].clone(),
+            origin => Built { template: self.first_template(origin, recipe)?, arguments: BTreeMap::new() },
+        };
+        let options = origin.template.spec().sized(options.clone(), recipe.cpus, recipe.memory_mib);
         options.check()?;
-        let mut builder = Builder::new(self, &origin, options)?;
-        for (index, step) in recipe.steps.iter().enumerate() {
+        let mut builder = Builder::new(self, origin, earlier, options)?;
+        for (index, step) in steps.iter().enumerate() {
             if recipe.fresh_from == Some(index) {
                 builder.stop_using_cache();
             }
-            let title = format!("[{}/{count}] {}", index + 1, text::last_lines(&step.to_string(), 1));
+            let summary = text::last_lines(&step.to_string(), 1);
+            let title = format!("[{label}{}/{}] {summary}", index + 1, steps.len());
             builder.apply(step, &title).map_err(|error| match error {
                 Error::Build(why) => Error::Build(format!("{title} {why}")),
                 other => Error::Build(format!("{title}: {}", text::explain(&other))),

@@ -1,5 +1,6 @@
 //! What a template is built from, whether that came as a Dockerfile or through E2B's API.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 
@@ -10,6 +11,8 @@ pub(crate) struct Recipe {
     /// Ask the registry, even for a name that has been pulled before.
     pub pull: bool,
     pub steps: Vec<Step>,
+    /// What is built first, by its number. Each stage uses only those before it.
+    pub stages: BTreeMap<usize, Stage>,
     /// The index of the first step that must run even if it is cached.
     pub fresh_from: Option<usize>,
     /// The start command. If both this and `ready` are empty, the origin's commands stay.
@@ -25,6 +28,15 @@ pub(crate) struct Recipe {
 pub(crate) enum Origin {
     Image(String),
     Template(Template),
+    /// What the stage with this number has left.
+    Stage(usize),
+}
+
+pub(crate) struct Stage {
+    /// For the build's log.
+    pub name: String,
+    pub origin: Origin,
+    pub steps: Vec<Step>,
 }
 
 /// Text other than a command may name variables, as `$NAME` or `${NAME}`.
@@ -34,7 +46,7 @@ pub(crate) enum Step {
         argv: Vec<String>,
         user: Option<String>,
     },
-    /// Without an owner, the files belong to the current user.
+    /// Without an owner, the files of a stage or of an added archive keep theirs, and others belong to the current user.
     Copy {
         files: Files,
         source: String,
@@ -63,8 +75,15 @@ pub(crate) enum Files {
     Folder(PathBuf),
     /// A tar archive, whose name changes with its contents.
     Upload(PathBuf),
-    /// A here-document.
-    Text(String),
+    /// Like `Folder`, and a source that is a tar archive is unpacked.
+    Added(PathBuf),
+    /// A here-document, and whether its variables are to be expanded.
+    Text {
+        text: String,
+        expands: bool,
+    },
+    /// The disk of the stage with this number.
+    Stage(usize),
 }
 
 impl Recipe {
@@ -73,6 +92,7 @@ impl Recipe {
             origin,
             pull: false,
             steps,
+            stages: BTreeMap::new(),
             fresh_from: None,
             start: Vec::new(),
             ready: Vec::new(),
@@ -88,6 +108,9 @@ impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Run { argv, .. } => write!(f, "RUN {:.200}", summarize_command(argv)),
+            Self::Copy { files: Files::Added(_), source, destination, .. } => {
+                write!(f, "ADD {source:.200} {destination:.200}")
+            }
             Self::Copy { source, destination, .. } => write!(f, "COPY {source:.200} {destination:.200}"),
             Self::Env(variables) => {
                 let names: Vec<_> = variables.iter().map(|(name, _)| name.as_str()).collect();

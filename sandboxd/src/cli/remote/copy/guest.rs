@@ -1,47 +1,21 @@
 //! A sandbox's side of a copy.
 
-use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use guest_kernel::files::{Body, Entry, FileOp, Item, Packed};
 use guest_kernel::tree::Visit;
-use guest_kernel::wire::{self, Kind, Reply, Request};
+use guest_kernel::wire::{self, Reply, Request};
 use rustix::fs::FileType;
 use shared_folders::path;
 
 use crate::cli::Failure;
 use crate::cli::remote::files::{GuestFiles, check_reply, receive_reply};
 use crate::error::Doing;
+use crate::packed::{self, Frames};
 use crate::text;
-
-/// The frames of one file, up to the empty one that ends them.
-struct Frames<R> {
-    agent: R,
-    frame: io::Cursor<Vec<u8>>,
-    has_ended: bool,
-}
-
-impl<R: Read> Frames<R> {
-    fn new(agent: R) -> Self {
-        Self { agent, frame: io::Cursor::default(), has_ended: false }
-    }
-}
-
-impl<R: Read> Read for Frames<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if !self.has_ended && self.frame.position() == self.frame.get_ref().len() as u64 {
-            let (kind, bytes) = wire::read_frame(&mut self.agent)?;
-            if kind == Kind::Message {
-                return Err(io::Error::other(guest_kernel::Error::from(wire::decode::<Reply>(&bytes)?)));
-            }
-            self.has_ended = bytes.is_empty();
-            self.frame = io::Cursor::new(bytes);
-        }
-        self.frame.read(buffer)
-    }
-}
 
 /// Gives `visit` each file of the guest's tree at `top`. The guest chooses their paths, and is not trusted.
 pub(super) fn read(
@@ -59,17 +33,7 @@ pub(super) fn read(
         }
         reply => check_reply(reply)?,
     };
-    let mut agent = BufReader::new(agent);
-    while let Some(packed) = wire::receive::<Option<Packed>>(&mut agent).doing("hear from the sandbox")? {
-        if !matches!(packed, Packed::Item { item: Item { body: Body::File, .. }, .. }) {
-            visit(packed, &mut io::empty())?;
-            continue;
-        }
-        let mut frames = Frames::new(&mut agent);
-        visit(packed, &mut frames)?;
-        io::copy(&mut frames, &mut io::sink())?;
-    }
-    check_reply(wire::receive(agent).doing("hear from the sandbox")?)?;
+    check_reply(packed::read(agent, visit)?)?;
     Ok(())
 }
 
