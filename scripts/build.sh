@@ -28,7 +28,7 @@ build_programs_and_tests() {
     cargo_for_tests build --bins --tests
 }
 
-# build_templates NAME...: the emulated host has no network, so templates are built before it starts.
+# build_templates NAME...: the tests' emulated hosts have no network, so templates are built before it starts.
 build_templates() {
     printf '%s\n' "$@" | xargs --max-procs=0 --max-args=1 sandboxd prepare >/dev/null
 }

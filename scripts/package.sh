@@ -33,8 +33,8 @@ shipped=usr/lib/sandboxd/kernel/$(basename "$kernel")
 for file in "$kernel"/{vmlinux,config,source.sha256} "$root/guest-kernel/src/build.rs"; do
     put "$file" "$shipped/$(basename "$file")"
 done
-for file in "$root"/guest-kernel/tuning/*; do
-    put "$file" "$shipped/tuning/$(basename "$file")"
+for file in "$root"/guest-kernel/{modules,tuning}/*; do
+    put "$file" "$shipped/${file#"$root"/guest-kernel/}"
 done
 release=$(sed -n 's|^# Linux/[^ ]* \([^ ]*\) Kernel Configuration$|\1|p' "$kernel/config")
 sed "s/@RELEASE@/${release:?the kernel config names no release}/" "$root/deploy/package/NOTICE" >"$shipped/NOTICE"

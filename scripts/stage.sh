@@ -10,7 +10,8 @@ cd "$root"
 . scripts/tools.sh
 
 # The files of tests/sdk that have a stage, and so a server, of their own.
-IMAGE_TESTS=(test_dockerfiles.py test_docs.py test_folders.py test_images.py test_templates.py test_ways_out.py)
+IMAGE_TESTS=(test_docs.py test_folders.py test_images.py test_templates.py)
+TOOL_TESTS=(test_docker.py test_dockerfiles.py test_ways_out.py)
 # One test at a time on a small machine, where another stage has the other core.
 GUEST_THREADS=--test-threads=$((($(nproc) + 3) / 4))
 
@@ -46,13 +47,14 @@ run_stage() {
         build) build_programs_and_tests ;;
         lint) lint ;;
         lint-sdk) scripts/lint-sdk.sh ;;
-        templates) build_templates base code-interpreter-v1 ;;
+        templates) build_templates base code-interpreter-v1 docker ;;
         native) run_native_tests --test-threads="$(nproc)" ;;
         doc) cargo test --locked --release --workspace --no-fail-fast --doc ;;
         guest) run_guest_tests "$GUEST_THREADS" --skip daemon:: ;;
         daemon) run_guest_tests "$GUEST_THREADS" daemon:: ;;
         old-kernel) HOST_KERNEL=linux-image-amd64 run_guest_tests "$GUEST_THREADS" memory:: ;;
-        sdk) scripts/test-sdk.sh --ignore=cluster "${IMAGE_TESTS[@]/#/--ignore=}" ;;
+        sdk) scripts/test-sdk.sh --ignore=cluster "${IMAGE_TESTS[@]/#/--ignore=}" "${TOOL_TESTS[@]/#/--ignore=}" ;;
+        tools) scripts/test-sdk.sh "${TOOL_TESTS[@]}" ;;
         images) scripts/test-sdk.sh "${IMAGE_TESTS[@]}" ;;
         cluster) scripts/test-sdk.sh cluster ;;
         package) scripts/test-package.sh ;;

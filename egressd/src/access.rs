@@ -5,14 +5,17 @@ use std::fmt;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
-use hyper::header::{HeaderMap, HeaderName, HeaderValue};
+use hyper::header::{HeaderName, HeaderValue};
+use hyper::http::request::Parts;
 use memchr::memmem;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 
 use crate::{Error, HostPattern, Policy};
 
 const MAX_VALUE: usize = 16 << 10;
 /// Bounds what a request can grow to.
 const MAX_REPLACEMENTS: usize = 64;
+const RESERVED_IN_URLS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// What one sandbox may do. The default is nothing.
 #[derive(Clone, Debug, Default)]
@@ -55,8 +58,9 @@ impl Access {
             || self.header_rules.iter().any(|rule| rule.host.matches(name))
     }
 
-    /// Edits the headers of a request that will go to `name` over verified TLS.
-    pub(crate) fn inject(&self, name: &str, headers: &mut HeaderMap) -> Result<Injected, &'static str> {
+    /// Edits the head of a request that will go to `name` over verified TLS.
+    pub(crate) fn inject(&self, name: &str, head: &mut Parts) -> Result<Injected, &'static str> {
+        let Parts { headers, uri, .. } = head;
         let mut injected = Injected::default();
         let mut replacements_left = MAX_REPLACEMENTS;
         for secret in self.secrets_for(name) {
@@ -75,6 +79,15 @@ impl Access {
                 if let Some(edited) = edited {
                     *value = sensitive_value(&edited).ok_or("a header cannot hold its secret")?;
                 }
+            }
+            if secret.in_query {
+                let encoded = percent_encode(&secret.value, RESERVED_IN_URLS).to_string();
+                let query = uri.query().unwrap_or_default().as_bytes();
+                if let Some(query) = secret.replace_with(query, encoded.as_bytes(), &mut replacements_left)? {
+                    let target = [uri.path().as_bytes(), b"?", &query].concat();
+                    *uri = target.try_into().map_err(|_| "its URL cannot hold its secret")?;
+                }
+                injected.masked.push(encoded.into());
             }
             if replacements_left < left_before {
                 injected.names.push(secret.name.clone());
@@ -131,6 +144,7 @@ pub struct Secret {
     value: Bytes,
     hosts: Vec<HostPattern>,
     placeholder: String,
+    in_query: bool,
 }
 
 impl Secret {
@@ -154,7 +168,14 @@ impl Secret {
             return Err(invalid("name the hosts that may receive it, such as api.example.com"));
         }
         let placeholder = format!("placeholder_{}", crate::hex(&crate::random::<16>()?));
-        Ok(Self { name, value: Bytes::copy_from_slice(value), hosts, placeholder })
+        Ok(Self { name, value: Bytes::copy_from_slice(value), hosts, placeholder, in_query: false })
+    }
+
+    /// Whether the placeholder is also replaced in a URL's query string, by the value percent-encoded. By default it
+    /// is not, as servers often log or echo URLs.
+    #[must_use]
+    pub fn in_query(self, in_query: bool) -> Self {
+        Self { in_query, ..self }
     }
 
     /// Uses the placeholder that a resumed or forked guest already holds.
@@ -180,13 +201,22 @@ impl Secret {
 
     /// `text` with the value in place of each placeholder, or `None` if it holds no placeholder.
     fn replace(&self, text: &[u8], replacements_left: &mut usize) -> Result<Option<Vec<u8>>, &'static str> {
+        self.replace_with(text, &self.value, replacements_left)
+    }
+
+    fn replace_with(
+        &self,
+        text: &[u8],
+        value: &[u8],
+        replacements_left: &mut usize,
+    ) -> Result<Option<Vec<u8>>, &'static str> {
         let mut replaced = Vec::new();
         let mut consumed = 0;
         for start in memmem::find_iter(text, &self.placeholder) {
             *replacements_left =
                 replacements_left.checked_sub(1).ok_or("it has more than 64 placeholders")?;
             replaced.extend(&text[consumed..start]);
-            replaced.extend(&self.value);
+            replaced.extend(value);
             consumed = start + self.placeholder.len();
         }
         if consumed == 0 {

@@ -5,6 +5,7 @@ use std::io::Read;
 use std::net::IpAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 use std::{env, fs};
 
 use crate::audit::AuditLog;
@@ -15,19 +16,62 @@ type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const DEFAULT_NETWORK_RATE_MIB: u32 = 4096;
 
+/// The value of a flag: one rule, or several with commas between them.
+#[derive(Clone, Debug)]
+pub struct Rules(Vec<Rule>);
+
+impl Rules {
+    /// The rules of a flag that was given any number of times.
+    pub fn all(values: &[Self]) -> impl Iterator<Item = &Rule> {
+        values.iter().flat_map(|rules| &rules.0)
+    }
+}
+
+impl FromStr for Rules {
+    type Err = crate::Error;
+
+    fn from_str(text: &str) -> std::result::Result<Self, crate::Error> {
+        let pieces = || text.split(',').map(str::trim).filter(|piece| !piece.is_empty());
+        // It would be unclear which of a list's hosts the methods are for.
+        let has_methods = pieces().any(|piece| piece.contains(char::is_whitespace));
+        let is_destination = |piece: &str| piece.split('/').next().is_some_and(|host| host.contains('.'));
+        let list: std::result::Result<Vec<Rule>, _> = pieces().map(str::parse).collect();
+        match (text.parse(), list) {
+            // A rule may have commas of its own, among its methods or in its path.
+            (Ok(_), Ok(list)) if !has_methods && pieces().all(is_destination) => Ok(Self(list)),
+            (Ok(rule), _) => Ok(Self(vec![rule])),
+            (Err(error), _) if has_methods || pieces().next().is_none() => Err(error),
+            (Err(_), list) => list.map(Self),
+        }
+    }
+}
+
+/// A secret that the flags name.
+pub struct SecretFlag<'a> {
+    /// The variable that has its value.
+    pub name: &'a str,
+    /// Who may receive it.
+    pub hosts: Vec<HostPattern>,
+    /// Whether it is also filled in in query strings.
+    pub in_query: bool,
+}
+
 /// What one guest may do.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Network")]
 pub struct AccessFlags {
-    /// Allow a host, such as example.com or 'GET *.example.com/v1'
+    /// Allow a host, such as example.com or 'GET *.example.com/v1'; or several, as in a.example,b.example
     #[arg(long, value_name = "RULE")]
-    allow: Vec<Rule>,
+    allow: Vec<Rules>,
     /// Read network rules from a TOML file
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
     /// Let the guest use the environment variable NAME in requests to HOST, without seeing its value
     #[arg(long, value_name = "NAME@HOST[,HOST]")]
     secret: Vec<String>,
+    /// Also fill this secret in where the guest puts it in a URL's query string
+    #[arg(long, value_name = "NAME")]
+    secret_in_query: Vec<String>,
 }
 
 impl AccessFlags {
@@ -38,22 +82,31 @@ impl AccessFlags {
             None if self.allow.is_empty() => return Ok(None),
             None => Policy::default(),
         };
-        Ok(Some(self.allow.iter().cloned().fold(policy, Policy::allow)))
+        Ok(Some(Rules::all(&self.allow).cloned().fold(policy, Policy::allow)))
     }
 
-    /// Each secret's name and hosts.
-    pub fn secrets(&self) -> Result<Vec<(&str, Vec<HostPattern>)>> {
-        let mut secrets: Vec<(&str, Vec<HostPattern>)> = Vec::new();
+    /// Takes out the values of `--secret` that mean something else to the caller.
+    pub fn take_secrets(&mut self, is_taken: impl Fn(&str) -> bool) -> Vec<String> {
+        self.secret.extract_if(.., |secret| is_taken(secret)).collect()
+    }
+
+    /// Each secret once, with all its hosts.
+    pub fn secrets(&self) -> Result<Vec<SecretFlag<'_>>> {
+        let mut secrets: Vec<SecretFlag<'_>> = Vec::new();
         for secret in &self.secret {
             // Someone may have put the value here, so the message does not quote it.
             let Some((name, hosts)) = secret.split_once('@').filter(|(name, _)| !name.contains('=')) else {
                 return Err("write --secret NAME@HOST, and put the value in the variable NAME".into());
             };
             let hosts = hosts.split(',').map(str::parse).collect::<std::result::Result<Vec<_>, _>>()?;
-            match secrets.iter_mut().find(|(known, _)| *known == name.trim()) {
-                Some((_, known)) => known.extend(hosts),
-                None => secrets.push((name.trim(), hosts)),
+            match secrets.iter_mut().find(|known| known.name == name.trim()) {
+                Some(known) => known.hosts.extend(hosts),
+                None => secrets.push(SecretFlag { name: name.trim(), hosts, in_query: false }),
             }
+        }
+        for name in &self.secret_in_query {
+            let secret = secrets.iter_mut().find(|secret| secret.name == name.trim());
+            secret.ok_or("--secret-in-query takes the NAME of a --secret")?.in_query = true;
         }
         Ok(secrets)
     }
@@ -62,10 +115,10 @@ impl AccessFlags {
     pub fn access(&self) -> Result<Access> {
         let secrets = self.secrets()?;
         let mut access = Access::new(self.policy()?.unwrap_or_default());
-        for (name, hosts) in secrets {
+        for SecretFlag { name, hosts, in_query } in secrets {
             let value =
                 env::var_os(name).ok_or_else(|| format!("the variable {name} is not set; export it"))?;
-            access = access.secret(Secret::new(name, value.as_bytes(), hosts)?);
+            access = access.secret(Secret::new(name, value.as_bytes(), hosts)?.in_query(in_query));
         }
         Ok(access)
     }
@@ -198,4 +251,36 @@ pub fn read_text(path: &Path) -> Result<String> {
 /// The TLS provider of both programs.
 pub fn cryptography() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
     crate::tls::provider()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rules(text: &str) -> Vec<String> {
+        text.parse::<Rules>().map_or(Vec::new(), |rules| rules.0.iter().map(Rule::to_string).collect())
+    }
+
+    #[test]
+    fn commas_make_a_list_unless_they_belong_to_one_rule() {
+        assert_eq!(
+            rules("a.test, tcp://B.test:22,192.0.2.0/24,"),
+            ["a.test", "tcp://b.test:22", "192.0.2.0/24"]
+        );
+        assert_eq!(rules("GET,HEAD a.test/x,y"), ["GET,HEAD a.test/x,y"]);
+        assert_eq!(rules("a.test/x,b.test"), ["a.test/x", "b.test"]);
+        assert_eq!(rules("a.test/x,y"), ["a.test/x,y"]);
+        for refused in ["GET a.test,b.test", "GET,HEAD a.test,b.test", ",", "a.test,b..test"] {
+            assert!(rules(refused).is_empty(), "{refused}");
+        }
+    }
+
+    #[test]
+    fn an_international_name_means_its_ascii_form() {
+        assert_eq!(rules("Bücher.example,*.例え.test"), ["xn--bcher-kva.example", "*.xn--r8jz45g.test"]);
+        let policy = Policy::default().allow("bücher.example".parse().unwrap());
+        for url in ["https://xn--bcher-kva.example/", "https://BÜCHER.example/"] {
+            assert!(policy.explain(url, "GET").unwrap().is_allowed(), "{url}");
+        }
+    }
 }

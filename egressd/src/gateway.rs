@@ -1,12 +1,10 @@
 //! What all of a deployment's links share.
 
-use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use crate::policy::{Path, Query, Use, normal_name};
-use crate::route::is_local;
+use crate::policy::normal_name;
 use crate::tls::{GuestTls, UpstreamTls};
 use crate::{Access, Authority, Error, Link, Saved, Settings};
 
@@ -45,44 +43,6 @@ impl Gateway {
     /// restored guest's old connections are reset, even those on which it only waits.
     pub fn attach(&self, id: &str, socket: OwnedFd, access: Access, saved: Saved) -> io::Result<Link> {
         Link::start(self.clone(), id, socket, access, saved)
-    }
-
-    /// The addresses of `host` that the operator's settings let the host itself dial, to pull a tenant's image.
-    /// It blocks, and any thread may call it.
-    #[doc(hidden)]
-    pub fn vet(&self, host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
-        let name = normal_name(host);
-        let addresses = self.settings().resolver.look_up_blocking(name.as_deref().unwrap_or(host))?;
-        let mut allowed = Vec::new();
-        let mut refusal = format!("{host} has no address");
-        for address in addresses {
-            let target = SocketAddr::new(address, port);
-            match self.check_pull(name.clone(), target) {
-                Ok(()) => allowed.push(target),
-                Err(reason) => refusal = reason,
-            }
-        }
-        if allowed.is_empty() {
-            return Err(io::Error::new(io::ErrorKind::PermissionDenied, refusal));
-        }
-        Ok(allowed)
-    }
-
-    /// Checks an image pull by the first request that a registry gets.
-    fn check_pull(&self, name: Option<String>, target: SocketAddr) -> Result<(), String> {
-        if let Some(ceiling) = &self.settings().ceiling {
-            let decision = ceiling.decide(&Query {
-                name,
-                claimed: None,
-                address: Some(target.ip().to_canonical()),
-                port: target.port(),
-                usage: Use::Request { tls: true, method: "GET".into(), path: Path::new("/v2/") },
-            });
-            if !decision.is_allowed() {
-                return Err(format!("the operator's ceiling: {decision}"));
-            }
-        }
-        self.settings().guard(target, is_local)
     }
 
     pub(crate) fn settings(&self) -> &Settings {

@@ -44,6 +44,7 @@ mod link;
 mod net;
 mod policy;
 mod proxy;
+mod pull;
 mod rate;
 mod resolver;
 mod route;

@@ -76,7 +76,9 @@ impl Settings {
     /// Gives `name` an address without asking a resolver. A private address needs [`Self::allow_private`].
     #[must_use]
     pub fn resolve(mut self, name: impl AsRef<str>, address: impl Into<IpAddr>) -> Self {
-        let name = name.as_ref().trim().trim_end_matches('.').to_ascii_lowercase();
+        let typed = name.as_ref().trim().trim_end_matches('.');
+        // `Gateway::new` refuses what is no name.
+        let name = crate::policy::typed_name(typed).unwrap_or_else(|| typed.to_ascii_lowercase());
         self.resolver.fixed.entry(name).or_default().push(address.into());
         self
     }

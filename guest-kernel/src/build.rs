@@ -25,6 +25,16 @@ const TUNING: [(&str, &str); 7] = [
     ("slub", include_str!("../tuning/no-late-initcall.h")),
 ];
 
+/// What makes `vmlinux` carry its own modules. The script packs them, and the loader takes modprobe's place.
+const MODULE_LOADER: &str = include_str!("../modules/loader.h");
+const PACK_MODULES: &str = include_str!("../modules/pack.sh");
+/// What is added to the ends of the kernel's files, to call the loader.
+const MODULE_LOADER_HOOKS: [(&str, &str); 3] = [
+    ("kernel/module/main.c", "#include \"../../module-loader.h\""),
+    ("kernel/module/Makefile", "CFLAGS_main.o += -Dstrndup_user=copy_module_parameters"),
+    ("kernel/module/Makefile", "CFLAGS_kmod.o += -Dcall_usermodehelper_exec=answer_module_request"),
+];
+
 /// Everything that would otherwise differ between two builds of one source with one compiler.
 const FIXED_ENVIRONMENT: [(&str, &str); 5] = [
     ("KBUILD_BUILD_TIMESTAMP", "Thu Jan  1 00:00:00 UTC 1970"),
@@ -35,7 +45,7 @@ const FIXED_ENVIRONMENT: [(&str, &str); 5] = [
 ];
 
 /// Roughly how many files the config compiles, for the progress shown.
-const OBJECTS: usize = 980;
+const OBJECTS: usize = 1500;
 
 const REMOVAL_THREADS: usize = 8;
 
@@ -111,7 +121,7 @@ pub fn missing_packages() -> Vec<&'static str> {
 /// Where [`kernel`] keeps our `vmlinux`, whether or not it is built yet.
 pub fn kernel_path(cache_dir: &Path) -> PathBuf {
     let recipe = format!(
-        "{:?}{TUNING:?}{FIXED_ENVIRONMENT:?}{:?}",
+        "{:?}{TUNING:?}{MODULE_LOADER}{PACK_MODULES}{MODULE_LOADER_HOOKS:?}{FIXED_ENVIRONMENT:?}{:?}",
         settings().collect::<Vec<_>>(),
         source::pinned_checksum()
     );
@@ -162,34 +172,16 @@ fn build(dir: &Path, vmlinux: &Path, progress: &dyn Fn(&str)) -> Result<(), Buil
     let mut tar = Command::new("tar");
     log.run(tar.args(["--strip-components=1", "--no-same-owner", "-xf"]).arg(tarball).arg("-C").arg(tree))?;
 
-    let make = || {
-        let mut make = Command::new("make");
-        make.current_dir(tree).env_clear().env("PATH", "/usr/bin:/bin").envs(FIXED_ENVIRONMENT);
-        make
-    };
     progress("configuring");
     fs::write(tree.join("wanted.config"), CONFIG).map_err(file_error(tree))?;
-    log.run(make().args(["KCONFIG_ALLCONFIG=wanted.config", "allnoconfig"]))?;
+    log.run(in_tree("make", tree).args(["KCONFIG_ALLCONFIG=wanted.config", "allnoconfig"]))?;
     let full_config = fs::read_to_string(tree.join(".config")).map_err(file_error(tree))?;
     if let Some(refused) = settings().find(|&setting| !full_config.lines().any(|line| line == setting)) {
         return Err(BuildError::Config(refused.to_owned()));
     }
 
-    let jobs = thread::available_parallelism().map_or(1, usize::from);
-    let mut compile = make();
-    for (file, header) in TUNING {
-        fs::write(tree.join(format!("tuning-{file}.h")), header).map_err(file_error(tree))?;
-        // This replaces the kernel's own flags for the file. Only irq.o has any: this include path.
-        compile.arg(format!("CFLAGS_{file}.o=-include tuning-{file}.h -Iarch/x86/include/asm/trace"));
-    }
-    let mut compiled = 0;
-    log.run_watching(compile.arg(format!("-j{jobs}")).arg("vmlinux"), &mut |line| {
-        if line.starts_with("  CC ") {
-            compiled += 1;
-            let twentieths = (compiled * 20 / OBJECTS).min(19);
-            progress(&format!("compiling, {}%", twentieths * 5));
-        }
-    })?;
+    add_our_files(tree).map_err(file_error(tree))?;
+    compile(tree, &log, progress)?;
 
     let partial = dir.join("vmlinux.partial");
     let publish = || {
@@ -201,6 +193,48 @@ fn build(dir: &Path, vmlinux: &Path, progress: &dyn Fn(&str)) -> Result<(), Buil
     };
     publish().map_err(file_error(dir))?;
     remove_subdirectories(tree);
+    Ok(())
+}
+
+fn in_tree(program: &str, tree: &Path) -> Command {
+    let mut command = Command::new(program);
+    command.current_dir(tree).env_clear().env("PATH", "/usr/bin:/bin").envs(FIXED_ENVIRONMENT);
+    command
+}
+
+fn add_our_files(tree: &Path) -> io::Result<()> {
+    for (file, header) in TUNING {
+        fs::write(tree.join(format!("tuning-{file}.h")), header)?;
+    }
+    fs::write(tree.join("module-loader.h"), MODULE_LOADER)?;
+    for (file, line) in MODULE_LOADER_HOOKS {
+        writeln!(File::options().append(true).open(tree.join(file))?, "{line}")?;
+    }
+    Ok(())
+}
+
+fn compile(tree: &Path, log: &Log, progress: &dyn Fn(&str)) -> Result<(), BuildError> {
+    let jobs = thread::available_parallelism().map_or(1, usize::from);
+    let mut make = in_tree("make", tree);
+    for (file, _) in TUNING {
+        // This replaces the kernel's own flags for the file. Only irq.o has any: this include path.
+        make.arg(format!("CFLAGS_{file}.o=-include tuning-{file}.h -Iarch/x86/include/asm/trace"));
+    }
+    make.arg(format!("-j{jobs}")).args(["vmlinux", "modules"]);
+
+    let mut compiled = 0;
+    let mut count = |line: &str| {
+        if line.starts_with("  CC ") {
+            compiled += 1;
+            let twentieths = (compiled * 20 / OBJECTS).min(19);
+            progress(&format!("compiling, {}%", twentieths * 5));
+        }
+    };
+    // The modules are linked against a vmlinux that carries none. The second pass links them into it.
+    for _pass in 0..2 {
+        log.run(in_tree("sh", tree).args(["-c", PACK_MODULES]))?;
+        log.run_watching(&mut make, &mut count)?;
+    }
     Ok(())
 }
 

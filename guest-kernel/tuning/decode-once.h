@@ -7,7 +7,12 @@
  */
 #include <linux/kernel.h>
 #include <linux/unaligned.h>
+#include <asm/alternative.h>
 #include <asm/insn.h>
+#include <asm/nospec-branch.h>
+#include <asm/static_call.h>
+#include <asm/sync_core.h>
+#include <asm/text-patching.h>
 
 static int decode_remembering(struct insn *insn, const void *code)
 {
@@ -37,5 +42,42 @@ static int decode_remembering(struct insn *insn, const void *code)
 
 #undef insn_decode_kernel
 #define insn_decode_kernel decode_remembering
+
+static int patch_return(void *addr, struct insn *insn, u8 *bytes);
+
+/*
+ * The returns are most of the work. This does for each ordinary one what apply_returns() does, by the kernel's own
+ * patch_return(), but serialises the CPU once for all of them. Any other site goes to apply_returns().
+ */
+static void __init apply_returns_together(s32 *start, s32 *end)
+{
+	struct insn jump = { .length = JMP32_INSN_SIZE };
+	unsigned long flags;
+
+	/* With no site, it does only what comes before its loop. */
+	apply_returns(start, start);
+	for (s32 *site = start; site < end; site++) {
+		u8 *code = (u8 *)site + *site;
+		void *target = code + JMP32_INSN_SIZE + get_unaligned((s32 *)(code + 1));
+		u8 bytes[16];
+
+		if (*code != JMP32_INSN_OPCODE || target != &__x86_return_thunk) {
+			apply_returns(site, site + 1);
+		} else if (!__static_call_fixup(code, *code, target) && patch_return(code, &jump, bytes) == jump.length) {
+			/* Nothing may run a return that is half written, not even memcpy() its own. */
+			local_irq_save(flags);
+			put_unaligned(get_unaligned((u32 *)bytes), (u32 *)code);
+			code[4] = bytes[4];
+			local_irq_restore(flags);
+		}
+	}
+	sync_core();
+}
+
+/* The file that follows both defines apply_returns() and calls it. Its first token tells which. */
+#define apply_returns(start, end) apply_returns_##start, end)
+#define apply_returns_s32 (apply_returns)(s32
+#define apply_returns___return_sites apply_returns_together(__return_sites
+
 /* The file that follows sets its own. */
 #undef pr_fmt

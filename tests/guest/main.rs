@@ -6,6 +6,7 @@ mod devices;
 mod egress;
 mod embedding;
 mod fixtures;
+mod kernel;
 mod lifecycle;
 mod machine;
 mod memory;

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.caches import copy_base
+from harness.caches import add_template
 from harness.cli import Cli
 from harness.images import busybox_layer, write_layout
 from harness.ports import free_ports
@@ -33,8 +33,8 @@ def server():
 @pytest.fixture(scope="module")
 def cli():
     with tempfile.TemporaryDirectory() as home:
-        copy_base(Path(home, "cache"))
         cli = Cli(Path(home), "example.com")
+        add_template(cli.cache, "base")
         cli.shell(REPOSITORY)
         cli.dir = cli.home / "repo"
         yield cli
@@ -42,21 +42,8 @@ def cli():
 
 @pytest.fixture(scope="module")
 def daemon(cli):
-    [port] = free_ports(1)
-    flags = ["--allow-mount", ".", "--listen", f"127.0.0.1:{port}", "--default-memory", "128", "--log-level", "warn"]
-    # No sandbox is to outlive the test.
-    flags += ["--orphan-timeout", "0"]
-    with cli.start("serve", *flags, SANDBOXD_ACCEL=cli.variables.get("SANDBOXD_ACCEL", "auto")) as process:
-        try:
-
-            def answers():
-                assert process.poll() is None, process.stderr.read()
-                return cli.shell("sandboxd ls 2>/dev/null || :")
-
-            eventually(answers, "the daemon to answer", seconds=1800)
-            yield
-        finally:
-            process.kill()
+    with cli.daemon("--allow-mount", "."):
+        yield
 
 
 def test_run_works_in_the_folder_and_sees_the_real_machines_edits_within_a_second(cli):

@@ -125,10 +125,39 @@ def test_flags_replace_what_a_layout_says(cli, layout):
     assert cli("run", *SMALL, "--image", layout, *flags, "--", "own")[0] == "7:0 /etc hi own\n"
 
 
+KEYTOOL = b'#!/bin/sh\necho "$1 $4" >> /imported'
+COUNT_AUTHORITIES = "grep -hc -e '-BEGIN CERT' $SSL_CERT_FILE"
+
+
+def test_an_image_of_red_hats_kind_keeps_its_roots_and_each_of_its_stores_gains_the_gateways(cli):
+    files = [
+        entry("file", "etc/os-release", b"ID=test"),
+        entry("file", "etc/pki/tls/certs/ca-bundle.crt", b"-----BEGIN CERTIFICATE-----\nimage\n"),
+        entry("symlink", "etc/ssl/cert.pem", "../pki/tls/certs/ca-bundle.crt"),
+        entry("dir", "etc/pki/ca-trust/source/anchors"),
+        entry("file", "opt/java/openjdk/bin/keytool", KEYTOOL),
+        entry("file", "opt/java/openjdk/lib/security/cacerts"),
+    ]
+    image = write_layout(cli.home / "red", [busybox_layer(), files], {"Env": ["JAVA_HOME=/opt/java/openjdk"]})
+    script = f"""{COUNT_AUTHORITIES} $GRPC_DEFAULT_SSL_ROOTS_FILE_PATH /etc/ssl/cert.pem $DENO_CERT
+        ls /etc/pki/ca-trust/source/anchors /etc/chromium/policies/managed | grep -c sandboxd; cat /imported"""
+    assert cli("run", *SMALL, "--image", image, "--", "sh", "-ec", script)[0].splitlines() == [
+        *("2", "2", "2", "1", "2"),
+        "-importcert /opt/java/openjdk/lib/security/cacerts",
+    ]
+
+
+@pytest.mark.full
+def test_an_image_with_no_roots_gets_the_hosts(cli):
+    image = write_layout(cli.home / "rootless", [busybox_layer()], {})
+    assert int(cli("run", *SMALL, "--image", image, "--", "sh", "-c", COUNT_AUTHORITIES)[0]) > 50
+
+
 def test_a_pull_without_the_login_is_refused(cli, layout, registry):
     image = push(layout, f"{registry}/private:v1", "--format=v2s2")
     assert "docker login" in cli("template", "build", "private", "--image", image, code=125, DOCKER_CONFIG="/none")[1]
     assert cli("template", "build", "Private", "--image", image)[0] == "private\n"
+    assert "downloading" not in cli("template", "build", "private", "--image", image, "--pull")[1]
 
 
 def test_a_killed_pull_leaves_nothing_that_the_next_one_trips_on(cli, tmp_path):
@@ -229,6 +258,7 @@ def test_base_is_made_from_an_image_when_one_is_named(cli):
     tools = [
         entry("file", "bin/apt-get", b'#!/bin/sh\necho "$@" >> /asked'),
         entry("file", "bin/useradd", b"#!/bin/sh\necho user:x:1001:1001::/tmp:/bin/sh >> /etc/passwd"),
+        entry("file", "bin/locale-gen", b"#!/bin/sh"),
         *(entry("dir", name) for name in ["etc/sudoers.d", "usr/local"]),
     ]
     image = write_layout(cli.home / "not-debian", [busybox_layer(), tools], {})

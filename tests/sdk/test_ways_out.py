@@ -1,26 +1,52 @@
 """Plain `run`, with or without KVM, against an HTTPS server and a real proxy on the real machine's loopback."""
 
-import functools
-import http.server
-import ssl
 import subprocess
-import tempfile
-import threading
-from pathlib import Path
 
 import pytest
 
-from harness import MOCK_NAME
-from harness.caches import copy_base
-from harness.certificates import make_certificates
-from harness.cli import Cli
+from harness.cli import own_cli
 from harness.ports import free_ports
+from harness.site import GATEWAY, serving
 from harness.waiting import eventually
 
 REPOSITORY = """
 git init -q work; echo cloned >work/note; git -C work add note
 git -C work -c user.name=test -c user.email=test@example.com commit -qm first
 git clone -q --bare work site/repo.git; git -C site/repo.git update-server-info
+"""
+PACKAGES = r"""
+mkdir -p site/simple/tiny tiny-1.0 package deb/DEBIAN deb/usr/share
+cat >tiny-1.0/tiny.c <<END
+#include <Python.h>
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "tiny", "compiled"};
+PyMODINIT_FUNC PyInit_tiny(void) { return PyModule_Create(&definition); }
+END
+cat >tiny-1.0/setup.py <<END
+from setuptools import Extension, setup
+setup(name="tiny", version="1.0", ext_modules=[Extension("tiny", ["tiny.c"])])
+END
+tar -czf site/simple/tiny/tiny-1.0.tar.gz tiny-1.0
+
+manifest='"name": "tiny", "version": "1.0.0"'
+echo "{$manifest}" >package/package.json; echo from npm >package/note; tar -czf site/tiny.tgz package
+cat >site/tiny <<END
+{"name": "tiny", "versions": {"1.0.0": {$manifest, "dist": {"tarball": "https://$SITE/tiny.tgz"}}}}
+END
+
+printf '%s: %s\n' Package tiny Version 1 Architecture all Maintainer test Description tiny >deb/DEBIAN/control
+echo from apt >deb/usr/share/note; dpkg-deb --root-owner-group --build deb site/tiny.deb
+checksum=$(sha256sum <site/tiny.deb | cut -c -64)
+printf '%s: %s\n' Filename tiny.deb Size "$(stat -c %s site/tiny.deb)" SHA256 "$checksum" |
+    cat deb/DEBIAN/control - >site/Packages
+"""
+INSTALL = """
+pip install --quiet --disable-pip-version-check --no-build-isolation --index-url https://$SITE/simple tiny
+python -c 'import tiny; print(tiny.__doc__)'
+npm install --silent --no-audit --no-update-notifier --registry https://$SITE tiny; cat node_modules/tiny/note
+echo "deb [trusted=yes] https://$SITE/ ./" | sudo tee /etc/apt/sources.list >&2; sudo rm -rf /etc/apt/sources.list.d/*
+sudo apt-get update >&2; sudo apt-get install --yes tiny >&2; cat /usr/share/note
+git clone -q https://$SITE/repo.git; cat repo/note
+getent hosts other.test >/dev/null || echo refused
 """
 
 
@@ -31,23 +57,15 @@ def server():
 
 @pytest.fixture(scope="module")
 def cli():
-    with tempfile.TemporaryDirectory() as home:
-        copy_base(Path(home, "cache"))
-        make_certificates(home)
-        yield Cli(Path(home), "example.com")
+    with own_cli("base") as cli:
+        yield cli
 
 
 @pytest.fixture(scope="module")
-def site_port(cli):
+def site(cli):
     cli.shell(REPOSITORY)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(cli.home / "mock.pem", cli.home / "mock.key")
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=cli.home / "site")
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as site:
-        site.socket = context.wrap_socket(site.socket, server_side=True, do_handshake_on_connect=False)
-        threading.Thread(target=site.serve_forever).start()
-        yield site.server_port
-        site.shutdown()
+    with serving(cli.home) as site:
+        yield site
 
 
 @pytest.fixture
@@ -65,11 +83,10 @@ def proxy(tmp_path):
             process.kill()
 
 
-def test_a_clone_works_directly_and_then_by_the_suggested_policy_through_a_proxy(cli, site_port, proxy):
+def test_a_clone_works_directly_and_then_by_the_suggested_policy_through_a_proxy(cli, site, proxy):
     proxy_url, proxy_log = proxy
-    run = ["run", "--memory", "128", "--allow-private", "127.0.0.1", "--upstream-ca", "authority.pem"]
-    run += ["--resolve", f"{MOCK_NAME}=127.0.0.1", "--resolve", "private.test=127.0.0.2"]
-    site = f"{MOCK_NAME}:{site_port}"
+    site_port = site.split(":")[1]
+    run = ["run", "--memory", "128", *GATEWAY, "--resolve", "private.test=127.0.0.2"]
     clone = f"git clone -q https://{site}/repo.git; cat repo/note"
 
     first = [*run, "--allow", f"*:{site_port}", "--audit-log", "audit.log", "--", "sh", "-ec"]
@@ -86,3 +103,19 @@ def test_a_clone_works_directly_and_then_by_the_suggested_policy_through_a_proxy
     others += "; getent hosts other.test || env | grep hunter2 || :"
     assert cli(*second, f"{clone}; {others}", HTTPS_PROXY=proxy_url)[0] == "cloned\n403"
     assert f"CONNECT 127.0.0.1:{site_port}" in proxy_log.read_text()
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1800)
+def test_pip_npm_and_apt_install_directly_and_then_by_the_suggested_policy_through_a_proxy(cli, site, proxy):
+    proxy_url, proxy_log = proxy
+    cli.shell(f"SITE={site}{PACKAGES}")
+
+    def install(*flags):
+        return cli("run", *GATEWAY, "-e", f"SITE={site}", *flags, "--", "sh", "-ec", INSTALL)[0].splitlines()
+
+    installed = ["compiled", "from npm", "from apt", "cloned"]
+    assert install("--allow", f"*:{site.split(':')[1]}", "--audit-log", "installs.log") == installed
+    (cli.home / "installs.toml").write_text(cli("policy", "suggest", "installs.log")[0])
+    assert install("--policy", "installs.toml", "--upstream-proxy", proxy_url) == [*installed, "refused"]
+    assert proxy_log.read_text().count("CONNECT 127.0.0.1") >= 4

@@ -37,99 +37,127 @@ pub struct Socket {
 
 /// Connects to what `query` names. The caller has checked the query, except for the addresses behind its name.
 pub async fn dial(sandbox: &Sandbox, query: &Query) -> Result<Socket, Failure> {
-    let unreachable = unreachable(query);
+    let check = |query: &Query| {
+        let decision = sandbox.decide(query);
+        if decision.is_allowed() { Ok(()) } else { Err(decision.to_string()) }
+    };
+    let dialler =
+        Dialler { gateway: &sandbox.gateway, permits: &sandbox.lookup_permits, query, check: Some(&check) };
     let Ok(permit) = sandbox.upstream_permits.clone().try_acquire_owned() else {
-        return Err(unreachable(io::Error::other("the sandbox has too many connections; close some")));
+        return Err(dialler.unreachable(io::Error::other("the sandbox has too many connections; close some")));
     };
-    // Boxed, so that a flow holds their large state only while it dials.
-    let (stream, address) = match resolving_proxy(sandbox, query) {
-        Some((tunnel, target)) => {
-            let opening = Box::pin(open_tunnel(&sandbox.gateway, &sandbox.lookup_permits, tunnel, &target));
-            (within(TIMEOUT, opening).await.map_err(&unreachable)?, None)
-        }
-        None => {
-            let targets = Box::pin(allowed_targets(sandbox, query)).await?;
-            let connecting = Box::pin(connect_to_any(sandbox, query, targets));
-            let (stream, address) = within(TIMEOUT, connecting).await.map_err(&unreachable)?;
-            (stream, Some(address))
-        }
-    };
-    stream.set_nodelay(true).map_err(&unreachable)?;
-    rustix::net::sockopt::set_socket_keepalive(&stream, true).map_err(|error| unreachable(error.into()))?;
+    // Boxed, so that a flow holds its large state only while it dials.
+    let (stream, address) = Box::pin(dialler.open()).await?;
     Ok(Socket { stream, address, permit })
 }
 
-fn unreachable(query: &Query) -> impl Fn(io::Error) -> Failure {
-    move |error| Failure::Unreachable(format!("cannot reach {}:{}: {error}", query.host(), query.port))
+/// Decides on a query that has one of its addresses, or says why not.
+type Check<'a> = dyn Fn(&Query) -> Result<(), String> + Sync + 'a;
+
+/// Opens one connection, by whichever way the operator has set.
+pub struct Dialler<'a> {
+    pub gateway: &'a Gateway,
+    /// For lookups.
+    pub permits: &'a Arc<Semaphore>,
+    pub query: &'a Query,
+    /// Each address must pass this and the operator's guard. `None` for a server that the operator has chosen.
+    pub check: Option<&'a Check<'a>>,
 }
 
-/// The proxy that is trusted to resolve the query's name, and what to ask it for.
-fn resolving_proxy(sandbox: &Sandbox, query: &Query) -> Option<(Tunnel, String)> {
-    let settings = sandbox.gateway.settings();
-    let name = query.name.as_ref().filter(|name| !settings.resolver.fixed.contains_key(*name))?;
-    let target = format!("{name}:{}", query.port);
-    let tunnel = settings.proxy.as_ref().filter(|proxy| proxy.resolves_names)?.tunnel_to(&target)?;
-    Some((tunnel, target))
-}
-
-/// The addresses that both the policy and the operator's guard allow, in the order in which to try them.
-async fn allowed_targets(sandbox: &Sandbox, query: &Query) -> Result<Vec<SocketAddr>, Failure> {
-    let settings = sandbox.gateway.settings();
-    let unreachable = unreachable(query);
-    let addresses = match &query.name {
-        Some(name) => within(TIMEOUT, settings.resolver.look_up(name, &sandbox.lookup_permits)).await,
-        None => Ok(Vec::from_iter(query.address)),
-    };
-    let addresses: Vec<_> = addresses.map_err(&unreachable)?.iter().map(IpAddr::to_canonical).collect();
-    let local_at_exit = match &settings.resolver.exit {
-        Some(exit) => Some(within(TIMEOUT, exit.find_local(addresses.clone())).await.map_err(&unreachable)?),
-        None => None,
-    };
-    let is_local = |ip| local_at_exit.as_ref().map_or_else(|| is_local(ip), |local| local.contains(&ip));
-
-    let mut usable = Vec::new();
-    let mut failure = unreachable(io::Error::other("the name has no address"));
-    for address in addresses {
-        let target = SocketAddr::new(address, query.port);
-        let decision = sandbox.decide(&Query { address: Some(address), ..query.clone() });
-        let checked =
-            if decision.is_allowed() { settings.guard(target, is_local) } else { Err(decision.to_string()) };
-        match checked {
-            Ok(()) => usable.push(target),
-            Err(reason) => failure = Failure::Denied(reason),
-        }
+impl Dialler<'_> {
+    /// Also returns the server's address, unless a proxy has resolved the name.
+    pub async fn open(&self) -> Result<(TcpStream, Option<IpAddr>), Failure> {
+        let unreachable = |error| self.unreachable(error);
+        let (stream, address) = match self.resolving_proxy() {
+            Some((tunnel, target)) => {
+                let opening = open_tunnel(self.gateway, self.permits, tunnel, &target);
+                (within(TIMEOUT, opening).await.map_err(unreachable)?, None)
+            }
+            None => {
+                let targets = self.allowed_targets().await?;
+                let (stream, address) =
+                    within(TIMEOUT, self.connect_to_any(targets)).await.map_err(unreachable)?;
+                (stream, Some(address))
+            }
+        };
+        stream.set_nodelay(true).map_err(unreachable)?;
+        rustix::net::sockopt::set_socket_keepalive(&stream, true)
+            .map_err(|error| unreachable(error.into()))?;
+        Ok((stream, address))
     }
-    let Some(first) = usable.first().copied() else { return Err(failure) };
-    // The other family comes second, in case the first is broken on this host.
-    if let Some(other) = usable.iter().position(|target| target.is_ipv4() != first.is_ipv4()) {
-        usable.swap(1, other);
-    }
-    usable.truncate(MAX_ADDRESSES);
-    Ok(usable)
-}
 
-async fn connect_to_any(
-    sandbox: &Sandbox,
-    query: &Query,
-    targets: Vec<SocketAddr>,
-) -> io::Result<(TcpStream, IpAddr)> {
-    let by_name = query.name.as_ref().map(|name| format!("{name}:{}", query.port));
-    // `NO_PROXY` may list the name, or the address.
-    let proxy = sandbox.gateway.settings().proxy.as_ref();
-    let proxy = proxy.filter(|proxy| by_name.is_none_or(|target| proxy.tunnel_to(&target).is_some()));
-    let attempt = |target: SocketAddr| {
-        let tunnel = proxy.and_then(|proxy| proxy.tunnel_to(&target.to_string()));
-        let gateway = sandbox.gateway.clone();
-        let permits = Arc::clone(&sandbox.lookup_permits);
-        async move {
-            let stream = match tunnel {
-                Some(tunnel) => open_tunnel(&gateway, &permits, tunnel, &target.to_string()).await?,
-                None => connect(gateway, target).await?,
-            };
-            Ok((stream, target.ip()))
+    fn unreachable(&self, error: io::Error) -> Failure {
+        Failure::Unreachable(format!("cannot reach {}:{}: {error}", self.query.host(), self.query.port))
+    }
+
+    /// The proxy that is trusted to resolve the query's name, and what to ask it for.
+    pub fn resolving_proxy(&self) -> Option<(Tunnel, String)> {
+        let settings = self.gateway.settings();
+        let name = self.query.name.as_ref().filter(|name| !settings.resolver.fixed.contains_key(*name))?;
+        let target = format!("{name}:{}", self.query.port);
+        let tunnel = settings.proxy.as_ref().filter(|proxy| proxy.resolves_names)?.tunnel_to(&target)?;
+        Some((tunnel, target))
+    }
+
+    /// The addresses that pass the checks, in the order in which to try them.
+    pub async fn allowed_targets(&self) -> Result<Vec<SocketAddr>, Failure> {
+        let query = self.query;
+        let settings = self.gateway.settings();
+        let unreachable = |error| self.unreachable(error);
+        let addresses = match &query.name {
+            Some(name) => within(TIMEOUT, settings.resolver.look_up(name, self.permits)).await,
+            None => Ok(Vec::from_iter(query.address)),
+        };
+        let addresses: Vec<_> = addresses.map_err(unreachable)?.iter().map(IpAddr::to_canonical).collect();
+        let local_at_exit = match &settings.resolver.exit {
+            Some(exit) => {
+                Some(within(TIMEOUT, exit.find_local(addresses.clone())).await.map_err(unreachable)?)
+            }
+            None => None,
+        };
+        let is_local = |ip| local_at_exit.as_ref().map_or_else(|| is_local(ip), |local| local.contains(&ip));
+
+        let mut usable = Vec::new();
+        let mut failure = unreachable(io::Error::other("the name has no address"));
+        for address in addresses {
+            let target = SocketAddr::new(address, query.port);
+            let checked = self.check.map_or(Ok(()), |check| {
+                check(&Query { address: Some(address), ..query.clone() })?;
+                settings.guard(target, is_local)
+            });
+            match checked {
+                Ok(()) => usable.push(target),
+                Err(reason) => failure = Failure::Denied(reason),
+            }
         }
-    };
-    race(targets.into_iter().map(attempt).collect()).await
+        let Some(first) = usable.first().copied() else { return Err(failure) };
+        // The other family comes second, in case the first is broken on this host.
+        if let Some(other) = usable.iter().position(|target| target.is_ipv4() != first.is_ipv4()) {
+            usable.swap(1, other);
+        }
+        usable.truncate(MAX_ADDRESSES);
+        Ok(usable)
+    }
+
+    async fn connect_to_any(&self, targets: Vec<SocketAddr>) -> io::Result<(TcpStream, IpAddr)> {
+        let by_name = self.query.name.as_ref().map(|name| format!("{name}:{}", self.query.port));
+        // `NO_PROXY` may list the name, or the address.
+        let proxy = self.gateway.settings().proxy.as_ref();
+        let proxy = proxy.filter(|proxy| by_name.is_none_or(|target| proxy.tunnel_to(&target).is_some()));
+        let attempt = |target: SocketAddr| {
+            let tunnel = proxy.and_then(|proxy| proxy.tunnel_to(&target.to_string()));
+            let gateway = self.gateway.clone();
+            let permits = Arc::clone(self.permits);
+            async move {
+                let stream = match tunnel {
+                    Some(tunnel) => open_tunnel(&gateway, &permits, tunnel, &target.to_string()).await?,
+                    None => connect(gateway, target).await?,
+                };
+                Ok((stream, target.ip()))
+            }
+        };
+        race(targets.into_iter().map(attempt).collect()).await
+    }
 }
 
 /// The operator chose the proxy, so no guard applies to its own address.

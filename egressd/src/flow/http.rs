@@ -212,7 +212,7 @@ impl Proxy {
         let carries_secrets =
             self.tls && decision.grant().is_some_and(|rule| rule.is_inspected() || rule.is_public());
         let Injected { names, masked } = match query.name.as_ref().filter(|_| carries_secrets) {
-            Some(name) => self.flow.sandbox.access().inject(name, &mut head.headers).map_err(malformed)?,
+            Some(name) => self.flow.sandbox.access().inject(name, &mut head).map_err(malformed)?,
             None => Injected::default(),
         };
         self.flow.sandbox.audit_with(query, true, decision, |record| record.secrets = names);

@@ -1,6 +1,6 @@
 //! The life of one connection: checked, dialled, and then relayed or read request by request.
 
-mod dial;
+pub(crate) mod dial;
 mod headers;
 mod http;
 mod mask;

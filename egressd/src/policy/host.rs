@@ -21,6 +21,14 @@ pub fn normal_name(text: &str) -> Option<String> {
     (name.len() <= 253 && name.split('.').all(is_valid_label) && !numeric).then(|| name.to_ascii_lowercase())
 }
 
+/// Like [`normal_name`], for a name that a person has typed. An international name becomes its ASCII form.
+pub fn typed_name(text: &str) -> Option<String> {
+    if text.is_ascii() {
+        return normal_name(text);
+    }
+    normal_name(&idna::domain_to_ascii(text).ok()?)
+}
+
 /// Splits `scheme://rest`. A `://` inside the path does not count.
 pub(super) fn split_scheme(url: &str) -> Option<(&str, &str)> {
     url.split_once("://").filter(|(scheme, _)| !scheme.contains('/'))
@@ -80,11 +88,11 @@ impl FromStr for HostPattern {
         let pattern = match text.trim() {
             "*" => Some("*".to_owned()),
             text => match text.strip_prefix("*.") {
-                Some(parent) => normal_name(parent).map(|parent| format!("*.{parent}")),
-                None => normal_name(text),
+                Some(parent) => typed_name(parent).map(|parent| format!("*.{parent}")),
+                None => typed_name(text),
             },
         };
-        let advice = "write a name such as example.com or *.example.com, in ASCII, with no port or path";
+        let advice = "write a name such as example.com or *.example.com, with no port or path";
         pattern.map(Self).ok_or_else(|| Error::invalid("host", text, advice))
     }
 }

@@ -7,7 +7,7 @@ mod rule;
 use std::fmt;
 use std::net::IpAddr;
 
-pub use host::{Cidr, HostPattern, is_public, normal_name, split_port};
+pub use host::{Cidr, HostPattern, is_public, normal_name, split_port, typed_name};
 pub use path::Path;
 pub use rule::Rule;
 use serde::{Deserialize, Serialize};
@@ -169,7 +169,7 @@ impl Policy {
             "tcp" => (Use::Stream, port.ok_or_else(invalid)?),
             _ => return Err(invalid()),
         };
-        let name = normal_name(host);
+        let name = typed_name(host);
         let address = host.parse().ok();
         if name.is_none() && address.is_none() {
             return Err(invalid());

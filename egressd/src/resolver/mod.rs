@@ -7,11 +7,10 @@ mod order;
 mod tests;
 
 use std::collections::HashMap;
+use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::{io, thread};
 
-use tokio::runtime::Builder;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 
@@ -78,18 +77,5 @@ impl Resolver {
         }
         order::sort(&mut addresses);
         Ok(addresses)
-    }
-
-    /// Like [`Self::look_up`], but blocks the calling thread, which may belong to any runtime or to none.
-    pub fn look_up_blocking(&self, name: &str) -> io::Result<Vec<IpAddr>> {
-        let look_up = || {
-            let runtime = Builder::new_current_thread().enable_all().build()?;
-            runtime.block_on(self.look_up(name, &self.new_permits()))
-        };
-        // A thread that runs one runtime's tasks may not block on another runtime, so the lookup gets its own.
-        thread::scope(|scope| {
-            let thread = thread::Builder::new().name("lookup".into()).spawn_scoped(scope, look_up)?;
-            thread.join().map_err(|_| io::Error::other(format!("the lookup of {name} panicked")))?
-        })
     }
 }

@@ -78,6 +78,25 @@ fn tls_needs_the_dialled_name_and_a_verified_server() {
 }
 
 #[test]
+fn a_secret_that_opts_in_is_filled_in_in_a_query_and_never_shown() {
+    let rig = Rig::new(&[]);
+    let plain = secret("a.test");
+    let opted = Secret::new("KEY", "k+y/=&1", ["a.test".parse().unwrap()]).unwrap().in_query(true);
+    rig.link.update(rig.access(&["*.test:PORT"]).secret(plain.clone()).secret(opted.clone()));
+    let target = format!("/{0}?key={0}&other={1}", opted.placeholder(), plain.placeholder());
+
+    let response = get(&mut rig.https("a.test"), "a.test", &target, "").unwrap();
+    let filled = format!("/{}?key=k%2By%2F%3D%261&other={} ", opted.placeholder(), plain.placeholder());
+    assert_contains(&rig.mock.heads()[0], &filled);
+    let visible = format!("{response} {:?}", rig.records);
+    assert!(visible.contains(r#"secrets: ["KEY"]"#) && !visible.contains("k%2By"), "{visible}");
+
+    get(&mut rig.https("b.test"), "b.test", &target, "").unwrap();
+    get(&mut rig.tcp("a.test"), "a.test", &target, "").unwrap();
+    assert!(rig.mock.heads()[1..].iter().all(|head| head.contains(&target)));
+}
+
+#[test]
 fn a_secret_goes_only_to_its_hosts_over_tls_and_its_echo_is_masked() {
     let rig = Rig::new(&[]);
     let secret = secret("a.test");

@@ -117,3 +117,24 @@ fn an_exit_resolves_and_connects_for_whoever_has_its_token_and_the_guards_hold()
     stream.read_to_string(&mut greeting).unwrap();
     assert_eq!(greeting, "hello");
 }
+
+#[test]
+fn a_pull_takes_the_proxy_under_the_ceiling_and_the_guards() {
+    let (proxy_port, heads) = start_proxy();
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = server.local_addr().unwrap().port();
+    let settings = Settings::new()
+        .upstream_proxy(proxy("me:p%40ss", proxy_port).resolving_names())
+        .ceiling(policy(&["a.test:PORT", "127.0.0.1"], port));
+    let gateway = Gateway::new(Authority::generate().unwrap(), settings).unwrap();
+    for refused in ["b.test", "127.0.0.1"] {
+        assert_eq!(gateway.dial_for_pull(refused, port).unwrap_err().kind(), io::ErrorKind::PermissionDenied);
+    }
+    assert!(heads.try_recv().is_err());
+
+    let mut stream = gateway.dial_for_pull("a.test", port).unwrap();
+    assert_contains(heads.recv().unwrap(), "CONNECT a.test:");
+    server.accept().unwrap().0.write_all(b"hello\n").unwrap();
+    assert_eq!(read_until(&mut stream, "\n").unwrap(), "hello\n");
+    gateway.dial_unguarded("127.0.0.1", port).unwrap();
+}

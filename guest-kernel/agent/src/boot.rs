@@ -4,6 +4,7 @@ use std::fs;
 use std::io;
 use std::os::unix::fs::symlink;
 
+use rustix::fs::{CWD, FileType, makedev, mknodat};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount, mount_move};
 use rustix::process::{Resource, Rlimit};
@@ -14,6 +15,8 @@ use crate::{Doing, network};
 pub const WORKLOAD: &str = "/sys/fs/cgroup/workload";
 
 const ROOT_DISK: &str = "/dev/vda";
+/// As in Docker's containers.
+const MAX_OPEN_FILES: u64 = 1 << 20;
 
 pub fn prepare() -> io::Result<()> {
     mount("dev", "/dev", "devtmpfs", MountFlags::NOSUID, None).doing("mount /dev")?;
@@ -43,9 +46,16 @@ pub fn prepare() -> io::Result<()> {
     for device in ["/dev/fuse", "/dev/net/tun"] {
         rustix::fs::chmod(device, 0o666.into()).doing(&format!("open up {device}"))?;
     }
+    // A kernel that is not ours may have no POSIX queues, or have made the device itself.
+    make_dir("/dev/mqueue")?;
+    let _ = mount("mqueue", "/dev/mqueue", "mqueue", plain | MountFlags::NOEXEC, None);
+    // Opening this device loads its module.
+    let _ = mknodat(CWD, "/dev/loop-control", FileType::CharacterDevice, 0o600.into(), makedev(10, 237));
     make_dir(WORKLOAD)?;
-    // The soft limit is systemd's, as programs that use select() need.
-    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(1024), maximum: Some(1 << 19) })?;
+    rustix::process::setrlimit(
+        Resource::Nofile,
+        Rlimit { current: Some(MAX_OPEN_FILES), maximum: Some(MAX_OPEN_FILES) },
+    )?;
     network::bring_up_loopback()
 }
 

@@ -15,6 +15,7 @@ mod relay;
 mod serve;
 mod settings;
 mod stdin;
+mod step_mounts;
 mod sys;
 mod trees;
 mod upload;

@@ -13,6 +13,8 @@ const HEADER: usize = 16;
 /// Request, acknowledge, replace and create: asking twice does no harm.
 const FLAGS: u16 = 0x1 | 0x4 | 0x100 | 0x400;
 const INET: u8 = 2;
+/// Programs look for these in /proc, or run modprobe, and so would not make the kernel load them.
+const EXPECTED_MODULES: [&str; 4] = ["ipv6", "ip_tables", "ip6_tables", "overlay"];
 
 pub fn bring_up_loopback() -> io::Result<()> {
     bring_up(LOOPBACK_INDEX).doing("bring up the loopback interface")
@@ -20,6 +22,10 @@ pub fn bring_up_loopback() -> io::Result<()> {
 
 pub fn configure(address: Ipv4Addr, prefix: u8, gateway: Ipv4Addr) -> io::Result<()> {
     let probe = rustix::net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    for module in EXPECTED_MODULES {
+        // Asking for an interface with a module's name loads that module, and fails.
+        let _ = rustix::net::netdevice::name_to_index(&probe, module);
+    }
     let index = rustix::net::netdevice::name_to_index(probe, "eth0").doing("find eth0")?;
     bring_up(index).doing("bring up eth0")?;
     // `struct ifaddrmsg`: family, prefix length, flags, scope and interface.

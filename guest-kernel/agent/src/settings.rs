@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::time::ClockId;
 
 use crate::boot::WORKLOAD;
-use crate::{Doing, lock, network, sys};
+use crate::{Doing, lock, network, step_mounts, sys};
 
 /// How long to wait for the workload's cgroup to freeze or to empty. Going on after that is safe: a task in a long
 /// wait for I/O stops only when the wait ends, but before it runs any code of its own.
@@ -84,6 +84,19 @@ fn apply(setting: Setting) -> io::Result<()> {
             fs::write(format!("{WORKLOAD}/cgroup.kill"), "1")?;
             await_event(b"populated 0\n")?;
             rustix::fs::syncfs(File::open("/")?).doing("write the files to the disk")
+        }
+        Setting::Bind { source, target } => {
+            step_mounts::bind(source.as_ref(), target.as_ref()).doing(&format!("mount {target}"))
+        }
+        Setting::Tmpfs { target, options } => {
+            step_mounts::tmpfs(target.as_ref(), options).doing(&format!("mount {target}"))
+        }
+        Setting::ReadOnly(target) => {
+            step_mounts::make_read_only(target.as_ref()).doing(&format!("mount {target}"))
+        }
+        Setting::Unmount => {
+            step_mounts::undo_all();
+            Ok(())
         }
     }
 }

@@ -149,6 +149,20 @@ pub enum Setting {
     },
     /// Kills every command, and writes all files to the disk.
     Settle,
+    /// Shows `source` at `target` too, for one step of a build. A missing `target` is made.
+    Bind {
+        source: String,
+        target: String,
+    },
+    /// Like `Bind`, for a new tmpfs with these mount options.
+    Tmpfs {
+        target: String,
+        options: String,
+    },
+    /// Makes the mount at this path read-only, but not the mounts below it.
+    ReadOnly(String),
+    /// Undoes each `Bind` and `Tmpfs`, and removes the targets that they made.
+    Unmount,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

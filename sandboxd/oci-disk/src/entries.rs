@@ -11,6 +11,9 @@ use crate::{Result, refuse};
 
 const GZIP: &[u8] = b"\x1f\x8b";
 const ZSTD: &[u8] = b"\x28\xb5\x2f\xfd";
+const XZ: &[u8] = b"\xfd7zXZ\0";
+/// `xz -9` needs 65 MiB.
+const MAX_XZ_MEMORY_KIB: u32 = 256 << 10;
 /// A stream may grow to `FREE_GROWTH` plus `MAX_RATIO` times its size.
 const FREE_GROWTH: u64 = 1 << 30;
 const MAX_RATIO: u64 = 100;
@@ -74,7 +77,16 @@ impl<R: Seek> Seek for Limited<R> {
 }
 
 pub(crate) fn is_compressed(start: &[u8]) -> bool {
-    start.starts_with(GZIP) || start.starts_with(ZSTD) || is_skippable_frame(start)
+    start.starts_with(GZIP)
+        || start.starts_with(ZSTD)
+        || is_skippable_frame(start)
+        || start.starts_with(XZ)
+        || is_bzip2(start)
+}
+
+/// The first block's mark counts too, as a plain archive may start with a file named `BZh`.
+fn is_bzip2(start: &[u8]) -> bool {
+    matches!(start, [b'B', b'Z', b'h', b'1'..=b'9', rest @ ..] if rest.starts_with(b"1AY&SY"))
 }
 
 /// Some tools open a zstd stream with their own metadata.
@@ -82,11 +94,15 @@ fn is_skippable_frame(start: &[u8]) -> bool {
     matches!(start, [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..])
 }
 
-/// Undoes gzip or zstd, if either is there, on a stream of `size` bytes. A decompression bomb fails.
+/// Undoes gzip, zstd, xz or bzip2, if one is there, on a stream of `size` bytes. A decompression bomb fails.
 pub fn decompress<'a>(mut reader: impl BufRead + 'a, size: u64) -> io::Result<impl Read + 'a> {
     let start = reader.fill_buf()?;
     let inner: Box<dyn Read> = if start.starts_with(GZIP) {
         Box::new(flate2::bufread::MultiGzDecoder::new(reader))
+    } else if start.starts_with(XZ) {
+        Box::new(lzma_rust2::XzReader::new_mem_limit(reader, true, MAX_XZ_MEMORY_KIB))
+    } else if is_bzip2(start) {
+        Box::new(bzip2::bufread::MultiBzDecoder::new(reader))
     } else if is_compressed(start) {
         Box::new(zstd::Decoder::with_buffer(reader)?)
     } else {

@@ -9,7 +9,7 @@ use std::path::Path;
 use crate::digest::{Digest, hex, sha256};
 use crate::ext4::{Disk, MAX_CONTENT};
 use crate::manifest::{self, ConfigFile};
-use crate::store::{Blob, Store};
+use crate::store::{Blob, Parts, Store};
 use crate::tree::Tree;
 use crate::{About, Access, Config, Result, Source, decompress, layer, refuse};
 
@@ -25,6 +25,17 @@ pub struct Image {
     id: [u8; 32],
     config: Config,
     layers: Vec<Layer>,
+    manifest_digest: Option<String>,
+}
+
+/// What a registry says of a name that has been pulled before.
+pub enum Update {
+    /// The name means what it did.
+    Unchanged,
+    /// The registry's rate limit kept it from saying.
+    RateLimited,
+    /// What the name means now, which may be the same image.
+    Found(Box<Image>),
 }
 
 struct Layer {
@@ -44,6 +55,29 @@ impl Image {
         let reserve = access.reserve;
         let store = Store::open(&source.0, access)?;
         let parts = store.parts()?;
+        Self::of_parts(store, parts, reserve)
+    }
+
+    /// Like [`Self::open`], but fetches no manifest if the name's still has `known_digest`.
+    pub fn update(source: &Source, access: Access, known_digest: Option<&str>) -> Result<Update> {
+        let reserve = access.reserve;
+        let store = Store::open(&source.0, access)?;
+        let registry = if let Store::Registry(registry) = &store { Some(registry) } else { None };
+        // Whatever makes the HEAD fail, the GET will meet and report.
+        if known_digest.is_some()
+            && registry.and_then(|registry| registry.manifest_digest()).as_deref() == known_digest
+        {
+            return Ok(Update::Unchanged);
+        }
+        match store.parts() {
+            Err(_) if registry.is_some_and(|registry| registry.is_rate_limited.get()) => {
+                Ok(Update::RateLimited)
+            }
+            parts => Ok(Update::Found(Self::of_parts(store, parts?, reserve)?.into())),
+        }
+    }
+
+    fn of_parts(store: Store, parts: Parts, reserve: u64) -> Result<Self> {
         let ConfigFile { platform, config, rootfs } = manifest::parse("its config", &parts.config)?;
         platform.check()?;
         let diff_ids = rootfs.diff_ids.unwrap_or_default();
@@ -61,7 +95,19 @@ impl Image {
             }
             layers.push(Layer { blob, diff_id });
         }
-        Ok(Self { store, reserve, id: sha256(&parts.config), config: config.unwrap_or_default(), layers })
+        Ok(Self {
+            store,
+            reserve,
+            id: sha256(&parts.config),
+            config: config.unwrap_or_default(),
+            layers,
+            manifest_digest: parts.manifest_digest,
+        })
+    }
+
+    /// What [`Self::update`] knows the image by; `None` unless it is from a registry.
+    pub fn manifest_digest(&self) -> Option<&str> {
+        self.manifest_digest.as_deref()
     }
 
     /// The digest of the image's config, in hex. It covers all of the image's content.

@@ -24,9 +24,9 @@ mod store;
 mod tree;
 
 pub use entries::{decompress, each_entry, entry_path};
-pub use image::{Image, write_empty_disk};
+pub use image::{Image, Update, write_empty_disk};
 pub use manifest::Config;
-pub use registry::{Access, Credentials};
+pub use registry::{Access, Credentials, MIRROR_VARIABLE, Mirror};
 pub use source::{Source, with_absolute_path};
 
 /// Why an image cannot be used, with all its causes.

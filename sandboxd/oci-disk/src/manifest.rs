@@ -158,4 +158,5 @@ pub struct Config {
     pub working_dir: Option<String>,
     pub entrypoint: Option<Vec<String>>,
     pub cmd: Option<Vec<String>>,
+    pub shell: Option<Vec<String>>,
 }

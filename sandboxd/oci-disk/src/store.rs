@@ -5,7 +5,7 @@ use std::io::{self, Read, Seek, SeekFrom, Take};
 use std::path::Path;
 
 use crate::archive::Files;
-use crate::digest::Digest;
+use crate::digest::{Digest, hex, sha256};
 use crate::manifest::{self, Descriptor, Manifest, Saved, choose_platform, choose_tagged, read_document};
 use crate::registry::{Endpoint, Registry};
 use crate::source::Place;
@@ -32,14 +32,14 @@ pub(crate) enum Blob {
 pub(crate) struct Parts {
     pub config: Vec<u8>,
     pub layers: Vec<Blob>,
+    /// The digest of the manifest that a registry has for the image's name.
+    pub manifest_digest: Option<String>,
 }
 
 impl Store {
     pub(crate) fn open(place: &Place, access: Access) -> Result<Self> {
         match place {
-            Place::Registry(reference) => {
-                Ok(Self::Registry(Registry::new(reference.clone(), access)?.into()))
-            }
+            Place::Registry(reference) => Ok(Self::Registry(Registry::new(reference, access)?.into())),
             Place::Local { path, tag } => Ok(Self::Local { files: Files::open(path)?, tag: tag.clone() }),
         }
     }
@@ -47,12 +47,12 @@ impl Store {
     pub(crate) fn parts(&self) -> Result<Parts> {
         match self {
             Self::Registry(registry) => {
-                let reference = &registry.reference;
-                let bytes = match reference.digest() {
+                let bytes = match registry.reference.digest() {
                     Some(digest) => self.document(Endpoint::Manifests, &digest.to_owned().try_into()?)?,
-                    None => registry.document(Endpoint::Manifests, reference.tag().unwrap_or("latest"))?,
+                    None => registry.document(Endpoint::Manifests, registry.manifest_name())?,
                 };
-                self.follow_indexes(manifest::parse("its manifest", &bytes)?)
+                let parts = self.follow_indexes(manifest::parse("its manifest", &bytes)?)?;
+                Ok(Parts { manifest_digest: Some(format!("sha256:{}", hex(&sha256(&bytes)))), ..parts })
             }
             Self::Local { files, tag } if files.has("manifest.json") => saved_parts(files, tag.as_deref()),
             Self::Local { files, tag } => {
@@ -78,7 +78,7 @@ impl Store {
         for layer in manifest.layers.unwrap_or_default() {
             layers.push(Blob::Addressed { digest: layer.digest, size: layer.size });
         }
-        Ok(Parts { config, layers })
+        Ok(Parts { config, layers, manifest_digest: None })
     }
 
     /// Fetches a manifest or a config, and checks its digest.
@@ -128,7 +128,7 @@ fn saved_parts(files: &Files, tag: Option<&str>) -> Result<Parts> {
         digest.checking(&config[..]).finish()?;
     }
     let layers = image.layers.unwrap_or_default().into_iter().map(Blob::Named).collect();
-    Ok(Parts { config, layers })
+    Ok(Parts { config, layers, manifest_digest: None })
 }
 
 fn check_and_rewind(mut file: Take<File>, digest: &Digest) -> Result<Take<File>> {

@@ -43,7 +43,12 @@ pub(super) fn to_egress(rules: EgressRules, allow_internet_access: Option<bool>)
     }
     let mut secrets = Vec::new();
     for grant in rules.secrets.unwrap_or_default() {
-        secrets.push(Grant { name: grant.name, hosts: grant.hosts, value: grant.value });
+        secrets.push(Grant {
+            name: grant.name,
+            hosts: grant.hosts,
+            value: grant.value,
+            in_query: grant.in_query,
+        });
     }
     Ok(Egress {
         policy: rules.policy,
@@ -76,7 +81,11 @@ pub(super) fn describe(daemon: &Daemon, record: &SandboxRecord) -> NetworkInfo {
     }
     let mut secrets = Vec::new();
     for grant in &egress.secrets {
-        secrets.push(SecretGrantInfo { name: grant.name.clone(), hosts: grant.hosts.clone() });
+        secrets.push(SecretGrantInfo {
+            name: grant.name.clone(),
+            hosts: grant.hosts.clone(),
+            in_query: grant.in_query,
+        });
     }
     NetworkInfo {
         allow_out: with_missing(&egress.allow_out, from_policy.allow_out),

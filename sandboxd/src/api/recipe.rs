@@ -2,7 +2,7 @@
 
 use crate::daemon::{Daemon, Kind, Result, unsupported};
 use crate::schema::builds::{BuildStart, Instruction};
-use crate::template::build::{Files, Origin, Recipe, Step};
+use crate::template::build::{CopyStep, Files, Origin, Recipe, Step};
 
 /// The images that E2B's SDKs start from by default. Our `base` template takes their place.
 const E2B_BASE_IMAGES: [&str; 2] = ["e2bdev/base", "e2bdev/base:latest"];
@@ -11,10 +11,8 @@ const E2B_ACCOUNT_SCRIPT: &str = include_str!("e2b-account.sh");
 
 pub(super) fn from_request(daemon: &Daemon, tenant: &str, request: &BuildStart) -> Result<Recipe> {
     let origin = origin(daemon, tenant, request)?;
-    let mut steps = vec![Step::Run {
-        argv: vec!["/bin/sh".into(), "-ec".into(), E2B_ACCOUNT_SCRIPT.into()],
-        user: Some("0".into()),
-    }];
+    let add_account = vec!["/bin/sh".into(), "-ec".into(), E2B_ACCOUNT_SCRIPT.into()];
+    let mut steps = vec![Step::run(add_account, Some("0".into()))];
     if matches!(origin, Origin::Image(_)) {
         steps.push(Step::AsUserAtHome);
     }
@@ -59,14 +57,14 @@ fn step(daemon: &Daemon, tenant: &str, instruction: &Instruction) -> Result<Step
     let kind = instruction.kind.trim().to_ascii_uppercase();
     let optional_arg = |index: usize| instruction.args.get(index).filter(|arg| !arg.is_empty()).cloned();
     match (kind.as_str(), instruction.args.as_slice(), &instruction.files_hash) {
-        ("RUN", [script, ..], _) => Ok(Step::Run { argv: in_login_shell(script), user: optional_arg(1) }),
-        ("COPY", [source, destination, ..], Some(hash)) => Ok(Step::Copy {
+        ("RUN", [script, ..], _) => Ok(Step::run(in_login_shell(script), optional_arg(1))),
+        ("COPY", [source, destination, ..], Some(hash)) => Ok(Step::Copy(CopyStep {
             files: Files::Upload(daemon.catalog.builds.upload_path(tenant, hash)),
             source: source.replace('$', "\\$"),
             destination: destination.clone(),
             owner: optional_arg(2),
             mode: optional_arg(3).as_deref().map(parse_mode).transpose()?,
-        }),
+        })),
         ("ENV", args, _) if args.len().is_multiple_of(2) => {
             let (pairs, _) = args.as_chunks();
             Ok(Step::Env(pairs.iter().map(|[name, value]| (name.clone(), value.clone())).collect()))
@@ -80,8 +78,11 @@ fn step(daemon: &Daemon, tenant: &str, instruction: &Instruction) -> Result<Step
     }
 }
 
-fn parse_mode(octal: &str) -> Result<u32> {
-    u32::from_str_radix(octal, 8).map_err(|_| Kind::Invalid.because("a COPY's mode must be octal"))
+fn parse_mode(octal: &str) -> Result<String> {
+    let bits =
+        u32::from_str_radix(octal, 8).map_err(|_| Kind::Invalid.because("a COPY's mode must be octal"))?;
+    // A client may send a file's type too.
+    Ok(format!("{:o}", bits & 0o7777))
 }
 
 fn in_login_shell(script: &str) -> Vec<String> {

@@ -86,7 +86,7 @@ pub(super) async fn alias(
     caller: Caller,
     Path(alias): Path<String>,
 ) -> Result<Json<Alias>> {
-    let is_builtin = Builtin::called(&alias).is_some();
+    let is_builtin = Builtin::reserving(&alias).is_some();
     let Name { name, tag } = Name::parse(&alias)?;
     if !is_builtin {
         let tags = api.daemon.catalog.templates.tags_of(&caller.tenant, &name)?;

@@ -27,7 +27,13 @@ pub(super) fn as_options(text: &str) -> Result<Vec<String>, String> {
             match item {
                 Value::String(text) => options.push(format!("--{name}={}", text.trim())),
                 Value::Integer(number) => options.push(format!("--{name}={number}")),
-                _ => return Err(format!("{key} must be a string, a whole number or a list of those")),
+                Value::Boolean(true) => options.push(format!("--{name}")),
+                Value::Boolean(false) => {}
+                _ => {
+                    return Err(format!(
+                        "{key} must be a string, a whole number, a list of those, true or false"
+                    ));
+                }
             }
         }
     }
@@ -45,6 +51,7 @@ mod tests {
             as_options(text).unwrap(),
             ["--default-memory=256", "--resolve=a=192.0.2.1", "--resolve=b=192.0.2.2"]
         );
+        assert_eq!(as_options("proxy_resolves = true\nother = false").unwrap(), ["--proxy-resolves"]);
         assert!(as_options("version = 2").unwrap_err().contains("upgrade"));
         assert!(as_options("[listen]").unwrap_err().contains("listen must be"));
     }

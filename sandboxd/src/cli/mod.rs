@@ -1,6 +1,7 @@
 //! The command line. It belongs to the `sandboxd` program, and is no part of the library's API.
 
 mod accel;
+mod build_secrets;
 mod config;
 mod detach;
 mod docker_flags;

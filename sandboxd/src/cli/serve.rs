@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use egressd::flags::OperatorFlags;
+use egressd::flags::{OperatorFlags, Rules};
 use egressd::{Authority, Gateway};
 use emulator::Host;
 use rustix::process::{Resource, Rlimit, Signal};
@@ -86,7 +86,13 @@ pub(super) struct Arguments {
     default_egress: DefaultEgress,
     /// Let template builds also reach RULE, such as example.com or public
     #[arg(long, value_name = "RULE")]
-    build_allow: Vec<egressd::Rule>,
+    build_allow: Vec<Rules>,
+    /// Pull Docker Hub's images from this registry instead
+    #[arg(long, env = oci_disk::MIRROR_VARIABLE, value_name = "HOST[:PORT][/PATH]")]
+    registry_mirror: Option<oci_disk::Mirror>,
+    /// Docker's config.json, with the logins for tenants' pulls that bring none; all tenants can then use them
+    #[arg(long, value_name = "FILE", value_parser = |text: &str| std::fs::canonicalize(text))]
+    registry_logins: Option<PathBuf>,
     /// Let administrators' keys, or else this tenant's, mount this folder of the host and all that is below it
     #[arg(long, value_name = "[TENANT=]DIR")]
     allow_mount: Vec<MountRoot>,
@@ -201,7 +207,11 @@ impl Arguments {
                 memory_mib: self.default_memory,
                 disk_mib: self.default_disk,
             },
-            build_rules: self.build_allow.clone(),
+            build_rules: Rules::all(&self.build_allow).cloned().collect(),
+            registries: daemon::RegistrySettings {
+                mirror: self.registry_mirror.clone(),
+                logins: self.registry_logins.clone(),
+            },
             mount_roots: self.allow_mount.clone(),
             volume_dir: self.volume_dir.clone(),
             limits: HostLimits {
@@ -228,7 +238,7 @@ pub(super) fn serve(arguments: Arguments) -> Result<u8, Failure> {
         emulated_host.is_none() && !WorkersDir::open(&dir.join(daemon::WORKERS))?.names()?.is_empty();
     if !has_orphans {
         for builtin in arguments.templates_to_prepare().into_iter().filter_map(Builtin::called) {
-            Progress::new().cache().template(builtin.name)?;
+            builtin.template(&Progress::new().cache())?;
         }
     }
     match emulated_host {

@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::accel::{self, Accel};
 use super::flags::{SizeFlags, Strength, denial_reporter};
 use super::output::Printer;
-use super::{Failure, Progress, say};
+use super::{Failure, Progress, build_secrets, say};
 use crate::error::Doing;
 use crate::schema::timestamp;
 use crate::template::build::{Origin, Recipe, dockerfile, new_id};
@@ -170,6 +170,9 @@ fn prune(out: &Printer) -> Result<(), Failure> {
 }
 
 #[derive(clap::Args)]
+#[command(
+    after_help = "--secret also takes Docker's forms id=ID,src=FILE and id=ID,env=NAME, for RUN --mount=type=secret."
+)]
 pub(super) struct Build {
     /// The new template's name; a template of this name is replaced
     #[arg(value_name = "NAME[:TAG]")]
@@ -222,13 +225,17 @@ struct Built {
 }
 
 impl Build {
-    fn perform(&self, out: &Printer) -> Result<u8, Failure> {
+    fn perform(mut self, out: &Printer) -> Result<u8, Failure> {
+        let secret_flags = self.access.take_secrets(build_secrets::is_one);
         let (name, tags) = Name::with_tags(&self.name, &[])?;
         let access = self.access.access()?;
 
         let progress = Progress::new();
         // The origins are fetched before the emulated host starts, since only sandboxes have a network there.
-        let recipe = self.recipe(&progress.cache())?;
+        let mut recipe = self.recipe(&progress.cache())?;
+        if recipe.may_download() {
+            builtin::BASE.template(&progress.cache())?;
+        }
         let origin = progress.cache().origin(&recipe)?;
         drop(progress);
         let options = self.sizes.options(origin.spec())?.disk_mib(BUILD_DISK_MIB);
@@ -236,9 +243,13 @@ impl Build {
         if recipe.with_snapshot
             && let Some(host) = accel::emulated_host(self.accel)?
         {
+            // A second sandbox may download for the steps' own.
+            let options = options.clone().memory_mib(options.memory_mib.saturating_mul(2));
             return accel::run_again(&accel::for_guest(host, &options));
         }
 
+        // Only now, as a pipe can be read only once.
+        recipe.secrets = build_secrets::read(&secret_flags)?;
         let cache = Cache::default().on_progress(say);
         let gateway = cache.gateway(self.operator.settings(denial_reporter(), say)?)?;
         let isolation = Strength::default_for(&access).isolation()?;
@@ -310,7 +321,8 @@ fn find_origin(cache: &Cache, name: &str, pulls: bool) -> Result<Template, Error
     if name == "scratch" {
         return cache.scratch();
     }
-    let is_template =
-        !name.contains('/') && (Builtin::called(name).is_some() || cache.build_called(name).is_some());
+    // `docker` alone is a registry's image, and `docker:default` is ours.
+    let builtin = if name.contains(':') { Builtin::called(name) } else { Builtin::reserving(name) };
+    let is_template = !name.contains('/') && (builtin.is_some() || cache.build_called(name).is_some());
     if is_template { cache.template(name) } else { cache.pull(name, pulls) }
 }

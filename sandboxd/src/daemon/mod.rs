@@ -50,7 +50,7 @@ use std::sync::{Arc, OnceLock};
 use self::admission::Admission;
 pub(crate) use self::admission::HostLimits;
 use self::catalog::Catalog;
-pub(crate) use self::catalog::{BuildStatus, ExpectedUpload, SnapshotRecord, TaggedName};
+pub(crate) use self::catalog::{BuildStatus, ExpectedUpload, RegistrySettings, SnapshotRecord, TaggedName};
 pub(crate) use self::clock::now;
 use self::create::Creator;
 pub(crate) use self::create::NewSandbox;

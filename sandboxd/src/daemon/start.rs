@@ -36,6 +36,7 @@ pub(crate) struct Settings {
     pub default_sizes: Sizes,
     /// What template builds may reach, beside what every sandbox may.
     pub build_rules: Vec<egressd::Rule>,
+    pub registries: super::RegistrySettings,
     pub limits: HostLimits,
     /// The host's folders that sandboxes may mount.
     pub mount_roots: Vec<MountRoot>,
@@ -123,6 +124,7 @@ impl Daemon {
             options: &options,
             default_sizes: settings.default_sizes,
             build_rules: &settings.build_rules,
+            registries: &settings.registries,
             reserve_disk_mib: settings.limits.reserve_disk_mib,
         })?;
         let storage =

@@ -4,6 +4,7 @@
 //! [`Sandbox::create`] is in `template/create.rs`.
 
 mod custody;
+mod guest_files;
 mod lifecycle;
 mod metadata;
 pub(crate) mod mount;
@@ -11,6 +12,7 @@ mod mounting;
 pub(crate) mod network;
 mod options;
 mod start;
+mod trust;
 mod workers_dir;
 
 use std::os::unix::net::UnixStream;

@@ -9,19 +9,9 @@ use guest_kernel::Setup;
 use tokio::runtime::{Builder, Handle, Runtime};
 
 use super::Metadata;
+use super::trust::{self, BUNDLE, OWN_CERTIFICATE};
 use crate::error::Doing;
 use crate::{Cache, Error, lock};
-
-const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
-/// A certificate in this directory stays in the bundle when `update-ca-certificates` runs.
-const OWN_CERTIFICATE: &str = "/usr/local/share/ca-certificates/sandboxd.crt";
-/// For the programs that bring their own list of authorities.
-const TRUST_VARIABLES: [(&str, &str); 4] = [
-    ("NODE_EXTRA_CA_CERTS", OWN_CERTIFICATE),
-    ("PIP_CERT", BUNDLE),
-    ("REQUESTS_CA_BUNDLE", BUNDLE),
-    ("SSL_CERT_FILE", BUNDLE),
-];
 
 const THREAD_NAME: &str = "egress";
 const MIN_THREADS: usize = 2;
@@ -77,13 +67,13 @@ pub(super) fn attach(
         setup = setup
             .network(GUEST_ADDRESS, PREFIX, GATEWAY_ADDRESS)
             .write_file("/etc/resolv.conf", format!("nameserver {GATEWAY_ADDRESS}\n"));
-        for (name, value) in TRUST_VARIABLES {
+        for (name, value) in trust::VARIABLES {
             setup = setup.env(name, value);
         }
     }
     let authority = Some(authority_id(gateway));
-    if metadata.authority != authority {
-        metadata.authority = authority;
+    // A guest that boots is looked at, and gets more than this. See `trust`.
+    if metadata.authority.is_some() && metadata.authority != authority {
         let certificate = gateway.authority().certificate_pem();
         if !metadata.is_mounted(OWN_CERTIFICATE) {
             setup = setup.write_file(OWN_CERTIFICATE, certificate);
@@ -92,6 +82,7 @@ pub(super) fn attach(
             setup = setup.append_to_file(BUNDLE, format!("\n{certificate}"));
         }
     }
+    metadata.authority = authority;
     let (access, setup) = keep_placeholders(access.clone(), metadata, setup)?;
 
     let (gateway_end, vm_end) = egressd::socket_pair().doing("make the network's socket")?;

@@ -13,14 +13,20 @@ use vmm::{Config, Disk, Net, Restore};
 
 use super::{Lifecycle, Metadata, OpenMounts, Sandbox, network};
 use crate::worker::Worker;
-use crate::{Error, Options, Snapshot, lock, random};
+use crate::{Error, Options, Snapshot, lock, random, text};
 
 /// Enough for the largest guest on a busy emulated host.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(500);
-const SETUP_TIMEOUT: Duration = Duration::from_secs(120);
-/// These sysctls are set to 0, as each would wake an idle guest: the first twice a second, and the second to
-/// ask for a router that is not there.
-const ZEROED_SYSCTLS: [&str; 2] = ["vm/compaction_proactiveness", "net/ipv6/conf/eth0/router_solicitations"];
+pub(super) const SETUP_TIMEOUT: Duration = Duration::from_secs(120);
+const SYSCTLS: [(&str, &str); 4] = [
+    // Each of these would wake an idle guest: twice a second, and to ask for a router that is not there.
+    ("vm/compaction_proactiveness", "0"),
+    ("net/ipv6/conf/eth0/router_solicitations", "0"),
+    // As in Docker's containers, anyone may ping, and listen on any port.
+    ("net/ipv4/ping_group_range", "0 2147483647"),
+    ("net/ipv4/ip_unprivileged_port_start", "0"),
+];
+const MACHINE_ID: &str = "/etc/machine-id";
 
 /// What a guest boots from.
 pub(crate) struct Boot<'a> {
@@ -65,12 +71,13 @@ impl Sandbox {
     /// Boots a guest with no hostname and no disk quota. Each sandbox that is restored from the guest's snapshot
     /// sets its own.
     pub(crate) fn boot_unassigned(boot: Boot<'_>, options: &Options) -> Result<Self, Error> {
-        let Boot { kernel, disk, mut metadata, mut setup } = boot;
-        for name in ZEROED_SYSCTLS {
-            setup = setup.write_file(format!("/proc/sys/{name}"), "0");
-        }
+        let Boot { kernel, disk, mut metadata, setup } = boot;
         let gateway = options.chosen_gateway()?;
-        let (link, socket, setup) = network::attach(&gateway, &options.access, &mut metadata, setup)?;
+        let (link, socket, mut setup) = network::attach(&gateway, &options.access, &mut metadata, setup)?;
+        // After the network's set-up, which loads IPv6.
+        for (name, value) in SYSCTLS {
+            setup = setup.write_file(format!("/proc/sys/{name}"), value);
+        }
         let config = Config::new(kernel)
             .initrd(guest_kernel::INITRD)
             .cmdline(guest_kernel::CMDLINE)
@@ -88,7 +95,21 @@ impl Sandbox {
         let agent =
             sandbox.worker.accept(READY_PORT, BOOT_TIMEOUT).map_err(|error| sandbox.explain(error))?;
         sandbox.set_up_guest(agent, setup, options)?;
+        sandbox.complete_image(gateway.authority().certificate_pem())?;
         Ok(sandbox)
+    }
+
+    /// Adds the files that depend on what the image has. An image that is no distribution gets only the bundle.
+    fn complete_image(&self, certificate: &str) -> Result<(), Error> {
+        self.add_to_bundles(certificate)?;
+        if !self.has_file("/etc/os-release")? {
+            return Ok(());
+        }
+        if self.read_text(MACHINE_ID)?.is_none_or(|id| id.trim().is_empty()) {
+            let id = text::hash(random::bytes::<16>());
+            self.apply(Setup::new().write_file(MACHINE_ID, format!("{id:.32}\n")))?;
+        }
+        self.add_to_other_stores(certificate)
     }
 
     /// `contents` are the memory and disks that the VM starts from, on which its snapshots will build.

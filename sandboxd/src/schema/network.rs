@@ -79,6 +79,9 @@ pub(crate) struct SecretGrant {
     pub hosts: Vec<String>,
     /// By default, the value of the stored secret of this name.
     pub value: Option<String>,
+    /// Whether the placeholder is also replaced in a URL's query string.
+    #[serde(default, rename = "inQuery", skip_serializing_if = "std::ops::Not::not")]
+    pub in_query: bool,
 }
 
 /// A policy of the gateway, with each rule as text.
@@ -138,6 +141,9 @@ pub(crate) struct SecretGrantInfo {
     pub name: String,
     /// The hosts that may receive the value.
     pub hosts: Vec<String>,
+    /// Whether the placeholder is also replaced in a URL's query string.
+    #[serde(default, rename = "inQuery", skip_serializing_if = "std::ops::Not::not")]
+    pub in_query: bool,
 }
 
 /// One decision of the gateway. It holds no header, query string or body.

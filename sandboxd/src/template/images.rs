@@ -1,12 +1,13 @@
 //! Container images as templates. Each image is made into a disk once.
 //!
 //! `images/ID/` holds an image's disk and spec. `images/HASH.pulled` holds the ID that a registry last gave for the
-//! name with that hash.
+//! name with that hash, and `images/HASH.manifest` what the registry knew that image by.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use oci_disk::{Image, Source};
+use oci_disk::{Image, Source, Update};
+use serde::{Deserialize, Serialize};
 
 use super::{Root, Spec, Template};
 use crate::error::Doing;
@@ -16,6 +17,17 @@ use crate::{Cache, Error, text};
 const DISK: &str = "disk.ext4";
 const SPEC: &str = "spec.json";
 const QUOTED_LINES: usize = 5;
+const MANIFEST_EXTENSION: &str = "manifest";
+const MANIFEST_VERSION: u32 = 1;
+
+/// Stored as JSON. One that cannot be used only costs a request.
+#[derive(Serialize, Deserialize)]
+struct KnownManifest {
+    version: u32,
+    digest: String,
+    /// The id of the image that it led to.
+    image: String,
+}
 
 impl Cache {
     /// Makes a template of a container image: a name in a registry, `oci:DIR[:TAG]`, or the path of a
@@ -27,16 +39,48 @@ impl Cache {
     /// With `fresh`, the registry is asked even for a name that has been pulled before.
     pub(crate) fn pull(&self, reference: &str, fresh: bool) -> Result<Template, Error> {
         let source: Source = reference.parse().map_err(|error| unusable(reference, &error))?;
-        if !fresh && let Some(id) = self.already_pulled(reference) {
+        let access = self.registries.clone();
+        let Some(id) = self.already_pulled(reference) else {
+            let image = Image::open(&source, access).map_err(|error| unusable(reference, &error))?;
+            return self.store_image(&image, &source, reference);
+        };
+        if !fresh {
             return self.open_image(id);
         }
-        let image =
-            Image::open(&source, self.registries.clone()).map_err(|error| unusable(reference, &error))?;
-        self.once(self.images_dir().join(image.id()), |work| self.unpack_image(&image, reference, work))?;
-        if let Some(path) = self.pull_record(&source) {
+        let known_digest = self.known_digest(&source, &id);
+        match Image::update(&source, access, known_digest.as_deref())
+            .map_err(|error| unusable(reference, &error))?
+        {
+            Update::Found(image) => return self.store_image(&image, &source, reference),
+            Update::RateLimited => {
+                self.report(&format!(
+                    "{}: the registry's rate limit is reached, so the image pulled before is used",
+                    reference.trim()
+                ));
+            }
+            Update::Unchanged => {}
+        }
+        self.open_image(id)
+    }
+
+    fn store_image(&self, image: &Image, source: &Source, reference: &str) -> Result<Template, Error> {
+        self.once(self.images_dir().join(image.id()), |work| self.unpack_image(image, reference, work))?;
+        if let Some(path) = self.pull_record(source)
+            && let Some(digest) = image.manifest_digest()
+        {
             write_private(&path, image.id().as_bytes())?;
+            let known = KnownManifest { version: MANIFEST_VERSION, digest: digest.into(), image: image.id() };
+            let json = serde_json::to_vec(&known).expect("plain data always encodes");
+            write_private(&path.with_extension(MANIFEST_EXTENSION), &json)?;
         }
         self.open_image(image.id())
+    }
+
+    /// The digest of the manifest by which `source` led to the image `id`.
+    fn known_digest(&self, source: &Source, id: &str) -> Option<String> {
+        let json = fs::read(self.pull_record(source)?.with_extension(MANIFEST_EXTENSION)).ok()?;
+        let known: KnownManifest = serde_json::from_slice(&json).ok()?;
+        (known.version == MANIFEST_VERSION && known.image == id).then_some(known.digest)
     }
 
     /// The image with no file, which a Dockerfile calls `scratch`.

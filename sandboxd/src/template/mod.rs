@@ -61,18 +61,22 @@ enum Root {
 impl Cache {
     /// Finds a template by its name. A name with a `/` is the path of an ext4 image.
     ///
-    /// The kernel, `base` and `code-interpreter-v1` are built on first use, which takes minutes.
+    /// The kernel, `base`, `code-interpreter-v1` and `docker` are built on first use, which takes minutes.
     pub fn template(&self, name: &str) -> Result<Template, Error> {
         if name.contains('/') {
             let path = Path::new(name).canonicalize().on("find the image", name.as_ref())?;
             let id = text::hash(path.as_os_str().as_encoded_bytes());
             return Template::new(self, id, Root::Image(path), Spec::default());
         }
-        if let Some(builtin) = Builtin::called(name) {
+        if let Some(builtin) = Builtin::reserving(name) {
             return builtin.template(self);
         }
+        if let Some(built) = self.built(name)? {
+            return Ok(built);
+        }
         let advice = "`sandboxd template ls` lists them, and --image takes a container image";
-        self.built(name)?.ok_or_else(|| Error::NotFound(format!("there is no template {name:?}; {advice}")))
+        let unknown = || Error::NotFound(format!("there is no template {name:?}; {advice}"));
+        Builtin::called(name).ok_or_else(unknown)?.template(self)
     }
 }
 

@@ -37,7 +37,7 @@ impl Name {
     /// Returns a new template's name and its tags: the tag in `typed` and those in `more`, or else the default.
     pub(crate) fn with_tags(typed: &str, more: &[String]) -> Result<(String, Vec<String>), Error> {
         let Self { name, tag } = Self::parse(typed)?;
-        if Builtin::called(&name).is_some() {
+        if Builtin::reserving(&name).is_some() {
             return Err(Error::Invalid(format!("{name} is the name of a built-in template")));
         }
         if more.len() > MAX_TAGS {
@@ -210,11 +210,9 @@ impl Cache {
     /// Removes the tags that [`tags_called`](Self::tags_called) finds, or an imported built-in template.
     /// Returns whether there was anything to remove.
     pub(crate) fn remove_template(&self, typed: &str) -> Result<bool, Error> {
-        if let Some(builtin) = Builtin::called(typed) {
-            return Ok(fs::remove_file(builtin.imported_path(self)).is_ok());
-        }
         let Some((name, tags)) = self.tags_called(typed) else {
-            return Ok(false);
+            return Ok(Builtin::called(typed)
+                .is_some_and(|builtin| fs::remove_file(builtin.imported_path(self)).is_ok()));
         };
         self.retag(&name, &tags, None)?;
         Ok(true)

@@ -16,7 +16,7 @@ use crate::worker::VmSize;
 use crate::{Error, Options, Sandbox, Snapshot, SnapshotError, lock, random};
 
 /// Part of each snapshot's name. Raise it when this code changes the stored guest, so that snapshots are retaken.
-const RECIPE_VERSION: u32 = 3;
+const RECIPE_VERSION: u32 = 4;
 
 /// An open snapshot holds files and huge pages. Beyond this many sizes, the snapshots not in use are closed.
 const MAX_OPEN_SIZES: usize = 16;

@@ -22,6 +22,9 @@ pub(crate) struct Spec {
     /// As in Docker, `run` puts its own arguments, or else `cmd`, after `entrypoint`.
     pub entrypoint: Vec<String>,
     pub cmd: Vec<String>,
+    /// What runs a Dockerfile's commands that are not lists; empty for `/bin/sh -c`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub shell: Vec<String>,
     /// The command that starts the template's servers. It is still running in the template's snapshot.
     pub start: Vec<String>,
     /// The command that is repeated until it succeeds, before the snapshot is taken.
@@ -47,6 +50,7 @@ impl Default for Spec {
             workdir: None,
             entrypoint: Vec::new(),
             cmd: Vec::new(),
+            shell: Vec::new(),
             start: Vec::new(),
             ready: Vec::new(),
             policy: Policy::default(),
@@ -67,6 +71,7 @@ impl From<&oci_disk::Config> for Spec {
             workdir: Some(non_empty_or(config.working_dir.as_deref(), "/")),
             entrypoint: config.entrypoint.clone().unwrap_or_default(),
             cmd: config.cmd.clone().unwrap_or_default(),
+            shell: config.shell.clone().unwrap_or_default(),
             from_image: true,
             ..Self::default()
         }

@@ -23,15 +23,17 @@ fn run_takes_rules_and_secrets_and_says_which_rule_is_missing() {
     let api = api();
     fs::write(dir.path().join("ca.pem"), AUTHORITY.pem()).unwrap();
     fs::write(dir.path().join("policy"), "\u{feff}deny = ['DELETE API.test']\r\n").unwrap();
-    let flags = "--memory 128 --policy policy --secret TOKEN@api.test --audit-log audit --allow-private 127.0.0.0/8 \
-                 --resolve api.test=127.0.0.1 --upstream-ca ca.pem --allow";
-    let script = r#"curl -s -o /dev/null -w '%{http_code} ' -H "X-Key: $TOKEN" https://$1/a \
+    let flags = "--memory 128 --policy policy --secret TOKEN@api.test --secret-in-query TOKEN --audit-log audit \
+                 --allow-private 127.0.0.0/8 --resolve api.test=127.0.0.1 --upstream-ca ca.pem --allow";
+    let script = r#"curl -s -o /dev/null -w '%{http_code} ' -H "X-Key: $TOKEN" https://$1/a?key=$TOKEN \
         --next -s -o /dev/null -w '%{http_code} ' -X DELETE https://$1/b --next -s https://other.test/"#;
     let host = format!("api.test:{}", api.port);
     let mut run = sandboxd_run(&flags.split_whitespace().collect::<Vec<_>>());
-    run.args([&host, "sh", "-c", script, "sh", &host]).env("TOKEN", VALUE).current_dir(&dir);
+    run.args([&format!("bücher.test,{host}"), "sh", "-c", script, "sh", &host])
+        .env("TOKEN", VALUE)
+        .current_dir(&dir);
     expect(run.output().unwrap(), 6, "200 403 ", "other.test: denied: no rule allows it");
-    assert!(matches!(&api.heads()[..], [only] if only.contains(VALUE)), "{:?}", api.heads());
+    assert!(matches!(&api.heads()[..], [only] if only.matches(VALUE).count() == 2), "{:?}", api.heads());
     let audit = fs::read_to_string(dir.path().join("audit")).unwrap();
     assert!(audit.contains(r#""secrets":["TOKEN"]"#) && !audit.contains(VALUE), "{audit}");
 

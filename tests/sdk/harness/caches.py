@@ -18,10 +18,13 @@ def copy_kernels(cache):
         shutil.copytree(emulator, cache / "emulator")
 
 
-def copy_base(cache):
-    prepared = subprocess.run(["sandboxd", "prepare"], capture_output=True, text=True, check=True)
-    (cache / "templates").mkdir(parents=True)
-    subprocess.run(["cp", "--sparse=always", prepared.stdout.splitlines()[1], cache / "templates"], check=True)
+def add_template(cache, name):
+    prepared = subprocess.run(["sandboxd", "prepare", name], capture_output=True, text=True, check=True)
+    disk = Path(prepared.stdout.splitlines()[1])
+    try:
+        (cache / "templates" / disk.name).hardlink_to(disk)
+    except OSError:
+        subprocess.run(["cp", "--sparse=always", disk, cache / "templates"], check=True)
 
 
 def add_small_base(cache):

@@ -5,9 +5,15 @@ import json
 import os
 import shutil
 import subprocess
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
 
-from harness.caches import copy_kernels
+from harness.caches import add_template, copy_kernels
+from harness.certificates import make_certificates
 from harness.images import LOGIN
+from harness.ports import free_ports
+from harness.waiting import eventually
 
 NOBODY = 65534
 
@@ -19,6 +25,7 @@ class Cli:
         self.dir = home
         self.cache = home / "cache"
         copy_kernels(self.cache)
+        (self.cache / "templates").mkdir(exist_ok=True)
         for program in ("sandboxd", "emulated-host"):
             shutil.copy(shutil.which(program), home)
         (home / ".docker").mkdir()
@@ -50,3 +57,32 @@ class Cli:
         """Runs a script that must succeed, as the same account, and returns its stdout."""
         options = {"cwd": self.dir, "env": self.variables, "stdin": subprocess.DEVNULL, "text": True, **self.account}
         return subprocess.check_output(["bash", "-eo", "pipefail", "-c", script], **options)
+
+    @contextmanager
+    def daemon(self, *flags, **variables):
+        """Runs a daemon that the other commands find. Yields its URL. No sandbox outlives it."""
+        [port] = free_ports(1)
+        own = ["--listen", f"127.0.0.1:{port}", "--default-memory", "128", "--log-level", "warn"]
+        accel = self.variables.get("SANDBOXD_ACCEL", "auto")
+        with self.start("serve", *flags, *own, "--orphan-timeout", "0", SANDBOXD_ACCEL=accel, **variables) as process:
+            try:
+
+                def answers():
+                    assert process.poll() is None, process.stderr.read()
+                    return self.shell("sandboxd ls 2>/dev/null || :")
+
+                eventually(answers, "the daemon to answer", seconds=1800)
+                yield f"http://127.0.0.1:{port}"
+            finally:
+                process.kill()
+
+
+@contextmanager
+def own_cli(*templates):
+    """A CLI with these built-in templates, and the mock's certificates in its home."""
+    with tempfile.TemporaryDirectory() as home:
+        make_certificates(home)
+        cli = Cli(Path(home), "example.com")
+        for name in templates:
+            add_template(cli.cache, name)
+        yield cli

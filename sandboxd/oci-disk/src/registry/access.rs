@@ -1,29 +1,47 @@
 //! What the caller decides about pulls: whose logins they use, and which addresses they may reach.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::TcpStream;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::Credentials;
+use super::{Credentials, Mirror};
 
-/// Gives the addresses that may be dialled for a host and a port.
-pub(super) type Vet = dyn Fn(&str, u16) -> io::Result<Vec<SocketAddr>> + Send + Sync;
+/// Names the mirror for the pulls of this user.
+pub const MIRROR_VARIABLE: &str = "SANDBOXD_REGISTRY_MIRROR";
+
+/// Connects to a host and a port, if they may be reached.
+pub(super) type Dial = dyn Fn(&str, u16) -> io::Result<TcpStream> + Send + Sync;
 
 /// How registries are reached. The default has no credentials.
 #[derive(Clone, Default)]
 pub struct Access {
     pub(super) credentials: Option<Credentials>,
     pub(super) docker_config: Option<PathBuf>,
-    pub(super) vet: Option<Arc<Vet>>,
+    pub(super) dial: Option<Arc<Dial>>,
+    pub(super) mirror: Option<Mirror>,
+    pub(super) dial_mirror: Option<Arc<Dial>>,
     /// The bytes that must stay free on the host's disk.
     pub(crate) reserve: u64,
 }
 
 impl Access {
-    /// With the logins in Docker's config file, and the proxy that the environment names.
+    /// With the logins in Docker's config file, and the proxy and the mirror that the environment names.
     pub fn of_this_user() -> Self {
-        Self { docker_config: Some(Credentials::docker_config()), ..Self::default() }
+        let mirror = std::env::var(MIRROR_VARIABLE).ok().map(|text| Mirror::from(text.as_str()));
+        Self { docker_config: Some(Credentials::docker_config()), mirror, ..Self::default() }
+    }
+
+    /// Uses the logins in this config file of Docker's, unless [`Self::credentials`] gives one.
+    #[must_use]
+    pub fn logins_from(self, docker_config: Option<PathBuf>) -> Self {
+        Self { docker_config, ..self }
+    }
+
+    /// Pulls Docker Hub's images from `mirror`, unless [`Self::credentials`] gives a login, which is for Docker Hub.
+    #[must_use]
+    pub fn mirror(self, mirror: Mirror) -> Self {
+        Self { mirror: Some(mirror), ..self }
     }
 
     /// Logs in with `credentials`, if the registry asks for a login.
@@ -38,15 +56,21 @@ impl Access {
         Self { reserve, ..self }
     }
 
-    /// Dials only the addresses that `vet` gives for a host and a port, and uses no proxy.
+    /// Has `dial` make the connection for every request and every redirect, and uses no proxy.
     ///
-    /// `vet` is asked before every request, also for a redirect and for a host that is an IP address. It may give
-    /// another port, but no other address for such a host.
+    /// A request that fails with `PermissionDenied` is not tried again.
     #[must_use]
-    pub fn vetted(
+    pub fn dialling(self, dial: impl Fn(&str, u16) -> io::Result<TcpStream> + Send + Sync + 'static) -> Self {
+        Self { dial: Some(Arc::new(dial)), ..self }
+    }
+
+    /// Takes the place of [`Self::dialling`] in the pulls that [`Self::mirror`] has redirected, but not in one that
+    /// names the mirror itself.
+    #[must_use]
+    pub fn dialling_for_mirror(
         self,
-        vet: impl Fn(&str, u16) -> io::Result<Vec<SocketAddr>> + Send + Sync + 'static,
+        dial: impl Fn(&str, u16) -> io::Result<TcpStream> + Send + Sync + 'static,
     ) -> Self {
-        Self { vet: Some(Arc::new(vet)), ..self }
+        Self { dial_mirror: Some(Arc::new(dial)), ..self }
     }
 }

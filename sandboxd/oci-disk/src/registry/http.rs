@@ -1,38 +1,36 @@
-//! A blocking HTTP client that vets every address before it connects.
+//! A blocking HTTP client, whose caller may make each of its connections.
 //!
-//! It follows redirects itself, since reqwest's resolver hook learns no port, and is not called for a host
-//! that is an IP address.
+//! It follows redirects itself, so that the caller is asked for those too.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::error::Error as StdError;
 use std::fmt::Display;
 use std::io::{self, Read};
-use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use reqwest::dns::{Addrs, Name, Resolve, Resolving};
-use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HOST, HeaderMap, HeaderName, HeaderValue, LOCATION};
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, LOCATION};
 use reqwest::{Client, Method, StatusCode, Url};
 
-use super::access::Vet;
-use super::proxy;
+use super::access::Dial;
 use super::retry::{Attempt, Failure};
 use super::runtime::Background;
+use super::{proxy, relay};
 use crate::{About, Error, Result, quoted};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(3600);
 const MAX_REDIRECTS: usize = 10;
-const MAX_ADDRESSES: usize = 8;
 /// Redirects to ever new hosts must not pile up idle connections.
 const MAX_CLIENTS: usize = 10;
 
-/// A GET, or a POST if it has a form.
+/// A GET or a HEAD, or a POST if it has a form.
 pub(super) struct Request {
+    pub method: Method,
     pub url: Url,
     headers: HeaderMap,
     form: Option<String>,
@@ -41,7 +39,7 @@ pub(super) struct Request {
 impl Request {
     pub(super) fn to(url: &str) -> Result<Self> {
         let url = Url::parse(url).about(format!("{} is not a URL", quoted(url)))?;
-        Ok(Self { url, headers: HeaderMap::new(), form: None })
+        Ok(Self { method: Method::GET, url, headers: HeaderMap::new(), form: None })
     }
 
     pub(super) fn set_header(&mut self, name: HeaderName, value: &str) -> Result<()> {
@@ -94,30 +92,8 @@ impl Read for Response<'_> {
 enum Route {
     Direct,
     Proxy(Url),
-    Vetted(VettedAddresses),
-}
-
-impl Route {
-    /// reqwest dials the URL's port, whatever the resolver says.
-    fn url_to_dial(&self, url: &Url) -> Url {
-        let mut dialled = url.clone();
-        if let Self::Vetted(VettedAddresses(addresses)) = self {
-            // This fails only for a URL with no host.
-            let _ = dialled.set_port(addresses.first().map(SocketAddr::port));
-        }
-        dialled
-    }
-}
-
-/// A resolver that answers every name with the same addresses, so that no second lookup can differ.
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct VettedAddresses(Vec<SocketAddr>);
-
-impl Resolve for VettedAddresses {
-    fn resolve(&self, _: Name) -> Resolving {
-        let addresses: Addrs = Box::new(self.0.clone().into_iter());
-        Box::pin(std::future::ready(Ok(addresses)))
-    }
+    /// The socket that leads to a connection of the caller's, once.
+    Relayed(PathBuf),
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -129,14 +105,14 @@ struct Destination {
 pub(super) struct Http {
     /// A registry on loopback may speak plain HTTP, and is never reached through a proxy.
     on_loopback: bool,
-    vet: Option<Arc<Vet>>,
+    dial: Option<Arc<Dial>>,
     tls: rustls::ClientConfig,
     clients: RefCell<HashMap<Destination, Client>>,
     runtime: Background,
 }
 
 impl Http {
-    pub(super) fn new(on_loopback: bool, vet: Option<Arc<Vet>>) -> Result<Self> {
+    pub(super) fn new(on_loopback: bool, dial: Option<Arc<Dial>>) -> Result<Self> {
         let mut roots = rustls::RootCertStore::empty();
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds")]
@@ -147,7 +123,7 @@ impl Http {
             .with_root_certificates(roots)
             .with_no_client_auth();
         let runtime = Background::start().about("cannot start the HTTP client")?;
-        Ok(Self { on_loopback, vet, tls, clients: RefCell::default(), runtime })
+        Ok(Self { on_loopback, dial, tls, clients: RefCell::default(), runtime })
     }
 
     /// Follows redirects. Any other status, an error too, is the caller's to judge.
@@ -192,12 +168,9 @@ impl Http {
         }
         let host = url.host_str().unwrap_or_default().to_owned();
         let route = self.route(url).map_err(|error| connection_failure(&error))?;
-        let dialled = route.url_to_dial(url);
-        let authority = url.port().map_or_else(|| host.clone(), |port| format!("{host}:{port}"));
         let client = self.client(Destination { host, route })?;
-        let method = if request.form.is_some() { Method::POST } else { Method::GET };
-        let mut builder =
-            client.request(method, dialled).headers(request.headers.clone()).header(HOST, authority);
+        let method = if request.form.is_some() { Method::POST } else { request.method.clone() };
+        let mut builder = client.request(method, url.clone()).headers(request.headers.clone());
         if let Some(form) = &request.form {
             builder = builder.body(form.clone());
         }
@@ -216,8 +189,10 @@ impl Http {
     }
 
     fn route(&self, url: &Url) -> io::Result<Route> {
-        if let Some(vet) = &self.vet {
-            return vetted_addresses(&**vet, url).map(Route::Vetted);
+        if let Some(dial) = &self.dial {
+            let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+            let server = dial(host, url.port_or_known_default().unwrap_or_default())?;
+            return relay::offer(server, &self.runtime).map(Route::Relayed);
         }
         if self.on_loopback {
             return Ok(Route::Direct);
@@ -254,34 +229,16 @@ impl Http {
         match route {
             Route::Direct => builder.build(),
             Route::Proxy(url) => builder.proxy(reqwest::Proxy::all(url.clone())?).build(),
-            Route::Vetted(addresses) => builder.dns_resolver(addresses.clone()).build(),
+            Route::Relayed(socket) => builder.unix_socket(socket.as_path()).pool_max_idle_per_host(0).build(),
         }
     }
-}
-
-fn vetted_addresses(vet: &Vet, url: &Url) -> io::Result<VettedAddresses> {
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    let port = url.port_or_known_default().unwrap_or_default();
-    let mut addresses = vet(host, port)?;
-    // Whatever the resolver says, reqwest dials the URL's IP address if it has one.
-    if let Ok(literal) = host.parse::<IpAddr>() {
-        addresses.retain(|address| address.ip().to_canonical() == literal.to_canonical());
-    }
-    let Some(dialled_port) = addresses.first().map(SocketAddr::port) else {
-        let why = format!("{host} has no address that may be reached");
-        return Err(io::Error::new(io::ErrorKind::PermissionDenied, why));
-    };
-    // One request has one port.
-    addresses.retain(|address| address.port() == dialled_port);
-    addresses.truncate(MAX_ADDRESSES);
-    Ok(VettedAddresses(addresses))
 }
 
 fn cannot_reach(why: impl Display) -> Error {
     Error(format!("cannot reach the registry: {why}"))
 }
 
-/// A refusal by the vet or by TLS is permanent. The network's own failures may pass.
+/// A refusal by the caller or by TLS is permanent. The network's own failures may pass.
 fn connection_failure(error: &(dyn StdError + 'static)) -> Failure {
     let cause = root_cause(error);
     match cause.downcast_ref::<io::Error>().map(io::Error::kind) {

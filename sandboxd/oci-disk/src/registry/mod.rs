@@ -6,7 +6,9 @@
 mod access;
 mod credentials;
 mod http;
+mod mirror;
 mod proxy;
+mod relay;
 mod retry;
 mod runtime;
 
@@ -17,13 +19,14 @@ use std::net::IpAddr;
 use std::os::unix::fs::FileExt;
 
 use oci_spec::distribution::Reference;
-use reqwest::StatusCode;
 use reqwest::header::{ACCEPT, AUTHORIZATION, HeaderMap, RANGE, WWW_AUTHENTICATE};
+use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 
-pub use self::access::Access;
+pub use self::access::{Access, MIRROR_VARIABLE};
 pub use self::credentials::Credentials;
 use self::http::{Http, Request, Response};
+pub use self::mirror::Mirror;
 use self::retry::{Attempt, Failure, with_retries};
 use crate::digest::Digest;
 use crate::manifest::{self, read_document};
@@ -67,14 +70,21 @@ pub(crate) struct Registry {
     scheme: Cell<&'static str>,
     /// The `Authorization` header that the last login gave.
     authorization: RefCell<Option<String>>,
+    /// Whether the last request failed for the registry's rate limit.
+    pub is_rate_limited: Cell<bool>,
 }
 
 impl Registry {
-    pub(crate) fn new(reference: Reference, access: Access) -> Result<Self> {
+    pub(crate) fn new(named: &Reference, access: Access) -> Result<Self> {
+        let reference = match &access.mirror {
+            Some(mirror) if access.credentials.is_none() => mirror.rename(named.clone())?,
+            _ => named.clone(),
+        };
+        let dial = access.dial_mirror.as_ref().filter(|_| reference != *named).or(access.dial.as_ref());
         let authority = reference.resolve_registry();
         let host = authority.rsplit_once(':').map_or(authority, |(host, _port)| host);
         let on_loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-        let http = Http::new(on_loopback, access.vet.clone())?;
+        let http = Http::new(on_loopback, dial.cloned())?;
         Ok(Self {
             reference,
             access,
@@ -82,13 +92,25 @@ impl Registry {
             on_loopback,
             scheme: Cell::new("https"),
             authorization: RefCell::default(),
+            is_rate_limited: Cell::new(false),
         })
+    }
+
+    /// The tag or the digest of the image's first manifest.
+    pub(crate) fn manifest_name(&self) -> &str {
+        self.reference.digest().or(self.reference.tag()).unwrap_or("latest")
+    }
+
+    /// That manifest's digest, if the registry tells it in answer to a HEAD, which Docker Hub does not count as a pull.
+    pub(crate) fn manifest_digest(&self) -> Option<String> {
+        let response = self.ask(Method::HEAD, Endpoint::Manifests, self.manifest_name(), 0).ok()?;
+        Some(response.headers.get("docker-content-digest")?.to_str().ok()?.to_owned())
     }
 
     /// Fetches a manifest or a config. `name` is a tag or a digest.
     pub(crate) fn document(&self, endpoint: Endpoint, name: &str) -> Result<Vec<u8>> {
         with_retries(|| {
-            let response = self.get(endpoint, name, 0)?;
+            let response = self.ask(Method::GET, endpoint, name, 0)?;
             read_document(response).map_err(Failure::Transient)
         })
     }
@@ -104,7 +126,7 @@ impl Registry {
         let mut done = 0;
         let mut buffer = vec![0; 256 << 10];
         with_retries(|| {
-            let response = self.get(Endpoint::Blobs, &digest.to_string(), done)?;
+            let response = self.ask(Method::GET, Endpoint::Blobs, &digest.to_string(), done)?;
             if response.status != StatusCode::PARTIAL_CONTENT {
                 done = 0;
             }
@@ -123,8 +145,13 @@ impl Registry {
     }
 
     /// Asks for the bytes from `offset` on, and logs in if the registry wants that.
-    fn get(&self, endpoint: Endpoint, name: &str, offset: u64) -> Attempt<Response<'_>> {
-        let request = || self.request(endpoint, name, offset);
+    fn ask(&self, method: Method, endpoint: Endpoint, name: &str, offset: u64) -> Attempt<Response<'_>> {
+        let request = || {
+            let mut request = self.request(endpoint, name, offset)?;
+            request.method = method.clone();
+            Result::Ok(request)
+        };
+        self.is_rate_limited.set(false);
         let mut response = match self.http.send(request()?) {
             Ok(response) => response,
             Err(_) if self.on_loopback && self.scheme.get() == "https" => {
@@ -140,6 +167,11 @@ impl Registry {
             self.authorization.replace(authorization);
             response = self.http.send(request()?)?;
         }
+        self.check_status(response)
+    }
+
+    fn check_status<'a>(&self, response: Response<'a>) -> Attempt<Response<'a>> {
+        self.is_rate_limited.set(response.status == StatusCode::TOO_MANY_REQUESTS);
         check_status(response)
     }
 
@@ -202,7 +234,7 @@ impl Registry {
             }
         }
 
-        let response = check_status(self.http.send(request)?)?;
+        let response = self.check_status(self.http.send(request)?)?;
         let bytes = read_document(response).map_err(Failure::Transient)?;
         let answer: TokenAnswer = manifest::parse("the registry's token", &bytes)?;
         Ok(answer.token.or(answer.access_token).map(|token| format!("Bearer {token}")))

@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 
-use oci_disk::{Access, Credentials};
+use oci_disk::{Access, Credentials, Image, Update};
 use tar::EntryType::Regular;
 
 use crate::made::*;
@@ -74,7 +74,7 @@ impl Server {
 /// `None` for what is not plain HTTP, such as a TLS handshake.
 fn read_request(stream: &TcpStream) -> Option<String> {
     let mut reader = BufReader::new(stream);
-    if !reader.fill_buf().is_ok_and(|start| start.starts_with(b"GET") || start.starts_with(b"POST")) {
+    if !reader.fill_buf().is_ok_and(|start| start.first().is_some_and(u8::is_ascii_uppercase)) {
         return None;
     }
     let mut request = String::new();
@@ -174,51 +174,85 @@ fn a_pull_that_cannot_succeed_says_why() {
 }
 
 #[test]
-fn a_redirect_is_vetted_like_the_registry() {
+fn the_caller_may_refuse_a_redirect_like_the_registry() {
     let Registry { image, storage, .. } = registry(usize::MAX);
-    let forbidden = storage.address;
-    let vet = move |_: &str, port| {
-        let address = SocketAddr::from(([127, 0, 0, 1], port));
-        if address == forbidden {
+    let forbidden = storage.address.port();
+    let dial = move |host: &str, port| {
+        if port == forbidden {
             return Err(io::Error::new(io::ErrorKind::PermissionDenied, "not that one"));
         }
-        Ok(vec![address])
+        TcpStream::connect((host, port))
     };
-    assert!(Disk::of(&image, logged_in("p").vetted(vet)).unwrap_err().contains("not that one"));
+    assert!(Disk::of(&image, logged_in("p").dialling(dial)).unwrap_err().contains("not that one"));
     assert!(storage.log().is_empty());
 }
 
 #[test]
-fn a_registry_is_dialled_at_the_port_that_the_vet_gives() {
+fn only_the_callers_connections_are_used() {
     let Registry { server, .. } = registry(usize::MAX);
-    let mirror = server.address;
-    let vet = move |host: &str, port| match host {
-        "localhost" => Ok(vec![mirror]),
-        _ => Ok(vec![SocketAddr::from(([127, 0, 0, 1], port))]),
-    };
-    let disk = Disk::of("localhost:1/team/app:v1", logged_in("p").vetted(vet)).unwrap();
+    let real_port = server.address.port();
+    let dial =
+        move |_: &str, port| TcpStream::connect(("127.0.0.1", if port == 1 { real_port } else { port }));
+    let disk = Disk::of("127.0.0.2:1/team/app:v1", logged_in("p").dialling(dial)).unwrap();
     assert_eq!(disk.ask("cat a"), "text");
-    assert!(server.log().contains("host: localhost:1\r\n"), "{}", server.log());
+    assert!(server.log().contains("host: 127.0.0.2:1\r\n"), "{}", server.log());
 }
 
 #[test]
-fn an_ip_address_is_not_dialled_unless_the_vet_gives_that_very_address() {
-    let Registry { image, server, .. } = registry(usize::MAX);
-    let vet = |_: &str, port| Ok(vec![SocketAddr::from(([127, 0, 0, 2], port))]);
-    let error = Disk::of(&image, logged_in("p").vetted(vet)).unwrap_err();
-    assert!(error.contains("no address that may be reached"), "{error}");
-    assert!(server.log().is_empty());
-}
-
-#[test]
-fn a_name_is_dialled_at_the_vetted_address_and_must_speak_trusted_tls_unless_it_is_loopback() {
+fn a_registry_must_speak_trusted_tls_unless_it_is_loopback() {
     let Registry { server, .. } = registry(usize::MAX);
     let image = format!("registry.invalid:{}/team/app:v1", server.address.port());
-    let vet = |_: &str, port| Ok(vec![SocketAddr::from(([127, 0, 0, 1], port))]);
-    let error = Disk::of(&image, logged_in("p").vetted(vet)).unwrap_err();
+    let dial = |_: &str, port| TcpStream::connect(("127.0.0.1", port));
+    let error = Disk::of(&image, logged_in("p").dialling(dial)).unwrap_err();
     // That is what TLS makes of the server's plain answer, and it is not tried again.
     assert!(error.contains("corrupt message") && !error.contains("tried"), "{error}");
     assert!(server.log().is_empty());
+}
+
+/// Dials nothing but loopback, whatever a name comes to mean.
+fn on_loopback_only() -> Access {
+    Access::default().dialling(|host, port| match host {
+        "127.0.0.1" => TcpStream::connect((host, port)),
+        _ => Err(io::Error::new(io::ErrorKind::PermissionDenied, format!("asked for {host}"))),
+    })
+}
+
+#[test]
+fn a_mirror_gets_docker_hubs_pulls_with_the_operators_login_and_never_a_callers() {
+    let Registry { server, .. } = registry(usize::MAX);
+    let mirror = server.address.to_string();
+    let logins = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&logins, format!(r#"{{"auths": {{"{mirror}": {{"auth": "dTpw"}}}}}}"#)).unwrap();
+    let access = on_loopback_only().mirror(mirror.as_str().into()).logins_from(Some(logins.path().into()));
+    assert_eq!(Disk::of("team/app:v1", access.clone()).unwrap().ask("cat a"), "text");
+
+    let refuse = |_: &str, _| Err(io::Error::new(io::ErrorKind::PermissionDenied, "guarded"));
+    let exempt = access.clone().dialling(refuse).dialling_for_mirror(|host, port| {
+        assert_eq!(host, "127.0.0.1");
+        TcpStream::connect((host, port))
+    });
+    assert_eq!(Disk::of("team/app:v1", exempt.clone()).unwrap().ask("cat a"), "text");
+    assert!(Disk::of(&format!("{mirror}/team/app:v1"), exempt).unwrap_err().contains("guarded"));
+
+    let own = Credentials { username: "me".into(), password: "mine".into() };
+    assert!(Disk::of("team/app:v1", access.credentials(Some(own))).unwrap_err().contains("asked for index."));
+}
+
+#[test]
+fn a_known_image_costs_only_a_head_and_outlasts_a_rate_limit() {
+    let server = Server::start(|_, request| match request.split(' ').next() {
+        Some("HEAD") => Answer::status("200 \r\nDocker-Content-Digest: sha256:now"),
+        _ if request.contains("/limited ") => Answer::status("429 "),
+        _ => Answer::status("404 "),
+    });
+    let update = |tag, known| {
+        let source = format!("{}/app:{tag}", server.address).parse().unwrap();
+        Image::update(&source, Access::default(), Some(known))
+    };
+    assert!(matches!(update("limited", "sha256:now"), Ok(Update::Unchanged)));
+    assert!(!server.log().contains("GET"));
+    assert!(matches!(update("limited", "sha256:before"), Ok(Update::RateLimited)));
+    assert!(update("removed", "sha256:before").is_err());
 }
 
 #[test]

@@ -106,12 +106,13 @@ pub(in crate::cli) fn request(
 
 fn secret_grants(access: &AccessFlags) -> Result<Vec<SecretGrant>, Failure> {
     let mut grants = Vec::new();
-    for (name, hosts) in access.secrets()? {
+    for egressd::flags::SecretFlag { name, hosts, in_query } in access.secrets()? {
         grants.push(SecretGrant {
             name: name.to_owned(),
             hosts: hosts.iter().map(ToString::to_string).collect(),
             // Without a value, the daemon uses its stored secret of this name.
             value: std::env::var(name).ok(),
+            in_query,
         });
     }
     Ok(grants)

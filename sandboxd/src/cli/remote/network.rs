@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use egressd::Rule;
+use egressd::{Rule, flags};
 use serde::Serialize;
 
 use super::client::{Client, sandbox_path};
@@ -17,13 +17,13 @@ const ALL_ADDRESSES: &str = "0.0.0.0/0";
 pub(in crate::cli) struct Changes {
     /// Add a rule that allows, such as example.com or 'GET *.example.com/v1'
     #[arg(long, value_name = "RULE")]
-    allow: Vec<Rule>,
+    allow: Vec<flags::Rules>,
     /// Add a rule that denies
     #[arg(long, value_name = "RULE")]
-    deny: Vec<Rule>,
+    deny: Vec<flags::Rules>,
     /// Remove a rule, whether it allows or denies
     #[arg(long, value_name = "RULE")]
-    remove: Vec<Rule>,
+    remove: Vec<flags::Rules>,
     /// First replace all rules with those of this TOML file
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
@@ -71,18 +71,17 @@ impl Rules {
 
     fn change(&mut self, changes: &Changes) -> Result<(), Failure> {
         if changes.clear || changes.policy.is_some() {
-            let policy =
-                changes.policy.as_deref().map(egressd::flags::read_policy).transpose()?.unwrap_or_default();
+            let policy = changes.policy.as_deref().map(flags::read_policy).transpose()?.unwrap_or_default();
             self.policy = serde_json::from_value(serde_json::to_value(policy)?)?;
             self.allow_out.clear();
             self.deny_out.clear();
         }
-        for rule in &changes.remove {
+        for rule in flags::Rules::all(&changes.remove) {
             if !self.remove(rule) {
                 return Err(format!("the sandbox has no rule {rule}; nothing was changed").into());
             }
         }
-        for rule in &changes.allow {
+        for rule in flags::Rules::all(&changes.allow) {
             // Among the plain rules, it would lose to a denial that it now wins over.
             let wins = self.policy.always.iter().chain(&self.allow_out).any(|other| is_same(other, rule));
             if wins {
@@ -93,7 +92,7 @@ impl Rules {
             let denies_all = self.deny_out.iter().any(|rule| rule == ALL_ADDRESSES);
             if denies_all { &mut self.allow_out } else { &mut self.policy.allow }.push(rule.to_string());
         }
-        for rule in &changes.deny {
+        for rule in flags::Rules::all(&changes.deny) {
             self.remove(rule);
             self.policy.deny.push(rule.to_string());
         }

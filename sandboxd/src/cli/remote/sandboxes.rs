@@ -124,7 +124,7 @@ fn what_to_remove(client: &Client, typed: &str) -> Result<String, Failure> {
     }
     let mut candidates = names::sandboxes_called(client, typed)?;
     let is_name = !candidates.is_empty() && names::sandbox_named(client, typed)?.is_some();
-    let is_template = Builtin::called(typed).is_none()
+    let is_template = Builtin::reserving(typed).is_none()
         && client.get::<Value>(&format!("/templates/aliases/{}", escape(typed))).is_ok();
     if is_template || names::is_snapshot(client, typed)? {
         if candidates.is_empty() {

@@ -1,6 +1,7 @@
 //! What sandboxes are made from: templates, the builds that make templates, and tenants' snapshots.
 
 mod builds;
+mod pulls;
 mod snapshots;
 mod tags;
 mod templates;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 
 use self::builds::Builds;
 pub(crate) use self::builds::{BuildStatus, ExpectedUpload};
+pub(crate) use self::pulls::RegistrySettings;
 pub(crate) use self::snapshots::SnapshotRecord;
 use self::snapshots::{Snapshots, full_name};
 pub(super) use self::tags::SharedTag;
@@ -41,6 +43,7 @@ pub(super) struct CatalogSetup<'a> {
     pub default_sizes: Sizes,
     /// What builds may reach, beside what every sandbox may.
     pub build_rules: &'a [egressd::Rule],
+    pub registries: &'a RegistrySettings,
     /// Image pulls leave this much of the disk free.
     pub reserve_disk_mib: u64,
 }
@@ -71,11 +74,14 @@ impl Catalog {
         Ok(Arc::new(Self { templates, builds, snapshots: Snapshots::load(setup)? }))
     }
 
-    /// A template comes before a snapshot of the same name.
+    /// A template comes before a snapshot of the same name, unless it is built in and does not reserve its name.
     pub(super) fn source(&self, tenant: &str, name: &str) -> Result<Source> {
-        match self.templates.get(tenant, name)? {
-            Some(template) => Ok(Source::Template(template)),
-            None => Ok(Source::Snapshot(self.snapshots.find(tenant, name)?)),
+        if let Some(template) = self.templates.get(tenant, name)? {
+            return Ok(Source::Template(template));
+        }
+        match (self.snapshots.find(tenant, name), Builtin::called(name)) {
+            (Err(_), Some(builtin)) => Ok(Source::Template(self.templates.builtin(&builtin)?)),
+            (snapshot, _) => Ok(Source::Snapshot(snapshot?)),
         }
     }
 
@@ -88,13 +94,13 @@ impl Catalog {
             Some(tag) => tag.sizes.memory_mib,
             None => self.snapshots.find(tenant, name).ok().map(|snapshot| snapshot.sizes.memory_mib),
         };
-        own.unwrap_or(self.templates.default_sizes.memory_mib)
+        own.or_else(|| Builtin::called(name)?.memory_mib()).unwrap_or(self.templates.default_sizes.memory_mib)
     }
 
     /// Returns the name as it is stored. Refuses a name that a template would hide.
     pub(super) fn check_snapshot_name(&self, tenant: &str, typed: &str) -> Result<String> {
         let name = full_name(typed)?;
-        if Builtin::called(&name).is_some() || self.templates.get(tenant, &name)?.is_some() {
+        if Builtin::reserving(&name).is_some() || self.templates.get(tenant, &name)?.is_some() {
             return Err(Kind::Invalid.because(format!("{name} is the name of a template")));
         }
         Ok(name)

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use super::{CatalogSetup, SharedTag};
+use super::{CatalogSetup, RegistrySettings, SharedTag};
 use crate::daemon::layout;
 use crate::daemon::lifecycle::SandboxRecord;
 use crate::daemon::refusal::{Kind, Refusal, Result};
@@ -27,6 +27,7 @@ pub(crate) struct Templates {
     options: Options,
     pub(super) default_sizes: Sizes,
     reserve_disk_mib: u64,
+    registries: RegistrySettings,
     /// Templates stay open, with their snapshots, for the next create. Keyed by the template's id, or an image's path.
     open: Mutex<BTreeMap<String, Template>>,
     /// With a store, this table decides what a tag means, and the tenants' folders follow it.
@@ -46,12 +47,16 @@ impl Templates {
     pub(super) fn load(setup: &CatalogSetup<'_>) -> Result<Self> {
         let mut cache = Cache::default().on_progress(|line| tracing::info!(line, "preparing a template"));
         cache.own_snapshots = Some(setup.data_dir.join(layout::TEMPLATE_SNAPSHOTS));
+        if let Some(mirror) = &setup.registries.mirror {
+            cache.registries = cache.registries.mirror(mirror.clone());
+        }
         Ok(Self {
             tenants_dir: setup.data_dir.join(layout::TENANTS),
             cache,
             options: setup.options.clone(),
             default_sizes: setup.default_sizes,
             reserve_disk_mib: setup.reserve_disk_mib,
+            registries: setup.registries.clone(),
             open: Mutex::default(),
             tags: SharedTable::load(setup.database, setup.deployment)?,
             has_store: setup.deployment.has_store(),
@@ -63,9 +68,8 @@ impl Templates {
         let gateway = self.options.chosen_gateway()?;
         let mut cache = self.cache.clone();
         cache.catalog_dir = self.tenants_dir.join(tenant);
-        cache.registries = oci_disk::Access::default()
-            .keeping_free(self.reserve_disk_mib.saturating_mul(1 << 20))
-            .vetted(move |host, port| gateway.vet(host, port));
+        cache.registries =
+            self.registries.for_tenants(gateway).keeping_free(self.reserve_disk_mib.saturating_mul(1 << 20));
         Ok(cache)
     }
 
@@ -95,13 +99,18 @@ impl Templates {
         found.ok_or_else(|| no_template(template))
     }
 
-    /// Builds a built-in template, or fetches a tenant's template from the store, if this host lacks it.
+    /// Builds the template if this host lacks it.
+    pub(super) fn builtin(&self, builtin: &Builtin) -> Result<Template> {
+        match self.already_open(builtin.name) {
+            Some(template) => Ok(template),
+            None => Ok(self.keep_open(builtin.template(&self.cache)?)),
+        }
+    }
+
+    /// The built-in template that reserves the name, or the tenant's, which is fetched from the store if need be.
     pub(super) fn get(&self, tenant: &str, name: &str) -> Result<Option<Template>> {
-        if let Some(builtin) = Builtin::called(name) {
-            return match self.already_open(builtin.name) {
-                Some(template) => Ok(Some(template)),
-                None => Ok(Some(self.keep_open(self.cache.template(builtin.name)?))),
-            };
+        if let Some(builtin) = Builtin::reserving(name) {
+            return Ok(Some(self.builtin(&builtin)?));
         }
         for cache in self.caches(tenant)? {
             let Some(build) = cache.build_called(name) else { continue };
@@ -154,9 +163,12 @@ impl Templates {
         Ok(lock(&self.open).entry(key).or_insert(template).clone())
     }
 
-    /// Like `get`, but refuses a name that means no template.
+    /// Like `get`, but also finds the other built-in templates, and refuses a name that means no template.
     pub(crate) fn find(&self, tenant: &str, name: &str) -> Result<Template> {
-        self.get(tenant, name)?.ok_or_else(|| no_template(name))
+        match self.get(tenant, name)? {
+            Some(template) => Ok(template),
+            None => self.builtin(&Builtin::called(name).ok_or_else(|| no_template(name))?),
+        }
     }
 
     fn already_open(&self, id: &str) -> Option<Template> {

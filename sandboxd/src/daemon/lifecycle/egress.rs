@@ -39,6 +39,9 @@ pub(crate) struct Grant {
     pub hosts: Vec<String>,
     /// Without a value, the tenant's stored secret of this name is used.
     pub value: Option<String>,
+    /// Whether the placeholder is also replaced in a URL's query string.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub in_query: bool,
 }
 
 /// What to do about a rule whose secret does not exist, or no longer fits the rule.
@@ -116,7 +119,7 @@ impl AccessResolver {
             Some(value) => value.clone(),
             None => self.stored_value(tenant, &grant.name)?,
         };
-        Ok(Secret::new(&grant.name, value, parse_hosts(&grant.hosts)?)?)
+        Ok(Secret::new(&grant.name, value, parse_hosts(&grant.hosts)?)?.in_query(grant.in_query))
     }
 
     fn header_rule(&self, tenant: &str, host: &str, header: &str, template: &str) -> Result<HeaderRule> {

@@ -51,7 +51,8 @@ pub(super) fn new_sandbox() -> NewSandbox {
 }
 
 pub(super) fn new_sandbox_with_secret() -> NewSandbox {
-    let grant = Grant { name: SECRET.into(), hosts: vec!["example.com".into()], value: None };
+    let grant =
+        Grant { name: SECRET.into(), hosts: vec!["example.com".into()], value: None, in_query: false };
     NewSandbox { egress: Egress { secrets: vec![grant], ..Egress::default() }, ..new_sandbox() }
 }
 
@@ -143,6 +144,7 @@ impl Host {
                 is_public_by_default: false,
                 default_sizes: SIZES,
                 build_rules: Vec::new(),
+                registries: Default::default(),
                 limits: HostLimits::default(),
                 mount_roots: Vec::new(),
                 volume_dir: None,

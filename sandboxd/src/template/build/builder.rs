@@ -9,16 +9,18 @@ use guest_kernel::Setup;
 use snapshot::Draft;
 
 use super::copy::Owner;
+use super::mounting::{Mounts, Surroundings};
+use super::run_mounts::RunMount;
+use super::source::Source;
 use super::unpacker::{TIMEOUT, make_dir};
-use super::{Files, Step, context, copy, stage_files, words};
+use super::{BuildSecrets, CommandLine, CopyStep, Files, Remote, Step, context, copy, download, words};
 use crate::template::commands::{Outcome, run_with_progress};
 use crate::template::{Root, Spec, Template};
 use crate::{Cache, Command, Error, Options, Sandbox, Snapshot, random, text};
 
 const STEP_TIMEOUT: Duration = Duration::from_secs(3 * 3600);
 
-/// Enough for a sandbox whose agent only reads files.
-const READER_MEMORY_MIB: u32 = 128;
+const DEFAULT_SHELL: [&str; 2] = ["/bin/sh", "-c"];
 
 /// What a stage leaves.
 #[derive(Clone)]
@@ -32,6 +34,7 @@ pub(super) struct Builder<'a> {
     cache: &'a Cache,
     /// The earlier stages, by their numbers.
     stages: &'a BTreeMap<usize, Built>,
+    secrets: &'a BuildSecrets,
     options: Options,
     /// The disk as the steps so far have left it.
     disk: Template,
@@ -57,6 +60,7 @@ impl<'a> Builder<'a> {
         cache: &'a Cache,
         origin: Built,
         stages: &'a BTreeMap<usize, Built>,
+        secrets: &'a BuildSecrets,
         options: Options,
     ) -> Result<Self, Error> {
         let Built { template, arguments } = origin;
@@ -64,6 +68,7 @@ impl<'a> Builder<'a> {
         Ok(Self {
             cache,
             stages,
+            secrets,
             options,
             disk: bare(&template)?,
             spec,
@@ -85,26 +90,8 @@ impl<'a> Builder<'a> {
     /// `title` is the step's line in the build's log.
     pub(super) fn apply(&mut self, step: &Step, title: &str) -> Result<(), Error> {
         match step {
-            Step::Run { argv, user } => return self.run(argv, user.as_ref(), title),
-            Step::Copy { files, source, destination, owner, mode } => {
-                let owner = match (owner, files) {
-                    (Some(owner), _) => Owner::Named(Some(self.expand(owner)?)),
-                    (None, Files::Stage(_) | Files::Added(_)) => Owner::Kept,
-                    (None, _) => Owner::Named(self.spec.user.clone()),
-                };
-                let mut destination = self.expand_path(destination)?;
-                // Otherwise each file would go to the home of its own owner.
-                if matches!(owner, Owner::Kept) && destination.starts_with('~') {
-                    destination.replace_range(..1, "/root");
-                }
-                let job = copy::Job::new(self.expand(source)?, destination, owner, *mode)?;
-                self.copy(files, &job, title)?;
-                // A whole system may have come, whose resolver and certificates only a boot sets up.
-                if matches!(files, Files::Stage(_) | Files::Added(_)) && job.may_write_in_etc() {
-                    self.sandbox = None;
-                }
-                return Ok(());
-            }
+            Step::Run { command, user, mounts } => return self.run(command, user.as_ref(), mounts, title),
+            Step::Copy(step) => return self.copy(step, title),
             Step::Workdir(dir) => {
                 let dir = self.expand_path(dir)?;
                 let owner = self.spec.user.clone();
@@ -121,8 +108,9 @@ impl<'a> Builder<'a> {
                 self.arguments.extend(expanded);
             }
             Step::User(user) => self.spec.user = Some(self.expand(user)?),
-            Step::Entrypoint(argv) => self.spec.entrypoint = argv.clone(),
-            Step::Cmd(argv) => self.spec.cmd = argv.clone(),
+            Step::Entrypoint(command) => self.spec.entrypoint = self.argv(command),
+            Step::Cmd(command) => self.spec.cmd = self.argv(command),
+            Step::Shell(argv) => self.spec.shell = argv.clone(),
             Step::AsUserAtHome => {
                 if matches!(self.spec.user.as_deref(), Some("root" | "0")) {
                     self.spec.user = None;
@@ -136,53 +124,119 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
-    fn copy(&mut self, files: &Files, job: &copy::Job, title: &str) -> Result<(), Error> {
-        let scratch_dir = &self.options.scratch_dir.clone();
+    fn copy(&mut self, step: &CopyStep, title: &str) -> Result<(), Error> {
+        let CopyStep { files, source, destination, owner, mode } = step;
+        let source = self.expand(source)?;
+        let remote = match files {
+            Files::Added(_, remote) if download::is_url(&source) => Some(remote),
+            _ => None,
+        };
+        let may_hold_a_system = matches!(files, Files::Stage(_) | Files::Added(..));
+        let owner = match owner {
+            Some(owner) => Owner::Named(Some(self.expand(owner)?)),
+            None if may_hold_a_system => Owner::Kept,
+            None => Owner::Named(self.spec.user.clone()),
+        };
+        let mut destination = self.expand_path(destination)?;
+        // Otherwise each file would go to the home of its own owner.
+        if matches!(owner, Owner::Kept) && destination.starts_with('~') {
+            destination.replace_range(..1, "/root");
+        }
+        let mode = mode.as_ref().map(|mode| self.expand(mode)?.parse()).transpose()?;
+        let pattern = if remote.is_some() { download::DOWNLOADED } else { &source };
+        let job = copy::Job::new(pattern.into(), destination, owner, mode)?;
+        let source = match remote {
+            Some(remote) => {
+                let checksum = remote.checksum.as_ref().map(|text| self.expand(text)).transpose()?;
+                download::fetch(self.cache, &self.options, &source, &Remote { checksum, ..*remote })?
+            }
+            None => self.find_source(files, &job)?,
+        };
+        let inputs = job.cache_key() + &source.cache_key()?;
+        self.add_layer(title, &inputs, |sandbox| source.copy_to(sandbox, &job))?;
+        // Only a boot sets up the resolver and the certificates of a system that has just come.
+        if may_hold_a_system && job.may_write_in_etc() {
+            self.sandbox = None;
+        }
+        Ok(())
+    }
+
+    fn find_source(&self, files: &Files, job: &copy::Job) -> Result<Source, Error> {
+        let scratch_dir = &self.options.scratch_dir;
         let archive = match files {
-            Files::Stage(number) => return self.copy_from_stage(*number, job, title),
+            Files::Stage(number) => {
+                return Ok(Source::of_stage(bare(&self.stages[number].template)?, &self.options));
+            }
             Files::Upload(path) => context::uploaded(path)?,
-            Files::Folder(folder) | Files::Added(folder) => context::of_folder(folder, job, scratch_dir)?,
+            Files::Folder(folder) | Files::Added(folder, _) => context::of_folder(folder, job, scratch_dir)?,
             Files::Text { text, expands: true } => context::of_text(&self.expand(text)?, job, scratch_dir)?,
             Files::Text { text, expands: false } => context::of_text(text, job, scratch_dir)?,
         };
-        let unpacks = matches!(files, Files::Added(_));
-        let inputs = job.cache_key() + &archive.cache_key + if unpacks { " unpacked" } else { "" };
-        self.add_layer(title, &inputs, |sandbox| {
-            job.copy_archive(sandbox, archive.file, unpacks.then_some(scratch_dir))
-        })
+        let unpacks_in = matches!(files, Files::Added(..)).then(|| scratch_dir.clone());
+        Ok(Source::Archive { archive, unpacks_in })
     }
 
-    fn copy_from_stage(&mut self, number: usize, job: &copy::Job, title: &str) -> Result<(), Error> {
-        let stage = bare(&self.stages[&number].template)?;
-        let options = self.options.clone().cpus(1).memory_mib(READER_MEMORY_MIB).cold(true).hostname("build");
-        let inputs = job.cache_key() + &stage.fingerprint()?;
-        self.add_layer(title, &inputs, |sandbox| {
-            let reader = Sandbox::create(&stage, &options)?;
-            stage_files::copy(&reader, sandbox, job)
-        })
+    fn argv(&self, command: &CommandLine) -> Vec<String> {
+        match command {
+            CommandLine::Argv(argv) => argv.clone(),
+            CommandLine::Script(script) => {
+                let shell = if self.spec.shell.is_empty() {
+                    DEFAULT_SHELL.map(String::from).into()
+                } else {
+                    self.spec.shell.clone()
+                };
+                [shell, vec![script.clone()]].concat()
+            }
+        }
     }
 
-    fn run(&mut self, argv: &[String], user: Option<&String>, title: &str) -> Result<(), Error> {
-        let mut command = Command::default().args(argv);
+    fn prepare_mounts(&self, written: &[RunMount]) -> Result<Mounts<'a>, Error> {
+        let surroundings = Surroundings {
+            secrets: self.secrets,
+            steps_dir: self.cache.steps_dir(),
+            find_source: &|files, job| self.find_source(files, job),
+        };
+        let expand = |name: &str, value: &str| {
+            if name == "target" { self.expand_path(value) } else { self.expand(value) }
+        };
+        let mut mounts = Mounts::default();
+        for mount in written {
+            mounts.add(&mount.expanded(expand)?, &surroundings)?;
+        }
+        Ok(mounts)
+    }
+
+    fn run(
+        &mut self,
+        line: &CommandLine,
+        user: Option<&String>,
+        mounts: &[RunMount],
+        title: &str,
+    ) -> Result<(), Error> {
+        let mut command = Command::default().args(self.argv(line));
         for (name, value) in &self.arguments {
             command = command.env(name, value);
         }
         for (name, value) in self.spec.variables() {
             command = command.env(name, value);
         }
-        if let Some(user) = user.or(self.spec.user.as_ref()) {
+        let user = user.or(self.spec.user.as_ref()).cloned();
+        if let Some(user) = &user {
             command = command.user(user);
         }
         if let Some(dir) = &self.spec.workdir {
             command = command.current_dir(dir);
         }
         let cache = self.cache;
-        let inputs = format!("{command:?}");
+        let mounts = self.prepare_mounts(mounts)?;
+        let inputs = format!("{command:?}{}", mounts.cache_key);
         self.add_layer(title, &inputs, |sandbox| {
-            match run_with_progress(cache, command, sandbox.agent()?, STEP_TIMEOUT)? {
-                Outcome::Succeeded => Ok(()),
-                Outcome::Failed(how) => Err(Error::Build(how)),
-            }
+            mounts.around(sandbox, user.as_ref(), command, |command| {
+                match run_with_progress(cache, command, sandbox.agent()?, STEP_TIMEOUT)? {
+                    Outcome::Succeeded => Ok(()),
+                    Outcome::Failed(how) => Err(Error::Build(how)),
+                }
+            })
         })
     }
 

@@ -12,12 +12,15 @@ use guest_kernel::files::{Body, FileOp, Item};
 use guest_kernel::wire::{self, Reply, Request};
 use tar::EntryType;
 
+use super::mode::Mode;
 use super::unpacker::{TIMEOUT, Unpacker, missing_dir};
 use crate::{Error, Sandbox};
 
 /// A user's and a group's number.
 pub(super) type Ids = [u64; 2];
 const ROOT: Ids = [0, 0];
+/// A boot makes this directory, even in `scratch`. Red Hat's systems and SUSE's have a symlink there.
+const CERTIFICATES_DIR: &str = "/etc/ssl/certs";
 
 pub(super) enum Owner {
     /// `None` is the sandbox's own user.
@@ -33,7 +36,7 @@ pub(super) struct Job {
     matcher: GlobMatcher,
     destination: String,
     owner: Owner,
-    mode: Option<u32>,
+    mode: Option<Mode>,
 }
 
 /// Fails for a path that leaves its root.
@@ -59,7 +62,7 @@ impl Job {
         source: String,
         destination: String,
         owner: Owner,
-        mode: Option<u32>,
+        mode: Option<Mode>,
     ) -> Result<Self, Error> {
         Ok(Self { matcher: pattern(&source)?, source, destination, owner, mode })
     }
@@ -143,14 +146,6 @@ impl Job {
                 let Some(scratch_dir) = scratch_dir.filter(|_| is_source) else {
                     return copying.add(item, ROOT, contents);
                 };
-                if [".tar.xz", ".txz", ".tar.bz2", ".tbz2"]
-                    .iter()
-                    .any(|end| item.path.ends_with(end.as_bytes()))
-                {
-                    return Err(io::Error::other(
-                        "ADD cannot unpack xz or bzip2; COPY the file, and unpack it in a RUN",
-                    ));
-                }
                 let mut file = tempfile::tempfile_in(scratch_dir)?;
                 io::copy(contents, &mut file)?;
                 if is_archive(&mut file)? { copying.unpack(file) } else { copying.add(item, ROOT, &mut file) }
@@ -228,11 +223,14 @@ impl Copying<'_, '_> {
 
     fn make(&mut self, item: Item, ids: Ids, contents: &mut dyn Read) -> io::Result<()> {
         self.has_copied = true;
-        self.unpacker.add(
-            self.job.owner(ids),
-            &Item { mode: self.job.mode.unwrap_or(item.mode), ..item },
-            contents,
-        )
+        if matches!(item.body, Body::Symlink(_))
+            && Path::new(OsStr::from_bytes(&item.path)) == Path::new(CERTIFICATES_DIR)
+        {
+            self.unpacker.remove(CERTIFICATES_DIR)?;
+        }
+        let is_dir = matches!(item.body, Body::Dir { .. });
+        let mode = self.job.mode.as_ref().map_or(item.mode, |mode| mode.apply(item.mode, is_dir));
+        self.unpacker.add(self.job.owner(ids), &Item { mode, ..item }, contents)
     }
 }
 

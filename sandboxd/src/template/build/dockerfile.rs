@@ -8,8 +8,9 @@ use parse_dockerfile::{
 };
 
 use super::here_documents::{self, HereDocument, MARK};
+use super::run_mounts::RunMount;
 use super::words::{expand, split};
-use super::{Files, Origin, Recipe, Stage, Step};
+use super::{CommandLine, CopyStep, Files, Origin, Recipe, Remote, Stage, Step};
 use crate::Error;
 
 /// The ARGs that BuildKit sets, each with `TARGET` and with `BUILD` before its name.
@@ -36,24 +37,19 @@ struct Reader<'a> {
 
 struct Draft {
     stage: Stage,
-    shell: Vec<String>,
     /// Why it cannot be built, which matters only if it is needed.
     failure: Option<Error>,
 }
 
 impl Draft {
     fn new(name: String, origin: Origin) -> Self {
-        Self {
-            stage: Stage { name, origin, steps: Vec::new() },
-            shell: vec!["/bin/sh".into(), "-c".into()],
-            failure: None,
-        }
+        Self { stage: Stage { name, origin, steps: Vec::new() }, failure: None }
     }
 
     /// The stages that it starts or copies from.
     fn needs(&self) -> impl Iterator<Item = usize> {
-        let copied = self.stage.steps.iter().filter_map(|step| match step {
-            Step::Copy { files: Files::Stage(number), .. } => Some(*number),
+        let copied = self.stage.steps.iter().flat_map(Step::files).filter_map(|files| match files {
+            Files::Stage(number) => Some(*number),
             _ => None,
         });
         copied.chain(if let Origin::Stage(number) = self.stage.origin { Some(number) } else { None })
@@ -154,12 +150,8 @@ impl Reader<'_> {
             .as_
             .as_ref()
             .map_or(format!("stage-{}", self.declared.len()), |(_, name)| name.value.to_string());
-        self.current = Some(match self.stage_named(&image) {
-            Some(number) => {
-                Draft { shell: self.stages[number].shell.clone(), ..Draft::new(name, Origin::Stage(number)) }
-            }
-            None => Draft::new(name, Origin::Image(image)),
-        });
+        let origin = self.stage_named(&image).map_or(Origin::Image(image), Origin::Stage);
+        self.current = Some(Draft::new(name, origin));
         Ok(())
     }
 
@@ -197,18 +189,15 @@ impl Reader<'_> {
             Instruction::Add(add) => self.copy(&add.options, &add.src, &add.dest, true),
             Instruction::Workdir(dir) => self.push(Step::Workdir(self.word(&dir.arguments)?)),
             Instruction::User(user) => self.push(Step::User(self.word(&user.arguments)?)),
-            Instruction::Cmd(cmd) => self.push(Step::Cmd(self.argv(&cmd.arguments))),
+            Instruction::Cmd(cmd) => self.push(Step::Cmd(self.command_line(&cmd.arguments))),
             Instruction::Entrypoint(entrypoint) => {
                 // As in Docker, ENTRYPOINT clears a CMD that came with the image.
                 if !self.draft()?.stage.steps.iter().any(|step| matches!(step, Step::Cmd(_))) {
-                    self.push(Step::Cmd(Vec::new()))?;
+                    self.push(Step::Cmd(CommandLine::Argv(Vec::new())))?;
                 }
-                self.push(Step::Entrypoint(self.argv(&entrypoint.arguments)))
+                self.push(Step::Entrypoint(self.command_line(&entrypoint.arguments)))
             }
-            Instruction::Shell(shell) => {
-                self.draft()?.shell = texts(&shell.arguments);
-                Ok(())
-            }
+            Instruction::Shell(shell) => self.push(Step::Shell(texts(&shell.arguments))),
             Instruction::Onbuild(_) => unsupported("ONBUILD"),
             // The other instructions describe a container, and mean nothing to a sandbox.
             _ => Ok(()),
@@ -265,14 +254,11 @@ impl Reader<'_> {
         Ok(variables)
     }
 
-    fn argv(&self, command: &Command<'_>) -> Vec<String> {
+    fn command_line(&self, command: &Command<'_>) -> CommandLine {
         match command {
-            Command::Exec(argv) => texts(&argv.value),
-            Command::Shell(script) => {
-                let shell = self.current.iter().flat_map(|current| current.shell.iter().cloned());
-                shell.chain([self.join_lines(script.value)]).collect()
-            }
-            _ => Vec::new(),
+            Command::Exec(argv) => CommandLine::Argv(texts(&argv.value)),
+            Command::Shell(script) => CommandLine::Script(self.join_lines(script.value)),
+            _ => CommandLine::Argv(Vec::new()),
         }
     }
 
@@ -288,37 +274,32 @@ impl Reader<'_> {
         joined
     }
 
+    fn flag_value(&self, flag: &Flag<'_>) -> Result<String, Error> {
+        flag.value.as_ref().map_or(Ok(String::new()), |value| self.word(value))
+    }
+
     fn run(&mut self, run: &RunInstruction<'_>) -> Result<(), Error> {
-        let mut argv = self.argv(&run.arguments);
-        let documents = self.take_documents(argv.concat().matches(MARK).count());
-        // A cache mount can be ignored, since a step only takes longer without it.
-        let is_cache =
-            |flag: &Flag<'_>| flag.value.as_ref().is_some_and(|text| text.value.contains("type=cache"));
-        if let Some(flag) = run.options.iter().find(|flag| !is_cache(flag)) {
-            return unsupported(&format!("RUN --{}", flag.name.value));
-        }
-        match (&documents[..], argv.last_mut()) {
-            ([], _) | (_, None) => {}
-            ([document], Some(script)) if is_only_a_document(script) => {
-                *script = document.text();
-                if let Some(interpreter) = script.lines().next().and_then(|line| line.strip_prefix("#!")) {
-                    // As for Linux, all that follows the program is one argument.
-                    let interpreter = interpreter.trim().splitn(2, char::is_whitespace).map(str::trim);
-                    argv = ["/bin/sh", "-c", RUN_AS_FILE, script]
-                        .into_iter()
-                        .chain(interpreter)
-                        .map(String::from)
-                        .collect();
-                }
+        let command = match self.command_line(&run.arguments) {
+            CommandLine::Script(script) => {
+                let documents = self.take_documents(script.matches(MARK).count());
+                with_documents(&script, &documents)
             }
-            (_, Some(script)) => {
-                *script = script.replace(MARK, "<<") + "\n";
-                for document in &documents {
-                    *script += &format!("{}{}\n", document.text(), document.name);
-                }
+            argv => argv,
+        };
+        let mut mounts = Vec::new();
+        for flag in &run.options {
+            let value = self.flag_value(flag)?;
+            match (&*flag.name.value, value.as_str()) {
+                ("mount", _) => mounts.push(RunMount::parse(&value, |from| match from {
+                    Some(stage) => Ok(Files::Stage(self.copied_stage(stage)?)),
+                    None => Ok(Files::Folder(self.folder.into())),
+                })?),
+                // A step has the whole sandbox, and its network.
+                ("network", "default" | "host") | ("security", _) => {}
+                (name, _) => return unsupported(&format!("RUN --{name}={value}")),
             }
         }
-        self.push(Step::Run { argv, user: None })
+        self.push(Step::Run { command, user: None, mounts })
     }
 
     fn copy(
@@ -335,26 +316,29 @@ impl Reader<'_> {
             .collect();
         let marks = sources.iter().chain([&to]).map(|word| word.value.matches(MARK).count()).sum();
         let mut documents = self.take_documents(marks).into_iter();
-        let mut files =
-            if is_add { Files::Added(self.folder.into()) } else { Files::Folder(self.folder.into()) };
+        let mut stage = None;
+        let mut remote = Remote::default();
         let mut owner = None;
         let mut mode = None;
         for flag in flags {
-            let value = match &flag.value {
-                Some(value) => self.word(value)?,
-                None => String::new(),
-            };
-            let permissions = u32::from_str_radix(&value, 8).ok().filter(|&bits| bits <= 0o7777);
+            let value = self.flag_value(flag)?;
             match &*flag.name.value {
                 // As in Docker, a lone number is the group too.
                 "chown" if value.parse::<u32>().is_ok() => owner = Some(format!("{value}:{value}")),
                 "chown" => owner = Some(value),
-                "chmod" if permissions.is_some() => mode = permissions,
-                "from" if !is_add => files = Files::Stage(self.copied_stage(&value)?),
+                "chmod" => mode = Some(value),
+                "from" if !is_add => stage = Some(self.copied_stage(&value)?),
+                "checksum" if is_add => remote.checksum = Some(value),
+                "keep-git-dir" if is_add => remote.keeps_git_dir = !value.eq_ignore_ascii_case("false"),
                 "link" => {}
                 name => return unsupported(&format!("{keyword} --{name}={value}")),
             }
         }
+        let files = match stage {
+            Some(number) => Files::Stage(number),
+            None if is_add => Files::Added(self.folder.into(), remote),
+            None => Files::Folder(self.folder.into()),
+        };
         let mut destination = self.word(to)?;
         if sources.len() > 1 {
             destination.push('/');
@@ -364,16 +348,43 @@ impl Reader<'_> {
                 Some(document) => {
                     (Files::Text { text: document.text(), expands: document.expands }, document.name)
                 }
-                None if is_add && (source.value.contains("://") || source.value.starts_with("git@")) => {
-                    return unsupported("ADD of a URL");
-                }
                 None => (files.clone(), self.word(source)?),
             };
-            let keeps_owners = matches!(files, Files::Stage(_) | Files::Added(_));
+            let keeps_owners = matches!(files, Files::Stage(_) | Files::Added(..));
             let owner = owner.clone().or((!keeps_owners).then(|| "0:0".into()));
-            self.push(Step::Copy { files, source, destination: destination.clone(), owner, mode })?;
+            self.push(Step::Copy(CopyStep {
+                files,
+                source,
+                destination: destination.clone(),
+                owner,
+                mode: mode.clone(),
+            }))?;
         }
         Ok(())
+    }
+}
+
+/// Puts the here-documents back in a RUN's script.
+fn with_documents(script: &str, documents: &[HereDocument]) -> CommandLine {
+    match documents {
+        [] => CommandLine::Script(script.into()),
+        [document] if is_only_a_document(script) => {
+            let text = document.text();
+            let Some(interpreter) = text.lines().next().and_then(|line| line.strip_prefix("#!")) else {
+                return CommandLine::Script(text);
+            };
+            // As for Linux, all that follows the program is one argument.
+            let interpreter = interpreter.trim().splitn(2, char::is_whitespace).map(str::trim);
+            let argv = ["/bin/sh", "-c", RUN_AS_FILE, &text].into_iter().chain(interpreter);
+            CommandLine::Argv(argv.map(String::from).collect())
+        }
+        _ => {
+            let mut script = script.replace(MARK, "<<") + "\n";
+            for document in documents {
+                script += &format!("{}{}\n", document.text(), document.name);
+            }
+            CommandLine::Script(script)
+        }
     }
 }
 
@@ -398,13 +409,13 @@ mod tests {
     }
 
     fn run(script: &str) -> Step {
-        Step::Run { argv: ["/bin/sh", "-c", script].map(String::from).into(), user: None }
+        Step::Run { command: CommandLine::Script(script.into()), user: None, mounts: Vec::new() }
     }
 
     #[test]
     fn a_dockerfile_from_any_editor_gives_its_steps() {
         let text = "ARG V=3\r\nfrom app:${V} AS only\r\nARG V\r\nARG GIVEN=no\r\nLABEL a=b\r\nENV A=\"1 2\" \\\r\n B=$A\r\n\
-                    ENV OLD two words\r\nRUN a && \\ \r\n  # why\r\n\r\n b\r\nRUN <<END\r\nc\r\nd\r\nEND\r\nENTRYPOINT [\"e\"]\r\n";
+                    ENV OLD two words\r\nRUN a && \\ \r\n  # why\r\n\r\n b\r\nRUN <<END\r\nc\r\nd\r\nEND \r\nENTRYPOINT [\"e\"]\r\n";
         let pairs = |pairs: &[(&str, &str)]| {
             Step::Env(pairs.iter().map(|&(name, value)| (name.into(), value.into())).collect())
         };
@@ -415,8 +426,8 @@ mod tests {
             pairs(&[("OLD", "two words")]),
             run("a &&  b"),
             run("c\nd\n"),
-            Step::Cmd(Vec::new()),
-            Step::Entrypoint(vec!["e".into()]),
+            Step::Cmd(CommandLine::Argv(Vec::new())),
+            Step::Entrypoint(CommandLine::Argv(vec!["e".into()])),
         ];
         let recipe = read_for(text, None).unwrap();
         assert_eq!(recipe.steps, expected);
@@ -427,12 +438,14 @@ mod tests {
     fn a_here_document_may_stand_anywhere_but_in_quotes_or_a_sum() {
         let text = "FROM a\nRUN cat <<A >a && \\\n cat <<-'B'\na=1\n# kept\nA\n\tFROM b\n\tB\n\
                     RUN echo '<<C' \"<<D\" $((1 << 2)) <<<e # it's\nCOPY <<\"F\" <<G /dir/\n$f\nF\nG\n";
-        let copy = |name: &str, text: &str, expands| Step::Copy {
-            files: Files::Text { text: text.into(), expands },
-            source: name.into(),
-            destination: "/dir//".into(),
-            owner: Some("0:0".into()),
-            mode: None,
+        let copy = |name: &str, text: &str, expands| {
+            Step::Copy(CopyStep {
+                files: Files::Text { text: text.into(), expands },
+                source: name.into(),
+                destination: "/dir//".into(),
+                owner: Some("0:0".into()),
+                mode: None,
+            })
         };
         let expected = [
             run("cat <<A >a &&  cat <<-'B'\na=1\n# kept\nA\nFROM b\nB\n"),
@@ -446,11 +459,11 @@ mod tests {
     #[test]
     fn only_the_stages_that_the_target_needs_are_kept() {
         let text = "FROM a AS Base\nSHELL [\"bash\"]\nFROM b AS unused\nRUN --network=none <<E\nE\nFROM base AS build\nRUN <<E\nx\nE\n\
-                    FROM scratch\nCOPY --from=2 a b\nCOPY --from=tools:$TARGETARCH a b\n";
+                    FROM scratch\nRUN --mount=from=2,dst=a b\nCOPY --from=tools:$TARGETARCH a b\n";
         let names = |recipe: Recipe| recipe.stages.into_values().map(|stage| stage.name).collect::<Vec<_>>();
         assert_eq!(names(read_for(text, None).unwrap()), ["Base", "build", "tools:amd64"]);
         let build = read_for(text, Some(" BUILD")).unwrap();
-        assert_eq!(build.steps, [Step::Run { argv: vec!["bash".into(), "x\n".into()], user: None }]);
+        assert_eq!(build.steps, [run("x\n")]);
         assert_eq!(names(build), ["Base"]);
         for (target, why) in [("unused", "--network"), ("absent", "no stage")] {
             assert!(read_for(text, Some(target)).is_err_and(|error| error.to_string().contains(why)));
@@ -461,8 +474,9 @@ mod tests {
     fn what_cannot_be_honoured_is_refused_by_name() {
         for (line, name) in [
             ("COPY --from=0 x y", "--from=0"),
-            ("ADD https://example.com/a /", "ADD of a URL"),
-            ("RUN --mount=type=secret,id=a b", "--mount"),
+            ("RUN --mount=type=ssh b", "--mount=type=ssh"),
+            ("RUN --mount=type=tmpfs,dst=/a,uid=1 b", "with uid"),
+            ("RUN --mount=type=cache b", "needs a target"),
             ("RUN cat <<END", "line 2: no line ends"),
             ("RUN <<END\nEND\nFRUM b", "line 4"),
         ] {

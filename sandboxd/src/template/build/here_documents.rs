@@ -72,7 +72,7 @@ pub(super) fn take_out(text: &str, escape: char) -> Result<(String, VecDeque<Her
                 };
                 let (_, line) = lines.next().ok_or_else(unended)?;
                 rest.push('\n');
-                if document.stripped(line) == document.name {
+                if document.stripped(line).trim_end() == document.name {
                     break;
                 }
                 document.lines.push(line.into());

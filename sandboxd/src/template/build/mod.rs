@@ -4,8 +4,13 @@ mod builder;
 mod context;
 mod copy;
 pub(crate) mod dockerfile;
+mod download;
 mod here_documents;
+mod mode;
+mod mounting;
 mod recipe;
+mod run_mounts;
+mod source;
 mod stage_files;
 mod unpacker;
 mod words;
@@ -15,7 +20,9 @@ use std::collections::BTreeMap;
 use snapshot::Draft;
 
 use self::builder::{Builder, Built};
-pub(crate) use self::recipe::{Files, Origin, Recipe, Stage, Step};
+pub(crate) use self::recipe::{
+    BuildSecrets, CommandLine, CopyStep, Files, Origin, Recipe, Remote, Stage, Step,
+};
 use super::{Spec, Template};
 use crate::{Cache, Error, Options, Sandbox, random, text};
 
@@ -97,7 +104,7 @@ impl Cache {
         };
         let options = origin.template.spec().sized(options.clone(), recipe.cpus, recipe.memory_mib);
         options.check()?;
-        let mut builder = Builder::new(self, origin, earlier, options)?;
+        let mut builder = Builder::new(self, origin, earlier, &recipe.secrets, options)?;
         for (index, step) in steps.iter().enumerate() {
             if recipe.fresh_from == Some(index) {
                 builder.stop_using_cache();

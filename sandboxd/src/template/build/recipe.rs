@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 
+use super::download::is_url;
+use super::run_mounts::RunMount;
 use crate::Template;
 
 pub(crate) struct Recipe {
@@ -13,6 +15,8 @@ pub(crate) struct Recipe {
     pub steps: Vec<Step>,
     /// What is built first, by its number. Each stage uses only those before it.
     pub stages: BTreeMap<usize, Stage>,
+    /// What `RUN --mount=type=secret` may name.
+    pub secrets: BuildSecrets,
     /// The index of the first step that must run even if it is cached.
     pub fresh_from: Option<usize>,
     /// The start command. If both this and `ready` are empty, the origin's commands stay.
@@ -24,6 +28,9 @@ pub(crate) struct Recipe {
     /// Take the snapshot now, and not at the first use.
     pub with_snapshot: bool,
 }
+
+/// Each secret's value, by its id.
+pub(crate) type BuildSecrets = BTreeMap<String, Vec<u8>>;
 
 pub(crate) enum Origin {
     Image(String),
@@ -43,17 +50,11 @@ pub(crate) struct Stage {
 #[derive(Debug, PartialEq)]
 pub(crate) enum Step {
     Run {
-        argv: Vec<String>,
+        command: CommandLine,
         user: Option<String>,
+        mounts: Vec<RunMount>,
     },
-    /// Without an owner, the files of a stage or of an added archive keep theirs, and others belong to the current user.
-    Copy {
-        files: Files,
-        source: String,
-        destination: String,
-        owner: Option<String>,
-        mode: Option<u32>,
-    },
+    Copy(CopyStep),
     /// The names and values of variables.
     Env(Vec<(String, String)>),
     /// A variable that only later steps see.
@@ -63,10 +64,44 @@ pub(crate) enum Step {
     },
     Workdir(String),
     User(String),
-    Entrypoint(Vec<String>),
-    Cmd(Vec<String>),
+    Entrypoint(CommandLine),
+    Cmd(CommandLine),
+    Shell(Vec<String>),
     /// Puts E2B's defaults in place of Docker's, which are root and `/`.
     AsUserAtHome,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct CopyStep {
+    pub files: Files,
+    pub source: String,
+    pub destination: String,
+    /// Without one, the files of a stage or of an added archive keep theirs, and others belong to the current user.
+    pub owner: Option<String>,
+    /// As chmod takes it.
+    pub mode: Option<String>,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum CommandLine {
+    Argv(Vec<String>),
+    /// For the shell that the image or a SHELL has named.
+    Script(String),
+}
+
+impl Step {
+    pub(crate) fn run(argv: Vec<String>, user: Option<String>) -> Self {
+        Self::Run { command: CommandLine::Argv(argv), user, mounts: Vec::new() }
+    }
+
+    /// Where the step's files come from.
+    pub(crate) fn files(&self) -> Vec<&Files> {
+        match self {
+            Self::Copy(copy) => vec![&copy.files],
+            Self::Run { mounts, .. } => mounts.iter().filter_map(RunMount::files).collect(),
+            _ => Vec::new(),
+        }
+    }
 }
 
 /// Where a copy's source is looked for.
@@ -75,8 +110,8 @@ pub(crate) enum Files {
     Folder(PathBuf),
     /// A tar archive, whose name changes with its contents.
     Upload(PathBuf),
-    /// Like `Folder`, and a source that is a tar archive is unpacked.
-    Added(PathBuf),
+    /// Like `Folder`, and a source that is a tar archive is unpacked. A source may also be a URL.
+    Added(PathBuf, Remote),
     /// A here-document, and whether its variables are to be expanded.
     Text {
         text: String,
@@ -86,13 +121,29 @@ pub(crate) enum Files {
     Stage(usize),
 }
 
+/// The options of an ADD of a URL.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Remote {
+    pub checksum: Option<String>,
+    pub keeps_git_dir: bool,
+}
+
 impl Recipe {
+    /// Whether a step may download, for which the template `base` is needed. A variable may hold a URL.
+    pub(crate) fn may_download(&self) -> bool {
+        let mut steps = self.stages.values().flat_map(|stage| &stage.steps).chain(&self.steps);
+        steps.any(|step| {
+            matches!(step, Step::Copy(CopyStep { files: Files::Added(..), source, .. }) if is_url(source) || source.starts_with('$'))
+        })
+    }
+
     pub(crate) fn new(origin: Origin, steps: Vec<Step>) -> Self {
         Self {
             origin,
             pull: false,
             steps,
             stages: BTreeMap::new(),
+            secrets: BuildSecrets::new(),
             fresh_from: None,
             start: Vec::new(),
             ready: Vec::new(),
@@ -107,11 +158,18 @@ impl Recipe {
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Run { argv, .. } => write!(f, "RUN {:.200}", summarize_command(argv)),
-            Self::Copy { files: Files::Added(_), source, destination, .. } => {
+            Self::Run { command, .. } => write!(f, "RUN {:.200}", summarize_command(command)),
+            Self::Copy(CopyStep { source, destination, .. }) if is_url(source) => {
+                // The rest of a URL may hold a login or a token.
+                let name = source.split(['?', '#']).next().and_then(|url| url.rsplit(['/', '@']).next());
+                write!(f, "ADD .../{:.200} {destination:.200}", name.unwrap_or_default())
+            }
+            Self::Copy(CopyStep { files: Files::Added(..), source, destination, .. }) => {
                 write!(f, "ADD {source:.200} {destination:.200}")
             }
-            Self::Copy { source, destination, .. } => write!(f, "COPY {source:.200} {destination:.200}"),
+            Self::Copy(CopyStep { source, destination, .. }) => {
+                write!(f, "COPY {source:.200} {destination:.200}")
+            }
             Self::Env(variables) => {
                 let names: Vec<_> = variables.iter().map(|(name, _)| name.as_str()).collect();
                 write!(f, "ENV {:.200}", names.join(" "))
@@ -119,18 +177,24 @@ impl fmt::Display for Step {
             Self::Argument { name, .. } => write!(f, "ARG {name:.200}"),
             Self::Workdir(dir) => write!(f, "WORKDIR {dir:.200}"),
             Self::User(user) => write!(f, "USER {user:.200}"),
-            Self::Entrypoint(argv) => write!(f, "ENTRYPOINT {:.200}", argv.join(" ")),
-            Self::Cmd(argv) => write!(f, "CMD {:.200}", argv.join(" ")),
+            Self::Entrypoint(command) => write!(f, "ENTRYPOINT {:.200}", summarize_command(command)),
+            Self::Cmd(command) => write!(f, "CMD {:.200}", summarize_command(command)),
+            Self::Shell(argv) => write!(f, "SHELL {:.200}", argv.join(" ")),
             Self::AsUserAtHome => f.write_str("USER user, unless the image names another"),
         }
     }
 }
 
 /// The first line of a command. For a shell with `-c`, that is the first line of the script.
-fn summarize_command(argv: &[String]) -> String {
-    let words = match argv.iter().position(|word| word.starts_with('-') && word.ends_with('c')) {
-        Some(flag) => &argv[flag + 1..],
-        None => argv,
+fn summarize_command(command: &CommandLine) -> String {
+    let words = match command {
+        CommandLine::Script(script) => std::slice::from_ref(script),
+        CommandLine::Argv(argv) => {
+            match argv.iter().position(|word| word.starts_with('-') && word.ends_with('c')) {
+                Some(flag) => &argv[flag + 1..],
+                None => argv,
+            }
+        }
     };
     let script = words.join(" ").replace("\\\n", " ");
     let first_line = script.lines().find(|line| !line.starts_with("#!") && !line.trim().is_empty());

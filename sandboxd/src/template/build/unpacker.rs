@@ -4,7 +4,7 @@ use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use guest_kernel::files::{Body, Item};
+use guest_kernel::files::{Body, FileOp, Item};
 use guest_kernel::wire::{self, Reply, Request};
 
 use crate::error::Doing;
@@ -60,6 +60,11 @@ impl<'a> Unpacker<'a> {
         sent
     }
 
+    /// Removes a file or a whole directory, after the files so far are made.
+    pub(super) fn remove(&mut self, path: &str) -> io::Result<()> {
+        self.end_request().and_then(|()| remove(self.sandbox, path)).map_err(io::Error::other)
+    }
+
     fn send(&mut self, item: &Item, contents: &mut dyn Read) -> io::Result<()> {
         let request = match &mut self.request {
             Some(request) => request,
@@ -86,6 +91,21 @@ impl<'a> Unpacker<'a> {
             refusal => Err(guest_kernel::Error::from(refusal).into()),
         }
     }
+}
+
+/// Makes a request whose only answer is that it is done.
+pub(super) fn ask(sandbox: &Sandbox, request: &Request) -> Result<(), Error> {
+    sandbox.call(Some(TIMEOUT), |agent| {
+        wire::send(&agent, request)?;
+        match wire::receive(&agent)? {
+            Reply::Done => Ok(()),
+            refusal => Err(refusal.into()),
+        }
+    })
+}
+
+pub(super) fn remove(sandbox: &Sandbox, path: &str) -> Result<(), Error> {
+    ask(sandbox, &Request::File { user: Some("0".into()), path: path.into(), op: FileOp::Remove })
 }
 
 /// A directory that is made only if there is none.

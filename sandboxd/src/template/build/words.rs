@@ -67,7 +67,7 @@ fn push_literal(word: &mut String, character: char) {
     word.push(character);
 }
 
-/// Replaces `$NAME`, `${NAME}`, `${NAME:-default}` and `${NAME:+instead}`. `\$` is a dollar sign.
+/// Replaces `$NAME`, and `${NAME}` with any of `:-`, `:+`, `:?`, `#`, `%` and `/`. `\$` is a dollar sign.
 pub(super) fn expand(text: &str, lookup: Lookup<'_>) -> Result<String, Error> {
     let mut expanded = String::new();
     let mut rest = text;
@@ -101,6 +101,9 @@ fn expand_braces(inside: &str, whole_text: &str, lookup: Lookup<'_>) -> Result<S
     if modifier.is_empty() {
         return Ok(value.unwrap_or_default());
     }
+    if modifier.starts_with(['#', '%', '/']) {
+        return edit(&value.unwrap_or_default(), modifier, whole_text, lookup);
+    }
     // With a colon, an empty value counts as unset.
     if let Some(after_colon) = modifier.strip_prefix(':') {
         modifier = after_colon;
@@ -118,7 +121,42 @@ fn expand_braces(inside: &str, whole_text: &str, lookup: Lookup<'_>) -> Result<S
             None => Ok(String::new()),
         };
     }
-    Err(invalid(whole_text, "has a form of ${...} other than :- and :+"))
+    if modifier.starts_with('?') {
+        return value.ok_or_else(|| invalid(whole_text, "needs a variable that is not set"));
+    }
+    Err(invalid(whole_text, "has a form of ${...} other than :-, :+, :?, #, % and /"))
+}
+
+/// Takes a pattern off the value's start or end, or replaces text in it. A doubled operator takes as much as it can.
+fn edit(value: &str, modifier: &str, whole_text: &str, lookup: Lookup<'_>) -> Result<String, Error> {
+    /// Each place in the value is tried in turn.
+    const MAX_BYTES: usize = 1024;
+    let (operator, rest) = modifier.split_at(1);
+    let is_greedy = rest.starts_with(operator);
+    let operand = rest.strip_prefix(operator).unwrap_or(rest);
+    let (pattern, new) = operand.split_once('/').filter(|_| operator == "/").unwrap_or((operand, ""));
+    let pattern = expand(pattern, lookup)?;
+    let new = expand(new, lookup)?;
+    if value.len().max(pattern.len()).max(new.len()) > MAX_BYTES {
+        return Err(invalid(whole_text, "edits text that is over the limit of 1 KiB"));
+    }
+    if operator == "/" {
+        if pattern.is_empty() || pattern.contains(['*', '?']) {
+            return Err(invalid(whole_text, "has a form of ${A/b/c} whose b is not plain text"));
+        }
+        return Ok(value.replacen(&pattern, &new, if is_greedy { usize::MAX } else { 1 }));
+    }
+    let glob = globset::Glob::new(&pattern)
+        .map_err(|_| invalid(whole_text, "has a malformed pattern"))?
+        .compile_matcher();
+    let splits = (0..=value.len()).filter_map(|place| value.split_at_checked(place));
+    let kept = splits.filter_map(|(start, end)| match operator {
+        "#" => glob.is_match(start).then_some(end),
+        _ => glob.is_match(end).then_some(start),
+    });
+    let chosen =
+        if is_greedy { kept.min_by_key(|kept| kept.len()) } else { kept.max_by_key(|kept| kept.len()) };
+    Ok(chosen.unwrap_or(value).into())
 }
 
 /// The variable's name that `text` starts with, which may be empty.
@@ -150,6 +188,7 @@ mod tests {
         let lookup = |name: &str| match name {
             "A" => Some("a $A".to_owned()),
             "E" => Some(String::new()),
+            "V" => Some("v1.2.3".to_owned()),
             _ => None,
         };
         split(text, '\\')?.iter().map(|word| expand(word, &lookup)).collect()
@@ -163,10 +202,20 @@ mod tests {
     }
 
     #[test]
+    fn a_value_can_be_cut_and_edited_as_in_a_shell() {
+        let found = words("${V#v} ${V##*.} ${V%.*} ${V%%.*} ${V#x} ${V/./_} ${V//.} ${V:?}").unwrap();
+        assert_eq!(found, ["1.2.3", "3", "v1.2", "v1", "v1.2.3", "v1_2.3", "v123", "v1.2.3"]);
+    }
+
+    #[test]
     fn what_is_unfinished_or_unknown_is_named() {
-        for (text, why) in
-            [("'a", "quote"), ("${A", "brace"), ("${A%b}", "form"), (&"${A-".repeat(99), "brace")]
-        {
+        for (text, why) in [
+            ("'a", "quote"),
+            ("${A", "brace"),
+            ("${A^b}", "form"),
+            ("${E:?no}", "not set"),
+            (&"${A-".repeat(99), "brace"),
+        ] {
             assert!(words(text).unwrap_err().to_string().contains(why), "{text}");
         }
     }

@@ -1,16 +1,18 @@
 #!/bin/sh
 # Builds a built-in template as disk.ext4 in the current folder. It needs no root.
-# usage: debian.sh SUITE [APT-SOURCE-LINE]..., with PACKAGES, WHEELS, and in FINISH the text of finish.sh
+# usage: debian.sh SUITE [APT-SOURCE-LINE]..., with PACKAGES, WHEELS, an apt PATTERN of more packages, and two
+# scripts: CONFIGURE runs in the new system, and FINISH on its files.
 set -eu
 suite=$1
 shift
 
 # shellcheck disable=SC2016 # mmdebstrap's hooks get the new root as $1.
-mmdebstrap --variant=minbase --format=tar --include="$PACKAGES" \
+mmdebstrap --variant=minbase --format=tar --include="$PACKAGES" ${PATTERN:+"--include=$PATTERN"} \
     --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-include=/usr/share/doc/*/copyright' \
     --dpkgopt='path-exclude=/usr/share/man/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
+    --dpkgopt='path-include=/usr/share/locale/locale.alias' \
     --dpkgopt=force-unsafe-io --aptopt='Acquire::Retries "3"' \
-    --customize-hook='chroot "$1" useradd --create-home --shell /bin/bash --groups sudo user' \
+    --customize-hook='chroot "$1" sh -euc "$CONFIGURE"' \
     "$suite" - "$@" >root.tar
 
 # fakeroot carries owners, modes and devices from the archive to the disk.

@@ -6,7 +6,7 @@ chmod 440 etc/sudoers.d/user
 rm -f usr/lib/python3*/EXTERNALLY-MANAGED
 # Programs written for E2B install there without sudo.
 find usr/local -type d -exec chmod 777 {} +
-# These two came from where it was built.
-rm -f etc/hostname etc/resolv.conf
+# These came from where it was built.
+rm -f etc/hostname etc/machine-id etc/resolv.conf
 printf '127.0.0.1 localhost\n::1 localhost\n' >etc/hosts
 chmod 644 etc/hosts

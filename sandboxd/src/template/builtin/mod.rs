@@ -1,4 +1,5 @@
-//! The built-in templates, which are built on first use: `base`, a small Debian, and `code-interpreter-v1`.
+//! The built-in templates, which are built on first use: `base`, a Debian to work in, `code-interpreter-v1` and
+//! `docker`.
 
 mod debian;
 
@@ -12,8 +13,12 @@ use super::{Root, Spec, Template};
 use crate::error::Doing;
 use crate::{Cache, Error, Options, text};
 
-const PACKAGES: &str = "bash ca-certificates curl git iproute2 less libnss-myhostname netbase procps sudo \
-    python3 python3-pip python3-venv python-is-python3 nodejs";
+const PACKAGES: &str = "bash ca-certificates curl git iproute2 iputils-ping jq less libnss-myhostname locales nano \
+    netbase openssh-client p11-kit-modules procps ripgrep sudo unzip vim-tiny wget xz-utils \
+    g++ gcc make pkg-config nodejs npm python3 python3-dev python3-pip python3-venv python-is-python3";
+/// Debian 12 has the client in `docker.io`, and later releases have it and buildx in packages of their own.
+const DOCKER_PACKAGES: &str = r#"?narrow(?name("^docker([.]io|-cli|-buildx|-compose)$"),?version(.))"#;
+const CONFIGURE: &str = include_str!("configure.sh");
 const FINISH: &str = include_str!("finish.sh");
 const PROVISION: &str = include_str!("provision.sh");
 /// The file that a build leaves in its working directory.
@@ -24,16 +29,41 @@ pub(crate) struct Builtin {
     pub name: &'static str,
     /// The Python packages to install with pip.
     wheels: &'static str,
+    /// An apt pattern of the packages that it has beyond `base`.
+    pattern: &'static str,
     spec: fn() -> Spec,
+    /// Whether no user's template or snapshot may have the name. If one may, that one wins.
+    is_reserved: bool,
 }
 
-pub(crate) const BASE: Builtin = Builtin { name: "base", wheels: "", spec: Spec::default };
+pub(crate) const BASE: Builtin =
+    Builtin { name: "base", wheels: "", pattern: "", spec: Spec::default, is_reserved: true };
 pub(crate) const INTERPRETER: Builtin = Builtin {
     name: "code-interpreter-v1",
     wheels: "ipykernel==7.4.0 ipython==9.19.1 matplotlib==3.11.2 numpy==2.4.6 pandas==3.1.2",
     spec: interpreter_spec,
+    ..BASE
 };
-pub(crate) const ALL: [Builtin; 2] = [BASE, INTERPRETER];
+/// The first release let users take this name, and in a Dockerfile it is a registry's image.
+const DOCKER: Builtin =
+    Builtin { name: "docker", wheels: "", pattern: DOCKER_PACKAGES, spec: docker_spec, is_reserved: false };
+pub(crate) const ALL: [Builtin; 3] = [BASE, INTERPRETER, DOCKER];
+
+fn words(line: &str) -> Vec<String> {
+    line.split(' ').map(String::from).collect()
+}
+
+fn docker_spec() -> Spec {
+    let files = [("start.sh", include_str!("docker/start.sh")), ("bin/runc", include_str!("docker/runc.sh"))];
+    Spec {
+        files: files.map(|(name, text)| (format!("/opt/docker/{name}"), text.into())).into(),
+        start: words("/usr/bin/sudo --preserve-env /bin/sh /opt/docker/start.sh"),
+        // The client takes far longer to start than curl does.
+        ready: words("/usr/bin/curl --silent --fail --unix-socket /run/docker.sock http://localhost/info"),
+        memory_mib: Some(2048),
+        ..Spec::default()
+    }
+}
 
 fn interpreter_spec() -> Spec {
     let files = [
@@ -43,7 +73,6 @@ fn interpreter_spec() -> Spec {
         ("kernel.js", include_str!("interpreter/kernel.js")),
         ("kernel.sh", include_str!("interpreter/kernel.sh")),
     ];
-    let words = |line: &str| line.split(' ').map(String::from).collect();
     Spec {
         files: files.map(|(name, text)| (format!("/opt/interpreter/{name}"), text.into())).into(),
         start: words("/usr/bin/python3 /opt/interpreter/server.py"),
@@ -75,6 +104,16 @@ impl Builtin {
         ALL.into_iter().find(|builtin| name.trim_end_matches(":default") == builtin.name)
     }
 
+    /// Like [`Self::called`], for a name that can mean nothing else.
+    pub(crate) fn reserving(name: &str) -> Option<Self> {
+        Self::called(name).filter(|builtin| builtin.is_reserved)
+    }
+
+    /// The memory of a sandbox that asks for none, unless the default will do.
+    pub(crate) fn memory_mib(&self) -> Option<u32> {
+        (self.spec)().memory_mib
+    }
+
     /// The Debian packages that this host lacks to build the template.
     pub(crate) fn missing_packages(&self) -> Vec<&'static str> {
         match base_image() {
@@ -102,7 +141,7 @@ impl Builtin {
         cache.dir().join("templates").join(format!("{}-{}.ext4", self.name, &key[..16]))
     }
 
-    pub(super) fn template(&self, cache: &Cache) -> Result<Template, Error> {
+    pub(crate) fn template(&self, cache: &Cache) -> Result<Template, Error> {
         let path = self.path(cache);
         let disk = if path.exists() { path } else { self.build_disk_and_kernel(path, cache)? };
         Template::new(cache, self.name.into(), Root::Image(disk), (self.spec)())
@@ -133,8 +172,14 @@ impl Builtin {
     }
 
     /// The build script's environment.
-    fn variables(&self) -> [(&'static str, &'static str); 3] {
-        [("PACKAGES", PACKAGES), ("WHEELS", self.wheels), ("FINISH", FINISH)]
+    fn variables(&self) -> [(&'static str, &'static str); 5] {
+        [
+            ("PACKAGES", PACKAGES),
+            ("PATTERN", self.pattern),
+            ("WHEELS", self.wheels),
+            ("CONFIGURE", CONFIGURE),
+            ("FINISH", FINISH),
+        ]
     }
 
     /// Runs the provisioning script in a sandbox of `image`, and writes the resulting disk to `work`.
@@ -145,7 +190,7 @@ impl Builtin {
         let mut argv = vec!["env".to_owned()];
         argv.extend(self.variables().map(|(name, value)| format!("{name}={value}")));
         argv.extend(["sh", "-c", PROVISION].map(String::from));
-        let recipe = Recipe::new(Origin::Image(image), vec![Step::Run { argv, user: Some("0".into()) }]);
+        let recipe = Recipe::new(Origin::Image(image), vec![Step::run(argv, Some("0".into()))]);
 
         let name = self.name;
         let outer_cache = cache.clone();

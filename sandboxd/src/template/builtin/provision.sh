@@ -5,10 +5,10 @@ export DEBIAN_FRONTEND=noninteractive
 apt-get update
 # shellcheck disable=SC2086 # Both are lists.
 {
-    apt-get install --yes --no-install-recommends $PACKAGES
+    apt-get install --yes --no-install-recommends $PACKAGES ${PATTERN:+"$PATTERN"}
     [ -z "$WHEELS" ] || pip install --break-system-packages --no-cache-dir $WHEELS
 }
 rm -rf /var/lib/apt/lists/*
-useradd --create-home --shell /bin/bash --groups sudo user
+sh -euc "$CONFIGURE"
 cd /
 sh -euc "$FINISH"
