@@ -20,12 +20,13 @@ def value(box, code, **options):
     return execution.text if execution.text is not None else "".join(execution.logs.stdout).strip()
 
 
-DRAW = "import numpy, random; (random.random(), numpy.random.rand())"
+DRAW = "import numpy, random, ssl; (random.random(), numpy.random.rand(), ssl.RAND_bytes(8).hex())"
 
 
 def test_variables_last_across_calls_suspend_and_fork_and_generators_do_not(box):
     with Sandbox.create(timeout=3600) as own:
         first = own.run_code("import sys; x = 41; [name in sys.modules for name in ('pandas', 'matplotlib.pyplot')]")
+        assert [context.language for context in own.list_code_contexts()] == ["python", "javascript"]
         assert (first.execution_count, first.results[0].json) == (1, [True, True])
         assert value(own, "x += 1; type(get_ipython().kernel).__name__") == "IPythonKernel"
         draws = [value(box, DRAW), value(own, DRAW)]
@@ -37,7 +38,7 @@ def test_variables_last_across_calls_suspend_and_fork_and_generators_do_not(box)
             assert value(child, "x += 1; x") == "43"
             draws += [value(child, DRAW), value(own, DRAW)]
         assert value(own, "x") == "42"
-    assert len({number for draw in draws for number in draw.split()}) == 8
+    assert len({number for draw in draws for number in draw.split()}) == 12
 
 
 def test_output_streams_while_the_code_runs(box):
@@ -59,6 +60,65 @@ def test_a_plot_comes_as_a_png(box):
     width, height = struct.unpack(">II", png[16:24])
     assert png.startswith(b"\x89PNG")
     assert 100 < height < width < 500
+
+
+def charts(box, code):
+    execution = box.run_code(f"import datetime, matplotlib.pyplot as p\n{code}\np.show()", timeout=300)
+    assert not execution.error, execution.error
+    assert not execution.logs.stderr
+    return [result.chart for result in execution.results]
+
+
+def test_a_line_comes_as_a_chart_with_its_dates_scales_and_gaps_and_in_any_script(box):
+    code = """p.plot([datetime.datetime(2024, 1, day) for day in (1, 2, 3)], [1, float('nan'), 100], label='東京')
+p.yscale('log'); p.ylabel('Rain (mm)'); p.title('서울')"""
+    (line,) = charts(box, code)
+    assert (line.type, line.title, line.x_scale, line.y_scale, line.y_unit) == ("line", "서울", "datetime", "log", "mm")
+    (series,) = line.elements
+    assert series.label == "東京"
+    assert [(x[:10], y) for x, y in series.points] == [("2024-01-01", 1), ("2024-01-02", None), ("2024-01-03", 100)]
+
+
+@pytest.mark.full
+def test_several_kinds_of_chart_come_from_one_figure(box):
+    code = """_, (a, b, c, d) = p.subplots(4)
+a.scatter([1, 2], [3, 4]); b.bar(['x', 'y'], [5, 6]); c.pie([1, 3], labels=['x', 'y'])
+d.boxplot([[1, 2, 3, 4, 50]])"""
+    (figure,) = charts(box, code)
+    scatter, bar, pie, boxes = figure.elements
+    assert scatter.elements[0].points == [(1, 3), (2, 4)]
+    assert [(it.label, it.value) for it in bar.elements] == [("x", 5), ("y", 6)]
+    assert [it.angle for it in pie.elements] == [90, 270]
+    assert (boxes.elements[0].median, boxes.elements[0].outliers) == (3, [50])
+
+
+@pytest.mark.parametrize("action", ["save('dot.png')", "show()"])
+def test_an_image_that_is_saved_or_shown_is_a_result(box, action):
+    (image,) = box.run_code(f"import PIL.Image; PIL.Image.new('RGB', (3, 2)).{action};").results
+    assert struct.unpack(">II", base64.b64decode(image.png)[16:24]) == (3, 2)
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1200, func_only=True)
+def test_the_libraries_that_analysts_assume_are_there(box):
+    code = """import bs4, pandas, plotly.express, requests, scipy.stats, seaborn, sklearn.linear_model, sympy
+pandas.DataFrame({'a': [7]}).to_excel('sheet.xlsx'); print(pandas.read_excel('sheet.xlsx').a[0])"""
+    assert value(box, code, timeout=1100) == "7"
+
+
+def test_typescript_keeps_its_imports_for_later_cells(box):
+    first = "import os, { type CpuInfo, arch as kind } from 'node:os'; export const twice = (n: number) => n * 2"
+    value(box, first, language="ts")
+    second = "const { sep } = await import('node:path'); `${os.type()} ${kind()} ${sep} ${twice(21 as number)}`"
+    assert value(box, second, language="ts") == "Linux x64 / 42"
+    assert box.run_code("let x: = 1", language="ts").error.name == "SyntaxError"
+
+
+def test_javascript_imports_modules_from_its_folder(box):
+    box.files.write("own.mjs", "export default 40; export const two = 2")
+    code = "import forty, * as own from './own.mjs'\nexport { own }; forty + own.two"
+    assert value(box, code, language="js") == "42"
+    assert "export named 'three'" in box.run_code("import { three } from './own.mjs'", language="js").error.value
 
 
 def test_an_error_has_its_traceback(box):

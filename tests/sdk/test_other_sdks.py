@@ -3,6 +3,8 @@
 import shutil
 import subprocess
 
+import pytest
+
 from harness import ENVIRONMENTS, TESTS
 
 
@@ -15,8 +17,17 @@ def test_python_sdk_2_21():
     assert run(ENVIRONMENTS / "python-2.21/bin/python", TESTS / "programs/old_sdk.py") == 0
 
 
-def test_javascript_sdk(tmp_path):
+def run_javascript(name, folder):
     # Node looks for a module's imports only in the folders above it.
-    (tmp_path / "node_modules").symlink_to(ENVIRONMENTS / "javascript/node_modules")
-    tests = shutil.copy(TESTS / "javascript/sdk.test.mjs", tmp_path)
-    assert run("node", "--test", "--test-reporter=spec", "--test-force-exit", tests) == 0
+    (folder / "node_modules").symlink_to(ENVIRONMENTS / "javascript/node_modules")
+    tests = shutil.copy(TESTS / "javascript" / name, folder)
+    return run("node", "--test", "--test-reporter=spec", "--test-force-exit", tests)
+
+
+def test_javascript_sdk(tmp_path):
+    assert run_javascript("sdk.test.mjs", tmp_path) == 0
+
+
+@pytest.mark.full
+def test_javascript_interpreter_and_builds(tmp_path, interpreter):
+    assert run_javascript("interpreter.test.mjs", tmp_path) == 0

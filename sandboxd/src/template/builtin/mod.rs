@@ -40,7 +40,10 @@ pub(crate) const BASE: Builtin =
     Builtin { name: "base", wheels: "", pattern: "", spec: Spec::default, is_reserved: true };
 pub(crate) const INTERPRETER: Builtin = Builtin {
     name: "code-interpreter-v1",
-    wheels: "ipykernel==7.4.0 ipython==9.19.1 matplotlib==3.11.2 numpy==2.4.6 pandas==3.1.2",
+    wheels: "beautifulsoup4==4.15.0 e2b-charts==1.1.0 ipykernel==7.4.0 ipython==9.19.1 matplotlib==3.11.2 \
+        nbformat==5.11.1 numpy==2.4.6 openpyxl==3.1.5 pandas==3.1.2 pillow==13.0.0 plotly==7.3.0 requests==2.34.2 \
+        scikit-learn==1.9.1 scipy==1.17.1 seaborn==0.13.2 sympy==1.14.0",
+    pattern: "?or(?exact-name(esbuild),?exact-name(fonts-noto-cjk),?exact-name(node-acorn))",
     spec: interpreter_spec,
     ..BASE
 };
@@ -71,6 +74,9 @@ fn interpreter_spec() -> Spec {
         ("kernels.py", include_str!("interpreter/kernels.py")),
         ("extension.py", include_str!("interpreter/extension.py")),
         ("kernel.js", include_str!("interpreter/kernel.js")),
+        ("charts.py", include_str!("interpreter/charts.py")),
+        ("cells.js", include_str!("interpreter/cells.js")),
+        ("matplotlibrc", include_str!("interpreter/matplotlibrc")),
         ("kernel.sh", include_str!("interpreter/kernel.sh")),
     ];
     Spec {

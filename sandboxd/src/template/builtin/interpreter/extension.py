@@ -1,12 +1,17 @@
 """Runs inside IPython's kernel: a sandbox's variables, fresh random numbers, and E2B's forms of results."""
 
+import functools
 import json
 import os
 import random
+import runpy
+import ssl
 import sys
 from typing import Any
 
 MAX_TABLE_ROWS = 10_000
+# This folder stays off the path on which cells look for modules.
+read_figure = runpy.run_path(f"{os.path.dirname(__file__)}/charts.py")["read_figure"]
 
 
 def extend(shell: Any) -> None:
@@ -19,6 +24,7 @@ def extend(shell: Any) -> None:
                 os.environ[name] = value
         if request.pop("reseed", False):
             random.seed()
+            ssl.RAND_add(os.urandom(32), 32)
             if numpy := sys.modules.get("numpy.random"):
                 numpy.seed()
 
@@ -30,19 +36,56 @@ def extend(shell: Any) -> None:
     shell.display_formatter.format = with_e2b_forms
     shell.events.register("pre_execute", prepare)
     shell.warm_up = warm_up
+    show_images()
+
+
+def show_images() -> None:
+    """As on E2B, an image that is shown, or saved under a name, is a result. matplotlib saves its PNGs this way."""
+    from IPython.display import display
+    from PIL import ImageShow
+    from PIL.Image import Image
+
+    # Before any viewer that would need a desktop.
+    ImageShow.register(ImageShow.IPythonViewer(), order=0)
+    plain_save = Image.save
+
+    @functools.wraps(plain_save)
+    def save(image: Any, fp: object, *args: Any, **options: Any) -> None:
+        plain_save(image, fp, *args, **options)
+        if isinstance(fp, str):
+            display(image)
+
+    Image.save = save
 
 
 def e2b_forms(value: Any) -> dict[str, Any]:
     pandas = sys.modules.get("pandas")
+    figures = sys.modules.get("matplotlib.figure")
     try:
+        if figures and isinstance(value, figures.Figure):
+            return chart_form(value)
         if pandas and isinstance(value, pandas.DataFrame) and len(value) <= MAX_TABLE_ROWS:
             columns = {str(name): column.to_json(orient="values", date_format="iso") for name, column in value.items()}
             return {"e2b/data": {name: json.loads(text) for name, text in columns.items()}}
         if type(value) in (dict, list):
-            return {"application/json": json.loads(json.dumps(value, allow_nan=False))}
+            return {"application/json": json.loads(json.dumps(value, allow_nan=False, default=from_numpy))}
     except (TypeError, ValueError, OverflowError, RecursionError):
         return {}
     return {"text/plain": value} if type(value) is str else {}
+
+
+def from_numpy(value: Any) -> object:
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(value, numpy.ndarray | numpy.generic):
+        return value.tolist()
+    raise TypeError(f"JSON cannot hold a {type(value).__name__}")
+
+
+def chart_form(figure: Any) -> dict[str, Any]:
+    text = json.dumps(read_figure(figure), default=from_numpy)
+    # JSON has no NaN, and a gap in a line is one.
+    chart = json.loads(text, parse_constant=lambda _: None)
+    return {"e2b/chart": chart} if chart else {}
 
 
 def warm_up() -> None:

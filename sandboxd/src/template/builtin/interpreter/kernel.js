@@ -1,4 +1,4 @@
-// Runs code in one lasting Node process, as its console would. usage: kernel.js REQUESTS-FD EVENTS-FD
+// Runs code in one lasting Node process, as its console would. usage: kernel.js LANGUAGE REQUESTS-FD EVENTS-FD
 "use strict";
 const fs = require("node:fs");
 const { Session } = require("node:inspector");
@@ -8,7 +8,10 @@ const readline = require("node:readline");
 const util = require("node:util");
 const vm = require("node:vm");
 
-const [requests, events] = process.argv.slice(2).map(Number);
+const { toScript } = require("./cells.js");
+
+const language = process.argv[2];
+const [requests, events] = process.argv.slice(3).map(Number);
 const session = new Session();
 session.connect();
 const post = util.promisify(session.post).bind(session);
@@ -57,7 +60,7 @@ async function main() {
     }
     const interrupted = new Promise((_, reject) => (interrupt = () => reject(new Error("interrupted"))));
     try {
-      const value = await Promise.race([evaluate(code), interrupted]);
+      const value = await Promise.race([evaluate(toScript(code, language)), interrupted]);
       const text = typeof value === "string" ? value : util.inspect(value);
       if (value !== undefined) emit({ type: "result", is_main_result: true, text });
     } catch (error) {

@@ -39,6 +39,7 @@ FORMATS = {
     "application/json": "json",
     "application/javascript": "javascript",
     "e2b/data": "data",
+    "e2b/chart": "chart",
 }
 
 
@@ -108,9 +109,8 @@ class Python(Kernel):
         # Only this user can reach the sockets, so messages need no signature.
         Path(folder, "json").write_text(json.dumps({"transport": "ipc", "ip": f"{folder}/socket", "key": "", **ports}))
         options = ["--HistoryManager.enabled=False", f"--IPKernelApp.exec_lines={EXTEND}"]
-        super().__init__(
-            [sys.executable, "-Xfrozen_modules=on", "-m", "ipykernel_launcher", "-f", f"{folder}/json", *options], cwd
-        )
+        argv = [sys.executable, "-Xfrozen_modules=on", "-m", "ipykernel_launcher", "-f", f"{folder}/json", *options]
+        super().__init__(argv, cwd, env={"MATPLOTLIBRC": f"{HERE}/matplotlibrc", **os.environ})
         self.resources.callback(shutil.rmtree, folder, ignore_errors=True)
         self.shell, self.output = (
             self._connect(zmq.DEALER, f"{folder}/socket-1"),
@@ -249,11 +249,22 @@ class Bash(Piped):
 
 
 class JavaScript(Piped):
+    language = "javascript"
+
     def __init__(self, cwd: str) -> None:
-        super().__init__(["node", f"{HERE}/kernel.js"], cwd)
+        super().__init__(["node", f"{HERE}/kernel.js", self.language], cwd)
 
     def submit(self, code: str, changes: Changes, reseed: bool) -> None:
         self.send(json.dumps({"code": code, "changes": changes}) + "\n")
 
 
-LANGUAGES: dict[str, Callable[[str], Kernel]] = {"python": Python, "bash": Bash, "javascript": JavaScript}
+class TypeScript(JavaScript):
+    language = "typescript"
+
+
+LANGUAGES: dict[str, Callable[[str], Kernel]] = {
+    "python": Python,
+    "bash": Bash,
+    "javascript": JavaScript,
+    "typescript": TypeScript,
+}

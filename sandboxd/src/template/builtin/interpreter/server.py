@@ -17,7 +17,7 @@ from kernels import LANGUAGES, RUNTIME, Died, Event, Kernel
 
 PORT = 49999
 VARIABLES = Path("/dev/sandboxd.env")
-ALIASES = {"js": "javascript", "sh": "bash", "py": "python"}
+ALIASES = {"js": "javascript", "sh": "bash", "py": "python", "ts": "typescript"}
 MAX_BODY = 64 << 20
 MAX_CONTEXTS = 256
 KEEPALIVE_SECONDS = 5
@@ -231,6 +231,8 @@ class Handler(BaseHTTPRequestHandler):
 def main() -> None:
     RUNTIME.mkdir(mode=0o700, exist_ok=True)
     CONTEXTS.default("python").started().warm_up()
+    # E2B lists this context from the start too. Its kernel waits for its first use.
+    CONTEXTS.default("javascript")
     with ThreadingHTTPServer(("127.0.0.1", PORT), Handler) as server:
         threading.Thread(target=rehearse).start()
         # With no polling, an idle sandbox stays asleep.
