@@ -69,7 +69,7 @@ fn the_cli_takes_a_sandbox_through_its_whole_life() {
     server.sh(id, "ln -s /etc 'a tree/link'");
     server.cli(&["cp", &format!("{id}:/tmp/a tree"), back.to_str().unwrap()]);
     assert!(fs::read(back.join("sub/é")).unwrap() == random_bytes(200_000));
-    assert!(!back.join("link").exists());
+    assert_eq!(back.join("link").read_link().unwrap().to_str(), Some("/etc"));
     assert_eq!(fs::metadata(back.join("sub/é")).unwrap().permissions().mode() & 0o777, 0o700);
 
     server.sh(id, r#"perl -MIO::Socket::INET -e '$s = IO::Socket::INET->new(LocalAddr => "127.0.0.1:80", Listen => 1); exit if fork; print {$s->accept} "hello"'"#);
