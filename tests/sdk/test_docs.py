@@ -64,7 +64,7 @@ def test_the_examples_that_need_the_outside_world_use_real_commands_and_options(
     lines = re.findall(r"^(?:\w+=\S+ )?(sandboxd [^[\n]*)$", scripts, re.MULTILINE)
     assert len(lines) > 10
     for line in lines:
-        words = shlex.split(line.split(" -- ")[0], comments=True)
+        words = shlex.split(line.split(" -- ")[0].removesuffix(" &"), comments=True)
         done = subprocess.run([*words, "--help"], capture_output=True, text=True)
         assert (done.returncode, "Usage:" in done.stdout) == (0, True), f"{line}\n{done.stderr}"
 

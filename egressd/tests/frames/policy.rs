@@ -93,7 +93,7 @@ fn rules_that_would_mislead_are_refused() {
         "10.0.0.0/33",
         "1.2.3",
         "https://192.0.2.1",
-        "bücher.test",
+        "bücher..test",
     ] {
         assert_contains(rule.parse::<Rule>().unwrap_err().to_string(), "invalid rule");
     }
