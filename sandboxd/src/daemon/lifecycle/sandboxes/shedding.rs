@@ -42,11 +42,16 @@ impl Shedder {
     /// Begins to suspend the largest sandbox, unless the suspends that are under way have stopped the decline.
     pub(in crate::daemon) fn suspend_largest(&mut self, available_mib: u64) {
         let mut spared: BTreeSet<_> = lock(&self.suspending).keys().cloned().collect();
-        if !spared.is_empty() && available_mib + STEP_MIB > self.available_at_last_suspend {
+        let is_further = !spared.is_empty();
+        if is_further && available_mib + STEP_MIB > self.available_at_last_suspend {
             return;
         }
         spared.extend(lock(&self.failed).iter().cloned());
-        let Some(handle) = self.largest(&spared) else { return };
+        let Some(Candidate { handle, mib }) = self.largest(&spared) else { return };
+        // So small a sandbox has not caused the decline, which may come from those that are being paused and stored.
+        if is_further && mib < STEP_MIB {
+            return;
+        }
         self.available_at_last_suspend = available_mib;
         let id = handle.record().id.clone();
         lock(&self.suspending).insert(id.clone(), Progress::Queued);
@@ -73,13 +78,13 @@ impl Shedder {
     pub(in crate::daemon) fn end_largest(&self) {
         let mut storing = lock(&self.suspending).clone();
         storing.retain(|_, progress| *progress == Progress::Storing);
-        if let Some(handle) = self.largest(&storing.into_keys().collect()) {
+        if let Some(Candidate { handle, .. }) = self.largest(&storing.into_keys().collect()) {
             handle.end_vm("it was ended, as its host had run out of memory");
         }
     }
 
     /// The largest sandbox of the tenant that has the most memory. The `spared` sandboxes do not count.
-    fn largest(&self, spared: &BTreeSet<String>) -> Option<Handle> {
+    fn largest(&self, spared: &BTreeSet<String>) -> Option<Candidate> {
         let mut by_tenant = BTreeMap::<String, Vec<Candidate>>::new();
         for handle in self.sandboxes.handles() {
             let record = handle.record();
@@ -93,7 +98,7 @@ impl Shedder {
         }
         let total_mib = |own: &Vec<Candidate>| own.iter().map(|candidate| candidate.mib).sum::<u64>();
         let of_largest_tenant = by_tenant.into_values().max_by_key(total_mib)?;
-        Some(of_largest_tenant.into_iter().max_by_key(|candidate| candidate.mib)?.handle)
+        of_largest_tenant.into_iter().max_by_key(|candidate| candidate.mib)
     }
 }
 
