@@ -5,7 +5,8 @@ chmod 440 etc/sudoers.d/user
 # A sandbox is its own virtual environment.
 rm -f usr/lib/python3*/EXTERNALLY-MANAGED
 # Programs written for E2B install there without sudo.
-find usr/local -type d -exec chmod 777 {} +
+mkdir -p code
+find code usr/local -type d -exec chmod 777 {} +
 # These came from where it was built.
 rm -f etc/hostname etc/machine-id etc/resolv.conf
 printf '127.0.0.1 localhost\n::1 localhost\n' >etc/hosts
