@@ -2,6 +2,7 @@
 
 import base64
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from e2b import SandboxException, TimeoutException
@@ -39,6 +40,11 @@ def test_variables_last_across_calls_suspend_and_fork_and_generators_do_not(box)
             draws += [value(child, DRAW), value(own, DRAW)]
         assert value(own, "x") == "42"
     assert len({number for draw in draws for number in draw.split()}) == 12
+
+
+def test_the_cells_that_the_template_rehearsed_with_leave_nothing_behind(box):
+    code = "import os; [__name__, __spec__, os.getenv('REHEARSAL'), [cell for cell in In if cell.endswith('* 2')]]"
+    assert box.run_code(code).results[0].json == ["__main__", None, None, []]
 
 
 def test_output_streams_while_the_code_runs(box):
@@ -92,9 +98,71 @@ d.boxplot([[1, 2, 3, 4, 50]])"""
     assert (boxes.elements[0].median, boxes.elements[0].outliers) == (3, [50])
 
 
-@pytest.mark.parametrize("action", ["save('dot.png')", "show()"])
+DAYS = "[datetime.date(2024, 1, day) for day in (1, 2)]"
+TABLE = "pandas.DataFrame({'n': [1, 2, 1, 2], 'x': list('abab'), 'y': [1, 2, 3, 4], 'kind': list('uuvv')})"
+# Each has a cell, and what its chart holds: the type, the scale of x if it has one, and the elements.
+PLOTS = {
+    "time series": (
+        "pandas.Series([1, 2], pandas.date_range('2024-01-01', periods=2), name='s').plot()",
+        ("line", "datetime", [["s", [["2024-01-01T00:00:00", 1], ["2024-01-02T00:00:00", 2]]]]),
+    ),
+    "irregular time series": (
+        "pandas.Series([1, 2], pandas.to_datetime(['2024-01-01', '2024-03-09'])).plot()",
+        ("line", "datetime", [["Line 0", [["2024-01-01T00:00:00", 1], ["2024-03-09T00:00:00", 2]]]]),
+    ),
+    "level line beside a rule": (
+        "p.plot(['a', 'b'], [5, 5]); p.axhline(2)",
+        ("line", "categorical", [["Line 0", [["a", 5], ["b", 5]]]]),
+    ),
+    "line with no ticks": ("p.plot([3]); p.xticks([])", ("line", "linear", [["Line 0", [[0, 3]]]])),
+    "error bars": ("p.errorbar([1], [2], yerr=1, capsize=2)", ("line", "linear", [["Line 0", [[1, 2]]]])),
+    "seaborn's lines": (
+        f"import seaborn; seaborn.lineplot({TABLE}, x='n', y='y', hue='kind')",
+        ("line", "linear", [["u", [[1, 1], [2, 2]]], ["v", [[1, 3], [2, 4]]]]),
+    ),
+    "seaborn's bars": (
+        f"import seaborn; seaborn.barplot({TABLE}, x='x', y='y', hue='kind')",
+        ("bar", None, [["a", "u", 1], ["b", "u", 2], ["a", "v", 3], ["b", "v", 4]]),
+    ),
+    "points on dates": (
+        f"p.scatter({DAYS}, [1, 2])",
+        ("scatter", "datetime", [["Group 0", [["2024-01-01T00:00:00+00:00", 1], ["2024-01-02T00:00:00+00:00", 2]]]]),
+    ),
+    "points with a trend and a colour bar": (
+        "p.scatter(['a'], [2], c=[1], label='s'); p.plot([0, 1], [2, 3]); p.colorbar()",
+        ("scatter", "categorical", [["s", [["a", 2]]]]),
+    ),
+    "bars on dates": (
+        f"p.bar({DAYS}, [1, 2], label='s')",
+        ("bar", None, [["2024-01-01T00:00:00+00:00", "s", 1], ["2024-01-02T00:00:00+00:00", "s", 2]]),
+    ),
+    "bars on large numbers": ("p.barh([1234567], [3])", ("bar", None, [["1234567", "Group 0", 3]])),
+    "pie with a shadow": (
+        "p.pie([1, 2], labels=['a', 'b'], shadow=True)",
+        ("pie", None, [["a", 120, 1], ["b", 240, 1]]),
+    ),
+    "box with no caps": (
+        "p.boxplot([1, 2, 3, 4, 50], showcaps=False)",
+        ("box_and_whisker", None, [["1", 1, 2, 3, 4, 4, [50]]]),
+    ),
+    "grid with an empty cell": ("p.subplots(2)[1][0].plot([3])", ("line", "linear", [["Line 0", [[0, 3]]]])),
+    "line in 3D": ("p.subplot(projection='3d').plot([1, 2], [3, 4], [5, 6])", ("unknown", None, [])),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "time series" else pytest.param(name, marks=pytest.mark.full) for name in PLOTS]
+)
+def test_a_chart_holds_the_data_that_was_plotted(box, name):
+    code, expected = PLOTS[name]
+    (chart,) = charts(box, f"import pandas; {code}")
+    elements = [list(element.values()) for element in chart.to_dict()["elements"]]
+    assert (chart.type, getattr(chart, "x_scale", None), elements) == expected
+
+
+@pytest.mark.parametrize("action", ["save('dot.png')", "save(pathlib.Path('dot.png'))", "show()"])
 def test_an_image_that_is_saved_or_shown_is_a_result(box, action):
-    (image,) = box.run_code(f"import PIL.Image; PIL.Image.new('RGB', (3, 2)).{action};").results
+    (image,) = box.run_code(f"import pathlib, PIL.Image; PIL.Image.new('RGB', (3, 2)).{action};").results
     assert struct.unpack(">II", base64.b64decode(image.png)[16:24]) == (3, 2)
 
 
@@ -107,7 +175,9 @@ pandas.DataFrame({'a': [7]}).to_excel('sheet.xlsx'); print(pandas.read_excel('sh
 
 
 def test_typescript_keeps_its_imports_for_later_cells(box):
-    first = "import os, { type CpuInfo, arch as kind } from 'node:os'; export const twice = (n: number) => n * 2"
+    first = (
+        "import os, { type CpuInfo, UserInfo, arch as kind } from 'node:os'; export const twice = (n: number) => n * 2"
+    )
     value(box, first, language="ts")
     second = "const { sep } = await import('node:path'); `${os.type()} ${kind()} ${sep} ${twice(21 as number)}`"
     assert value(box, second, language="ts") == "Linux x64 / 42"
@@ -118,6 +188,7 @@ def test_javascript_imports_modules_from_its_folder(box):
     box.files.write("own.mjs", "export default 40; export const two = 2")
     code = "import forty, * as own from './own.mjs'\nexport { own }; forty + own.two"
     assert value(box, code, language="js") == "42"
+    assert value(box, "export default { a: 1, b: 2 }", language="js") == "{ a: 1, b: 2 }"
     assert "export named 'three'" in box.run_code("import { three } from './own.mjs'", language="js").error.value
 
 
@@ -187,9 +258,39 @@ def test_the_server_outlives_cells_that_use_up_the_memory(interpreter):
         assert value(own, "echo alive", language="bash", timeout=300) == "alive"
 
 
-def test_another_language_is_refused_by_name(box):
-    with pytest.raises(SandboxException, match="does not offer 'java'"):
-        box.run_code("1", language="java")
+@pytest.mark.parametrize(
+    ("language", "advice"), [("r", "code-interpreter-full"), ("java", "code-interpreter-full"), ("cobol", "python")]
+)
+def test_another_language_is_refused_with_what_to_use(box, language, advice):
+    with pytest.raises(SandboxException, match=f"501 .*does not offer '{language}'.*{advice}"):
+        box.run_code("1", language=language)
+
+
+def test_calls_are_served_while_others_run(box):
+    contexts = [box.create_code_context(language="bash") for _ in range(4)]
+    meet = "mkdir -p met; touch met/$$; until [ $(ls met | wc -l) = 4 ]; do sleep 0.2; done; echo met"
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda context: value(box, meet, context=context), contexts)) == ["met"] * 4
+    for context in contexts:
+        box.remove_code_context(context)
+
+
+@pytest.mark.parametrize(
+    ("request_text", "status"),
+    [
+        ("nonsense\r\n\r\n", "400"),
+        ("POST /contexts HTTP/1.1\r\nContent-Length: 1\r\n\r\n{", "400"),
+        ("POST /contexts HTTP/1.1\r\nContent-Length: 99999999\r\n\r\n", "413"),
+        ("GET /health HTTP/1.1\r\nA: ".ljust(128 << 10, "a"), "431"),
+        ("GET /health HTTP/1.1\r\ntransfer-encoding: Chunked\r\n\r\n1\r\n{\r\n1\r\n}\r\n0\r\n\r\n", "200"),
+    ],
+    ids=["no request", "no JSON", "large body", "large head", "chunks"],
+)
+def test_a_request_gets_the_status_that_fits_it(box, request_text, status):
+    code = f"""import socket
+with socket.create_connection(('127.0.0.1', 49999)) as own:
+    own.sendall({request_text.encode()!r}); print(own.recv(12)[-3:].decode())"""
+    assert value(box, code) == status
 
 
 def test_running_code_needs_the_sandboxs_token(server, box):

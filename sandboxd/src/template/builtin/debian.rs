@@ -12,6 +12,8 @@ use crate::{Cache, Error};
 pub(super) const SCRIPT: &str = include_str!("debian.sh");
 /// The release to build on a host that is not Debian and cannot run a sandbox. mmdebstrap then picks the mirror.
 const FALLBACK_SUITE: &str = "stable";
+/// An option for mmdebstrap. The templates have no manuals, but Java's packages fail unless they can put symlinks here.
+const MAKE_MANUALS_DIR: &str = r#"--setup-hook=mkdir -p "$1/usr/share/man/man1""#;
 const QUOTED_LINES: usize = 20;
 
 /// A Debian package that the build needs.
@@ -48,6 +50,7 @@ pub(super) fn build(builtin: &Builtin, cache: &Cache, work: &Path) -> Result<(),
     let mut child = Command::new("sh")
         .args(["-c", SCRIPT, "debian.sh", &release.suite])
         .args(release.sources)
+        .arg(MAKE_MANUALS_DIR)
         .envs(builtin.variables())
         .current_dir(work)
         .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")

@@ -1,5 +1,5 @@
-//! The built-in templates, which are built on first use: `base`, a Debian to work in, `code-interpreter-v1` and
-//! `docker`.
+//! The built-in templates, which are built on first use: `base`, a Debian to work in, `code-interpreter-v1`,
+//! `code-interpreter-full` and `docker`.
 
 mod debian;
 
@@ -47,10 +47,20 @@ pub(crate) const INTERPRETER: Builtin = Builtin {
     spec: interpreter_spec,
     ..BASE
 };
+/// The interpreter with R and Java. The first release let users take this name.
+const FULL_INTERPRETER: Builtin = Builtin {
+    name: "code-interpreter-full",
+    pattern: "?or(?exact-name(default-jdk-headless),?exact-name(esbuild),?exact-name(fonts-noto-cjk),\
+        ?exact-name(node-acorn),?exact-name(r-cran-dplyr),?exact-name(r-cran-ggplot2),\
+        ?exact-name(r-cran-irdisplay),?exact-name(r-cran-jsonlite),?exact-name(r-recommended))",
+    spec: || Spec { memory_mib: Some(2048), ..interpreter_spec() },
+    is_reserved: false,
+    ..INTERPRETER
+};
 /// The first release let users take this name, and in a Dockerfile it is a registry's image.
 const DOCKER: Builtin =
     Builtin { name: "docker", wheels: "", pattern: DOCKER_PACKAGES, spec: docker_spec, is_reserved: false };
-pub(crate) const ALL: [Builtin; 3] = [BASE, INTERPRETER, DOCKER];
+pub(crate) const ALL: [Builtin; 4] = [BASE, INTERPRETER, FULL_INTERPRETER, DOCKER];
 
 fn words(line: &str) -> Vec<String> {
     line.split(' ').map(String::from).collect()
@@ -71,6 +81,7 @@ fn docker_spec() -> Spec {
 fn interpreter_spec() -> Spec {
     let files = [
         ("server.py", include_str!("interpreter/server.py")),
+        ("listener.py", include_str!("interpreter/listener.py")),
         ("kernels.py", include_str!("interpreter/kernels.py")),
         ("extension.py", include_str!("interpreter/extension.py")),
         ("kernel.js", include_str!("interpreter/kernel.js")),
@@ -78,6 +89,8 @@ fn interpreter_spec() -> Spec {
         ("cells.js", include_str!("interpreter/cells.js")),
         ("matplotlibrc", include_str!("interpreter/matplotlibrc")),
         ("kernel.sh", include_str!("interpreter/kernel.sh")),
+        ("kernel.R", include_str!("interpreter/kernel.R")),
+        ("Kernel.java", include_str!("interpreter/Kernel.java")),
     ];
     Spec {
         files: files.map(|(name, text)| (format!("/opt/interpreter/{name}"), text.into())).into(),

@@ -34,12 +34,15 @@ function withoutTypes(code) {
 /**
  * The declaration of variables that does what an import declaration does.
  * @param {import("acorn").ImportDeclaration} declaration
+ * @param {string} language
  */
-function asVariables({ source, specifiers }) {
+function asVariables({ source, specifiers }, language) {
   const nameOf = ({ imported }) => imported?.name ?? imported?.value ?? "default";
   const whole = specifiers.find(({ type }) => type === "ImportNamespaceSpecifier");
   const parts = specifiers.filter((specifier) => specifier !== whole);
-  const loading = `await ${IMPORT}(${source.raw}, undefined, ${JSON.stringify(parts.map(nameOf))})`;
+  // In TypeScript, a name that the module lacks may be that of a type.
+  const required = language === "typescript" ? [] : parts.map(nameOf);
+  const loading = `await ${IMPORT}(${source.raw}, undefined, ${JSON.stringify(required)})`;
   const pattern = parts.map((part) => `${JSON.stringify(nameOf(part))}: ${part.local.name}`).join(", ");
   return `const ${whole ? `${whole.local.name} = ${loading}, ` : ""}{ ${pattern} } = ${loading};`;
 }
@@ -47,19 +50,26 @@ function asVariables({ source, specifiers }) {
 /**
  * What to put in place of each piece of a module's syntax below `node`, in order.
  * @param {any} node
+ * @param {string} language
  * @returns {Generator<{start: number, end: number, text: string}>}
  */
-function* edits(node) {
+function* edits(node, language) {
   const { type, start, end, declaration } = node;
   if (type === "ImportDeclaration") {
-    yield { start, end, text: asVariables(node) };
+    yield { start, end, text: asVariables(node, language) };
     return;
   }
   if (type === "ImportExpression") yield { start, end: start + "import".length, text: IMPORT };
-  // Every name of a cell is there for the next anyway.
-  if (/^Export.*Declaration$/.test(type)) yield { start, end: declaration?.start ?? end, text: ";" };
+  if (type === "ExportDefaultDeclaration" && !declaration.id) {
+    // Without brackets, an object would be read as a block, and a function would need a name.
+    yield { start, end: declaration.start, text: ";(" };
+    yield { start: declaration.end, end, text: ");" };
+  } else if (/^Export.*Declaration$/.test(type)) {
+    // Every name of a cell is there for the next anyway.
+    yield { start, end: declaration?.start ?? end, text: ";" };
+  }
   for (const child of Object.values(node)) {
-    if (typeof child === "object" && child !== null) yield* edits(child);
+    if (typeof child === "object" && child !== null) yield* edits(child, language);
   }
 }
 
@@ -80,7 +90,7 @@ function toScript(code, language) {
   }
   let script = "";
   let copied = 0;
-  for (const { start, end, text } of [...edits(tree)].sort((a, b) => a.start - b.start)) {
+  for (const { start, end, text } of [...edits(tree, language)].sort((a, b) => a.start - b.start)) {
     script += source.slice(copied, start) + text;
     copied = end;
   }

@@ -1,7 +1,9 @@
 """Runs inside IPython's kernel: a sandbox's variables, fresh random numbers, and E2B's forms of results."""
 
 import functools
+import gc
 import json
+import logging
 import os
 import random
 import runpy
@@ -36,6 +38,9 @@ def extend(shell: Any) -> None:
     shell.display_formatter.format = with_e2b_forms
     shell.events.register("pre_execute", prepare)
     shell.warm_up = warm_up
+    shell.settle = functools.partial(settle, shell)
+    # At its own level, the logger makes a record of each message, only for its handler to drop.
+    shell.kernel.log.setLevel(logging.WARNING)
     show_images()
 
 
@@ -52,7 +57,7 @@ def show_images() -> None:
     @functools.wraps(plain_save)
     def save(image: Any, fp: object, *args: Any, **options: Any) -> None:
         plain_save(image, fp, *args, **options)
-        if isinstance(fp, str):
+        if isinstance(fp, str | os.PathLike):
             display(image)
 
     Image.save = save
@@ -98,3 +103,12 @@ def warm_up() -> None:
     table.to_html()
     table.plot(title="a")
     matplotlib.pyplot.show()
+
+
+def settle(shell: Any) -> None:
+    """Forgets the cells that the server has rehearsed with, just before the template's snapshot."""
+    # A reset also drops names that every module has. Without `__spec__`, multiprocessing cannot spawn.
+    kept = {name: shell.user_ns[name] for name in ("__doc__", "__loader__", "__package__", "__spec__")}
+    shell.reset()
+    shell.push(kept, interactive=False)
+    gc.freeze()

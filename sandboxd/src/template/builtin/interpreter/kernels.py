@@ -1,5 +1,6 @@
-"""The processes that run code: IPython's kernel over Jupyter's protocol, and Bash and Node over pipes."""
+"""The processes that run code: IPython's kernel over Jupyter's protocol, and the others over pipes."""
 
+import base64
 import codecs
 import contextlib
 import json
@@ -11,7 +12,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
@@ -25,7 +25,10 @@ Changes = dict[str, str | None]
 
 HERE = Path(__file__).parent
 RUNTIME = Path("/dev/shm/interpreter")
+VARIABLES = "/dev/sandboxd.env"
 END: Event = {"type": "end_of_execution"}
+# The most characters of an unfinished line that are held back.
+MAX_HELD = 4096
 COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 FORMATS = {
     "text/plain": "text",
@@ -47,7 +50,18 @@ class Died(Exception):
     """The kernel's process has ended."""
 
 
+def sandbox_variables() -> dict[str, str]:
+    """This server started before the sandbox had any."""
+    with open(VARIABLES, "rb", buffering=0) as file:
+        text = os.fsdecode(file.read())
+    pairs = (pair.partition("=") for pair in text.split("\0") if pair)
+    return {name: value for name, _, value in pairs}
+
+
 class Kernel(ABC):
+    # Whether an interrupt is lost if it comes just before the code starts to run.
+    may_miss_interrupt = False
+
     def __init__(self, argv: list[str], cwd: str, **options: Any) -> None:
         self.resources = contextlib.ExitStack()
         try:
@@ -67,9 +81,6 @@ class Kernel(ABC):
     @abstractmethod
     def read(self) -> list[Event]:
         """What has come, without waiting."""
-
-    def warm_up(self) -> None:  # noqa: B027 - Only Python has anything to load.
-        pass
 
     def wait(self, client: int | None, seconds: float) -> list[Event] | None:
         """The next events, or None if `client` has hung up."""
@@ -138,7 +149,7 @@ class Python(Kernel):
         return socket
 
     def _send(self, kind: str, content: dict[str, Any], metadata: dict[str, Any]) -> None:
-        self.request = uuid.uuid4().hex
+        self.request = os.urandom(16).hex()
         header = {"msg_id": self.request, "msg_type": kind, "session": "sandboxd", "username": "", "version": "5.3"}
         parts: list[object] = [header, {}, metadata, content]
         self.shell.send_multipart([b"<IDS|MSG>", b"", *(json.dumps(part).encode() for part in parts)])
@@ -153,12 +164,12 @@ class Python(Kernel):
         }
         self._send("execute_request", content, {"changes": changes, "reseed": reseed})
 
-    def warm_up(self) -> None:
-        for code in ["get_ipython().warm_up()", "1 + 1", "__import__('gc').freeze()"]:
-            self.submit(code, {}, reseed=False, counted=False)
-            while END not in (events := self.wait(None, 60) or []):
-                if failures := [event["traceback"] for event in events if event["type"] == "error"]:
-                    raise Died(failures[0])
+    def run_unseen(self, code: str) -> None:
+        """Runs code that is no part of the context's history."""
+        self.submit(code, {}, reseed=False, counted=False)
+        while END not in (events := self.wait(None, 60) or []):
+            if failures := [event["traceback"] for event in events if event["type"] == "error"]:
+                raise Died(failures[0])
 
     def read(self) -> list[Event]:
         while self.shell.poll(0):
@@ -175,6 +186,13 @@ class Python(Kernel):
 EXTEND = f"__import__('runpy').run_path('{HERE}/extension.py')['extend'](get_ipython())"
 
 
+def as_result(forms: dict[str, Any], is_main: bool) -> Event:
+    """`forms` are those of one value, by their media types."""
+    known = {FORMATS[name]: value for name, value in forms.items() if name in FORMATS}
+    extra = {name: value for name, value in forms.items() if name not in FORMATS}
+    return {"type": "result", "is_main_result": is_main, "extra": extra, **known}
+
+
 def translate(kind: str, content: dict[str, Any]) -> list[Event]:
     match kind:
         case "stream":
@@ -185,9 +203,7 @@ def translate(kind: str, content: dict[str, Any]) -> list[Event]:
             traceback = COLOURS.sub("", "\n".join(content["traceback"]))
             return [{"type": "error", "name": content["ename"], "value": content["evalue"], "traceback": traceback}]
         case "execute_result" | "display_data" | "update_display_data":
-            result = {FORMATS[name]: value for name, value in content["data"].items() if name in FORMATS}
-            extra = {name: value for name, value in content["data"].items() if name not in FORMATS}
-            return [{"type": "result", "is_main_result": kind == "execute_result", "extra": extra, **result}]
+            return [as_result(content["data"], is_main=kind == "execute_result")]
         case "status" if content["execution_state"] == "idle":
             return [END]
     return []
@@ -196,10 +212,10 @@ def translate(kind: str, content: dict[str, Any]) -> list[Event]:
 class Piped(Kernel):
     """Takes requests on one pipe, and gives events as lines of JSON on another. Its arguments are their numbers."""
 
-    def __init__(self, argv: list[str], cwd: str) -> None:
+    def __init__(self, argv: list[str], cwd: str, env: dict[str, str] | None = None) -> None:
         (take, requests), (events, give), (stdout, out), (stderr, err) = (os.pipe() for _ in range(4))
         try:
-            super().__init__([*argv, str(take), str(give)], cwd, pass_fds=[take, give], stdout=out, stderr=err)
+            super().__init__([*argv, str(take), str(give)], cwd, env=env, pass_fds=[take, give], stdout=out, stderr=err)
         finally:
             for theirs in (take, give, out, err):
                 os.close(theirs)
@@ -233,7 +249,7 @@ class Piped(Kernel):
         for name, (pipe, decoder) in self.streams.items():
             if text := decoder.decode(self._take(pipe)):
                 events.append({"type": name, "text": text})
-        return events + [json.loads(line) for line in lines]
+        return events + [json.loads(line.decode(errors="replace")) for line in lines]
 
 
 class Bash(Piped):
@@ -262,9 +278,57 @@ class TypeScript(JavaScript):
     language = "typescript"
 
 
+class R(Piped):
+    may_miss_interrupt = True
+
+    def __init__(self, cwd: str) -> None:
+        super().__init__(["Rscript", f"{HERE}/kernel.R"], cwd, env=os.environ | sandbox_variables())
+        self.unfinished = {"stdout": "", "stderr": ""}
+
+    def submit(self, code: str, changes: Changes, reseed: bool) -> None:
+        self.send(json.dumps({"code": code, "changes": changes, "reseed": reseed}) + "\n")
+
+    def read(self) -> list[Event]:
+        """R writes a line in many pieces. They are held until the line ends, or the cell does, or nothing comes."""
+        events = super().read()
+        whole: list[Event] = []
+        for event in events:
+            if event["type"] in self.unfinished:
+                text = self.unfinished[event["type"]] + event["text"]
+                end = len(text) if len(text) > MAX_HELD else max(text.rfind("\n"), text.rfind("\r")) + 1
+                self.unfinished[event["type"]] = text[end:]
+                whole += [event | {"text": text[:end]}] if end else []
+            else:
+                whole += self._release()
+                whole.append(as_result(event["data"], is_main=False) if event["type"] == "display" else event)
+        return whole if events else self._release()
+
+    def _release(self) -> list[Event]:
+        events: list[Event] = [{"type": name, "text": text} for name, text in self.unfinished.items() if text]
+        self.unfinished = dict.fromkeys(self.unfinished, "")
+        return events
+
+
+class Java(Piped):
+    may_miss_interrupt = True
+
+    def __init__(self, cwd: str) -> None:
+        options = ["--add-opens=java.base/java.util=ALL-UNNAMED", "-XX:+UseSerialGC", "-XX:MaxRAMPercentage=60"]
+        # The JVM reads CLASSPATH at its start, and gives its children the variables that it started with.
+        super().__init__(["java", *options, f"{HERE}/Kernel.java"], cwd, env=os.environ | sandbox_variables())
+
+    def submit(self, code: str, changes: Changes, reseed: bool) -> None:
+        words = [code, *(name if value is None else f"{name}={value}" for name, value in changes.items())]
+        self.send(" ".join(base64.b64encode(word.encode(errors="replace")).decode() for word in words) + "\n")
+
+
 LANGUAGES: dict[str, Callable[[str], Kernel]] = {
     "python": Python,
     "bash": Bash,
     "javascript": JavaScript,
     "typescript": TypeScript,
+    "r": R,
+    "java": Java,
 }
+# The languages that only the larger template has, each with a program that shows it to be installed.
+OPTIONAL_LANGUAGES = {"r": "Rscript", "java": "jshell"}

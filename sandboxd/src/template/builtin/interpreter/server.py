@@ -4,36 +4,26 @@ import gc
 import json
 import os
 import select
+import shutil
 import socket
 import threading
 import time
 import uuid
 from collections.abc import Callable
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
-from kernels import LANGUAGES, RUNTIME, Died, Event, Kernel
+from kernels import LANGUAGES, OPTIONAL_LANGUAGES, RUNTIME, Died, Event, Kernel, Python, sandbox_variables
+from listener import Exchange, Listener, Refusal
 
 PORT = 49999
-VARIABLES = Path("/dev/sandboxd.env")
+LARGER_TEMPLATE = "code-interpreter-full"
 ALIASES = {"js": "javascript", "sh": "bash", "py": "python", "ts": "typescript"}
-MAX_BODY = 64 << 20
 MAX_CONTEXTS = 256
 KEEPALIVE_SECONDS = 5
 INTERRUPT_GRACE_SECONDS = 60
-
-
-class Refusal(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-def sandbox_variables() -> dict[str, str]:
-    """This server started before the sandbox had any."""
-    pairs = (os.fsdecode(pair).partition("=") for pair in VARIABLES.read_bytes().split(b"\0") if pair)
-    return {name: value for name, _, value in pairs}
+# Python 3.11 starts to rewrite a function at its eighth call.
+REHEARSALS = 12
 
 
 class Context:
@@ -84,14 +74,18 @@ class Context:
         # Each new sandbox, a fork too, has a name of its own.
         kernel.submit(code, changes, reseed=self.hostname != socket.gethostname())
         self.variables, self.hostname = variables, socket.gethostname()
-        abandoned = 0.0
+        abandoned = interrupted = 0.0
         while True:
             events = kernel.wait(client, KEEPALIVE_SECONDS)
             if events is None:
-                client, events, abandoned = None, [], time.monotonic()
+                client, events = None, []
+                abandoned = interrupted = time.monotonic()
                 kernel.interrupt()
             elif abandoned and time.monotonic() - abandoned > INTERRUPT_GRACE_SECONDS:
                 raise Died("the code ignored its interrupt")
+            elif abandoned and kernel.may_miss_interrupt and time.monotonic() - interrupted >= KEEPALIVE_SECONDS:
+                interrupted = time.monotonic()
+                kernel.interrupt()
             for event in events:
                 if event["type"] == "end_of_execution":
                     return
@@ -132,6 +126,8 @@ def known_language(typed: str | None) -> str:
     language = (typed or "python").strip().lower()
     if (language := ALIASES.get(language, language)) not in LANGUAGES:
         raise Refusal(501, f"sandboxd does not offer {language!r}; there are {', '.join(LANGUAGES)}")
+    if language in OPTIONAL_LANGUAGES and not shutil.which(OPTIONAL_LANGUAGES[language]):
+        raise Refusal(501, f"this template does not offer {language!r}; create the sandbox from {LARGER_TEMPLATE}")
     return language
 
 
@@ -144,110 +140,76 @@ def field(body: dict[str, Any], name: str, kind: type) -> Any:
 CONTEXTS = Contexts()
 
 
-class Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
+def handle(exchange: Exchange) -> None:
+    if (exchange.method, exchange.path) == ("POST", "/execute"):
+        execute(exchange)
+    else:
+        exchange.answer(manage(exchange.method, exchange.path, exchange.body))
 
-    def do_GET(self) -> None:
-        try:
-            body = self.read_body()
-            if (self.command, self.path) == ("POST", "/execute"):
-                return self.execute(body)
-            status, answer = 200, self.manage(body)
-        except Refusal as refusal:
-            status, answer = refusal.status, {"code": refusal.status, "message": str(refusal)}
-        text = json.dumps(answer).encode()
-        self.begin(status, f"Content-Length: {len(text)}")
-        self.wfile.write(text)
 
-    do_POST = do_DELETE = do_GET
+def manage(method: str, path: str, body: dict[str, Any]) -> object:
+    match method, path.strip("/").split("/"):
+        case "GET", ["health"]:
+            pass
+        case "GET", ["contexts"]:
+            return [context.description for context in list(CONTEXTS.by_id.values())]
+        case "POST", ["contexts"]:
+            return CONTEXTS.create(field(body, "language", str), field(body, "cwd", str)).description
+        case "POST", ["contexts", name, "restart"]:
+            CONTEXTS.find(name).stop()
+        case "DELETE", ["contexts", name]:
+            context = CONTEXTS.find(name)
+            CONTEXTS.by_id.pop(context.description["id"], None)
+            context.stop()
+        case _:
+            raise Refusal(404, "the interpreter has no such route")
+    return {}
 
-    def begin(self, status: int, framing: str) -> None:
-        self.close_connection = True
-        head = f"HTTP/1.1 {status} \r\nContent-Type: application/json\r\nConnection: close\r\n{framing}\r\n\r\n"
-        self.wfile.write(head.encode())
 
-    def read_body(self) -> dict[str, Any]:
-        text = bytearray()
-        try:
-            if "chunked" in self.headers.get("Transfer-Encoding", ""):
-                while size := int(self.rfile.readline(100), 16):
-                    text += self.read(size + 2, len(text))[:-2]
-                self.rfile.readline(100)
-            body = json.loads(text or self.read(int(self.headers.get("Content-Length", 0)), 0) or b"{}")
-        except ValueError as error:
-            raise Refusal(400, f"cannot read the request's JSON: {error}") from error
-        if not isinstance(body, dict):
-            raise Refusal(400, "the request must be a JSON object")
-        return body
-
-    def read(self, size: int, so_far: int) -> bytes:
-        if not 0 <= size <= MAX_BODY - so_far:
-            raise Refusal(413, "a request may hold at most 64 MiB")
-        return self.rfile.read(size)
-
-    def manage(self, body: dict[str, Any]) -> object:
-        match self.command, self.path.strip("/").split("/"):
-            case "GET", ["health"]:
-                pass
-            case "GET", ["contexts"]:
-                return [context.description for context in list(CONTEXTS.by_id.values())]
-            case "POST", ["contexts"]:
-                return CONTEXTS.create(field(body, "language", str), field(body, "cwd", str)).description
-            case "POST", ["contexts", name, "restart"]:
-                CONTEXTS.find(name).stop()
-            case "DELETE", ["contexts", name]:
-                context = CONTEXTS.find(name)
-                CONTEXTS.by_id.pop(context.description["id"], None)
-                context.stop()
-            case _:
-                raise Refusal(404, "the interpreter has no such route")
-        return {}
-
-    def execute(self, body: dict[str, Any]) -> None:
-        name, language = field(body, "context_id", str), field(body, "language", str)
-        if name and language:
-            raise Refusal(400, "give a context or a language, not both")
-        code, variables = field(body, "code", str) or "", field(body, "env_vars", dict) or {}
-        if not all(key and "=" not in key and "\0" not in f"{key}{value}" for key, value in variables.items()):
-            raise Refusal(400, "env_vars has a name that no variable can have, or a NUL")
-        context = CONTEXTS.find(name) if name else CONTEXTS.default(language)
-        self.begin(200, "Transfer-Encoding: chunked")
-        context.execute(code, {key: str(value) for key, value in variables.items()}, self.request.fileno(), self.emit)
-        self.emit({"type": "end_of_execution"}, last=True)
-
-    def emit(self, event: Event, last: bool = False) -> None:
-        line = json.dumps(event).encode() + b"\n"
-        try:
-            self.wfile.write(b"%x\r\n%s\r\n%s" % (len(line), line, b"0\r\n\r\n" if last else b""))
-        except OSError:
-            # The code is interrupted, and its output must still be drained.
-            return
-
-    def log_message(self, format: str, *args: Any) -> None:
-        pass
+def execute(exchange: Exchange) -> None:
+    name = field(exchange.body, "context_id", str)
+    language = field(exchange.body, "language", str)
+    if name and language:
+        raise Refusal(400, "give a context or a language, not both")
+    code = field(exchange.body, "code", str) or ""
+    variables = {key: str(value) for key, value in (field(exchange.body, "env_vars", dict) or {}).items()}
+    if not all(key and "=" not in key and "\0" not in key + value for key, value in variables.items()):
+        raise Refusal(400, "env_vars has a name that no variable can have, or a NUL")
+    context = CONTEXTS.find(name) if name else CONTEXTS.default(language)
+    exchange.begin_stream()
+    context.execute(code, variables, exchange.connection.fileno(), exchange.stream)
+    exchange.stream({"type": "end_of_execution"}, last=True)
 
 
 def main() -> None:
     RUNTIME.mkdir(mode=0o700, exist_ok=True)
-    CONTEXTS.default("python").started().warm_up()
+    context = CONTEXTS.default("python")
+    kernel = context.kernel = Python(context.description["cwd"])
+    kernel.run_unseen("get_ipython().warm_up()")
     # E2B lists this context from the start too. Its kernel waits for its first use.
     CONTEXTS.default("javascript")
-    with ThreadingHTTPServer(("127.0.0.1", PORT), Handler) as server:
-        threading.Thread(target=rehearse).start()
-        # With no polling, an idle sandbox stays asleep.
-        while True:
-            server.handle_request()
-
-
-def rehearse() -> None:
-    """Serves one request, so that the first real one loads nothing."""
-    with socket.create_connection(("127.0.0.1", PORT)) as connection:
-        connection.sendall(b"GET /health HTTP/1.1\r\n\r\n")
-        connection.makefile("rb").read()
+    Listener(PORT, handle)
+    rehearse(context)
+    kernel.run_unseen("get_ipython().settle()")
     # A collection would touch, and so copy, pages that all sandboxes share.
     gc.freeze()
     (RUNTIME / "ready").touch()
+    threading.Event().wait()
+
+
+def rehearse(context: Context) -> None:
+    """Runs what a sandbox's first call will run. Each page that the call writes to must be copied for that sandbox.
+
+    So whatever Python does only once is done here: imports, caches, and the rewriting of code that has run often.
+    """
+    for number in range(REHEARSALS, -1, -1):
+        # As in a new sandbox, each call reseeds and changes a variable. The last call unsets the variable.
+        variables = {"REHEARSAL": str(number)} if number else {}
+        body = json.dumps({"code": f"print(len('a'))\n{number} * 2", "env_vars": variables}).encode()
+        with socket.create_connection(("127.0.0.1", PORT)) as connection:
+            connection.sendall(b"POST /execute HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+            connection.makefile("rb").read()
+        context.hostname = ""
 
 
 if __name__ == "__main__":
