@@ -11,6 +11,6 @@ interpreter=sandboxd/src/template/builtin/interpreter
 "$environments/python/bin/ruff" check --quiet --no-cache
 "$environments/python/bin/ruff" format --quiet --no-cache --check "$interpreter" examples scripts tests
 "$environments/python/bin/mypy" --cache-dir "$environments/mypy" --no-error-summary "$interpreter" {examples,scripts}/*.py
-for file in "$tests"/javascript/*.mjs "$interpreter"/*.js; do
+for file in "$tests"/{javascript,frameworks/programs}/*.mjs "$interpreter"/*.js; do
     node --check "$file"
 done

@@ -42,6 +42,12 @@ lint() {
     cargo clippy --locked --workspace --all-targets -- -D warnings
 }
 
+test_frameworks() {
+    scripts/framework-tools.sh
+    # In a full run the server would take its own snapshot of the interpreter, which the stage `sdk` tests already.
+    SANDBOXD_TEST_FULL='' scripts/test-sdk.sh frameworks -m full
+}
+
 run_stage() {
     case $1 in
         build) build_programs_and_tests ;;
@@ -53,10 +59,11 @@ run_stage() {
         guest) run_guest_tests "$GUEST_THREADS" --skip daemon:: ;;
         daemon) run_guest_tests "$GUEST_THREADS" daemon:: ;;
         old-kernel) HOST_KERNEL=linux-image-amd64 run_guest_tests "$GUEST_THREADS" memory:: ;;
-        sdk) scripts/test-sdk.sh --ignore=cluster "${IMAGE_TESTS[@]/#/--ignore=}" "${TOOL_TESTS[@]/#/--ignore=}" ;;
+        sdk) scripts/test-sdk.sh --ignore={cluster,frameworks} "${IMAGE_TESTS[@]/#/--ignore=}" "${TOOL_TESTS[@]/#/--ignore=}" ;;
         tools) scripts/test-sdk.sh "${TOOL_TESTS[@]}" ;;
         images) scripts/test-sdk.sh "${IMAGE_TESTS[@]}" ;;
         cluster) scripts/test-sdk.sh cluster ;;
+        frameworks) test_frameworks ;;
         package) scripts/test-package.sh ;;
         outside) scripts/test-outside.sh ;;
         install) scripts/test-install.sh ;;
