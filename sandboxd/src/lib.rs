@@ -18,6 +18,7 @@ pub mod cli;
 mod daemon;
 mod error;
 mod files;
+mod mcp;
 mod packed;
 mod random;
 mod sandbox;

@@ -1,4 +1,4 @@
-//! A sandbox's files, through its agent. `cp` and the MCP server share this.
+//! A sandbox's files, through its agent.
 
 use std::io::Read;
 use std::os::unix::net::UnixStream;

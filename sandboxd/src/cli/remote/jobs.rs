@@ -1,4 +1,4 @@
-//! A sandbox's processes, through its agent. `exec`, `ps`, `attach` and the MCP server share this.
+//! A sandbox's processes, through its agent. `exec`, `ps` and `attach` share this.
 
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
@@ -18,8 +18,6 @@ const TIMEOUT_GRACE: Duration = Duration::from_secs(2);
 /// A command that has just started.
 pub(super) struct Started {
     pub process: Process,
-    /// The socket that `process` reads.
-    pub agent: UnixStream,
     /// False if the sandbox's agent is too old to list the command.
     pub is_listed: bool,
 }
@@ -36,12 +34,12 @@ pub(super) fn start(
     let agent = connection.map_err(unreachable)?;
     let label = Label::of(&command).encode();
     let timeout = timeout.map(|timeout| timeout.saturating_add(TIMEOUT_GRACE));
-    if let Some(process) = command.clone().spawn_job(duplicate(&agent)?, label, timeout)? {
-        return Ok(Started { process, agent, is_listed: true });
+    if let Some(process) = command.clone().spawn_job(agent, label, timeout)? {
+        return Ok(Started { process, is_listed: true });
     }
     let agent = client.agent(id).map_err(unreachable)?;
-    let process = command.spawn(duplicate(&agent)?)?;
-    Ok(Started { process, agent, is_listed: false })
+    let process = command.spawn(agent)?;
+    Ok(Started { process, is_listed: false })
 }
 
 /// Starts a command that nobody listens to, and returns its process ID.
@@ -58,10 +56,6 @@ pub(super) fn start_detached(
         Reply::Started { pid } => Ok(pid),
         other => Err(guest_kernel::Error::from(other).into()),
     }
-}
-
-fn duplicate(agent: &UnixStream) -> Result<UnixStream, guest_kernel::Error> {
-    Ok(agent.try_clone()?)
 }
 
 /// Why the daemon gave no connection to the agent, as the library's error.

@@ -7,8 +7,9 @@ mod transport;
 
 use std::ops::Deref;
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
 
+use axum::body::Body;
+use bytes::Bytes;
 use hyper::Uri;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::{CONNECTION, UPGRADE};
@@ -22,8 +23,6 @@ pub(super) use self::discovery::is_daemon_local;
 use crate::cli::Failure;
 use crate::schema::{ENDS_INPUT, NEXT_TOKEN};
 use crate::text;
-
-const MAX_LINE: usize = 32 << 20;
 
 /// Keeps what a user typed within one part of a URL.
 pub(super) fn escape(text: &str) -> String {
@@ -42,6 +41,8 @@ pub(super) struct NoFields {}
 #[derive(Deserialize)]
 struct ErrorBody {
     message: String,
+    /// The message without the words that are there for E2B's SDKs.
+    detail: Option<String>,
 }
 
 /// A parsed answer that serializes as the daemon sent it, so `--json` also prints a newer daemon's fields.
@@ -70,13 +71,6 @@ impl<T> Serialize for WithJson<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         self.json.serialize(serializer)
     }
-}
-
-/// How a streamed answer ended.
-#[derive(Debug, PartialEq)]
-pub(super) enum StreamEnd {
-    Complete,
-    TimedOut,
 }
 
 pub(super) struct Client {
@@ -144,23 +138,15 @@ impl Client {
         Ok(items)
     }
 
-    /// Sends `request`, and calls `each` with every line of JSON in the answer as the line arrives.
-    pub(super) fn stream<T: DeserializeOwned>(
+    /// Sends a request whose URI is only a path, on the caller's own runtime. A refusal is an answer like any other.
+    pub(super) async fn pass_on(
         &self,
-        request: RequestBuilder,
-        timeout: Duration,
-        each: impl FnMut(T),
-    ) -> Result<StreamEnd, Failure> {
-        let exchange = async {
-            let response = self.exchange(request).await?;
-            read_lines(response, each).await
-        };
-        // The timer has to be made inside the runtime.
-        match self.runtime.block_on(async { tokio::time::timeout(timeout, exchange).await }) {
-            Ok(Ok(())) => Ok(StreamEnd::Complete),
-            Ok(Err(error)) => Err(error),
-            Err(_elapsed) => Ok(StreamEnd::TimedOut),
-        }
+        request: hyper::Request<Bytes>,
+    ) -> Result<hyper::Response<Body>, Failure> {
+        let (head, body) = request.into_parts();
+        let request = self.request(head.method, head.uri.path())?.headers(head.headers).body(body);
+        let response = request.send().await.map_err(|error| transport::unsent(&self.url, error))?;
+        Ok(hyper::Response::from(response).map(Body::new))
     }
 
     /// Opens a connection to a sandbox's agent.
@@ -217,7 +203,7 @@ impl Client {
         }
         let body = response.bytes().await.map_err(transport::broken)?;
         match serde_json::from_slice::<ErrorBody>(&body) {
-            Ok(error) => Err(text::last_lines(&error.message, 40).into()),
+            Ok(error) => Err(text::last_lines(&error.detail.unwrap_or(error.message), 40).into()),
             Err(_) => Err(format!("the daemon answered {status}").into()),
         }
     }
@@ -229,24 +215,4 @@ impl Client {
             format!("cannot understand the answer from {}: {why}", self.url).into()
         })
     }
-}
-
-async fn read_lines<T: DeserializeOwned>(
-    mut response: Response,
-    mut each: impl FnMut(T),
-) -> Result<(), Failure> {
-    let mut line = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(transport::broken)? {
-        for piece in chunk.split_inclusive(|&byte| byte == b'\n') {
-            line.extend_from_slice(piece);
-            if line.len() > MAX_LINE {
-                return Err("a result is over the limit of 32 MiB".into());
-            }
-            if line.ends_with(b"\n") {
-                each(serde_json::from_slice(&line)?);
-                line.clear();
-            }
-        }
-    }
-    Ok(())
 }

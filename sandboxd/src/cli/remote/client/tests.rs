@@ -130,21 +130,3 @@ fn an_agent_connection_carries_bytes_both_ways() {
     agent.shutdown(std::net::Shutdown::Write).unwrap();
     assert_eq!(std::io::read_to_string(agent).unwrap(), "early echo");
 }
-
-#[test]
-fn a_stream_gives_whole_lines_and_hangs_up_at_its_timeout() {
-    let server = serve(|listener| {
-        let (mut stream, _) = listener.accept().unwrap();
-        read_head(&stream);
-        let start = "HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n3\r\n1\n2\r\n3\r\n3\n4\r\n";
-        stream.write_all(start.as_bytes()).unwrap();
-        stream.read(&mut [0]).unwrap()
-    });
-    let client = client(&format!("http://{}", server.address));
-    let request = client.request(Method::GET, "/execute").unwrap();
-    let mut numbers: Vec<u32> = Vec::new();
-    let end = client.stream(request, Duration::from_secs(2), |number| numbers.push(number)).unwrap();
-    assert_eq!(end, StreamEnd::TimedOut);
-    assert_eq!(numbers, [1, 23]);
-    assert_eq!(server.thread.join().unwrap(), 0, "the hang-up is what interrupts the code");
-}

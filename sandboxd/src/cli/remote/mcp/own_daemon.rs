@@ -1,11 +1,9 @@
 //! A private daemon, which an MCP server starts when no daemon is running.
 
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
 
-use rustix::process::{Pid, Signal};
 use tempfile::TempDir;
 
 use crate::cli::Failure;
@@ -16,6 +14,7 @@ use crate::schema::sandboxes::Create;
 
 pub(super) struct OwnDaemon {
     process: Child,
+    address: SocketAddr,
     key: String,
     dir: TempDir,
 }
@@ -47,32 +46,25 @@ impl OwnDaemon {
             .stdin(Stdio::null())
             .stdout(Stdio::null())
             .spawn()?;
-        Ok(Self { process, key, dir })
+        Ok(Self { process, address: free_address, key, dir })
     }
 
-    /// Waits until the daemon serves. On first use, that includes building the template.
-    pub(super) fn client(&mut self) -> Result<Client, Failure> {
-        while self.process.try_wait()?.is_none() {
-            if let Ok(url) = std::fs::read_to_string(self.dir.path().join(URL_FILE)) {
-                return Client::at(url.trim().parse()?, self.key.clone());
-            }
-            std::thread::sleep(Duration::from_millis(50));
+    pub(super) fn client(&self) -> Result<Client, Failure> {
+        Client::at(format!("http://{}", self.address).parse()?, self.key.clone())
+    }
+
+    /// False while the daemon starts. On first use, that includes building the template.
+    pub(super) fn is_serving(&mut self) -> Result<bool, Failure> {
+        if self.process.try_wait()?.is_some() {
+            return Err("the daemon could not start; this server's log says why".into());
         }
-        Err("the daemon could not start; this server's log says why".into())
+        Ok(self.dir.path().join(URL_FILE).exists())
     }
-
-    pub(super) fn id(&self) -> Pid {
-        Pid::from_child(&self.process)
-    }
-}
-
-/// SIGTERM would make the daemon suspend sandboxes that nobody will use again.
-pub(super) fn kill(daemon: Pid) {
-    let _ = rustix::process::kill_process(daemon, Signal::KILL);
 }
 
 impl Drop for OwnDaemon {
     fn drop(&mut self) {
+        // SIGTERM would make the daemon suspend sandboxes that nobody will use again.
         let _ = self.process.kill();
         let _ = self.process.wait();
     }

@@ -1,0 +1,98 @@
+//! `/mcp`: the [MCP server](crate::mcp) over streamable HTTP. rmcp speaks the protocol. This module checks each
+//! request's origin and key, and finds its session.
+
+mod options;
+mod own_api;
+mod sessions;
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::http::header::ORIGIN;
+use axum::http::{HeaderMap, Method, StatusCode, Uri};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodRouter, any};
+use serde::Deserialize;
+
+pub(super) use self::sessions::Sessions;
+use self::sessions::{HttpSession, SESSION_HEADER};
+use super::access::{Access, check_access};
+use super::extract::{Caller, credentials, header, read_body};
+use super::{Api, ApiState};
+use crate::daemon::{Kind, Result};
+
+/// A session keeps what its first request says of the client.
+const MAX_OPENING_BYTES: usize = 64 << 10;
+/// Tells a node that the request is a client's, and how many nodes have forwarded it.
+const HOPS_HEADER: &str = "sandboxd-hops";
+
+pub(super) fn route(api: &Arc<Api>) -> MethodRouter<Arc<Api>> {
+    let api = Arc::clone(api);
+    let check = move |request: Request, next: Next| {
+        let api = Arc::clone(&api);
+        async move {
+            check_origin(request.headers())?;
+            check_access(api, Access::Tenants, request, next).await
+        }
+    };
+    any(answer).layer(middleware::from_fn(check))
+}
+
+/// Only browsers send an origin. One that equals the Host header proves nothing, as DNS rebinding controls both.
+fn check_origin(headers: &HeaderMap) -> Result<()> {
+    for origin in headers.get_all(ORIGIN) {
+        let origin = Uri::try_from(origin.as_bytes()).unwrap_or_default();
+        if !matches!(origin.host(), Some("localhost" | "127.0.0.1" | "[::1]")) {
+            return Err(Kind::Forbidden.because("/mcp takes no Origin but localhost, 127.0.0.1 and [::1]"));
+        }
+    }
+    Ok(())
+}
+
+/// The text of the key that `check_access` has accepted.
+fn key_text(headers: &HeaderMap) -> &str {
+    header(headers, "x-api-key").or_else(|| credentials(headers, "bearer")).unwrap_or_default()
+}
+
+async fn answer(State(api): ApiState, caller: Caller, mut request: Request) -> Result<Response> {
+    let Some(id) = header(request.headers(), SESSION_HEADER) else {
+        return open(&api, &caller.tenant, request).await;
+    };
+    // A session is in the memory of the node whose id its own begins with.
+    if let Some(cluster) = api.cluster()
+        && let Some(node) = cluster.members().creator_of(id)
+        && node.id != cluster.members().me()
+    {
+        request.headers_mut().insert(HOPS_HEADER, 1.into());
+        return Ok(cluster.mesh.send(&node.id, request).await?);
+    }
+    let session = api.mcp_sessions.find(id, key_text(request.headers()))?;
+    if request.method() == Method::DELETE {
+        session.end(&api).await;
+        return Ok(StatusCode::NO_CONTENT.into_response());
+    }
+    let (head, body) = request.into_parts();
+    let body = read_body(body).await?;
+    Ok(session.answer(Request::from_parts(head, Body::from(body))).await)
+}
+
+#[derive(Deserialize)]
+struct Message {
+    method: String,
+}
+
+/// Answers a request that has no session. No tool may run for it, as nothing would remove the tool's sandbox.
+async fn open(api: &Arc<Api>, tenant: &str, request: Request) -> Result<Response> {
+    let (head, body) = request.into_parts();
+    let body = read_body(body).await?;
+    let message = serde_json::from_slice::<Message>(&body);
+    if !message.is_ok_and(|message| ["initialize", "server/discover"].contains(&message.method.as_str())) {
+        return Err(Kind::Invalid.because("send `initialize` first, and then its answer's Mcp-Session-Id"));
+    }
+    if body.len() > MAX_OPENING_BYTES {
+        return Err(Kind::Invalid.because("a session's first request may hold at most 64 KiB"));
+    }
+    HttpSession::open(api, tenant, Request::from_parts(head, Body::from(body))).await
+}
