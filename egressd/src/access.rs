@@ -1,6 +1,7 @@
 //! What one sandbox may do, and the secrets that are added to its requests.
 
 use std::fmt;
+use std::sync::Arc;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -10,7 +11,7 @@ use hyper::http::request::Parts;
 use memchr::memmem;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 
-use crate::{Error, HostPattern, Policy};
+use crate::{Error, HostPattern, Policy, Socks5};
 
 const MAX_VALUE: usize = 16 << 10;
 /// Bounds what a request can grow to.
@@ -27,6 +28,7 @@ pub struct Access {
     pub secrets: Vec<Secret>,
     /// Headers that are set whatever the guest sends.
     header_rules: Vec<HeaderRule>,
+    pub(crate) socks: Option<Arc<Socks5>>,
 }
 
 impl Access {
@@ -47,6 +49,13 @@ impl Access {
     pub fn header_rule(mut self, rule: HeaderRule) -> Self {
         self.header_rules.push(rule);
         self
+    }
+
+    /// Sends the connections that the policy allows through this proxy, and never directly.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn through(self, proxy: Socks5) -> Self {
+        Self { socks: Some(Arc::new(proxy)), ..self }
     }
 
     fn secrets_for(&self, name: &str) -> impl Iterator<Item = &Secret> {

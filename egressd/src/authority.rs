@@ -76,10 +76,8 @@ impl Authority {
     }
 
     /// A new leaf certificate for `name`, and its key.
-    pub(crate) fn issue(
-        &self,
-        name: &str,
-    ) -> Result<(CertificateDer<'static>, PrivateKeyDer<'static>), Error> {
+    #[doc(hidden)]
+    pub fn issue(&self, name: &str) -> Result<(CertificateDer<'static>, PrivateKeyDer<'static>), Error> {
         let key = KeyPair::generate().map_err(certificate_error)?;
         let now = OffsetDateTime::now_utc();
         let mut params = CertificateParams::new([name.to_owned()]).map_err(certificate_error)?;

@@ -50,6 +50,7 @@ mod resolver;
 mod route;
 mod saved;
 mod settings;
+mod socks;
 #[doc(hidden)]
 pub mod suggest;
 mod tls;
@@ -67,6 +68,8 @@ pub use proxy::Proxy;
 pub use rate::Rate;
 pub use saved::Saved;
 pub use settings::{Limits, Settings};
+#[doc(hidden)]
+pub use socks::Socks5;
 
 /// Ignores poisoning, as a panic in one task must not end a sandbox's network.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -22,7 +22,7 @@ impl Gateway {
         self.with_dialler(host, port, false, open)
     }
 
-    /// The addresses that [`Self::dial_for_pull`] would try.
+    /// The addresses that [`Self::dial_for_pull`] would try. The first release exported this.
     pub fn vet(&self, host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
         self.with_dialler(host, port, true, async |dialler| Ok(dialler.allowed_targets().await?))
     }
@@ -43,22 +43,12 @@ impl Gateway {
             // The first request that a registry gets.
             usage: Use::Request { tls: true, method: "GET".into(), path: Path::new("/v2/") },
         };
-        let check =
-            |query: &Query| match self.settings().ceiling.as_ref().map(|ceiling| ceiling.decide(query)) {
-                Some(decision) if !decision.is_allowed() => {
-                    Err(format!("the operator's ceiling: {decision}"))
-                }
-                _ => Ok(()),
-            };
+        let check = |query: &Query| self.settings().check_ceiling(query);
         let permits = self.settings().resolver.new_permits();
         let mut dialler = Dialler { gateway: self, permits: &permits, query: &query, check: None };
         if is_guarded {
             dialler.check = Some(&check);
-            // No address will be checked then, so the name must pass alone.
-            if dialler.resolving_proxy().is_some() {
-                normal_name(host).ok_or_else(|| Failure::Denied(format!("{host:?} is no host's name")))?;
-                check(&query).map_err(Failure::Denied)?;
-            }
+            dialler.check_unresolved_name()?;
         }
         let run = || Builder::new_current_thread().enable_all().build()?.block_on(work(&dialler));
         // A thread that runs one runtime's tasks may not block on another runtime, so this gets its own.

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::{fmt, io};
 
-use crate::policy::is_public;
+use crate::policy::{Query, is_public};
 use crate::resolver::Resolver;
 use crate::{AuditRecord, Cidr, Policy, Proxy};
 
@@ -131,6 +131,14 @@ impl Settings {
     #[must_use]
     pub fn on_audit(self, auditor: impl Fn(&AuditRecord) + Send + Sync + 'static) -> Self {
         Self { auditor: Some(Arc::new(auditor)), ..self }
+    }
+
+    /// For a connection that the host makes on a tenant's behalf, to which no sandbox's policy applies.
+    pub(crate) fn check_ceiling(&self, query: &Query) -> Result<(), String> {
+        match self.ceiling.as_ref().map(|ceiling| ceiling.decide(query)) {
+            Some(decision) if !decision.is_allowed() => Err(format!("the operator's ceiling: {decision}")),
+            _ => Ok(()),
+        }
     }
 
     /// The last check before a dial. `is_local` says whether an address belongs to this host.

@@ -84,12 +84,11 @@ impl UpstreamTls {
     pub fn new(pem_files: &[Vec<u8>]) -> Result<Self, Error> {
         let mut extra_roots = RootCertStore::empty();
         for pem in pem_files {
-            let certificates = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>();
-            let (added, unusable) = extra_roots.add_parsable_certificates(certificates.unwrap_or_default());
-            if added == 0 || unusable > 0 {
+            let Some(roots) = parse_roots(pem) else {
                 let advice = "give one or more certificates in PEM form".into();
                 return Err(Error::Invalid { what: "upstream CA".into(), advice });
-            }
+            };
+            extra_roots.extend(roots.roots);
         }
         Ok(Self { extra_roots, configs: OnceCell::new() })
     }
@@ -103,16 +102,28 @@ impl UpstreamTls {
         let system_roots = spawn_blocking(rustls_native_certs::load_native_certs).await?;
         let mut roots = self.extra_roots.clone();
         roots.add_parsable_certificates(system_roots.certs);
-        let mut http1_only = ClientConfig::builder_with_provider(provider())
-            .with_safe_default_protocol_versions()
-            .map_err(io::Error::other)?
-            .with_root_certificates(roots)
-            .with_no_client_auth();
-        // A resumed session would tell the server that two sandboxes belong together.
-        http1_only.resumption = rustls::client::Resumption::disabled();
+        let mut http1_only = client_config(roots).map_err(io::Error::other)?;
         http1_only.alpn_protocols = vec![b"http/1.1".into()];
         let mut with_http2 = http1_only.clone();
         with_http2.alpn_protocols.insert(0, b"h2".into());
         Ok(ClientConfigs { http1_only: Arc::new(http1_only), with_http2: Arc::new(with_http2) })
     }
+}
+
+/// `None` unless `pem` has a certificate, and each can be used.
+pub fn parse_roots(pem: &[u8]) -> Option<RootCertStore> {
+    let certificates = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>().ok()?;
+    let mut roots = RootCertStore::empty();
+    let (added, unusable) = roots.add_parsable_certificates(certificates);
+    (added > 0 && unusable == 0).then_some(roots)
+}
+
+pub fn client_config(roots: RootCertStore) -> Result<ClientConfig, rustls::Error> {
+    let mut config = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    // A resumed session would tell the server that two sandboxes belong together.
+    config.resumption = rustls::client::Resumption::disabled();
+    Ok(config)
 }

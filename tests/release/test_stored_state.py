@@ -102,3 +102,16 @@ def test_a_sandbox_goes_on_and_can_be_forked_suspended_and_rolled_back(stored, t
 
     tenant.call("POST", f"/sandboxes/{sandbox.id}/rollback", {"snapshotID": stored.snapshot_id})
     assert_goes_on(tenant, Filled(sandbox, stored.snapshot_contents))
+
+
+def test_the_releases_guest_can_be_watched_and_rebooted_but_saves_no_disk_alone(stored, tenant, mock):
+    sandbox = create(tenant, SNAPSHOT, mock)
+    watcher = tenant.ask_guest(sandbox, "filesystem.Filesystem/CreateWatcher", {"path": "/tmp"})
+    tenant.run(sandbox, "echo unsynced >/tmp/new")
+    assert tenant.ask_guest(sandbox, "filesystem.Filesystem/GetWatcherEvents", watcher)["events"][0]["name"] == "new"
+
+    refused = tenant.request("POST", f"/sandboxes/{sandbox.id}/pause", {"memory": False})
+    assert (refused.status_code, "pause it whole" in refused.text) == (400, True)
+    tenant.call("POST", f"/sandboxes/{sandbox.id}/pause")
+    tenant.call("POST", f"/sandboxes/{sandbox.id}/connect", {"timeout": LIFETIME_SECONDS, "memory": False})
+    assert tenant.run(sandbox, "cat ~/note /tmp/new").split() == [stored.snapshot_contents.note, "unsynced"]

@@ -200,6 +200,17 @@ async def test_a_missing_folder_cannot_be_watched(shared, folder):
         await shared.files.watch_dir(f"{folder}/missing", Inbox())
 
 
+async def test_a_streamed_watch_outlasts_a_pause(own):
+    inbox = Inbox()
+    watch = await own.files.watch_dir("/tmp", inbox, timeout=0)
+    await own.pause()
+    await own.connect(timeout=600)
+    await own.files.make_dir("/tmp/after")
+    await inbox.until(bool)
+    await watch.stop()
+    assert inbox.items[0].name == "after"
+
+
 async def test_a_watch_ends_with_its_sandbox(own):
     exits = Inbox()
     await own.files.watch_dir("/tmp", Inbox(), on_exit=exits, timeout=0)

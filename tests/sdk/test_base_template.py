@@ -11,7 +11,8 @@ def test_sudo_needs_no_password(sandbox):
     assert output(sandbox, "sudo -n id -u") == "0"
 
 
-def test_usr_local_is_writable(sandbox, unique):
+def test_usr_local_and_code_are_writable(sandbox, unique):
+    output(sandbox, f"touch /code/{unique}")
     assert output(sandbox, f"ln -s /bin/echo /usr/local/bin/{unique} && {unique} installed") == "installed"
 
 

@@ -147,3 +147,73 @@ def test_a_fork_has_no_more_access_than_its_source(changeable, mock):
     [fork] = changeable.fork(timeout=600)
     with fork:
         assert not reaches(fork, mock)
+
+
+def test_a_randomized_placeholder_alone_stands_for_its_secret(changeable, mock, unique):
+    secret = Secret.create(unique, "first-value", randomized_placeholder=True)
+    assert Secret.fill(secret).startswith("${e2b.secrets.v2.")
+    changeable.update_network({"rules": setting({"X-Key": Secret.fill(secret)})})
+    Secret.update(unique, "second-value")
+    assert Secret.fill(Secret.get_info(unique)) == Secret.fill(secret)
+    assert headers_received(changeable, mock)["x-key"] == "second-value"
+    for name in [secret.name, secret.secret_id]:
+        with pytest.raises(SandboxException, match=r"^400: .*only through its randomized placeholder"):
+            changeable.update_network({"rules": setting({"X-Key": f"${{e2b.secrets.{name}}}"})})
+    Secret.destroy(unique)
+
+
+def test_a_chosen_dns_server_answers_and_opens_nothing(create, mock):
+    sandbox = create(network={"allow_out": [mock], "deny_out": [ALL_TRAFFIC], "dns_servers": ["192.0.2.53"]})
+    output(sandbox, "echo nameserver 192.0.2.53 >/etc/resolv.conf", user="root")
+    assert reaches(sandbox, mock)
+    assert not reaches(sandbox, "192.0.2.53:53")
+    assert sandbox.get_info().network["dns_servers"] == ["192.0.2.53"]
+    with pytest.raises(SandboxException, match=r"^400: .*up to 10"):
+        sandbox.update_network({"dns_servers": ["192.0.2.53"] * 11})
+
+
+class TestAnEgressProxy:
+    # Nothing listens there, so only the mock's proxy leads anywhere.
+    BEHIND = f"{MOCK_NAME}:9"
+
+    @pytest.fixture
+    def proxy(self, mock):
+        return {"address": mock, "username": "tenant", "password": "s3cret"}
+
+    def test_carries_inspected_connections_from_the_create_on(self, server, create, proxy):
+        sandbox = create(network={"egress_proxy": proxy, "rules": setting({"X-Added": "yes"})})
+        assert headers_received(sandbox, self.BEHIND)["x-added"] == "yes"
+        assert sandbox.get_info().network["egress_proxy"] == {"address": proxy["address"], "username": "tenant"}
+        assert "s3cret" not in server.api("GET", f"/sandboxes/{sandbox.sandbox_id}").text
+        # As `sandboxd network` changes the rules.
+        server.api("PUT", f"/sandboxes/{sandbox.sandbox_id}/network", json={"policy": {"allow": ["public"]}})
+        assert reaches(sandbox, self.BEHIND)
+        sandbox.update_network({})
+        assert not reaches(sandbox, self.BEHIND)
+
+    def test_is_reached_by_tls_only_under_its_own_name(self, server, changeable, proxy):
+        for tls, works in [
+            (True, True),
+            ({"ca_cert": server.mock_authority}, True),
+            ({"server_name": "a.test"}, False),
+        ]:
+            changeable.update_network({"egress_proxy": {**proxy, "tls": tls}})
+            assert reaches(changeable, self.BEHIND) == works
+
+    def test_that_fails_is_not_passed_by(self, changeable, mock, proxy):
+        changeable.update_network({"egress_proxy": {**proxy, "password": "wrong"}})
+        assert not reaches(changeable, mock)
+
+    def test_leads_nowhere_that_the_rules_or_the_guard_deny(self, server, changeable, proxy):
+        changeable.update_network({"egress_proxy": proxy, "deny_out": [ALL_TRAFFIC]})
+        assert not reaches(changeable, self.BEHIND)
+        changeable.update_network({"egress_proxy": proxy})
+        assert not reaches(changeable, f"{MOCK_NAME}:{server.port}")
+
+    def test_has_no_private_address(self, server, create, changeable):
+        for address, cause in [("127.0.0.2:1080", "private"), (f"127.0.0.1:{server.port}", "the daemon's own")]:
+            network = {"egress_proxy": {"address": address}}
+            with pytest.raises(SandboxException, match=f"^400: .*{cause}"):
+                create(network=network)
+            with pytest.raises(SandboxException, match=f"^400: .*{cause}"):
+                changeable.update_network(network)

@@ -31,3 +31,11 @@ def test_javascript_sdk(tmp_path):
 @pytest.mark.full
 def test_javascript_interpreter_and_builds(tmp_path, interpreter):
     assert run_javascript("interpreter.test.mjs", tmp_path) == 0
+
+
+@pytest.mark.full
+def test_an_old_interpreter_sdk_by_https(server, interpreter, monkeypatch, tmp_path):
+    for name, value in server.sdk_variables_from_cli(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("E2B_SANDBOX_URL")
+    assert run(ENVIRONMENTS / "python-2.21/bin/python", TESTS / "programs/old_interpreter.py") == 0

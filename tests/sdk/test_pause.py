@@ -48,9 +48,9 @@ class TestAPausedSandbox:
         paused.set_paused_retention(None)
         assert paused.get_info().paused_expires_at is None
 
-    def test_cannot_be_resumed_without_its_memory(self, paused):
-        with pytest.raises(SandboxException, match=r"(?i)^501: .*memory"):
-            paused.connect(on_resume="reboot")
+    def test_cannot_be_resumed_with_other_sizes(self, paused):
+        with pytest.raises(SandboxException, match=r"^501: .*other sizes"):
+            paused.connect(on_resume={"action": "restore", "memory_mb": 1024})
         assert state(paused) == SandboxState.PAUSED
 
     def test_can_be_killed(self, create):

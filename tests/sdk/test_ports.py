@@ -2,12 +2,15 @@
 
 import os
 import socket
+import ssl
 
 import pytest
 from websockets.sync.client import connect
 
 from harness import TIMEOUT
+from harness.certificates import make_certificates
 from harness.guest import SITE_PORT, output, start_site
+from harness.waiting import read_until
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +68,7 @@ def test_a_server_gets_its_own_credentials_and_never_ours(server, sandbox, priva
 def test_a_closed_port_says_so(server, sandbox):
     reply = server.request("GET", "/", headers={"Host": sandbox.get_host(8001)})
     assert reply.status_code == 502
-    assert "port is not open" in reply.json()["message"]
+    assert (reply.json()["message"], reply.json()["port"]) == ("The sandbox is running but port is not open", 8001)
 
 
 def test_an_unknown_sandbox_says_so(server):
@@ -97,3 +100,35 @@ def test_a_private_port_accepts_its_token(server, private):
 
 def test_commands_need_no_traffic_token(private):
     assert output(private, "echo hello") == "hello"
+
+
+def test_a_sandbox_can_hide_its_loopback_and_have_a_port_that_speaks_https(server, create, tmp_path):
+    network = {"expose_localhost_ports": False, "https_ports": [8443]}
+    sandbox = create(network=network)
+    assert network.items() <= sandbox.get_info().network.items()
+    make_certificates(tmp_path)
+    sandbox.files.write("both.pem", (tmp_path / "mock.pem").read_text() + (tmp_path / "mock.key").read_text())
+    for address in ["0.0.0.0:8443", "127.0.0.1:8000"]:
+        handle = sandbox.commands.run(f"openssl s_server -www -cert both.pem -accept {address}", background=True)
+        read_until(handle, "ACCEPT")
+        handle.disconnect()
+    sandbox.pause()
+    sandbox.connect(timeout=600)
+
+    assert "s_server -www" in server.request("GET", "/", headers={"Host": sandbox.get_host(8443)}).text
+    assert "port is not open" in server.request("GET", "/", headers={"Host": sandbox.get_host(8000)}).text
+
+
+def test_a_host_name_works_by_https_with_what_env_prints(server, host, tmp_path):
+    variables = server.sdk_variables_from_cli(tmp_path)
+    assert variables["E2B_DOMAIN"] == f"localhost:{server.port}"
+    context = ssl.create_default_context(cafile=variables["SSL_CERT_FILE"])
+
+    def connect_to(name):
+        return context.wrap_socket(socket.create_connection(("127.0.0.1", server.port), TIMEOUT), server_hostname=name)
+
+    with connect_to(host.split(":")[0]) as stream:
+        stream.sendall(f"GET /secure HTTP/1.0\r\nHost: {host}\r\n\r\n".encode())
+        assert stream.makefile("rb").readline().split()[1] == b"200"
+    with pytest.raises(ssl.SSLError):
+        connect_to("example.com")

@@ -196,3 +196,11 @@ def test_a_missing_working_directory_is_made_for_the_user_and_the_longest_variab
     fields = {"workdir": "/srv/new/app", "envVars": {"A": "x" * ((128 << 10) - 3)}, "timeout": 600}
     with Sandbox.connect(server.api("POST", "/sandboxes", json=fields).json()["sandboxID"]) as sandbox:
         assert sandbox.commands.run("echo $PWD $(stat -c %U .) ${#A}").stdout == "/srv/new/app user 131069\n"
+
+
+def test_a_refresh_only_extends_the_timeout(server, create):
+    sandbox = create(timeout=600)
+    ends = sandbox.get_info().end_at
+    for seconds, is_later in [(1, False), (3000, True)]:
+        reply = server.api("POST", f"/sandboxes/{sandbox.sandbox_id}/refreshes", json={"duration": seconds})
+        assert (reply.status_code, sandbox.get_info().end_at > ends) == (204, is_later)

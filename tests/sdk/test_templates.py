@@ -1,12 +1,21 @@
 """Template builds, through E2B's API."""
 
 import pytest
-from e2b import BuildException, SandboxException, Template, TemplateException, wait_for_port
+from e2b import (
+    BuildException,
+    SandboxException,
+    Template,
+    TemplateBuildStatus,
+    TemplateException,
+    wait_for_port,
+    wait_for_url,
+)
 
 from harness import MOCK_NAME
 from harness.guest import output
 from harness.images import LOGIN, busybox_layer, push, write_layout
-from harness.server import MEMORY_MIB
+from harness.server import LOG, MEMORY_MIB
+from harness.waiting import eventually
 
 UUID = "cat /proc/sys/kernel/random/uuid"
 
@@ -54,6 +63,14 @@ def test_a_second_build_reruns_only_the_changed_step_and_breaks_no_sandbox(creat
     assert (log.count("(cached)"), "\nfirst step as" in log, "> last\n" in log) == (4, False, True), log
     new = create("web")
     assert output(new, "cat last /first").split() == ["two", first]
+
+    new.pause(mode="filesystem")
+    assert output(new.connect(request_timeout=300), report).splitlines() == [
+        "built /srv/app /opt/tools",
+        "two",
+        "user 750",
+        "1",
+    ]
 
     assert Template.delete("web")
     assert not Template.exists("web")
@@ -134,7 +151,7 @@ def test_a_step_reaches_only_what_the_policy_allows(server):
     reach = "curl -ksS -o /dev/null -w 'status %{{http_code}}\\n' {}"
     template = Template().from_template("base").run_cmd(reach.format(f"https://{MOCK_NAME}:{server.mock_port}/"))
     log = []
-    with pytest.raises(BuildException, match=r"\[3/3\] RUN curl"):
+    with pytest.raises(BuildException, match=r"\[3/4\] RUN curl"):
         Template.build(
             template.run_cmd(reach.format(f"http://{MOCK_NAME}:{server.port}/health")),
             "reach",
@@ -142,3 +159,82 @@ def test_a_step_reaches_only_what_the_policy_allows(server):
             on_build_logs=lambda it: log.append(it.message),
         )
     assert "status 200" in log
+
+
+def test_a_slim_image_is_provisioned_as_far_as_it_can_be(create, image):
+    folders = "mkdir -p /usr/local/lib/made; mkdir -m 700 /usr/local/own"
+    template = Template().from_image(image, *LOGIN).run_cmd(folders, user="root").set_user("app")
+    log = build(template.run_cmd("touch /code/built"), "slim", skip_cache=True)
+    assert "going on without bash curl git sudo" in log, log
+    sandbox = create("slim")
+    output(sandbox, "touch /usr/local/lib/made/file note /code/built")
+    assert output(sandbox, "echo $(id -un) $HOME $(stat -c %a /usr/local/own)") == "app /home/app 700"
+    with pytest.raises(BuildException, match="the ready command needs curl"):
+        build(template.set_start_cmd("httpd -f", wait_for_url("http://localhost/")), "slim")
+
+
+@pytest.mark.full
+def test_a_missing_tool_is_installed_from_the_images_own_sources(create):
+    # Debian without git, whose only source is a folder with a package of that name.
+    without_git = """set -e
+        mkdir -p /sources/git/DEBIAN /sources/git/usr/bin; cd /sources
+        printf '%s\\n' 'Package: git' 'Version: 9:9' 'Architecture: all' 'Maintainer: none' 'Description: git' >control
+        cp control git/DEBIAN; cp /bin/echo git/usr/bin/git; dpkg-deb --build git
+        { cat control; echo Filename: git.deb; echo Size: $(stat -c %s git.deb); } >Packages
+        echo SHA256: $(sha256sum <git.deb | cut -c -64) >>Packages
+        rm -f /usr/bin/git /etc/apt/sources.list.d/*; echo 'deb [trusted=yes] file:/sources ./' >/etc/apt/sources.list
+    """
+    build(Template().from_base_image().run_cmd(without_git, user="root"), "gitless")
+    log = build(Template().from_template("gitless"), "provisioned")
+    assert output(create("provisioned"), "git installed") == "installed", log
+
+
+def test_a_builds_limits_bound_its_sandboxes_and_show_in_the_list_of_builds(create, image):
+    template = Template().from_image(image, *LOGIN)
+    limits = {"max_cpu_count": 1, "max_memory_mb": 2 * MEMORY_MIB, "min_free_disk_mb": 20_000}
+    build(template, "limited:v1", tags=["default"], **limits)
+    with pytest.raises(BuildException, match="exited with 1"):
+        build(template.run_cmd("false"), "limited")
+    with pytest.raises(BuildException, match="at most 1 vCPUs, not 2"):
+        build(template, "limited", cpu_count=2, **limits)
+
+    def listed(**filters):
+        return Template.list_builds("Limited", **filters).next_items()
+
+    failed, ready = listed()
+    assert (failed.status, failed.tags) == (TemplateBuildStatus.ERROR, [])
+    assert (ready.tags, ready.max_cpu_count, ready.max_memory_mb) == (["default", "v1"], 1, 2 * MEMORY_MIB)
+    assert listed(tags=["v1"]) == listed(statuses=[TemplateBuildStatus.READY]) == [ready]
+    assert listed(limit=1) == [failed]
+
+    assert int(output(create("limited"), "df -m / | tail -n 1").split()[3]) > 19_000
+    with pytest.raises(SandboxException, match=r"^400: the template allows at most 256 MiB"):
+        create("limited", memory_mb=3 * MEMORY_MIB)
+
+
+@pytest.mark.full
+def test_a_21st_build_waits_its_turn(image):
+    template = Template().from_image(image, *LOGIN)
+    build(template, "queued")
+    waiting = template.set_start_cmd("sleep 40; exit 3", "sleep 20; false")
+    builds = [Template.build_in_background(waiting, "queued", memory_mb=MEMORY_MIB) for _ in range(21)]
+
+    def count(status):
+        return len(Template.list_builds("queued", statuses=[status]).next_items())
+
+    assert (count(TemplateBuildStatus.BUILDING), count(TemplateBuildStatus.WAITING)) == (20, 1)
+    eventually(lambda: count(TemplateBuildStatus.ERROR) == 21, "every build to end", seconds=500)
+    assert all("exited with 3" in Template.get_build_status(it).reason.message for it in builds)
+
+
+@pytest.mark.full
+def test_a_sandbox_reboots_even_if_its_templates_server_cannot_start(create, image):
+    template = Template().from_image(image, *LOGIN).run_cmd("rmdir /code; : >/code", user="root")
+    build(template.set_start_cmd("echo $PRIVATE; exec httpd -f -p 8000", "pgrep none || true"), "breakable")
+    sandbox = create("breakable", envs={"PRIVATE": "not-for-the-log"})
+    output(sandbox, "echo nameserver 192.0.2.1 >/etc/resolv.conf", user="root")
+    sandbox.pause(mode="filesystem")
+    sandbox.connect(request_timeout=300).files.remove("/bin/bash")
+    sandbox.pause(mode="filesystem")
+    assert sandbox.connect(request_timeout=300).files.read("/etc/resolv.conf") == "nameserver 192.0.2.1\n"
+    assert "not-for-the-log" not in LOG.read_text()

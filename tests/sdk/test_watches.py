@@ -75,3 +75,26 @@ def test_an_upload_is_reported_as_a_write_and_under_no_other_name(sandbox, folde
     watch = sandbox.files.watch_dir(folder)
     sandbox.files.write(f"{folder}/{name}", "changed")
     assert {event.name for event in events_until(watch, name, Change.WRITE)} == {name}
+
+
+def test_a_watch_outlasts_a_pause_and_misses_nothing(create):
+    sandbox = create()
+    watch = sandbox.files.watch_dir("/tmp")
+    # More than the sockets between the guest and the daemon hold.
+    before = [str(number) for number in range(1000)]
+    sandbox.commands.run("cd /tmp; seq 0 999 | xargs mkdir")
+    sandbox.pause()
+    sandbox.connect(timeout=600).commands.run("mkdir /tmp/after")
+    assert [event.name for event in events_until(watch, "after", Change.CREATE)] == [*before, "after"]
+
+
+def test_a_stopped_watch_leaves_nothing_in_the_guest(create):
+    sandbox = create()
+
+    def count():
+        return int(sandbox.commands.run("ls -l /proc/1/fd | grep -c inotify || :", user="root").stdout)
+
+    watch = sandbox.files.watch_dir("/tmp")
+    assert count() > 0
+    watch.stop()
+    eventually(lambda: count() == 0, "the watch to end")

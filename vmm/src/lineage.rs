@@ -79,6 +79,18 @@ impl Lineage {
         }
         Ok(snapshot)
     }
+
+    /// Like [`seal`](Self::seal), for the disks alone. No later snapshot builds on this one, as it lacks the memory.
+    pub fn seal_disks<E: From<snapshot::Error>>(
+        &mut self,
+        dir: &Path,
+        capture: impl FnOnce((u64, u64), &mut Draft) -> Result<(Vec<u8>, Vec<u8>), E>,
+    ) -> Result<Snapshot, E> {
+        let mut draft = Draft::new(dir, self.stored.contents.clone())?.disks_only();
+        self.latest += 1;
+        let (state, metadata) = capture((self.stored.since, self.latest), &mut draft)?;
+        Ok(draft.publish(state, metadata)?)
+    }
 }
 
 #[cfg(test)]

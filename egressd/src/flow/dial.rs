@@ -2,20 +2,24 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Waker};
 use std::time::Duration;
 
+use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, BufReader};
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
+use tokio_socks::TargetAddr;
 
 use super::within;
-use crate::Gateway;
 use crate::link::Sandbox;
-use crate::policy::Query;
+use crate::policy::{Query, normal_name};
 use crate::proxy::Tunnel;
 use crate::route::is_local;
+use crate::{Gateway, Socks5};
 
 /// For resolving a name, and again for connecting.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -28,11 +32,24 @@ pub enum Failure {
     Unreachable(String),
 }
 
+/// TCP, or TLS to a proxy.
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Duplex for T {}
+
 pub struct Socket {
-    pub stream: TcpStream,
+    /// The buffer holds one byte, to see whether the server has spoken. Reads pass it by.
+    pub stream: BufReader<Box<dyn Duplex>>,
     /// `None` if a proxy has resolved the name.
     pub address: Option<IpAddr>,
     pub permit: OwnedSemaphorePermit,
+}
+
+impl Socket {
+    /// Whether the server has neither sent anything nor closed the connection.
+    pub fn is_quiet(&mut self) -> bool {
+        Pin::new(&mut self.stream).poll_fill_buf(&mut Context::from_waker(Waker::noop())).is_pending()
+    }
 }
 
 /// Connects to what `query` names. The caller has checked the query, except for the addresses behind its name.
@@ -47,8 +64,14 @@ pub async fn dial(sandbox: &Sandbox, query: &Query) -> Result<Socket, Failure> {
         return Err(dialler.unreachable(io::Error::other("the sandbox has too many connections; close some")));
     };
     // Boxed, so that a flow holds its large state only while it dials.
-    let (stream, address) = Box::pin(dialler.open()).await?;
-    Ok(Socket { stream, address, permit })
+    let (stream, address) = match sandbox.access().socks.clone() {
+        Some(proxy) => Box::pin(dialler.open_through(&proxy)).await?,
+        None => {
+            let (stream, address) = Box::pin(dialler.open()).await?;
+            (Box::new(stream) as Box<dyn Duplex>, address)
+        }
+    };
+    Ok(Socket { stream: BufReader::with_capacity(1, stream), address, permit })
 }
 
 /// Decides on a query that has one of its addresses, or says why not.
@@ -86,12 +109,42 @@ impl Dialler<'_> {
         Ok((stream, address))
     }
 
+    /// Like [`open`](Self::open), through a sandbox's own proxy, which is asked for an address that has been checked.
+    async fn open_through(&self, proxy: &Socks5) -> Result<(Box<dyn Duplex>, Option<IpAddr>), Failure> {
+        let (target, address) = if self.resolving_proxy().is_some() {
+            (TargetAddr::Domain(self.query.host().into(), self.query.port), None)
+        } else {
+            let targets = self.allowed_targets().await?;
+            // Few proxies have IPv6.
+            let target = *targets.iter().find(|target| target.is_ipv4()).unwrap_or(&targets[0]);
+            (TargetAddr::Ip(target), Some(target.ip()))
+        };
+        match within(TIMEOUT, proxy.open(self.gateway, self.permits, target)).await {
+            Ok(stream) => Ok((stream, address)),
+            Err(error) => {
+                Err(self.unreachable(io::Error::other(format!("the egress proxy failed: {error}"))))
+            }
+        }
+    }
+
+    /// If the operator's proxy resolves the name, no address will be checked, so the name must pass alone.
+    /// Returns whether that is so.
+    pub fn check_unresolved_name(&self) -> Result<bool, Failure> {
+        let Some(check) = self.check.filter(|_| self.resolving_proxy().is_some()) else { return Ok(false) };
+        let host = self.query.host();
+        if normal_name(&host).is_none() {
+            return Err(Failure::Denied(format!("{host:?} is no host's name")));
+        }
+        check(self.query).map_err(Failure::Denied)?;
+        Ok(true)
+    }
+
     fn unreachable(&self, error: io::Error) -> Failure {
         Failure::Unreachable(format!("cannot reach {}:{}: {error}", self.query.host(), self.query.port))
     }
 
     /// The proxy that is trusted to resolve the query's name, and what to ask it for.
-    pub fn resolving_proxy(&self) -> Option<(Tunnel, String)> {
+    fn resolving_proxy(&self) -> Option<(Tunnel, String)> {
         let settings = self.gateway.settings();
         let name = self.query.name.as_ref().filter(|name| !settings.resolver.fixed.contains_key(*name))?;
         let target = format!("{name}:{}", self.query.port);

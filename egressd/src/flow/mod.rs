@@ -11,7 +11,7 @@ use std::io;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, copy_buf};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{oneshot, watch};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
@@ -163,12 +163,12 @@ impl Flow {
         // Plain HTTP in a relay could name a denied host.
         let find_http = may_relay && self.sandbox.denies_names();
         let mut reader = opening::Reader::new(find_http);
-        let opening = match &socket {
+        let opening = match &mut socket {
             // In some protocols the server speaks first.
             Some(upstream) if may_relay => tokio::select! {
                 biased;
                 opening = reader.read(&mut stream) => Some(opening?),
-                _ = async { upstream.stream.peek(&mut [0]).await } => None,
+                _ = upstream.stream.fill_buf() => None,
             },
             _ => match timeout(HANDSHAKE_TIMEOUT, reader.read(&mut stream)).await {
                 Ok(opening) => Some(opening?),
@@ -215,13 +215,13 @@ impl Flow {
         &self,
         query: &Query,
         stream: Stream,
-        mut socket: Socket,
+        socket: Socket,
         mut reader: opening::Reader,
         claim: &mut Option<Claim>,
     ) -> Result<(), String> {
         let decision = self.replace_claim(claim, query.with(Use::Stream))?;
         let (mut from_guest, to_guest) = tokio::io::split(stream);
-        let (from_server, mut to_server) = socket.stream.split();
+        let (from_server, mut to_server) = tokio::io::split(socket.stream);
         let outward = async {
             let opening = reader.read(&mut from_guest).await.map_err(RelayError::Denied)?;
             let claimed = self.check_opening(query, &decision, opening).map_err(RelayError::Denied)?;
@@ -229,6 +229,7 @@ impl Flow {
                 .map_err(RelayError::Denied)?;
             self.sandbox.audit(query, true, format_args!("{decision}, not inspected"));
             to_server.write_all(&reader.into_bytes()).await?;
+            to_server.flush().await?;
             copy_and_shut_down(from_guest, to_server).await
         };
         let inward = copy_and_shut_down(from_server, to_guest);
@@ -269,10 +270,15 @@ fn wrong_name(sent: Option<&str>, dialled: &str) -> String {
 }
 
 async fn copy_and_shut_down(
-    from: impl AsyncRead + Unpin,
+    mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
 ) -> Result<(), RelayError> {
-    copy_buf(&mut BufReader::with_capacity(RELAY_BUFFER, from), &mut to).await?;
+    let mut buffer = vec![0; RELAY_BUFFER];
+    while let count @ 1.. = from.read(&mut buffer).await? {
+        to.write_all(&buffer[..count]).await?;
+        // TLS to a proxy may hold bytes back.
+        to.flush().await?;
+    }
     Ok(to.shutdown().await?)
 }
 

@@ -96,13 +96,7 @@ impl Upstream {
 
     async fn connect(&self, offer_http2: bool) -> Result<Sender, Failure> {
         // A server that has closed the socket, or sent something unasked, needs a new one.
-        let is_quiet = |socket: &Socket| {
-            socket
-                .stream
-                .try_read(&mut [0])
-                .is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
-        };
-        let first = lock(&self.first_socket).take().filter(is_quiet);
+        let first = lock(&self.first_socket).take().take_if(Socket::is_quiet);
         let Socket { stream, address, permit } = match first {
             Some(socket) => socket,
             None => dial(&self.flow.sandbox, &self.query).await?,

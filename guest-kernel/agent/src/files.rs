@@ -49,6 +49,9 @@ fn apply(host: &File, account: &Account, path: &Path, op: FileOp) -> io::Result<
             entry_reply(path)
         }
         FileOp::Watch { recursive } => watch::run(host, path, recursive).map(|()| Reply::Done),
+        FileOp::KeepWatch { id, recursive, received } => {
+            watch::keep(host, id, path, recursive, received).map(|()| Reply::Done)
+        }
     }
 }
 
@@ -91,6 +94,7 @@ pub fn describe(path: &Path, names: &Names) -> io::Result<Entry> {
         let key = name[METADATA_PREFIX.len()..].to_owned();
         Some((key, String::from_utf8_lossy(&value[..length]).into_owned()))
     });
+    let link_target = path.is_symlink().then(|| path.canonicalize().unwrap_or_else(|_| path.into()));
     Ok(Entry {
         path: path.to_string_lossy().into_owned(),
         mode: found.mode(),
@@ -98,7 +102,7 @@ pub fn describe(path: &Path, names: &Names) -> io::Result<Entry> {
         owner: names.user(found.uid()),
         group: names.group(found.gid()),
         modified: found.modified()?.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default(),
-        link_target: path.read_link().ok().map(|target| target.to_string_lossy().into_owned()),
+        link_target: link_target.map(|target| target.to_string_lossy().into_owned()),
         metadata: metadata.collect(),
     })
 }

@@ -23,6 +23,7 @@ use crate::{Doing, files, lock, sys};
 
 /// Holds a numbered directory for each mount, with what the mount keeps on the guest's own disk.
 const STATE_DIR: &str = "/.mounts";
+const UNLINKED: &str = "unlinked";
 
 /// What other connections need of a mount.
 struct Registered {
@@ -47,7 +48,7 @@ pub fn mount(host: &File, mount: &Mount, account: &Account) -> io::Result<Mounte
     sys::clear_own_umask()?;
     let own_folder = |name| {
         let dir = state_dir.join(name);
-        fs::create_dir(&dir)?;
+        fs::create_dir_all(&dir)?;
         Folder::open(&dir, Rules { is_writable: true, ..Rules::default() })
     };
 
@@ -61,7 +62,7 @@ pub fn mount(host: &File, mount: &Mount, account: &Account) -> io::Result<Mounte
     }
     let settings = fuse::Settings {
         files,
-        unlinked: own_folder("unlinked")?,
+        unlinked: own_folder(UNLINKED)?,
         owner: fuse::Owner { uid: account.uid, gid: account.gid },
         passes_locks: !mount.is_copy_on_write,
     };
@@ -92,16 +93,13 @@ fn make_mount_point(path: &Path, is_file: bool, account: &Account) -> io::Result
     }
 }
 
+/// After a reboot the host mounts in the same order, so each mount finds the changes that it has kept.
 fn make_state_dir() -> io::Result<PathBuf> {
-    DirBuilder::new().recursive(true).mode(0o700).create(STATE_DIR)?;
-    let mut number = 0;
-    loop {
-        let dir = Path::new(STATE_DIR).join(number.to_string());
-        match fs::create_dir(&dir) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => number += 1,
-            made => return made.map(|()| dir),
-        }
-    }
+    let dir = Path::new(STATE_DIR).join(lock(&MOUNTS).len().to_string());
+    DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
+    // Files that were removed while they were open before a reboot.
+    let _ = fs::remove_dir_all(dir.join(UNLINKED));
+    Ok(dir)
 }
 
 /// Returns the device that the mount's requests come from.

@@ -1,4 +1,4 @@
-//! Joins a connection from the host to a TCP port on the guest's loopback.
+//! Joins a connection from the host to a TCP port of the guest.
 
 use std::fs::File;
 use std::io;
@@ -9,7 +9,11 @@ use guest_protocol::wire::{self, Reply};
 
 pub fn dial(host: &File, port: u16) -> io::Result<()> {
     let addresses = [SocketAddr::from((Ipv4Addr::LOCALHOST, port)), (Ipv6Addr::LOCALHOST, port).into()];
-    let server = TcpStream::connect(&addresses[..])?;
+    dial_any(host, &addresses)
+}
+
+pub fn dial_any(host: &File, addresses: &[SocketAddr]) -> io::Result<()> {
+    let server = TcpStream::connect(addresses)?;
     server.set_nodelay(true)?;
     wire::send(host, &Reply::Done)?;
     thread::scope(|scope| {

@@ -70,6 +70,12 @@ fn answer(host: File) -> io::Result<()> {
                 Ok(()) => return Ok(()),
                 Err(error) => Err(error),
             },
+            Ok(Request::DialAt { address, port }) => {
+                match ports::dial_any(&host, &[(address, port).into()]) {
+                    Ok(()) => return Ok(()),
+                    Err(error) => Err(error),
+                }
+            }
             Ok(Request::File { user, path, op }) => {
                 let reply = match Account::find(user.as_deref()) {
                     Ok(account) => {

@@ -83,7 +83,14 @@ fn apply(setting: Setting) -> io::Result<()> {
         Setting::Settle => {
             fs::write(format!("{WORKLOAD}/cgroup.kill"), "1")?;
             await_event(b"populated 0\n")?;
-            rustix::fs::syncfs(File::open("/")?).doing("write the files to the disk")
+            sync_root()
+        }
+        Setting::Flush => {
+            sync_root()?;
+            // The agent's own threads are not frozen, and may be storing an upload. This fails if root has frozen
+            // the disk already.
+            let _ = sys::quiesce(&File::open("/")?);
+            Ok(())
         }
         Setting::Bind { source, target } => {
             step_mounts::bind(source.as_ref(), target.as_ref()).doing(&format!("mount {target}"))
@@ -99,6 +106,10 @@ fn apply(setting: Setting) -> io::Result<()> {
             Ok(())
         }
     }
+}
+
+fn sync_root() -> io::Result<()> {
+    rustix::fs::syncfs(File::open("/")?).doing("write the files to the disk")
 }
 
 fn write(path: &Path, bytes: &[u8], append: bool) -> io::Result<()> {

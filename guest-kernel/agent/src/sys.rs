@@ -27,6 +27,17 @@ fn check(result: i32) -> io::Result<i32> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
+/// Writes a file system to its disk while no thread can change it, so that the disk is whole even with no journal.
+pub fn quiesce(dir: &File) -> io::Result<()> {
+    const FIFREEZE: libc::Ioctl = libc::_IOWR::<i32>(b'X' as u32, 119);
+    const FITHAW: libc::Ioctl = libc::_IOWR::<i32>(b'X' as u32, 120);
+    for request in [FIFREEZE, FITHAW] {
+        // SAFETY: neither request reads or writes its argument.
+        check(unsafe { libc::ioctl(dir.as_raw_fd(), request, 0) })?;
+    }
+    Ok(())
+}
+
 fn vsock() -> io::Result<OwnedFd> {
     Ok(rustix::net::socket_with(AddressFamily::VSOCK, SocketType::STREAM, SocketFlags::CLOEXEC, None)?)
 }

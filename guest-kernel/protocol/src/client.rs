@@ -188,6 +188,12 @@ impl Setup {
         self.with(Setting::Settle)
     }
 
+    /// Syncs the root disk.
+    #[doc(hidden)]
+    pub fn flush(self) -> Self {
+        self.with(Setting::Flush)
+    }
+
     /// Makes the changes. The stream can then carry another request.
     pub fn apply(self, stream: &UnixStream) -> Result<(), Error> {
         ask(stream, &Request::Setup(self.0))

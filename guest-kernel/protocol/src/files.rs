@@ -30,6 +30,13 @@ pub enum FileOp {
     Watch {
         recursive: bool,
     },
+    /// Like `Watch`, but the watch ends only when the host sends a byte. After a hang-up, the same `id` goes on with it.
+    KeepWatch {
+        id: String,
+        recursive: bool,
+        /// How many of the watch's changes the host has had.
+        received: u64,
+    },
 }
 
 /// Describes a file. A symlink is described by its target, if the target exists.
@@ -43,6 +50,7 @@ pub struct Entry {
     pub group: String,
     /// Since 1970.
     pub modified: Duration,
+    /// The resolved, absolute path; for a dangling symlink, its own. The first release's agent gives the link's text.
     pub link_target: Option<String>,
     pub metadata: Vec<(String, String)>,
 }

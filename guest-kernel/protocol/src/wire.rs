@@ -116,6 +116,11 @@ pub enum Request {
         path: String,
         files: Vec<Vec<u8>>,
     },
+    /// Like `Dial`, to one of the guest's addresses and not to its loopback.
+    DialAt {
+        address: Ipv4Addr,
+        port: u16,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -163,6 +168,8 @@ pub enum Setting {
     ReadOnly(String),
     /// Undoes each `Bind` and `Tmpfs`, and removes the targets that they made.
     Unmount,
+    /// Writes all files to the disk.
+    Flush,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

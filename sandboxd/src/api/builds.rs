@@ -1,28 +1,36 @@
 //! The routes of template builds. A client requests a build, uploads its files, starts it, and polls its status.
 
+use std::collections::BTreeMap;
 use std::io::Write;
 
 use axum::body::Body;
 use axum::extract::{Path, State};
 use axum::http::{HeaderMap, StatusCode};
+use axum::response::Response;
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use tempfile::NamedTempFile;
 
 use super::errors::refuse_unknown;
 use super::extract::{BODY_TIMEOUT, Caller, Json, Query, header};
+use super::paging::{Page, sort_key};
+use super::templates::describe_build;
 use super::{ApiState, recipe};
 use crate::daemon::{
     BuildStatus, Daemon, ExpectedUpload, Kind, Result, TaggedName, TemplateSizes, unsupported,
 };
 use crate::error::Doing;
 use crate::schema::builds::{
-    BuildFailure, BuildProgress, BuildRequest, BuildStart, BuildState, LogEntry, LogOffset, Login,
-    RequestedBuild, Upload,
+    BuildFailure, BuildFilter, BuildProgress, BuildRequest, BuildStart, BuildState, ListedBuild, LogEntry,
+    LogOffset, Login, RequestedBuild, Upload,
 };
-use crate::schema::timestamp;
+use crate::schema::{Paging, timestamp};
+use crate::template::Limits;
+use crate::template::names::Name;
 
 const MAX_UPLOAD_BYTES: u64 = 16 << 30;
+/// The user whose password, in Google's registries, is a service account's key.
+const GCP_KEY_USER: &str = "_json_key";
 const LOG_LINES_PER_ANSWER: usize = 1000;
 /// The storage quota is checked after each part of an upload of this size.
 const QUOTA_CHECK_BYTES: u64 = 16 << 20;
@@ -35,10 +43,15 @@ pub(super) async fn request(
     refuse_unknown(&request.unknown)?;
     let name = TaggedName::parse(&request.name, &request.tags.unwrap_or_default())?;
     let sizes = TemplateSizes { cpus: request.cpu_count, memory_mib: request.memory_mib };
+    let limits = Limits {
+        max_cpus: request.max_cpu_count,
+        max_memory_mib: request.max_memory_mib,
+        min_disk_mib: request.min_free_disk_mib,
+    };
     let build = api
         .daemon
         .blocking(&caller.tenant.clone(), move |daemon| {
-            daemon.catalog.builds.request(&caller.tenant, name, sizes)
+            daemon.catalog.builds.request(&caller.tenant, name, sizes, limits)
         })
         .await?;
     let TaggedName { name: template, tags } = &build.template;
@@ -140,13 +153,83 @@ pub(super) async fn start(
 }
 
 fn registry_credentials(login: Login) -> Result<oci_disk::Credentials> {
-    if login.kind == "registry"
-        && let Some(username) = login.username
-        && let Some(password) = login.password
-    {
-        return Ok(oci_disk::Credentials { username, password });
+    match (login.kind.as_str(), login.username, login.password, login.service_account) {
+        ("registry", Some(username), Some(password), _) => Ok(oci_disk::Credentials { username, password }),
+        ("gcp", _, _, Some(key)) => {
+            Ok(oci_disk::Credentials { username: GCP_KEY_USER.into(), password: key })
+        }
+        (kind, ..) => Err(unsupported(&format!("{kind:.40} registry logins; give a user and a password"))),
     }
-    Err(unsupported(&format!("{:.40} registry logins; give a user and a password", login.kind)))
+}
+
+fn state_of(status: &BuildStatus) -> BuildState {
+    match status {
+        BuildStatus::Waiting | BuildStatus::Queued => BuildState::Waiting,
+        BuildStatus::Building => BuildState::Building,
+        BuildStatus::Ready => BuildState::Ready,
+        BuildStatus::Failed(_) => BuildState::Error,
+    }
+}
+
+/// A build, with the time that orders it in a list.
+struct Dated {
+    created: i64,
+    listed: ListedBuild,
+}
+
+/// The builds that have a tag, and those that the daemon remembers.
+fn builds_of(daemon: &Daemon, tenant: &str, template: &str) -> Result<Vec<Dated>> {
+    let catalog = &daemon.catalog;
+    let name = Name::parse(template)?.name;
+    let remembered = catalog.builds.of_template(tenant, &name);
+    let tags = match catalog.templates.tags_of(tenant, &name) {
+        Err(refusal) if remembered.is_empty() => return Err(refusal),
+        tags => tags.unwrap_or_default(),
+    };
+    let mut by_id = BTreeMap::new();
+    for tagged in tags {
+        let shape = catalog.templates.shape_of_tag(tenant, &name, &tagged.tag)?;
+        let requested = remembered.iter().find(|build| build.id == tagged.build);
+        let created = requested.map_or(tagged.created, |build| build.created);
+        let build = describe_build(&tagged.build, BuildState::Ready, created, shape);
+        let dated = by_id
+            .entry(tagged.build)
+            .or_insert(Dated { created, listed: ListedBuild { build, tags: Vec::new() } });
+        dated.listed.tags.push(tagged.tag);
+    }
+    for known in remembered {
+        let created = known.created;
+        let build =
+            describe_build(&known.id, state_of(&known.status()), created, catalog.builds.shape_of(&known));
+        by_id
+            .entry(known.id.clone())
+            .or_insert(Dated { created, listed: ListedBuild { build, tags: Vec::new() } });
+    }
+    Ok(by_id.into_values().collect())
+}
+
+pub(super) async fn list(
+    State(api): ApiState,
+    caller: Caller,
+    Path(template): Path<String>,
+    Query(filter): Query<BuildFilter>,
+    Query(paging): Query<Paging>,
+) -> Result<Response> {
+    let split = |list: Option<String>| -> Vec<String> {
+        list.unwrap_or_default().split_terminator(',').map(|item| item.trim().to_ascii_lowercase()).collect()
+    };
+    let states = serde_json::from_value::<Vec<BuildState>>(split(filter.statuses).into())
+        .map_err(|_| Kind::Invalid.because("statuses must be waiting, building, ready or error"))?;
+    let tags = split(filter.tags);
+    let tenant = caller.tenant.clone();
+    let mut builds =
+        api.daemon.blocking(&tenant, move |daemon| builds_of(daemon, &caller.tenant, &template)).await?;
+    builds.retain(|Dated { listed, .. }| {
+        (states.is_empty() || states.contains(&listed.build.status))
+            && (tags.is_empty() || listed.tags.iter().any(|tag| tags.contains(tag)))
+    });
+    let page = Page::select(builds, &paging, |dated| sort_key(dated.created, &dated.listed.build.id));
+    Ok(page.respond(|dated| dated.listed))
 }
 
 pub(super) async fn status(
@@ -184,14 +267,21 @@ pub(super) async fn status(
             message: line.text.clone(),
         });
     }
-    answer.status = match &progress.status {
-        BuildStatus::Waiting => BuildState::Waiting,
-        BuildStatus::Building => BuildState::Building,
-        BuildStatus::Ready => BuildState::Ready,
-        BuildStatus::Failed(_) => BuildState::Error,
-    };
+    answer.status = state_of(&progress.status);
     if let BuildStatus::Failed(message) = &progress.status {
         answer.reason = Some(BuildFailure { message: message.clone() });
     }
     Ok(Json(answer))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_service_accounts_key_is_the_password_for_googles_registries() {
+        let login = serde_json::from_str(r#"{"type": "gcp", "serviceAccountJson": "{}"}"#).unwrap();
+        let credentials = registry_credentials(login).unwrap();
+        assert_eq!([credentials.username, credentials.password], ["_json_key", "{}"]);
+    }
 }

@@ -4,6 +4,7 @@ use axum::Extension;
 use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
+use serde::Serialize;
 
 use super::extract::Json;
 use crate::daemon::{Kind, Refusal, Result, unsupported};
@@ -13,14 +14,6 @@ pub(super) fn refuse_unknown(fields: &UnknownFields) -> Result<()> {
     match fields.first_in_use() {
         Some(name) => Err(unsupported(name)),
         None => Ok(()),
-    }
-}
-
-/// Checks one of E2B's boolean fields of which we support only one value.
-pub(super) fn allow_only(field: &str, given: Option<bool>, supported: bool) -> Result<()> {
-    match given {
-        Some(value) if value != supported => Err(unsupported(&format!("{field}: {value}"))),
-        _ => Ok(()),
     }
 }
 
@@ -46,20 +39,39 @@ pub(super) fn report(refusal: Refusal) -> Problem {
     if refusal.kind == Kind::Internal {
         tracing::error!(error = refusal.message, "a request failed");
     }
-    Problem { code: http_status(refusal.kind).as_u16(), message: refusal.message }
+    let message = refusal.full_message();
+    let detail = Some(refusal.message).filter(|own| *own != message);
+    Problem { code: http_status(refusal.kind).as_u16(), message, detail }
+}
+
+/// Why a request did not reach a sandbox's port.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct PortProblem {
+    #[serde(flatten)]
+    problem: Problem,
+    sandbox_id: String,
+    port: u16,
+}
+
+pub(super) fn port_response(refusal: Refusal, sandbox_id: String, port: u16) -> Response {
+    respond(refusal.kind, PortProblem { problem: report(refusal), sandbox_id, port })
 }
 
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
-        let kind = self.kind;
-        // `forwarding` reads the extension to learn why a resume failed.
-        let mut response = (http_status(kind), Extension(kind), Json(report(self))).into_response();
-        if kind == Kind::Unauthenticated {
-            response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-        }
-        if kind == Kind::Busy {
-            response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
-        }
-        response
+        respond(self.kind, report(self))
     }
+}
+
+fn respond(kind: Kind, body: impl Serialize) -> Response {
+    // `forwarding` reads the extension to learn why a resume failed.
+    let mut response = (http_status(kind), Extension(kind), Json(body)).into_response();
+    if kind == Kind::Unauthenticated {
+        response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    }
+    if kind == Kind::Busy {
+        response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
+    }
+    response
 }

@@ -4,12 +4,13 @@ use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 
-use super::errors::{allow_only, refuse_unknown, report};
+use super::errors::{refuse_unknown, report};
 use super::extract::{Caller, Json};
 use super::sandboxes::{DEFAULT_TIMEOUT_SECONDS, connection};
 use super::{Api, ApiState};
-use crate::daemon::Result;
-use crate::schema::lifecycle::{Connect, Fork, Forked, Lifetime, Pause, Retention, Rollback};
+use crate::daemon::{Kind, Result, unsupported};
+use crate::sandbox::Scope;
+use crate::schema::lifecycle::{Connect, Fork, Forked, Lifetime, Pause, Refresh, Retention, Rollback};
 use crate::schema::sandboxes::Connection;
 
 pub(super) async fn kill(State(api): ApiState, caller: Caller, Path(id): Path<String>) -> Result<StatusCode> {
@@ -47,9 +48,12 @@ pub(super) async fn suspend(
     Json(request): Json<Pause>,
 ) -> Result<Response> {
     refuse_unknown(&request.unknown)?;
-    allow_only("memory", request.memory, true)?;
-    allow_only("requireHealthyGuest", request.require_healthy_guest, false)?;
-    api.daemon.sandboxes.suspend(&caller.tenant, &id).await?;
+    let scope = match (request.memory, request.require_healthy_guest) {
+        (Some(false), _) => Scope::DiskOnly,
+        (_, Some(true)) => Scope::Strict,
+        _ => Scope::Flushed,
+    };
+    api.daemon.sandboxes.suspend(&caller.tenant, &id, scope).await?;
     Ok(answer_after_upload(&api, &id).await)
 }
 
@@ -70,6 +74,22 @@ pub(super) async fn set_timeout(
     Json(request): Json<Lifetime>,
 ) -> Result<StatusCode> {
     api.daemon.sandboxes.set_timeout(&caller.tenant, &id, request.timeout).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub(super) async fn refresh(
+    State(api): ApiState,
+    caller: Caller,
+    Path(id): Path<String>,
+    Json(request): Json<Refresh>,
+) -> Result<StatusCode> {
+    if !api.daemon.sandboxes.find(&caller.tenant, &id)?.state.is_running() {
+        return Err(Kind::NotFound.because(format!("the sandbox {id} is paused")));
+    }
+    api.daemon
+        .sandboxes
+        .resume(&caller.tenant, &id, request.duration.unwrap_or(DEFAULT_TIMEOUT_SECONDS))
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -100,9 +120,18 @@ pub(super) async fn connect(
     Json(request): Json<Connect>,
 ) -> Result<(StatusCode, Json<Connection>)> {
     refuse_unknown(&request.unknown)?;
-    allow_only("memory", request.memory, true)?;
+    let sandboxes = &api.daemon.sandboxes;
+    let record = sandboxes.find(&caller.tenant, &id)?;
+    let is_resized = request.cpus.is_some_and(|cpus| cpus != record.cpus)
+        || request.memory_mib.is_some_and(|mib| mib != record.memory_mib);
+    if is_resized && !record.state.is_running() {
+        return Err(unsupported("a resume with other sizes; a sandbox keeps those of its creation"));
+    }
     let seconds = request.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS);
-    let resumed = api.daemon.sandboxes.resume(&caller.tenant, &id, seconds).await?;
+    let resumed = match request.memory {
+        Some(false) => sandboxes.reboot(&caller.tenant, &id, seconds).await?,
+        _ => sandboxes.resume(&caller.tenant, &id, seconds).await?,
+    };
     let status = if resumed.was_running { StatusCode::OK } else { StatusCode::CREATED };
     Ok((status, Json(connection(&resumed.record))))
 }

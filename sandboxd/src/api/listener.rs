@@ -14,14 +14,16 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::WantsServerCert;
+use rustls::{ConfigBuilder, ServerConfig};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 
-use super::Dispatcher;
 use super::access::Peer;
 use super::request_body::drained_on_drop;
+use super::{AutoTls, Dispatcher};
 
 /// Further connections wait in the listen queue.
 const MAX_CONNECTIONS: usize = 16_384;
@@ -29,16 +31,36 @@ const MAX_CONNECTIONS: usize = 16_384;
 /// keeps an idle connection.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(620);
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(200);
+/// How every TLS connection begins, and no HTTP request does.
+const TLS_HANDSHAKE_BYTE: u8 = 22;
+
+/// How a listener speaks TLS.
+#[derive(Clone)]
+pub(crate) enum Tls {
+    Never,
+    Always(TlsAcceptor),
+    /// One port takes both HTTP and HTTPS.
+    IfAsked(TlsAcceptor),
+}
+
+pub(crate) fn auto_tls_acceptor(tls: Arc<AutoTls>) -> Result<TlsAcceptor, String> {
+    Ok(TlsAcceptor::from(Arc::new(server_config()?.with_cert_resolver(tls))))
+}
+
+fn server_config() -> Result<ConfigBuilder<ServerConfig, WantsServerCert>, String> {
+    let builder = ServerConfig::builder_with_provider(egressd::flags::cryptography());
+    Ok(builder
+        .with_safe_default_protocol_versions()
+        .map_err(|error| error.to_string())?
+        .with_no_client_auth())
+}
 
 pub(crate) fn tls_acceptor(certificate: &Path, key: &Path) -> Result<TlsAcceptor, String> {
     let chain = CertificateDer::pem_file_iter(certificate)
         .and_then(Iterator::collect)
         .map_err(|error| unusable_for_tls(certificate, error))?;
     let private_key = PrivateKeyDer::from_pem_file(key).map_err(|error| unusable_for_tls(key, error))?;
-    let config = rustls::ServerConfig::builder_with_provider(egressd::flags::cryptography())
-        .with_safe_default_protocol_versions()
-        .map_err(|error| error.to_string())?
-        .with_no_client_auth()
+    let config = server_config()?
         .with_single_cert(chain, private_key)
         .map_err(|error| unusable_for_tls(certificate, error))?;
     Ok(TlsAcceptor::from(Arc::new(config)))
@@ -48,7 +70,7 @@ fn unusable_for_tls(path: &Path, error: impl Display) -> String {
     format!("cannot use {} for TLS: {error}", path.display())
 }
 
-pub(crate) async fn listen(listener: TcpListener, tls: Option<TlsAcceptor>, dispatcher: Dispatcher) {
+pub(crate) async fn listen(listener: TcpListener, tls: Tls, dispatcher: Dispatcher) {
     let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(permit) = Arc::clone(&permits).acquire_owned().await {
         let (stream, address) = match listener.accept().await {
@@ -68,10 +90,15 @@ pub(crate) async fn listen(listener: TcpListener, tls: Option<TlsAcceptor>, disp
     }
 }
 
-async fn serve_connection(stream: TcpStream, peer: Peer, tls: Option<TlsAcceptor>, dispatcher: Dispatcher) {
+async fn serve_connection(stream: TcpStream, peer: Peer, tls: Tls, dispatcher: Dispatcher) {
     // If this fails, the connection is only slower.
     let _ = stream.set_nodelay(true);
-    match tls {
+    let acceptor = match tls {
+        Tls::Always(acceptor) => Some(acceptor),
+        Tls::IfAsked(acceptor) if begins_with_tls(&stream).await => Some(acceptor),
+        Tls::IfAsked(_) | Tls::Never => None,
+    };
+    match acceptor {
         Some(tls) => {
             if let Ok(Ok(stream)) = tokio::time::timeout(IDLE_TIMEOUT, tls.accept(stream)).await {
                 serve_http(stream, peer, dispatcher).await;
@@ -79,6 +106,13 @@ async fn serve_connection(stream: TcpStream, peer: Peer, tls: Option<TlsAcceptor
         }
         None => serve_http(stream, peer, dispatcher).await,
     }
+}
+
+async fn begins_with_tls(stream: &TcpStream) -> bool {
+    let mut first = [0];
+    // After a failure, HTTP finds the connection closed or times out.
+    let _ = tokio::time::timeout(IDLE_TIMEOUT, stream.peek(&mut first)).await;
+    first == [TLS_HANDSHAKE_BYTE]
 }
 
 async fn serve_http(

@@ -2,16 +2,19 @@
 //! plane (`routes`), each sandbox's guest API (`guest`), and each sandbox's ports (`proxy`).
 
 mod access;
+mod auto_tls;
 mod builds;
 mod errors;
 mod extract;
 mod forwarding;
 mod guest;
+mod guest_tls;
 mod host;
 mod keys;
 mod lifecycle;
 mod listener;
 mod main_process;
+mod mcp;
 mod network;
 mod nodes;
 mod openapi;
@@ -37,7 +40,8 @@ use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
 use tower_service::Service;
 
-pub(crate) use self::listener::{listen, tls_acceptor};
+pub(crate) use self::auto_tls::AutoTls;
+pub(crate) use self::listener::{Tls, auto_tls_acceptor, listen, tls_acceptor};
 use self::target::{GUEST_API_PORT, Target};
 use crate::daemon::{Cluster, Daemon, Event, Kind, Listener, Result, SandboxRecord, Vm};
 use crate::lock;
@@ -50,7 +54,9 @@ pub(crate) struct Api {
     runtime: tokio::runtime::Handle,
     ports: ports::Ports,
     main_processes: main_process::MainProcesses,
+    mcp_sessions: mcp::Sessions,
     uses_tls: bool,
+    auto_tls: Option<Arc<AutoTls>>,
     watchers: guest::Watchers,
     /// How many responses have been sent, by HTTP status.
     response_counts: Mutex<BTreeMap<u16, u64>>,
@@ -77,6 +83,11 @@ impl Listener for Api {
         if !record.ports.is_empty() && !record.state.is_usable() {
             self.ports.close(&record.id);
         }
+        if !record.state.is_usable() {
+            self.watchers.forget(&record.id);
+        } else if !record.state.has_vm() {
+            self.watchers.disconnect(&record.id);
+        }
         if let Some(api) = self.this.upgrade() {
             self.main_processes.follow(&api, record);
         }
@@ -96,14 +107,16 @@ pub(crate) struct Dispatcher {
 
 impl Dispatcher {
     /// Needs the context of a tokio runtime.
-    pub(crate) fn new(daemon: Arc<Daemon>, uses_tls: bool) -> Self {
+    pub(crate) fn new(daemon: Arc<Daemon>, uses_tls: bool, auto_tls: Option<Arc<AutoTls>>) -> Self {
         let api = Arc::new_cyclic(|this| Api {
             daemon,
             this: this.clone(),
             runtime: tokio::runtime::Handle::current(),
             ports: ports::Ports::default(),
             main_processes: main_process::MainProcesses::default(),
+            mcp_sessions: mcp::Sessions::default(),
             uses_tls,
+            auto_tls,
             watchers: guest::Watchers::default(),
             response_counts: Mutex::default(),
         });
@@ -135,7 +148,8 @@ impl Dispatcher {
                 guest::answer(&self.api, Some(&sandbox), request).await
             }
             Some(Target { sandbox, port: Some(port) }) => {
-                proxy::forward(&self.api, &sandbox, port, request).await.into_response()
+                let forwarded = proxy::forward(&self.api, &sandbox, port, request).await;
+                forwarded.unwrap_or_else(|refusal| errors::port_response(refusal, sandbox, port))
             }
             Some(Target { port: None, .. }) => {
                 Kind::Invalid.because("E2b-Sandbox-Port must be a port's number").into_response()

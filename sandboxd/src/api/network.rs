@@ -9,20 +9,26 @@ use egressd::{AuditRecord, Policy};
 use time::OffsetDateTime;
 
 use super::ApiState;
-use super::errors::{allow_only, refuse_unknown};
+use super::errors::refuse_unknown;
 use super::extract::{Caller, Json};
-use crate::daemon::{Daemon, Egress, Grant, Kind, Result, SandboxRecord};
+use crate::daemon::{Daemon, Egress, Grant, Kind, Proxy, ProxyTls, Result, SandboxRecord};
 use crate::schema::network::{
-    AuditEntry, EgressRules, HostRule, HostRuleInfo, Network, NetworkInfo, NetworkUpdate, PolicyRules,
-    SecretGrantInfo, TransformInfo,
+    AuditEntry, EgressProxy, EgressProxyTls, EgressRules, HostRule, HostRuleInfo, Network, NetworkInfo,
+    NetworkUpdate, PolicyRules, SecretGrantInfo, TransformInfo,
 };
 
 const ALL_ADDRESSES: &str = "0.0.0.0/0";
 const MAX_HOST_BYTES: usize = 300;
+const MAX_HTTPS_PORTS: usize = 128;
+const MAX_DNS_SERVERS: usize = 10;
 
 /// Checks the settings that are about a new sandbox's ports.
 pub(super) fn check_ingress(network: &Network) -> Result<()> {
-    allow_only("exposeLocalhostPorts", network.expose_localhost_ports, true)?;
+    if network.https_ports.as_ref().is_some_and(|ports| ports.len() > MAX_HTTPS_PORTS || ports.contains(&0)) {
+        return Err(
+            Kind::Invalid.because(format!("httpsPorts takes up to {MAX_HTTPS_PORTS} ports, from 1 to 65535"))
+        );
+    }
     if let Some(host) = &network.mask_request_host
         && (host.len() > MAX_HOST_BYTES || HeaderValue::from_str(host).is_err())
     {
@@ -33,6 +39,9 @@ pub(super) fn check_ingress(network: &Network) -> Result<()> {
 
 pub(super) fn to_egress(rules: EgressRules, allow_internet_access: Option<bool>) -> Result<Egress> {
     refuse_unknown(&rules.unknown)?;
+    if rules.dns_servers.as_ref().is_some_and(|servers| servers.len() > MAX_DNS_SERVERS) {
+        return Err(Kind::Invalid.because(format!("dnsServers takes up to {MAX_DNS_SERVERS} addresses")));
+    }
     let mut deny_out = rules.deny_out.unwrap_or_default();
     if allow_internet_access == Some(false) && !deny_out.iter().any(|rule| rule == ALL_ADDRESSES) {
         deny_out.push(ALL_ADDRESSES.into());
@@ -57,7 +66,36 @@ pub(super) fn to_egress(rules: EgressRules, allow_internet_access: Option<bool>)
         internet: allow_internet_access,
         headers,
         secrets,
+        proxy: rules.egress_proxy.map(to_proxy).transpose()?,
+        dns_servers: rules.dns_servers,
     })
+}
+
+fn to_proxy(EgressProxy { address, username, password, tls }: EgressProxy) -> Result<Proxy> {
+    let tls = match tls {
+        Some(EgressProxyTls { enabled: true, server_name, ca_cert }) => {
+            Some(ProxyTls { server_name, authorities: ca_cert })
+        }
+        None | Some(EgressProxyTls { server_name: None, ca_cert: None, .. }) => None,
+        Some(_) => {
+            return Err(Kind::Invalid.because("the egress proxy has TLS settings, but TLS is not enabled"));
+        }
+    };
+    Ok(Proxy { address, user: username, password, tls })
+}
+
+fn describe_proxy(proxy: &Proxy) -> EgressProxy {
+    let describe_tls = |tls: &ProxyTls| EgressProxyTls {
+        enabled: true,
+        server_name: tls.server_name.clone(),
+        ca_cert: None,
+    };
+    EgressProxy {
+        address: proxy.address.clone(),
+        username: proxy.user.clone(),
+        password: None,
+        tls: proxy.tls.as_ref().map(describe_tls),
+    }
 }
 
 /// If two rules set the same header, the later rule wins.
@@ -96,6 +134,10 @@ pub(super) fn describe(daemon: &Daemon, record: &SandboxRecord) -> NetworkInfo {
         secrets,
         allow_public_traffic: record.ingress.token.is_none(),
         mask_request_host: record.ingress.host.clone(),
+        expose_localhost_ports: Some(!record.ingress.hides_localhost),
+        https_ports: record.ingress.https_ports.clone(),
+        egress_proxy: egress.proxy.as_ref().map(describe_proxy),
+        dns_servers: egress.dns_servers.clone(),
     }
 }
 
@@ -132,13 +174,20 @@ pub(super) async fn update(
     Json(request): Json<NetworkUpdate>,
 ) -> Result<StatusCode> {
     let keeps_secrets = request.egress.secrets.is_none();
+    // Only our own clients send a policy, and they cannot send back a password that is never shown.
+    let keeps_proxy = request.egress.policy.is_some();
     let mut new = to_egress(request.egress, request.allow_internet_access)?;
+    api.daemon.vet_proxy(&new).await?;
     let change = move |old: &Egress| {
         if new.policy.is_none() {
             new.policy = old.policy.clone();
             // A client may send back what it was shown. In `allowOut`, a policy's rule would win over every denial.
             let shown = policy_as_e2b_rules(&new);
             new.allow_out.retain(|rule| !shown.allow_out.contains(rule) || old.allow_out.contains(rule));
+        }
+        if keeps_proxy {
+            new.proxy = new.proxy.or_else(|| old.proxy.clone());
+            new.dns_servers = new.dns_servers.or_else(|| old.dns_servers.clone());
         }
         if keeps_secrets {
             new.secrets = old.secrets.clone();

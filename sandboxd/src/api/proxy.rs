@@ -11,7 +11,7 @@ use tokio::io::{self, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::extract::{Caller, header, same_token};
 use super::guest::{self, Channel, has_access_token};
-use super::{Api, ApiState};
+use super::{Api, ApiState, guest_tls};
 use crate::daemon::{Kind, Result, SandboxRecord};
 use crate::random;
 use crate::schema::{ENDS_INPUT, INTERPRETER_PORT};
@@ -34,11 +34,30 @@ pub(super) async fn forward(api: &Api, id: &str, port: u16, mut request: Request
     *request.uri_mut() = path_and_query.map(Uri::from).unwrap_or_default();
 
     let mut channel = Channel::open(api, &record).await?;
-    channel.request(&wire::Request::Dial { port }).await?;
+    // The interpreter is ours, and has a token of its own.
+    if record.ingress.hides_localhost && port != INTERPRETER_PORT {
+        channel.request(&wire::Request::DialAt { address: egressd::GUEST_ADDRESS, port }).await?;
+    } else {
+        channel.request(&wire::Request::Dial { port }).await?;
+    }
+    if record.ingress.https_ports.contains(&port) {
+        let stream = guest_tls::connect(channel.into_stream()).await.map_err(|error| {
+            Kind::Unreachable.because(format!("the server on port {port} did not answer in TLS: {error}"))
+        })?;
+        return exchange(stream, port, request).await;
+    }
+    exchange(channel.into_stream(), port, request).await
+}
+
+async fn exchange(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    port: u16,
+    mut request: Request,
+) -> Result<Response> {
     let not_http = |error| {
         Kind::Unreachable.because(format!("the server on port {port} did not answer in HTTP: {error}"))
     };
-    let stream = TokioIo::new(channel.into_stream());
+    let stream = TokioIo::new(stream);
     let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await.map_err(not_http)?;
     tokio::spawn(connection.with_upgrades());
     let client_upgrade = hyper::upgrade::on(&mut request);
@@ -52,7 +71,13 @@ fn check_tokens(record: &SandboxRecord, port: u16, request: &Request) -> Result<
     if let Some(token) = &record.ingress.token
         && !same_token(header(headers, TRAFFIC_TOKEN).unwrap_or_default(), token)
     {
-        return Err(Kind::Forbidden.because("this sandbox's ports need its E2B-Traffic-Access-Token"));
+        let fault = match headers.contains_key(TRAFFIC_TOKEN) {
+            true => format!("Provided token in header '{TRAFFIC_TOKEN}' is invalid"),
+            false => format!("Token header '{TRAFFIC_TOKEN}' is missing"),
+        };
+        return Err(Kind::Forbidden
+            .because("this sandbox's ports need its E2B-Traffic-Access-Token")
+            .in_e2b_words(format!("Sandbox is secured with traffic access token. {fault}")));
     }
     // The SDKs send no token with calls about the interpreter's contexts, which run no code.
     let path = request.uri().path();

@@ -16,14 +16,16 @@ use serde_json::Value;
 
 use super::access::{Access, check_access};
 use super::{
-    Api, ApiState, builds, host, keys, lifecycle, main_process, network, nodes, openapi, proxy, sandboxes,
-    secrets, snapshots, templates, usage, volumes,
+    Api, ApiState, auto_tls, builds, host, keys, lifecycle, main_process, network, nodes, openapi, proxy,
+    sandboxes, secrets, snapshots, templates, usage, volumes,
 };
 use crate::daemon::{Refusal, unsupported};
-use crate::schema::builds::{BuildProgress, BuildRequest, BuildStart, LogOffset, RequestedBuild, Upload};
-use crate::schema::host::{Collected, Health, Node};
+use crate::schema::builds::{
+    BuildFilter, BuildProgress, BuildRequest, BuildStart, ListedBuild, LogOffset, RequestedBuild, Upload,
+};
+use crate::schema::host::{Collected, Health, Node, TlsAuthority};
 use crate::schema::keys::{Key, NewKey};
-use crate::schema::lifecycle::{Connect, Fork, Forked, Lifetime, Pause, Retention, Rollback};
+use crate::schema::lifecycle::{Connect, Fork, Forked, Lifetime, Pause, Refresh, Retention, Rollback};
 use crate::schema::network::{AuditEntry, NetworkUpdate};
 use crate::schema::sandboxes::{Connection, Create, MainProcess, Sandbox};
 use crate::schema::secrets::{NewSecret, Secret, SecretUpdate};
@@ -129,6 +131,7 @@ fn sandbox_routes() -> Vec<Route> {
         connect("POST /v2/sandboxes/{id}/connect"),
         connect("POST /sandboxes/{id}/resume"),
         route("POST /sandboxes/{id}/timeout", "Set a sandbox's timeout", lifecycle::set_timeout).body::<Lifetime>(),
+        route("POST /sandboxes/{id}/refreshes", "Extend a running sandbox's timeout", lifecycle::refresh).body::<Refresh>(),
         route("POST /sandboxes/{id}/pause", "Suspend a sandbox to files", lifecycle::suspend).body::<Pause>(),
         route("POST /sandboxes/{id}/pause-in-memory", "Stop a sandbox's CPUs, and keep its memory", lifecycle::pause),
         route("PUT /sandboxes/{id}/paused-retention", "Set how long a suspended sandbox is kept", lifecycle::set_retention)
@@ -185,6 +188,12 @@ fn template_routes() -> Vec<Route> {
         route("GET /templates/{id}/builds/{build}/status", "Get a build's state and log", builds::status)
             .query::<LogOffset>()
             .answer::<BuildProgress>(200),
+        route("GET /templates/{id}/builds", "List a template's builds", builds::list)
+            .query::<BuildFilter>()
+            .query::<Paging>()
+            .answer::<Vec<ListedBuild>>(200),
+        route("GET /templates", "List all templates, without pages", templates::list_all)
+            .answer::<Vec<Template>>(200),
         route("GET /v2/templates", "List templates", templates::list)
             .query::<Paging>()
             .answer::<Vec<Template>>(200),
@@ -265,6 +274,7 @@ fn host_routes() -> Vec<Route> {
             .access(Administrators)
             .answer::<Collected>(200),
         route("GET /metrics", "Get Prometheus metrics", host::metrics).access(Administrators).status(200),
+        route("GET /tls", "Get the authority of --auto-tls", auto_tls::describe).answer::<TlsAuthority>(200),
         route("GET /health", "Check that the daemon serves", host::health)
             .access(Anyone)
             .answer::<Health>(200),
@@ -280,7 +290,8 @@ async fn openapi_document() -> impl IntoResponse {
 }
 
 pub(super) fn router(api: &Arc<Api>) -> Router {
-    let mut router = Router::new();
+    // MCP describes itself, and so is no part of the list.
+    let mut router = Router::new().route("/mcp", super::mcp::route(api));
     for Route { path, handler, access, .. } in all() {
         let api = Arc::clone(api);
         let check = move |request: Request, next: Next| check_access(Arc::clone(&api), access, request, next);

@@ -6,7 +6,7 @@ use axum::response::Response;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::errors::{allow_only, refuse_unknown};
+use super::errors::refuse_unknown;
 use super::extract::{Caller, Json, Query, header, parse_timestamp, percent_decode};
 use super::paging::{Page, sort_key};
 use super::{Api, ApiState, network, ports};
@@ -58,6 +58,11 @@ fn e2b_state(record: &SandboxRecord) -> SandboxState {
     }
 }
 
+fn pause_mode(record: &SandboxRecord) -> Option<String> {
+    let mode = if record.awaits_boot() { "filesystem" } else { "full" };
+    (e2b_state(record) == SandboxState::Paused).then(|| mode.into())
+}
+
 fn describe(daemon: &Daemon, record: &SandboxRecord) -> Sandbox {
     let mut stored = None;
     let mut store_error = None;
@@ -101,6 +106,7 @@ fn describe(daemon: &Daemon, record: &SandboxRecord) -> Sandbox {
         ports: ports.collect(),
         state: e2b_state(record),
         status: exact_state(record),
+        pause_mode: pause_mode(record),
         failure: record.failure.clone(),
         started_at: timestamp(record.started),
         end_at: timestamp(record.ends),
@@ -132,7 +138,13 @@ pub(super) async fn create(
     let request = Create::deserialize(body)
         .map_err(|error| Kind::Invalid.because(format!("cannot read the request: {error}")))?;
     refuse_unknown(&request.unknown)?;
-    allow_only("autoPauseMemory", request.auto_pause_memory, true)?;
+    let auto_pause_drops_memory = request.auto_pause_memory == Some(false);
+    let auto_resume = request.auto_resume.is_some_and(|switch| switch.enabled);
+    if auto_pause_drops_memory && auto_resume {
+        return Err(
+            Kind::Invalid.because("traffic cannot resume a sandbox that was paused without its memory")
+        );
+    }
     let network = request.network.unwrap_or_default();
     network::check_ingress(&network)?;
     if request.image.is_some() && request.template.is_some() {
@@ -161,12 +173,16 @@ pub(super) async fn create(
         egress: network::to_egress(network.egress, request.allow_internet_access)?,
         public_ports: network.allow_public_traffic.unwrap_or(true),
         ingress_host: network.mask_request_host,
+        https_ports: network.https_ports.unwrap_or_default(),
+        hides_localhost: network.expose_localhost_ports == Some(false),
         auto_pause: request.auto_pause.unwrap_or(false),
-        auto_resume: request.auto_resume.is_some_and(|switch| switch.enabled),
+        auto_pause_drops_memory,
+        auto_resume,
         retention_seconds: request.paused_retention_seconds,
         checkpoint_seconds: request.checkpoint_seconds,
         idempotency,
     };
+    api.daemon.vet_proxy(&new.egress).await?;
     let record = match request.ports.filter(|asked| !asked.is_empty()) {
         Some(asked) => to_completion(async move { ports::create(&api, &caller, new, asked).await }).await?,
         None => api.daemon.creator.create(&caller.tenant, new).await?,

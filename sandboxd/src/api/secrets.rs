@@ -5,10 +5,10 @@ use axum::http::StatusCode;
 use axum::response::Response;
 
 use super::ApiState;
-use super::errors::{allow_only, refuse_unknown};
+use super::errors::refuse_unknown;
 use super::extract::{Caller, Json, Query};
 use super::paging::{Page, sort_key};
-use crate::daemon::{Result, StoredSecret};
+use crate::daemon::{self, Result, StoredSecret};
 use crate::schema::secrets::{NewSecret, Secret, SecretUpdate};
 use crate::schema::{Paging, timestamp};
 
@@ -20,8 +20,8 @@ fn describe(secret: &StoredSecret) -> Secret {
         metadata: secret.metadata.clone(),
         created_at: timestamp(secret.created),
         updated_at: timestamp(secret.updated),
-        placeholder: format!("${{e2b.secrets.{}}}", secret.name),
-        randomized_placeholder: false,
+        placeholder: format!("${{e2b.secrets.{}}}", secret.reference()),
+        randomized_placeholder: secret.random_reference.is_some(),
     }
 }
 
@@ -31,11 +31,13 @@ pub(super) async fn create(
     Json(request): Json<NewSecret>,
 ) -> Result<(StatusCode, Json<Secret>)> {
     refuse_unknown(&request.content.unknown)?;
-    allow_only("randomizedPlaceholder", request.randomized_placeholder, false)?;
-    let name = request.name;
-    let value = request.content.value;
-    let metadata = request.content.metadata.unwrap_or_default();
-    let secret = api.daemon.create_secret(&caller.tenant, name, value, metadata).await?;
+    let new = daemon::NewSecret {
+        name: request.name,
+        value: request.content.value,
+        metadata: request.content.metadata.unwrap_or_default(),
+        has_random_reference: request.randomized_placeholder.unwrap_or(false),
+    };
+    let secret = api.daemon.create_secret(&caller.tenant, new).await?;
     Ok((StatusCode::CREATED, Json(describe(&secret))))
 }
 

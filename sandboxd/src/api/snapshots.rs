@@ -5,10 +5,11 @@ use axum::http::StatusCode;
 use axum::response::Response;
 
 use super::ApiState;
-use super::errors::{allow_only, refuse_unknown};
+use super::errors::refuse_unknown;
 use super::extract::{Caller, Json, Query};
 use super::paging::{Page, sort_key};
 use crate::daemon::{Result, SnapshotRecord};
+use crate::sandbox::Scope;
 use crate::schema::snapshots::{Filter, NewSnapshot, Snapshot};
 use crate::schema::{Paging, timestamp};
 
@@ -32,8 +33,8 @@ pub(super) async fn create(
     Json(request): Json<NewSnapshot>,
 ) -> Result<(StatusCode, Json<Snapshot>)> {
     refuse_unknown(&request.unknown)?;
-    allow_only("memory", request.memory, true)?;
-    let record = api.daemon.take_snapshot(&caller.tenant, &id, request.name).await?;
+    let scope = if request.memory == Some(false) { Scope::DiskOnly } else { Scope::Flushed };
+    let record = api.daemon.take_snapshot(&caller.tenant, &id, request.name, scope).await?;
     Ok((StatusCode::CREATED, Json(describe(&record))))
 }
 

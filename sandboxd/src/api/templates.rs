@@ -10,30 +10,36 @@ use super::ApiState;
 use super::extract::{Caller, Json, Query};
 use super::paging::{Page, sort_key};
 use super::sandboxes::ENVD_VERSION;
-use crate::daemon::{Daemon, Kind, Result, Sizes};
+use crate::daemon::{BuildShape, Daemon, Kind, Result, Sizes};
 use crate::schema::builds::BuildState;
 use crate::schema::templates::{Alias, AssignedTags, Tag, Tags, Template, TemplateBuild};
 use crate::schema::{Paging, timestamp};
 use crate::template::builtin::Builtin;
 use crate::template::names::{DEFAULT_TAG, Name, Tagged};
 
+pub(super) fn describe_build(id: &str, status: BuildState, created: i64, shape: BuildShape) -> TemplateBuild {
+    let Sizes { cpus, memory_mib, disk_mib } = shape.sizes;
+    TemplateBuild {
+        id: id.into(),
+        status,
+        created_at: timestamp(created),
+        updated_at: timestamp(created),
+        cpu_count: cpus,
+        memory_mib,
+        disk_mib,
+        max_cpu_count: shape.limits.max_cpus,
+        max_memory_mib: shape.limits.max_memory_mib,
+        envd_version: ENVD_VERSION.into(),
+    }
+}
+
 /// Describes the template that has these tags. Returns `None` if there are no tags.
 fn describe(daemon: &Daemon, tenant: &str, tags: &[Tagged]) -> Result<Option<Template>> {
     let Some(default) = tags.iter().max_by_key(|tagged| (tagged.tag == DEFAULT_TAG, tagged.created)) else {
         return Ok(None);
     };
-    let Sizes { cpus, memory_mib, disk_mib } =
-        daemon.catalog.templates.sizes_of_tag(tenant, &default.name, &default.tag)?;
-    let build = TemplateBuild {
-        id: default.build.clone(),
-        status: BuildState::Ready,
-        created_at: timestamp(default.created),
-        updated_at: timestamp(default.created),
-        cpu_count: cpus,
-        memory_mib,
-        disk_mib,
-        envd_version: ENVD_VERSION.into(),
-    };
+    let shape = daemon.catalog.templates.shape_of_tag(tenant, &default.name, &default.tag)?;
+    let build = describe_build(&default.build, BuildState::Ready, default.created, shape);
     let build_ids: BTreeSet<_> = tags.iter().map(|tagged| &tagged.build).collect();
     Ok(Some(Template {
         id: default.name.clone(),
@@ -65,6 +71,18 @@ pub(super) async fn list(
         Ok(page.respond(|tags| describe(daemon, &caller.tenant, tags).unwrap_or(None)))
     };
     api.daemon.blocking(&tenant, list).await
+}
+
+/// The older list, which has no pages.
+pub(super) async fn list_all(State(api): ApiState, caller: Caller) -> Result<Json<Vec<Template>>> {
+    let tenant = caller.tenant.clone();
+    let list = move |daemon: &Daemon| {
+        let all_tags = daemon.catalog.templates.all_tags(&caller.tenant)?;
+        let tags_by_template = all_tags.chunk_by(|a, b| a.name == b.name);
+        // A template that cannot be read does not fail the list.
+        Ok(tags_by_template.filter_map(|tags| describe(daemon, &caller.tenant, tags).ok()?).collect())
+    };
+    Ok(Json(api.daemon.blocking(&tenant, list).await?))
 }
 
 pub(super) async fn get(

@@ -15,13 +15,15 @@ use emulator::Host;
 use rustix::process::{Resource, Rlimit, Signal};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinHandle;
-use tokio_rustls::TlsAcceptor;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
 use super::accel::{self, Accel};
 use super::detach::DetachSocket;
 use super::flags::Strength;
 use super::sharing::{Sharing, SharingFlags};
 use super::{Failure, Progress};
+use crate::api::{AutoTls, Tls};
 use crate::daemon::{self, Daemon, History, HostLimits, MountRoot, Sizes};
 use crate::error::Doing;
 use crate::files::default_data_dir;
@@ -75,6 +77,9 @@ pub(super) struct Arguments {
     /// The PEM private key of the --tls-cert certificate
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
+    /// Also serve HTTPS on the same port, for DOMAIN and all names below it, with an authority of the daemon's own
+    #[arg(long, value_name = "DOMAIN", conflicts_with = "tls_cert")]
+    auto_tls: Option<String>,
     /// Where VMs run
     #[arg(long, default_value = "process", ignore_case = true)]
     isolation: Strength,
@@ -159,11 +164,12 @@ impl Arguments {
         Duration::from_secs(self.orphan_timeout.into())
     }
 
-    fn tls_acceptor(&self) -> Result<Option<TlsAcceptor>, Failure> {
-        match (&self.tls_cert, &self.tls_key) {
-            (Some(certificate), Some(key)) => Ok(Some(api::tls_acceptor(certificate, key)?)),
-            _ => Ok(None),
-        }
+    fn tls(&self, auto_tls: Option<Arc<AutoTls>>) -> Result<Tls, Failure> {
+        Ok(match (&self.tls_cert, &self.tls_key, auto_tls) {
+            (Some(certificate), Some(key), _) => Tls::Always(api::tls_acceptor(certificate, key)?),
+            (_, _, Some(auto_tls)) => Tls::IfAsked(api::auto_tls_acceptor(auto_tls)?),
+            _ => Tls::Never,
+        })
     }
 
     /// Guests may not reach `own_addresses`, where the daemon listens.
@@ -271,7 +277,10 @@ fn serve_here(arguments: &Arguments, dir: &Path) -> Result<u8, Failure> {
     start_logging(arguments.log_level);
     take_descriptors_but_a_reserve()?;
     jailer::size_descriptor_table(EXPECTED_DESCRIPTORS);
-    let tls = arguments.tls_acceptor()?;
+    let auto_tls =
+        arguments.auto_tls.as_ref().map(|domain| AutoTls::open(dir, domain)).transpose()?.map(Arc::new);
+    let tls = arguments.tls(auto_tls.clone())?;
+    let requires_tls = matches!(tls, Tls::Always(_));
     let listener = TcpListener::bind(arguments.listen).doing(&format!("listen on {}", arguments.listen))?;
     let address = listener.local_addr()?;
     let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -297,15 +306,15 @@ fn serve_here(arguments: &Arguments, dir: &Path) -> Result<u8, Failure> {
     let orphan_timeout = arguments.orphan_timeout();
     let daemon = Daemon::start(setup, orphan_timeout)?;
     let detach_socket = DetachSocket::open(dir, !orphan_timeout.is_zero());
-    announce(dir, address, tls.is_some())?;
+    announce(dir, address, requires_tls)?;
 
-    let dispatcher = api::Dispatcher::new(Arc::clone(&daemon), tls.is_some());
+    let dispatcher = api::Dispatcher::new(Arc::clone(&daemon), requires_tls, auto_tls);
     let mut servers = Vec::new();
     if let Some(replication) = &daemon.replication
         && let Some(cluster) = replication.cluster()
         && let Some(listener) = node_listener
     {
-        let node_tls = Some(cluster.mesh.acceptor.clone());
+        let node_tls = Tls::Always(cluster.mesh.acceptor.clone());
         servers.push(runtime.spawn(api::listen(into_async(listener)?, node_tls, dispatcher.for_nodes())));
         // Not fatal, since the next renewal of the lease announces the node too.
         if let Err(error) = runtime.block_on(replication.ownership.open()) {
@@ -378,10 +387,12 @@ async fn store_everything(
 fn start_logging(level: tracing::Level) {
     let logs =
         tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level).with_target(false);
+    // rmcp would log what clients send, at any length.
+    let targets = Targets::new().with_default(level).with_target("rmcp", LevelFilter::OFF);
     if std::io::stderr().is_terminal() {
-        logs.init();
+        logs.finish().with(targets).init();
     } else {
-        logs.json().flatten_event(true).init();
+        logs.json().flatten_event(true).finish().with(targets).init();
     }
 }
 

@@ -186,7 +186,11 @@ impl Admission {
         if let Some(storage) = storage.filter(|_| !is_exempt) {
             storage.check(tenant_usage.disk_mib)?;
         }
-        self.check_quotas(&new.tenant, tenant_usage)?;
+        // E2B's words tell a caller that waiting helps, which it does not if the sandbox alone is too large.
+        self.check_quotas(&new.tenant, Usage { sandboxes: 0, ..new.usage })?;
+        self.check_quotas(&new.tenant, tenant_usage).map_err(|full| {
+            full.in_e2b_words("you have reached the maximum number of concurrent sandboxes")
+        })?;
         self.check_memory(host_usage.memory_mib, claims.starting.len() as u64 + 1)?;
         self.check_disk()?;
         claims.starting.insert(id.into(), new);

@@ -52,7 +52,10 @@ pub(crate) struct NewSandbox {
     /// Whether anyone who knows the sandbox's id may reach its ports.
     pub public_ports: bool,
     pub ingress_host: Option<String>,
+    pub https_ports: Vec<u16>,
+    pub hides_localhost: bool,
     pub auto_pause: bool,
+    pub auto_pause_drops_memory: bool,
     pub auto_resume: bool,
     pub retention_seconds: Option<u32>,
     pub checkpoint_seconds: Option<u32>,
@@ -162,13 +165,20 @@ impl Creator {
             user: new.user,
             workdir: new.workdir,
             egress: new.egress,
-            ingress: Ingress { token: (!new.public_ports).then(random::token), host: new.ingress_host },
+            ingress: Ingress {
+                token: (!new.public_ports).then(random::token),
+                host: new.ingress_host,
+                https_ports: new.https_ports,
+                hides_localhost: new.hides_localhost,
+            },
+            auto_pause_drops_memory: new.auto_pause_drops_memory,
             auto_pause: new.auto_pause,
             auto_resume: new.auto_resume,
             retention_seconds: new.retention_seconds,
             checkpoint_seconds: new.checkpoint_seconds.filter(|&seconds| seconds > 0),
             idempotency: new.idempotency,
             state: State::Gone,
+            is_disk_only: false,
             started: now(),
             // The timeout runs from when the VM has started.
             ends: 0,
@@ -211,6 +221,9 @@ impl Creator {
         if matches!(source, Source::Snapshot(_)) && (sizes != defaults || new.cold) {
             let why = "a sandbox from a snapshot keeps that snapshot's sizes, and cannot boot cold";
             return Err(Kind::Invalid.because(why));
+        }
+        if let Source::Template(template) = source {
+            template.spec().limits.check(sizes.cpus, sizes.memory_mib)?;
         }
         sizes.apply_to(Options::new()).check()?;
         Ok(sizes)

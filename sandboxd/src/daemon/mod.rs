@@ -50,7 +50,9 @@ use std::sync::{Arc, OnceLock};
 use self::admission::Admission;
 pub(crate) use self::admission::HostLimits;
 use self::catalog::Catalog;
-pub(crate) use self::catalog::{BuildStatus, ExpectedUpload, RegistrySettings, SnapshotRecord, TaggedName};
+pub(crate) use self::catalog::{
+    BuildShape, BuildStatus, ExpectedUpload, RegistrySettings, SnapshotRecord, TaggedName,
+};
 pub(crate) use self::clock::now;
 use self::create::Creator;
 pub(crate) use self::create::NewSandbox;
@@ -60,7 +62,8 @@ pub(crate) use self::keyed_lock::KeyedLock;
 use self::labels::Labels;
 pub(crate) use self::layout::WORKERS;
 pub(crate) use self::lifecycle::{
-    Egress, Event, Grant, Idempotency, Listener, PublishedPort, SandboxRecord, State, Vm, not_found,
+    Egress, Event, Grant, Idempotency, Listener, NOT_RUNNING, Proxy, ProxyTls, PublishedPort, SandboxRecord,
+    State, Vm,
 };
 use self::lifecycle::{Managed, Sandboxes};
 use self::mounts::Mounts;
@@ -76,10 +79,13 @@ use self::storage::Storage;
 use self::tasks::blocking;
 pub(crate) use self::tasks::to_completion;
 use self::tenants::Tenants;
-pub(crate) use self::tenants::{ANONYMOUS, KEY_FILE, Key, Lane, MAX_BLOCKING_THREADS, Quotas, StoredSecret};
+pub(crate) use self::tenants::{
+    ANONYMOUS, KEY_FILE, Key, Lane, MAX_BLOCKING_THREADS, NewSecret, Quotas, StoredSecret,
+};
 pub(crate) use self::volumes::{Contents, Described, NewAttributes, Upload, Volume};
 use self::watchdog::Watchdog;
-use crate::random;
+use crate::sandbox::Scope;
+use crate::{Options, random};
 
 pub(crate) struct Daemon {
     pub tenants: Arc<Tenants>,
@@ -91,6 +97,8 @@ pub(crate) struct Daemon {
     pub history: Arc<History>,
     /// `None` on a host that has no store.
     pub replication: Option<Arc<Replication>>,
+    /// What all sandboxes share.
+    options: Options,
     images: Arc<Images>,
     _storage: Arc<Storage>,
     watchdog: OnceLock<Option<Watchdog>>,
@@ -118,12 +126,20 @@ impl Daemon {
         self.creator.access.default_policy()
     }
 
+    /// Refuses a proxy that the gateway would not dial. The gateway checks again at each connection.
+    pub(crate) async fn vet_proxy(&self, egress: &Egress) -> Result<()> {
+        let Some(proxy) = &egress.proxy else { return Ok(()) };
+        let vetted = proxy.to_socks()?.vet(&self.options.chosen_gateway()?).await;
+        vetted.map_err(|error| Kind::Invalid.because(format!("the egress proxy cannot be used: {error}")))
+    }
+
     /// Stores a copy of a sandbox in the catalog.
     pub(crate) async fn take_snapshot(
         self: &Arc<Self>,
         tenant: &str,
         sandbox: &str,
         name: Option<String>,
+        scope: Scope,
     ) -> Result<Arc<SnapshotRecord>> {
         let daemon = Arc::clone(self);
         let tenant = tenant.to_owned();
@@ -138,7 +154,7 @@ impl Daemon {
             let name = daemon.blocking(&tenant, check_name).await?;
             let _no_collection = daemon.catalog.snapshots.hold_off_collection().await;
             let catalog = Arc::clone(&daemon.catalog);
-            let copy = move |sandbox: &mut Managed| copy_into(&catalog, sandbox, name);
+            let copy = move |sandbox: &mut Managed| copy_into(&catalog, sandbox, name, scope);
             let record = daemon.sandboxes.call(&tenant, &sandbox, copy).await?;
             // Outside the sandbox's task, as a cluster uploads the snapshot first.
             daemon.blocking(&tenant, move |daemon| daemon.catalog.snapshots.add(&record)).await
@@ -177,17 +193,8 @@ impl Daemon {
         self.mounts.volumes.remove(&volume)
     }
 
-    pub(crate) async fn create_secret(
-        &self,
-        tenant: &str,
-        name: String,
-        value: String,
-        metadata: Labels,
-    ) -> Result<Arc<StoredSecret>> {
-        self.change_secrets(tenant, move |tenants, tenant| {
-            tenants.secrets.create(tenant, &name, value, metadata)
-        })
-        .await
+    pub(crate) async fn create_secret(&self, tenant: &str, new: NewSecret) -> Result<Arc<StoredSecret>> {
+        self.change_secrets(tenant, move |tenants, tenant| tenants.secrets.create(tenant, new)).await
     }
 
     pub(crate) async fn update_secret(
@@ -260,11 +267,16 @@ impl Daemon {
 }
 
 /// Makes the folder of a new snapshot. Returns the record that the catalog should get for that folder.
-fn copy_into(catalog: &Catalog, sandbox: &Managed, name: Option<String>) -> Result<SnapshotRecord> {
+fn copy_into(
+    catalog: &Catalog,
+    sandbox: &Managed,
+    name: Option<String>,
+    scope: Scope,
+) -> Result<SnapshotRecord> {
     let record = sandbox.record();
     catalog.snapshots.check_quota(&record.tenant)?;
     let id = random::id();
-    sandbox.copy_to(&catalog.snapshots.dir_of(&id))?;
+    sandbox.copy_to(&catalog.snapshots.dir_of(&id), scope)?;
     Ok(SnapshotRecord {
         id,
         tenant: record.tenant.clone(),

@@ -37,13 +37,29 @@ pub(crate) enum Kind {
 pub(crate) struct Refusal {
     pub kind: Kind,
     pub message: String,
+    /// What E2B's services say in the same case. SDKs and frameworks branch on these words, so the API puts them first.
+    e2b_words: Option<String>,
+}
+
+impl Refusal {
+    pub(crate) fn in_e2b_words(self, words: impl Into<String>) -> Self {
+        Self { e2b_words: Some(words.into()), ..self }
+    }
+
+    /// E2B's words, if there are any, and then ours.
+    pub(crate) fn full_message(&self) -> String {
+        match &self.e2b_words {
+            Some(words) => format!("{words}: {}", self.message),
+            None => self.message.clone(),
+        }
+    }
 }
 
 pub(crate) type Result<T> = std::result::Result<T, Refusal>;
 
 impl Kind {
     pub(crate) fn because(self, message: impl Into<String>) -> Refusal {
-        Refusal { kind: self, message: message.into() }
+        Refusal { kind: self, message: message.into(), e2b_words: None }
     }
 }
 

@@ -156,6 +156,7 @@ impl Daemon {
             creator,
             history,
             replication,
+            options,
             images,
             _storage: storage,
             watchdog: OnceLock::new(),

@@ -1,11 +1,13 @@
 //! Pauses, snapshots and forks.
 
+use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use egressd::Access;
 use guest_kernel::Setup;
+use guest_kernel::wire::UNREADABLE_REQUEST;
 use snapshot::Draft;
 use vmm::worker::Lineage;
 
@@ -19,6 +21,22 @@ const MAX_CHILDREN: usize = 100;
 const NO_WAIT: Duration = Duration::from_nanos(1);
 /// How long an adoption waits for the guest to thaw. A slower guest thaws all the same.
 const THAW_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a guest gets to write its files to its disk, if the snapshot can do without, and if it cannot.
+const OPTIONAL_FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
+const REQUIRED_FLUSH_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// What a snapshot holds. The disk has no journal, so only a flushed disk is whole without the memory.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Scope {
+    /// Memory and disk as they are, which is the quickest.
+    AsIs,
+    /// Memory and disk, flushed if the guest does that in time.
+    Flushed,
+    /// Like `Flushed`, but it fails if the guest does not answer.
+    Strict,
+    /// The flushed disk alone.
+    DiskOnly,
+}
 
 /// The state that pauses, snapshots and changes of access share. Its lock makes them run one at a time.
 pub(super) struct Lifecycle {
@@ -36,6 +54,7 @@ pub(super) struct Lifecycle {
 pub(super) struct Frozen {
     /// The connection that carried the freeze. A thaw on the same connection cannot overtake the freeze.
     agent: UnixStream,
+    has_answered: bool,
 }
 
 impl Frozen {
@@ -66,7 +85,7 @@ impl Sandbox {
 
     /// Pauses or resumes a VM that may be in either state, with its processes frozen or not.
     pub(super) fn force_state(&self, is_paused: bool) -> Result<(), Error> {
-        let frozen = Frozen { agent: self.agent()? };
+        let frozen = Frozen { agent: self.agent()?, has_answered: true };
         let timeout = if is_paused { AGENT_TIMEOUT } else { THAW_TIMEOUT };
         frozen.agent.set_read_timeout(Some(timeout)).doing("set a timeout")?;
         lock(&self.lifecycle).paused = Some(frozen);
@@ -82,9 +101,9 @@ impl Sandbox {
         self.snapshot_with(dir.as_ref(), |draft| draft)
     }
 
-    /// Like [`snapshot`](Self::snapshot), but it may use the disk's reserve.
-    pub(crate) fn snapshot_into_reserve(&self, dir: &Path) -> Result<Snapshot, Error> {
-        self.seal(dir, |draft| draft, 0)
+    /// Like [`snapshot`](Self::snapshot), of `scope`. With `uses_reserve`, it may use the disk's reserve.
+    pub(crate) fn save(&self, dir: &Path, scope: Scope, uses_reserve: bool) -> Result<Snapshot, Error> {
+        self.seal(dir, |draft| draft, scope, uses_reserve)
     }
 
     /// Makes up to 100 copies while the sandbox continues. Each has the sandbox's processes and a new hostname.
@@ -138,14 +157,14 @@ impl Sandbox {
             let snapshot =
                 lineage.seal(&dir.path().join("fork"), Draft::transient, |generations, draft| {
                     draft.keep_free(keep_free);
-                    self.capture(generations, draft, metadata)
+                    self.capture(generations, draft, metadata, false)
                 })?;
             // After a failure the sandbox has kept its own pages, or has stopped and says why at its next call.
             let _ = self.worker.share_memory(&snapshot);
             Ok(snapshot)
         };
         let is_paused = paused.is_some();
-        self.while_frozen(is_paused, last_standstill, || {
+        self.while_frozen(paused.as_ref(), last_standstill, |_| {
             let snapshot = capture_and_share();
             if !is_paused {
                 self.worker.resume()?;
@@ -156,21 +175,32 @@ impl Sandbox {
 
     /// Takes a snapshot of the kind that `configure` chooses, such as [`Draft::disks_only`].
     pub(crate) fn snapshot_with(&self, dir: &Path, configure: fn(Draft) -> Draft) -> Result<Snapshot, Error> {
-        let reserve = lock(&self.lifecycle).options.disk_reserve;
-        self.seal(dir, configure, reserve.unwrap_or(0))
+        self.seal(dir, configure, Scope::AsIs, false)
     }
 
-    fn seal(&self, dir: &Path, configure: fn(Draft) -> Draft, keep_free: u64) -> Result<Snapshot, Error> {
+    fn seal(
+        &self,
+        dir: &Path,
+        configure: fn(Draft) -> Draft,
+        scope: Scope,
+        uses_reserve: bool,
+    ) -> Result<Snapshot, Error> {
         let mut lifecycle = lock(&self.lifecycle);
+        let keep_free = if uses_reserve { 0 } else { lifecycle.options.disk_reserve.unwrap_or(0) };
         let Lifecycle { lineage, metadata, paused, last_standstill, .. } = &mut *lifecycle;
         let parent = lineage.parent().clone();
         let since = lineage.since();
-        let snapshot = lineage.seal(dir, configure, |generations, draft| {
+        let fill = |generations, draft: &mut Draft| {
             draft.keep_free(keep_free);
-            self.while_frozen(paused.is_some(), last_standstill, || {
-                self.capture(generations, draft, metadata)
+            self.while_frozen(paused.as_ref(), last_standstill, |frozen| {
+                let is_flushed = self.flush(scope, frozen, paused.is_some())?;
+                self.capture(generations, draft, metadata, is_flushed)
             })
-        })?;
+        };
+        let snapshot = match scope {
+            Scope::DiskOnly => lineage.seal_disks(dir, fill)?,
+            Scope::AsIs | Scope::Flushed | Scope::Strict => lineage.seal(dir, configure, fill)?,
+        };
         if let Some(checked) = &lifecycle.options.checked_layers {
             checked.trust_new(snapshot.contents(), &parent);
         }
@@ -181,31 +211,65 @@ impl Sandbox {
         Ok(snapshot)
     }
 
+    /// Has the guest write its files to its disk, as far as `scope` asks. Returns whether it has.
+    fn flush(&self, scope: Scope, frozen: &Frozen, is_paused: bool) -> Result<bool, Error> {
+        let timeout = match scope {
+            Scope::AsIs => return Ok(false),
+            Scope::Flushed | Scope::Strict => OPTIONAL_FLUSH_TIMEOUT,
+            Scope::DiskOnly => REQUIRED_FLUSH_TIMEOUT,
+        };
+        if !frozen.has_answered {
+            let silence = guest_kernel::Error::from(io::Error::from(io::ErrorKind::TimedOut));
+            return if scope == Scope::Flushed { Ok(false) } else { Err(silence.into()) };
+        }
+        // The processes stay frozen meanwhile.
+        if is_paused {
+            self.worker.resume()?;
+        }
+        let flushed = self.call(Some(timeout), |agent| Setup::new().flush().apply(&agent));
+        if is_paused {
+            self.worker.pause()?;
+        }
+        match flushed {
+            Ok(()) => Ok(true),
+            Err(_) if scope != Scope::DiskOnly => Ok(false),
+            Err(error) if error.to_string().contains(UNREADABLE_REQUEST) => Err(Error::Invalid(
+                "the guest is from a release that saved no disk alone; pause it whole, and reboot it".into(),
+            )),
+            Err(error) => Err(error),
+        }
+    }
+
     /// Fills `draft`, and returns the machine's state and the encoded metadata.
     fn capture(
         &self,
         generations: (u64, u64),
         draft: &mut Draft,
         metadata: &Metadata,
+        is_flushed: bool,
     ) -> Result<(Vec<u8>, Vec<u8>), Error> {
         let state = self.worker.capture(generations, draft)?;
-        let metadata = Metadata { network: self.link.save(), ..metadata.clone() };
+        let metadata = Metadata { network: self.link.save(), is_flushed, ..metadata.clone() };
         Ok((state, metadata.encode()))
     }
 
     /// Runs `work` with the guest's processes frozen, as those of a paused guest are already, and times that.
     fn while_frozen<T>(
         &self,
-        is_paused: bool,
+        paused: Option<&Frozen>,
         standstill: &mut Duration,
-        work: impl FnOnce() -> Result<T, Error>,
+        work: impl FnOnce(&Frozen) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let start = Instant::now();
-        let frozen = if is_paused { None } else { Some(self.freeze()?) };
-        let outcome = work();
-        if let Some(frozen) = frozen {
-            frozen.thaw();
-        }
+        let outcome = match paused {
+            Some(frozen) => work(frozen),
+            None => {
+                let frozen = self.freeze()?;
+                let outcome = work(&frozen);
+                frozen.thaw();
+                outcome
+            }
+        };
         *standstill = start.elapsed();
         outcome.map_err(|error| self.explain(error))
     }
@@ -214,7 +278,7 @@ impl Sandbox {
         let agent = self.agent()?;
         agent.set_read_timeout(Some(AGENT_TIMEOUT)).doing("set a timeout")?;
         // A failure is ignored, so that a guest cannot prevent a pause or a snapshot by not replying.
-        let _ = Setup::new().freeze().apply(&agent);
-        Ok(Frozen { agent })
+        let has_answered = Setup::new().freeze().apply(&agent).is_ok();
+        Ok(Frozen { agent, has_answered })
     }
 }

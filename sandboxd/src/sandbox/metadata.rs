@@ -40,8 +40,26 @@ pub(crate) struct Metadata {
     /// The pages that a trial sandbox of the template wrote to, as it was restored and ran a command.
     #[serde(default)]
     pub hot_pages: Vec<PageRun>,
+    #[serde(default)]
+    pub startup: Startup,
+    /// The variables that the sandbox was given, for a reboot.
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    /// Whether the guest had written all its files to the disk when this snapshot was taken.
+    #[serde(default)]
+    pub is_flushed: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub mounts: Vec<MountPoint>,
+}
+
+/// What a reboot needs of the sandbox's template, which may have been removed by then. `Spec` describes the fields.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Startup {
+    pub env: BTreeMap<String, String>,
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+    pub start: Vec<String>,
+    pub ready: Vec<String>,
 }
 
 /// A mount that the guest has. Its source is not stored, as a snapshot must not choose what a host shows it.

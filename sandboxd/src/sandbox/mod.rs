@@ -12,7 +12,7 @@ mod mounting;
 pub(crate) mod network;
 mod options;
 mod start;
-mod trust;
+pub(crate) mod trust;
 mod workers_dir;
 
 use std::os::unix::net::UnixStream;
@@ -25,7 +25,8 @@ use guest_kernel::files::FileOp;
 use guest_kernel::wire::{self, Fault, Reply, Request};
 
 use self::lifecycle::Lifecycle;
-pub(crate) use self::metadata::{Metadata, PageRun};
+pub(crate) use self::lifecycle::Scope;
+pub(crate) use self::metadata::{Metadata, PageRun, Startup};
 pub use self::mount::{Mount, MountMode};
 pub(crate) use self::mounting::OpenMounts;
 use self::mounting::Served;

@@ -68,6 +68,15 @@ impl OpenMounts {
         mounts.new.sort_by(|(one, _), (other, _)| one.path.cmp(&other.path));
         Ok(mounts)
     }
+
+    /// Like [`of`](Self::of), for a guest that boots from the snapshot's disk and so has no mount yet.
+    pub(crate) fn for_reboot(options: &Options, metadata: &Metadata) -> Result<Self, Error> {
+        let Self { mut known, new } = Self::of(options, metadata)?;
+        // The agent finds a mount's changes by the order of mounting.
+        known.sort_by_key(|(mount, _)| metadata.mounts.iter().position(|point| point.path == mount.path));
+        known.extend(new);
+        Ok(Self { known: Vec::new(), new: known })
+    }
 }
 
 impl Sandbox {

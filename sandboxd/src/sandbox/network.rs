@@ -56,6 +56,15 @@ pub(crate) fn authority_id(gateway: &Gateway) -> String {
     crate::text::hash(gateway.authority().certificate_pem())
 }
 
+/// `setup`, with what each boot forgets: the guest's address, and the variables that make programs trust the gateway.
+pub(crate) fn configure(mut setup: Setup) -> Setup {
+    setup = setup.network(GUEST_ADDRESS, PREFIX, GATEWAY_ADDRESS);
+    for (name, value) in trust::VARIABLES {
+        setup = setup.env(name, value);
+    }
+    setup
+}
+
 /// Returns the link, the VM's end of it, and `setup` with what the guest does not know yet.
 pub(super) fn attach(
     gateway: &Gateway,
@@ -64,12 +73,7 @@ pub(super) fn attach(
     mut setup: Setup,
 ) -> Result<(Link, OwnedFd, Setup), Error> {
     if metadata.authority.is_none() {
-        setup = setup
-            .network(GUEST_ADDRESS, PREFIX, GATEWAY_ADDRESS)
-            .write_file("/etc/resolv.conf", format!("nameserver {GATEWAY_ADDRESS}\n"));
-        for (name, value) in trust::VARIABLES {
-            setup = setup.env(name, value);
-        }
+        setup = configure(setup).write_file("/etc/resolv.conf", format!("nameserver {GATEWAY_ADDRESS}\n"));
     }
     let authority = Some(authority_id(gateway));
     // A guest that boots is looked at, and gets more than this. See `trust`.

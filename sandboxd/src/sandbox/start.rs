@@ -41,13 +41,18 @@ impl Sandbox {
     /// Makes a sandbox that continues from `snapshot`, with the snapshot's processes. The guest's clock is set
     /// and its kernel reseeded before any process runs. Random generators inside processes are not reseeded.
     pub fn restore(snapshot: &Snapshot, options: &Options) -> Result<Self, Error> {
+        Self::restore_with(snapshot, options, Setup::new())
+    }
+
+    /// `first` is applied before any of the snapshot's processes runs.
+    pub(crate) fn restore_with(snapshot: &Snapshot, options: &Options, first: Setup) -> Result<Self, Error> {
         options.check()?;
         if let Some(checked) = &options.checked_layers {
             checked.check(snapshot.contents())?;
         }
         let mut metadata = Metadata::of(snapshot)?;
         let mut mounts = OpenMounts::of(options, &metadata)?;
-        let setup = assign_hostname_and_quota(&mut metadata, Setup::new(), options);
+        let setup = assign_hostname_and_quota(&mut metadata, first, options);
         let gateway = options.chosen_gateway()?;
         let (link, socket, setup) = network::attach(&gateway, &options.access, &mut metadata, setup)?;
         let restore = Restore::new(&options.scratch_dir)
@@ -72,6 +77,8 @@ impl Sandbox {
     /// sets its own.
     pub(crate) fn boot_unassigned(boot: Boot<'_>, options: &Options) -> Result<Self, Error> {
         let Boot { kernel, disk, mut metadata, setup } = boot;
+        // A sandbox that reboots has the files already, and its user may have changed them.
+        let is_first_boot = metadata.authority.is_none();
         let gateway = options.chosen_gateway()?;
         let (link, socket, mut setup) = network::attach(&gateway, &options.access, &mut metadata, setup)?;
         // After the network's set-up, which loads IPv6.
@@ -95,7 +102,9 @@ impl Sandbox {
         let agent =
             sandbox.worker.accept(READY_PORT, BOOT_TIMEOUT).map_err(|error| sandbox.explain(error))?;
         sandbox.set_up_guest(agent, setup, options)?;
-        sandbox.complete_image(gateway.authority().certificate_pem())?;
+        if is_first_boot {
+            sandbox.complete_image(gateway.authority().certificate_pem())?;
+        }
         Ok(sandbox)
     }
 
@@ -117,9 +126,10 @@ impl Sandbox {
         plan: Plan,
         contents: Contents,
         link: Link,
-        metadata: Metadata,
+        mut metadata: Metadata,
         options: &Options,
     ) -> Result<Self, Error> {
+        metadata.env.extend(options.env.iter().cloned());
         let worker = Worker::start(&options.isolation, plan.disk_rate(options.disk_rate), metadata.size())?;
         Ok(Self::new(worker, link, Lineage::new(contents), metadata, options))
     }

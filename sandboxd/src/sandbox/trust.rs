@@ -2,9 +2,8 @@
 
 use std::sync::LazyLock;
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use guest_kernel::Setup;
+use pem::{EncodeConfig, LineEnding, Pem};
 
 use super::Sandbox;
 use super::start::SETUP_TIMEOUT;
@@ -40,18 +39,12 @@ const BROWSER_DIRS: [&str; 3] = ["chromium", "opt/chrome", "opt/chrome_for_testi
 const ADD_TO_JAVA: &str = include_str!("add-to-java.sh");
 
 const PEM_START: &str = "-----BEGIN CERTIFICATE-----";
-const PEM_END: &str = "-----END CERTIFICATE-----";
-const PEM_LINE: usize = 64;
 
-/// The authorities that this host trusts, for an image that has none.
-static HOST_BUNDLE: LazyLock<String> = LazyLock::new(|| {
-    let mut bundle = String::new();
-    for certificate in rustls_native_certs::load_native_certs().certs {
-        let encoded = BASE64_STANDARD.encode(certificate);
-        let lines: Vec<_> = encoded.as_bytes().chunks(PEM_LINE).map(String::from_utf8_lossy).collect();
-        bundle += &format!("{PEM_START}\n{}\n{PEM_END}\n", lines.join("\n"));
-    }
-    bundle
+/// The authorities that this host trusts, in PEM.
+pub(crate) static HOST_BUNDLE: LazyLock<String> = LazyLock::new(|| {
+    let certificates = rustls_native_certs::load_native_certs().certs;
+    let blocks: Vec<_> = certificates.iter().map(|der| Pem::new("CERTIFICATE", der.as_ref())).collect();
+    pem::encode_many_config(&blocks, EncodeConfig::new().set_line_ending(LineEnding::LF))
 });
 
 impl Sandbox {

@@ -4,6 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::UnknownFields;
+use super::templates::TemplateBuild;
 
 /// A request for a new build.
 #[derive(Deserialize, JsonSchema)]
@@ -20,6 +21,14 @@ pub(crate) struct BuildRequest {
     /// Memory of the template's sandboxes, in MiB.
     #[serde(rename = "memoryMB")]
     pub memory_mib: Option<u32>,
+    /// The most virtual CPUs that a sandbox may ask for.
+    pub max_cpu_count: Option<u32>,
+    /// The most memory that a sandbox may ask for, in MiB.
+    #[serde(rename = "maxMemoryMB")]
+    pub max_memory_mib: Option<u32>,
+    /// The least disk space of a sandbox that asks for none, in MiB.
+    #[serde(rename = "minFreeDiskMb")]
+    pub min_free_disk_mib: Option<u32>,
     #[serde(flatten)]
     pub unknown: UnknownFields,
 }
@@ -76,11 +85,14 @@ pub(crate) struct BuildStart {
 /// A login for an image registry.
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct Login {
-    /// Only `registry` is supported.
+    /// `registry`, or `gcp`.
     #[serde(rename = "type")]
     pub kind: String,
     pub username: Option<String>,
     pub password: Option<String>,
+    /// For `gcp`, a service account's key.
+    #[serde(rename = "serviceAccountJson")]
+    pub service_account: Option<String>,
 }
 
 /// One step of a build.
@@ -127,13 +139,30 @@ pub(crate) struct BuildProgress {
 }
 
 /// The state of a build.
-#[derive(Clone, Copy, Serialize, JsonSchema)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum BuildState {
     Waiting,
     Building,
     Ready,
     Error,
+}
+
+/// The query parameters that filter a template's builds.
+#[derive(Deserialize, JsonSchema)]
+pub(crate) struct BuildFilter {
+    /// Any of `waiting`, `building`, `ready` and `error`, joined by commas.
+    pub statuses: Option<String>,
+    /// Tags, joined by commas. A build must have one of them.
+    pub tags: Option<String>,
+}
+
+/// A build, and the tags that point to it.
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct ListedBuild {
+    #[serde(flatten)]
+    pub build: TemplateBuild,
+    pub tags: Vec<String>,
 }
 
 /// One line of a build's log.

@@ -12,6 +12,15 @@ pub(crate) struct Health {
     pub version: String,
 }
 
+/// What a client needs in order to use the HTTPS of `--auto-tls`.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub(crate) struct TlsAuthority {
+    /// This name and all below it have certificates.
+    pub domain: String,
+    /// The authority's certificate, in PEM.
+    pub certificate: String,
+}
+
 /// What a garbage collection removed.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

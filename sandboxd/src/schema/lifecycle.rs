@@ -10,9 +10,9 @@ use super::{Problem, UnknownFields};
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Pause {
-    /// Only true is supported: memory is always saved.
+    /// False stores the disk alone, so that the sandbox boots when it is resumed.
     pub memory: Option<bool>,
-    /// Only false is supported.
+    /// True refuses the pause, with a 503, if the guest's agent does not answer.
     pub require_healthy_guest: Option<bool>,
     #[serde(flatten)]
     pub unknown: UnknownFields,
@@ -23,8 +23,14 @@ pub(crate) struct Pause {
 pub(crate) struct Connect {
     /// The sandbox runs for at least this many more seconds: 300 by default.
     pub timeout: Option<u32>,
-    /// Only true is supported: memory is always restored.
+    /// False boots a sandbox that is not running from its disk.
     pub memory: Option<bool>,
+    /// For a sandbox that is not running, this must be the number that it has.
+    #[serde(rename = "cpuCount")]
+    pub cpus: Option<u32>,
+    /// For a sandbox that is not running, this must be the size that it has, in MiB.
+    #[serde(rename = "memoryMB")]
+    pub memory_mib: Option<u32>,
     #[serde(flatten)]
     pub unknown: UnknownFields,
 }
@@ -34,6 +40,13 @@ pub(crate) struct Connect {
 pub(crate) struct Lifetime {
     /// Seconds from now.
     pub timeout: u32,
+}
+
+/// A request to keep a running sandbox alive.
+#[derive(Deserialize, JsonSchema)]
+pub(crate) struct Refresh {
+    /// The sandbox runs for at least this many more seconds: 300 by default.
+    pub duration: Option<u32>,
 }
 
 /// A request to set how long a sandbox is kept once suspended.

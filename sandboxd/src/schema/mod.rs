@@ -41,6 +41,9 @@ pub(crate) struct Problem {
     pub code: u16,
     /// What failed, for a person to read.
     pub message: String,
+    /// The end of `message`, if that begins with the words of E2B's services.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detail: Option<String>,
 }
 
 /// The query parameters that choose a page of a list.

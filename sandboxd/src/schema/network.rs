@@ -1,7 +1,7 @@
 //! A sandbox's network: its egress rules, its ports, and the gateway's decisions.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use egressd::{AuditKind, Policy};
 use schemars::JsonSchema;
@@ -17,15 +17,18 @@ pub(crate) struct Network {
     pub allow_public_traffic: Option<bool>,
     /// The Host header that the sandbox's servers see. `${PORT}` stands for the port.
     pub mask_request_host: Option<String>,
-    /// Only true is supported: ports are always reached on the guest's loopback.
+    /// False keeps the sandbox's URLs from servers that listen only on its loopback.
     pub expose_localhost_ports: Option<bool>,
+    /// Up to 128 ports whose servers speak HTTPS. Their certificates are not checked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub https_ports: Option<Vec<u16>>,
     #[serde(flatten)]
     pub egress: EgressRules,
 }
 
 /// A request to replace a sandbox's egress rules. A field that is left out is cleared, except `policy` and
 /// `secrets`, which E2B's SDKs never send. An empty `secrets` removes all secrets. An empty `policy` allows nothing,
-/// whatever the operator's default.
+/// whatever the operator's default. A request with a `policy` also keeps `egressProxy` and `dnsServers`.
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "struct Update")]
 pub(crate) struct NetworkUpdate {
@@ -50,8 +53,42 @@ pub(crate) struct EgressRules {
     pub policy: Option<Policy>,
     /// Each secret becomes an environment variable that holds a placeholder.
     pub secrets: Option<Vec<SecretGrant>>,
+    /// A SOCKS5 proxy for every connection that the rules allow.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub egress_proxy: Option<EgressProxy>,
+    /// Up to 10 DNS servers. The gateway answers a query to any server itself, so this opens nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dns_servers: Option<Vec<Ipv4Addr>>,
     #[serde(flatten)]
     pub unknown: UnknownFields,
+}
+
+/// A SOCKS5 proxy, which must have a public address within the operator's ceiling.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct EgressProxy {
+    /// `HOST:PORT`.
+    pub address: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub username: Option<String>,
+    /// Never shown.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub password: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tls: Option<EgressProxyTls>,
+}
+
+/// TLS between the gateway and a proxy.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct EgressProxyTls {
+    pub enabled: bool,
+    /// The name in the proxy's certificate: by default the host in `address`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub server_name: Option<String>,
+    /// The authorities to trust in place of the system's, in PEM. Never shown.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ca_cert: Option<String>,
 }
 
 /// What the gateway does to requests for one host.
@@ -119,6 +156,15 @@ pub(crate) struct NetworkInfo {
     /// The Host header that the sandbox's servers see.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mask_request_host: Option<String>,
+    /// False if servers that listen only on the sandbox's loopback are out of its URLs' reach.
+    pub expose_localhost_ports: Option<bool>,
+    /// The ports whose servers speak HTTPS.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub https_ports: Vec<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub egress_proxy: Option<EgressProxy>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dns_servers: Option<Vec<Ipv4Addr>>,
 }
 
 /// What the gateway does to requests for one host.

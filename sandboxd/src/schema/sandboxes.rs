@@ -46,7 +46,7 @@ pub(crate) struct Create {
     pub env_vars: Option<BTreeMap<String, String>>,
     /// Suspend the sandbox at its timeout, instead of killing it.
     pub auto_pause: Option<bool>,
-    /// Only true is supported: a suspended sandbox always keeps its memory.
+    /// False makes that suspend store the disk alone.
     pub auto_pause_memory: Option<bool>,
     /// Whether traffic resumes the sandbox when it is paused or suspended.
     pub auto_resume: Option<Switch>,
@@ -191,6 +191,9 @@ pub(crate) struct Sandbox {
     pub state: State,
     /// The exact state, which tells paused in memory from suspended.
     pub status: State,
+    /// What a paused sandbox has kept: `full`, or `filesystem` if it boots when it is resumed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pause_mode: Option<String>,
     /// Why the sandbox was lost, or last went back to its checkpoint.
     #[serde(rename = "mishap")]
     pub failure: Option<String>,

@@ -14,7 +14,7 @@ use super::UnknownFields;
 pub(crate) struct NewSecret {
     /// Letter case is ignored.
     pub name: String,
-    /// Only false is supported.
+    /// True gives the secret a random placeholder, and then no rule can use the secret by its name.
     pub randomized_placeholder: Option<bool>,
     #[serde(flatten)]
     pub content: SecretUpdate,
@@ -46,6 +46,6 @@ pub(crate) struct Secret {
     pub updated_at: String,
     /// The text that stands for the secret in a network rule's header.
     pub placeholder: String,
-    /// Always false.
+    /// Whether the placeholder is random.
     pub randomized_placeholder: bool,
 }

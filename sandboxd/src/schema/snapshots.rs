@@ -12,7 +12,7 @@ use super::UnknownFields;
 pub(crate) struct NewSnapshot {
     /// `NAME` or `NAME:TAG`, which from now on means this snapshot.
     pub name: Option<String>,
-    /// Only true is supported: memory is always saved.
+    /// False stores the disk alone, so that sandboxes made from the snapshot boot.
     pub memory: Option<bool>,
     #[serde(flatten)]
     pub unknown: UnknownFields,

@@ -37,13 +37,12 @@ pub(crate) struct Template {
     pub last_spawned_at: Option<String>,
 }
 
-/// A finished build of a template.
+/// A build of a template.
 #[derive(Clone, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct TemplateBuild {
     #[serde(rename = "buildID")]
     pub id: String,
-    /// Always `ready`.
     pub status: BuildState,
     pub created_at: String,
     /// The same as `createdAt`.
@@ -56,6 +55,12 @@ pub(crate) struct TemplateBuild {
     /// Disk of a sandbox that asks for no other size, in MiB.
     #[serde(rename = "diskSizeMB")]
     pub disk_mib: u32,
+    /// The most virtual CPUs that a sandbox may ask for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_cpu_count: Option<u32>,
+    /// The most memory that a sandbox may ask for, in MiB.
+    #[serde(rename = "maxMemoryMB", skip_serializing_if = "Option::is_none")]
+    pub max_memory_mib: Option<u32>,
     /// The version of E2B's guest daemon that the guest API behaves as.
     pub envd_version: String,
 }

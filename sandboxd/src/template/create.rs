@@ -1,6 +1,7 @@
 //! Makes a sandbox from a template.
 
 use super::Template;
+use super::servers::READY_TIMEOUT;
 use crate::sandbox::{Metadata, OpenMounts};
 use crate::{Error, Options, Sandbox};
 
@@ -16,7 +17,7 @@ impl Sandbox {
         }
         let mounts = OpenMounts::of(&options, &Metadata::default())?;
         let sandbox = Self::boot(template.prepare_boot(&options), &options)?;
-        template.start_servers(&sandbox)?;
+        template.start_servers(&sandbox, READY_TIMEOUT)?;
         sandbox.add_mounts(mounts)?;
         Ok(sandbox)
     }

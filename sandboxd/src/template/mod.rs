@@ -9,6 +9,7 @@ mod commands;
 mod create;
 mod images;
 pub(crate) mod names;
+mod reboot;
 mod resident;
 mod servers;
 mod snapshots;
@@ -26,7 +27,7 @@ use snapshot::{Contents, Image};
 
 use self::builtin::Builtin;
 use self::snapshots::OpenSnapshots;
-pub(crate) use self::spec::Spec;
+pub(crate) use self::spec::{Limits, Spec};
 use crate::error::Doing;
 use crate::sandbox::{Boot, Metadata};
 use crate::{Cache, Error, Options, Snapshot, text};
@@ -151,6 +152,7 @@ impl Template {
         let metadata = Metadata {
             lists_hostname: self.spec().from_image,
             template_mib: self.layers_mib(),
+            startup: self.spec().startup(),
             ..Metadata::new(options.size())
         };
         Boot { kernel: self.kernel(), disk, metadata, setup: self.spec().setup() }

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use egressd::Access;
 use snapshot::Draft;
 
+use super::servers::READY_TIMEOUT;
 use super::warm_up::{find_hot_pages, warm_up};
 use super::{Template, resident};
 use crate::files::remove_all_but;
@@ -16,7 +17,7 @@ use crate::worker::VmSize;
 use crate::{Error, Options, Sandbox, Snapshot, SnapshotError, lock, random};
 
 /// Part of each snapshot's name. Raise it when this code changes the stored guest, so that snapshots are retaken.
-const RECIPE_VERSION: u32 = 4;
+const RECIPE_VERSION: u32 = 5;
 
 /// An open snapshot holds files and huge pages. Beyond this many sizes, the snapshots not in use are closed.
 const MAX_OPEN_SIZES: usize = 16;
@@ -151,7 +152,7 @@ impl Template {
         self.cache().report("booting the template to take its snapshot, once for this size");
         let options = options.for_template().access(Access::new(self.spec().policy.clone()));
         let sandbox = Sandbox::boot_unassigned(self.prepare_boot(&options), &options)?;
-        self.start_servers(&sandbox)?;
+        self.start_servers(&sandbox, READY_TIMEOUT)?;
         warm_up(&sandbox, options.size());
         let booted = sandbox.transient_snapshot()?;
         drop(sandbox);

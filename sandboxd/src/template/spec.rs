@@ -7,6 +7,7 @@ use guest_kernel::Setup;
 use guest_kernel::wire::ENV_FILE;
 use serde::{Deserialize, Serialize};
 
+use crate::sandbox::Startup;
 use crate::{Error, Options};
 
 const VERSION: u32 = 1;
@@ -39,6 +40,43 @@ pub(crate) struct Spec {
     pub memory_mib: Option<u32>,
     /// Whether the disk comes from a container image, which expects its runtime to write /etc/hosts.
     pub from_image: bool,
+    #[serde(skip_serializing_if = "Limits::is_empty")]
+    pub limits: Limits,
+}
+
+/// The bounds that a build has asked for on its sandboxes' sizes. Only the daemon applies them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Limits {
+    pub max_cpus: Option<u32>,
+    pub max_memory_mib: Option<u32>,
+    /// The least disk space of a sandbox that asks for none.
+    pub min_disk_mib: Option<u32>,
+}
+
+impl Limits {
+    pub(crate) fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub(crate) fn check(&self, cpus: u32, memory_mib: u32) -> Result<(), Error> {
+        for (asked, most, unit) in
+            [(cpus, self.max_cpus, "vCPUs"), (memory_mib, self.max_memory_mib, "MiB of memory")]
+        {
+            if let Some(most) = most.filter(|&most| asked > most) {
+                return Err(Error::Invalid(format!(
+                    "the template allows at most {most} {unit}, not {asked}"
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl From<Startup> for Spec {
+    fn from(Startup { env, user, workdir, start, ready }: Startup) -> Self {
+        Self { env, user, workdir, start, ready, ..Self::default() }
+    }
 }
 
 impl Default for Spec {
@@ -58,6 +96,7 @@ impl Default for Spec {
             cpus: None,
             memory_mib: None,
             from_image: false,
+            limits: Limits::default(),
         }
     }
 }
@@ -109,6 +148,11 @@ impl Spec {
     pub(super) fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
         let own = self.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         own.chain(self.env.get("PATH").map(|path| ("SANDBOXD_PATH", path.as_str())))
+    }
+
+    pub(super) fn startup(&self) -> Startup {
+        let Self { env, user, workdir, start, ready, .. } = self.clone();
+        Startup { env, user, workdir, start, ready }
     }
 
     /// What the agent of a newly booted guest is told.

@@ -11,6 +11,7 @@ mod habits;
 mod hostile;
 mod images;
 mod load;
+mod reboots;
 mod restarts;
 mod server;
 mod shortages;

@@ -65,19 +65,22 @@ class Client:
 
     def send_line(self, sandbox: Sandbox, pid: int) -> None:
         message = {"process": {"pid": pid}, "input": {"stdin": base64.b64encode(b"\n").decode()}}
-        with self._call_guest(sandbox, "SendInput", "application/json", json.dumps(message).encode()) as response:
-            response.read()
+        self.ask_guest(sandbox, "process.Process/SendInput", message)
+
+    def ask_guest(self, sandbox: Sandbox, method: str, message: Json) -> Json:
+        with self._call_guest(sandbox, method, "application/json", json.dumps(message).encode()) as response:
+            return json.loads(response.read())
 
     @contextmanager
     def _start(self, sandbox: Sandbox, script: str, stdin: bool) -> Iterator[Iterator[Json]]:
         message = json.dumps({"process": {"cmd": "/bin/bash", "args": ["-ec", script]}, "stdin": stdin}).encode()
         body = ENVELOPE.pack(0, len(message)) + message
-        with self._call_guest(sandbox, "Start", "application/connect+json", body) as response:
+        with self._call_guest(sandbox, "process.Process/Start", "application/connect+json", body) as response:
             yield read_events(response)
 
     @contextmanager
     def _call_guest(self, sandbox: Sandbox, method: str, content_type: str, body: bytes) -> Iterator[httpx.Response]:
-        url = f"{self.url}/process.Process/{method}"
+        url = f"{self.url}/{method}"
         headers = {"E2b-Sandbox-Id": sandbox.id, "X-Access-Token": sandbox.token, "Content-Type": content_type}
         with httpx.stream("POST", url, content=body, headers=headers, timeout=TIMEOUT, trust_env=False) as response:
             assert response.is_success, f"{method}: {response.status_code} {response.read()!r}"

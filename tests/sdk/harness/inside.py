@@ -1,4 +1,4 @@
-"""Runs on the KVM host: starts an HTTPS mock and an OCI registry, then becomes `sandboxd serve`.
+"""Runs on the KVM host: starts an HTTPS and SOCKS5 mock and an OCI registry, then becomes `sandboxd serve`.
 
 usage: inside.py CERTIFICATES MOCK_PORT REGISTRY_ADDRESS CACHED_TEMPLATE SERVE_ARGS...
 
@@ -9,19 +9,48 @@ import os
 import socket
 import sys
 
+SOCKS_VERSION = b"\5"
+SOCKS_LOGIN = b"\1\6tenant\6s3cret"
+
 
 def answer(context, connection):
     """Echoes the request's head in hex, in which the gateway cannot mask a secret."""
     connection.settimeout(120)
     try:
-        with context.wrap_socket(connection, server_side=True) as stream, stream.makefile("rb") as lines:
-            head = b""
-            while (line := lines.readline()).strip():
-                head += line
+        if connection.recv(1, socket.MSG_PEEK) == SOCKS_VERSION:
+            with connection:
+                connection.recv(1)
+                return proxy(connection)
+        with context.wrap_socket(connection, server_side=True) as stream:
+            head = stream.recv(1)
+            if head == SOCKS_VERSION:
+                return proxy(stream)
+            with stream.makefile("rb") as lines:
+                while (line := lines.readline()).strip():
+                    head += line
             body = head.hex().encode()
             stream.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\nConnection: close\r\n\r\n%s" % (len(body), body))
     except OSError as error:
         print(f"mock: {error}", file=sys.stderr)
+
+
+def proxy(client):
+    """A SOCKS5 proxy that wants a login, and leads to this mock whatever it is asked for."""
+    import select
+
+    client.recv(99)
+    client.sendall(b"\5\2")
+    if client.recv(999) != SOCKS_LOGIN:
+        return client.sendall(b"\1\1")
+    client.sendall(b"\1\0")
+    client.recv(999)
+    client.sendall(b"\5\0\0\1" + bytes(6))
+    with socket.create_connection(client.getsockname()) as server:
+        while True:
+            [source, *_], _, _ = select.select([client, server], [], [])
+            if not (data := source.recv(1 << 16)):
+                return None
+            (server if source is client else client).sendall(data)
 
 
 def serve_mock(listener, certificates, parent):

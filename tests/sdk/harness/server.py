@@ -1,5 +1,6 @@
 """The server's process, and plain HTTP to it."""
 
+import json
 import os
 import secrets
 import subprocess
@@ -46,6 +47,10 @@ class Endpoint:
             "E2B_API_KEY": self.key,
         }
 
+    def sdk_variables_from_cli(self, cache):
+        own = {"SANDBOXD_URL": self.url, "SANDBOXD_API_KEY": self.key, "SANDBOXD_CACHE_DIR": str(cache)}
+        return json.loads(subprocess.check_output(["sandboxd", "env", "--json"], env={**os.environ, **own}))
+
     def request(self, method, target, **options):
         """Sends a request with no credentials, to a path or to a URL on this server."""
         url = httpx.URL(self.url).join(target)
@@ -73,6 +78,7 @@ class Server(Endpoint):
     @contextmanager
     def running(self, folder):
         make_certificates(folder)
+        self.mock_authority = Path(folder, "authority.pem").read_text()
         Path(folder, "htpasswd").write_text(HTPASSWD)
         with LOG.open("wb") as log:
             process = subprocess.Popen(
@@ -99,7 +105,7 @@ class Server(Endpoint):
             *("--accel", "kvm", "--listen", f"127.0.0.1:{self.port}"),
             *("--default-egress", "public", "--default-memory", str(MEMORY_MIB)),
             *("--allow-private", "127.0.0.1/32", "--resolve", f"{MOCK_NAME}=127.0.0.1"),
-            *("--upstream-ca", f"{folder}/authority.pem"),
+            *("--upstream-ca", f"{folder}/authority.pem", "--auto-tls", "localhost"),
         ]
 
     def _is_healthy(self, process):

@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
+use futures_util::stream::{self, BoxStream, StreamExt};
 use guest_kernel::files::Entry;
 use guest_kernel::wire::{self, Fault, HEADER, Reply, Request};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
+use super::wording;
 use crate::api::Api;
 use crate::daemon::{Kind, Lane, Refusal, Result, SandboxRecord};
 use crate::error::Doing;
@@ -23,6 +25,9 @@ pub(in crate::api) enum Frame {
     Stdout(Vec<u8>),
     Stderr(Vec<u8>),
 }
+
+/// Has no end: its last item is an error.
+pub(super) type Frames = BoxStream<'static, Result<Frame>>;
 
 pub(in crate::api) struct Channel {
     stream: UnixStream,
@@ -46,7 +51,7 @@ impl Channel {
         let mut frame = Vec::new();
         wire::send(&mut frame, request).map_err(|error| Kind::Invalid.because(error.to_string()))?;
         self.stream.write_all(&frame).await.map_err(connection_lost)?;
-        self.reply().await
+        self.reply().await.map_err(|refusal| wording::for_request(request, refusal))
     }
 
     /// Sends a chunk of a file. An empty chunk marks the end.
@@ -105,6 +110,16 @@ impl Channel {
         Ok(())
     }
 
+    /// Each frame that comes from now on.
+    pub(super) fn into_frames(self) -> Frames {
+        stream::unfold(self, async |mut channel| Some((channel.next_frame().await, channel))).boxed()
+    }
+
+    /// Sends one byte if there is room for it, and hangs up.
+    pub(super) fn say_goodbye(self) {
+        let _ = self.stream.try_write(&[0]);
+    }
+
     pub(in crate::api) fn into_stream(self) -> UnixStream {
         self.stream
     }
@@ -117,11 +132,15 @@ fn check_reply(reply: Reply) -> Result<Reply> {
             Fault::NotFound => agent_error(Kind::NotFound, &why),
             Fault::Exists => agent_error(Kind::Conflict, &why),
             Fault::UnknownUser => agent_error(Kind::Unauthenticated, &why),
-            Fault::DiskFull => agent_error(Kind::GuestDiskFull, &why),
+            Fault::DiskFull => agent_error(Kind::GuestDiskFull, &why).in_e2b_words(wording::DISK_FULL),
             Fault::Invalid => agent_error(Kind::Invalid, &why),
-            Fault::ClosedPort => Kind::Unreachable.because("the sandbox runs, but the port is not open"),
+            Fault::ClosedPort => Kind::Unreachable.because(wording::CLOSED_PORT),
         }),
         Reply::NotFound(why) | Reply::NotExecutable(why) => Err(agent_error(Kind::Invalid, &why)),
+        Reply::Failed(why) if why.starts_with(wire::UNREADABLE_REQUEST) => {
+            Err(Kind::Unsupported
+                .because("the sandbox's guest is from an older release, which cannot do this"))
+        }
         Reply::Failed(why) => Err(agent_error(Kind::Internal, &why)),
         reply => Ok(reply),
     }

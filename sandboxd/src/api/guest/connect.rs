@@ -13,9 +13,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
 
-use super::Guest;
-use super::channel::{Channel, Frame};
+use super::channel::{Frame, Frames};
 use super::envelopes::{Envelopes, wrap};
+use super::{Guest, wording};
 use crate::api::errors::http_status;
 use crate::api::extract::{Json, header, parse_json, read_body};
 use crate::daemon::{Kind, Refusal, Result, unsupported};
@@ -112,13 +112,14 @@ impl Call {
     /// is sent whenever the guest is silent. The guest is read no faster than the client takes the messages.
     pub(super) fn respond_with_stream<T: Serialize + 'static>(
         self,
-        channel: Channel,
+        frames: Frames,
         first: &T,
         keepalive: &T,
         translate: impl Fn(Frame) -> Result<StreamItem<T>> + Send + 'static,
     ) -> Response {
         let relay = Relay {
-            channel,
+            sandbox: self.guest.record.id.clone(),
+            frames,
             deadline: self.deadline,
             keepalive_interval: self.keepalive_interval,
             keepalive_envelope: envelope(NO_FLAGS, keepalive),
@@ -143,7 +144,8 @@ impl Call {
 
 /// Turns the frames from a guest into the chunks of a response's body.
 struct Relay {
-    channel: Channel,
+    sandbox: String,
+    frames: Frames,
     deadline: Option<Instant>,
     keepalive_interval: Duration,
     keepalive_envelope: Vec<u8>,
@@ -156,13 +158,18 @@ impl Relay {
         if let Some(deadline) = self.deadline {
             wake_at = wake_at.min(deadline);
         }
-        let outcome = timeout_at(wake_at, self.channel.next_frame()).await;
+        let outcome = timeout_at(wake_at, self.frames.next()).await;
         if self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
-            return StreamItem::Last(end_envelope(Some(Kind::Deadline.because("the time-out ran out"))));
+            let late =
+                Kind::Deadline.because("the time-out ran out").in_e2b_words("context deadline exceeded");
+            return StreamItem::Last(end_envelope(Some(late)));
         }
         match outcome {
-            Ok(Ok(frame)) => (self.translate)(frame),
-            Ok(Err(refusal)) => StreamItem::Last(end_envelope(Some(refusal))),
+            Ok(Some(Ok(frame))) => (self.translate)(frame),
+            Ok(Some(Err(refusal))) => {
+                StreamItem::Last(end_envelope(Some(wording::for_stream(&self.sandbox, refusal))))
+            }
+            Ok(None) => StreamItem::Last(end_envelope(None)),
             Err(_) => StreamItem::More(self.keepalive_envelope.clone()),
         }
     }
@@ -215,10 +222,14 @@ impl From<Refusal> for ConnectError {
             Kind::Deadline => "deadline_exceeded",
             Kind::Internal => "internal",
         };
-        Self { code, message: refusal.message }
+        Self { code, message: refusal.full_message() }
     }
 }
 
 pub(super) fn error_response(refusal: Refusal) -> Response {
+    // At E2B this answer comes from a proxy, which knows nothing of Connect.
+    if refusal.kind == Kind::Unreachable {
+        return refusal.into_response();
+    }
     (http_status(refusal.kind), Json(ConnectError::from(refusal))).into_response()
 }

@@ -1,7 +1,7 @@
 //! E2B's `filesystem.Filesystem` service: everything about files but their contents.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::response::Response;
@@ -11,17 +11,14 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::Guest;
-use super::channel::{Channel, Frame, unexpected_reply};
+use super::channel::{Frame, unexpected_reply};
 use super::connect::{Call, StreamItem};
-use crate::daemon::{Kind, Refusal, Result, unsupported};
+use super::watch::{Watch, Watcher};
+use crate::daemon::{Kind, Result, unsupported};
 use crate::schema::timestamp;
-use crate::{lock, random};
 
 /// The most JSON in one directory listing, or in one poll of a watcher.
 const MAX_ANSWER_BYTES: usize = 64 << 20;
-const MAX_WATCHERS_PER_SANDBOX: usize = 128;
-/// A poll ends when no change has come for this long.
-const POLL_QUIET_TIME: Duration = Duration::from_millis(5);
 /// A poll ends after this long, even if changes keep coming.
 const POLL_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -105,8 +102,11 @@ pub(super) fn file_name(entry: &Entry) -> &str {
     entry.path.rsplit('/').next().unwrap_or_default()
 }
 
-/// The mode as `ls -l` shows it, such as `drwxr-xr-x`.
+/// The mode as Go shows it, such as `drwxr-xr-x`.
 fn permissions(entry: &Entry) -> String {
+    if entry.link_target.is_some() {
+        return "Lrwxrwxrwx".into();
+    }
     let mut text = String::from(if entry.is_dir() { "d" } else { "-" });
     for (index, letter) in "rwxrwxrwx".chars().enumerate() {
         let is_set = entry.mode & (0o400 >> index) != 0;
@@ -164,8 +164,11 @@ async fn unary(method: &str, guest: &Guest, message: Message) -> Result<Answer> 
         }
         "ListDir" => list_dir(guest, message).await,
         "CreateWatcher" => create_watcher(guest, message).await,
-        "GetWatcherEvents" => poll_watcher(guest, message.watcher_id).await,
-        "RemoveWatcher" => remove_watcher(guest, message.watcher_id),
+        "GetWatcherEvents" => poll_watcher(guest, &message.watcher_id).await,
+        "RemoveWatcher" => {
+            guest.api.watchers.remove(guest, &message.watcher_id)?;
+            Ok(Answer::Empty {})
+        }
         _ => Err(unsupported(&format!("filesystem.Filesystem/{method}"))),
     }
 }
@@ -199,101 +202,42 @@ fn json_size(value: &impl Serialize) -> usize {
 }
 
 async fn watch_dir(call: Call, message: Message) -> Result<Response> {
-    let started =
-        call.guest.start_file_op(message.path, FileOp::Watch { recursive: message.recursive }).await;
-    let channel = match started {
-        Ok((channel, _)) => channel,
+    let watch = match Watch::begin(&call.guest, message.path, message.recursive).await {
+        Ok(watch) => watch,
         Err(refusal) => return call.fail(refusal),
     };
+    let frames = watch.into_frames(Arc::clone(&call.guest.api));
     let include_entry = message.include_entry;
     let translate = move |frame| {
         let event = ChangeEvent::from_frame(frame, include_entry)?;
         Ok(StreamItem::More(WatchMessage::Filesystem(event)))
     };
-    Ok(call.respond_with_stream(channel, &WatchMessage::Start {}, &WatchMessage::Keepalive {}, translate))
-}
-
-/// The watches that clients poll. Between polls, changes wait in the socket and in the guest.
-#[derive(Default)]
-pub(in crate::api) struct Watchers {
-    by_key: Mutex<BTreeMap<WatcherKey, Arc<tokio::sync::Mutex<Watcher>>>>,
-}
-
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct WatcherKey {
-    sandbox: String,
-    watcher_id: String,
-}
-
-struct Watcher {
-    channel: Channel,
-    include_entry: bool,
+    Ok(call.respond_with_stream(frames, &WatchMessage::Start {}, &WatchMessage::Keepalive {}, translate))
 }
 
 async fn create_watcher(guest: &Guest, message: Message) -> Result<Answer> {
-    let (channel, _) =
-        guest.start_file_op(message.path, FileOp::Watch { recursive: message.recursive }).await?;
-    let watcher = Watcher { channel, include_entry: message.include_entry };
-    let sandbox = guest.record.id.clone();
-    let watcher_id = random::id();
-
-    let mut watchers = lock(&guest.api.watchers.by_key);
-    // A watch ends when its sandbox leaves memory, and this is where such watchers are forgotten.
-    watchers.retain(|key, _| {
-        guest.api.daemon.sandboxes.get(&key.sandbox).is_some_and(|record| record.state.has_vm())
-    });
-    let count = watchers.keys().filter(|key| key.sandbox == sandbox).count();
-    if count >= MAX_WATCHERS_PER_SANDBOX {
-        return Err(Kind::Quota.because(format!("a sandbox has at most {MAX_WATCHERS_PER_SANDBOX} watchers")));
-    }
-    let key = WatcherKey { sandbox, watcher_id: watcher_id.clone() };
-    watchers.insert(key, Arc::new(tokio::sync::Mutex::new(watcher)));
+    let watch = Watch::begin(guest, message.path, message.recursive).await?;
+    let watcher_id =
+        guest.api.watchers.add(guest, Watcher { watch, include_entry: message.include_entry })?;
     Ok(Answer::Watcher { watcher_id })
 }
 
-async fn poll_watcher(guest: &Guest, watcher_id: String) -> Result<Answer> {
-    let key = WatcherKey { sandbox: guest.record.id.clone(), watcher_id };
-    let watcher = lock(&guest.api.watchers.by_key).get(&key).cloned().ok_or_else(watcher_not_found)?;
-    let mut watcher = watcher.lock().await;
-    match watcher.poll().await {
-        Ok(events) => Ok(Answer::Events { events }),
-        Err(refusal) => {
-            lock(&guest.api.watchers.by_key).remove(&key);
-            Err(refusal)
-        }
+async fn poll_watcher(guest: &Guest, watcher_id: &str) -> Result<Answer> {
+    let watcher = guest.api.watchers.get(guest, watcher_id)?;
+    let Watcher { watch, include_entry } = &mut *watcher.lock().await;
+    let deadline = Instant::now() + POLL_TIMEOUT;
+    let mut events = Vec::new();
+    let mut size = 0;
+    while size < MAX_ANSWER_BYTES && Instant::now() < deadline {
+        let frame = match watch.waiting_frame(&guest.api).await {
+            Ok(Some(frame)) => frame,
+            Err(refusal) if events.is_empty() => return Err(refusal),
+            // The changes so far are delivered first. The next poll fails in the same way.
+            Ok(None) | Err(_) => break,
+        };
+        let event = ChangeEvent::from_frame(frame, *include_entry)?;
+        size += json_size(&event);
+        events.push(event);
     }
-}
-
-fn remove_watcher(guest: &Guest, watcher_id: String) -> Result<Answer> {
-    let key = WatcherKey { sandbox: guest.record.id.clone(), watcher_id };
-    match lock(&guest.api.watchers.by_key).remove(&key) {
-        Some(_) => Ok(Answer::Empty {}),
-        None => Err(watcher_not_found()),
-    }
-}
-
-fn watcher_not_found() -> Refusal {
-    Kind::NotFound.because("the watcher was not found; a watch ends when its sandbox is suspended")
-}
-
-impl Watcher {
-    /// Reads the changes that are waiting.
-    async fn poll(&mut self) -> Result<Vec<ChangeEvent>> {
-        let deadline = Instant::now() + POLL_TIMEOUT;
-        let mut events = Vec::new();
-        let mut size = 0;
-        while size < MAX_ANSWER_BYTES && Instant::now() < deadline {
-            let frame = match tokio::time::timeout(POLL_QUIET_TIME, self.channel.next_frame()).await {
-                Ok(Ok(frame)) => frame,
-                Ok(Err(refusal)) if events.is_empty() => return Err(refusal),
-                // The changes so far are delivered first. The next poll finds the connection closed.
-                Ok(Err(_)) => break,
-                Err(_) => break,
-            };
-            let event = ChangeEvent::from_frame(frame, self.include_entry)?;
-            size += json_size(&event);
-            events.push(event);
-        }
-        Ok(events)
-    }
+    Ok(Answer::Events { events })
 }

@@ -10,6 +10,8 @@ mod process;
 mod signature;
 mod transfer;
 mod upload;
+mod watch;
+mod wording;
 
 use std::sync::Arc;
 
@@ -24,11 +26,11 @@ use guest_kernel::wire::{self, Reply};
 use self::channel::single_entry;
 pub(super) use self::channel::{Channel, Frame};
 use self::connect::Call;
-pub(super) use self::filesystem::Watchers;
 pub(super) use self::transfer::signer_of;
+pub(super) use self::watch::Watchers;
 use super::Api;
 use super::extract::{credentials, header, same_token};
-use crate::daemon::{Kind, Lane, Refusal, Result, SandboxRecord, not_found, unsupported};
+use crate::daemon::{Kind, Lane, NOT_RUNNING, Refusal, Result, SandboxRecord, unsupported};
 
 /// A sandbox that the caller has proved its right to use.
 #[derive(Clone)]
@@ -63,12 +65,12 @@ impl Guest {
 pub(super) fn find_for_traffic(api: &Api, id: &str) -> Result<Arc<SandboxRecord>> {
     match api.daemon.sandboxes.get(id) {
         Some(record) if record.state.is_usable() => Ok(record),
-        _ => Err(unreachable_sandbox(id)),
+        _ => Err(not_running()),
     }
 }
 
-fn unreachable_sandbox(id: &str) -> Refusal {
-    Kind::Unreachable.because(not_found(id).message)
+fn not_running() -> Refusal {
+    Kind::Unreachable.because(NOT_RUNNING)
 }
 
 pub(super) fn has_access_token(headers: &HeaderMap, record: &SandboxRecord) -> bool {
@@ -76,7 +78,11 @@ pub(super) fn has_access_token(headers: &HeaderMap, record: &SandboxRecord) -> b
 }
 
 fn authenticate(api: &Arc<Api>, id: Option<&str>, headers: &HeaderMap) -> Result<Guest> {
-    let wrong_token = || Kind::Unauthenticated.because("the sandbox's X-Access-Token is missing or wrong");
+    let wrong_token = || {
+        Kind::Unauthenticated
+            .because("the sandbox's X-Access-Token is missing or wrong")
+            .in_e2b_words(wording::UNAUTHORIZED)
+    };
     let id = id.ok_or_else(wrong_token)?;
     let record = find_for_traffic(api, id)?;
     if !has_access_token(headers, &record) {
@@ -140,7 +146,7 @@ async fn health(api: &Api, id: &str, guest: Result<Guest>) -> Result<StatusCode>
     if let Ok(Guest { record, .. }) = guest {
         api.running_vm(&record).await?;
     } else if !find_for_traffic(api, id)?.state.is_running() {
-        return Err(unreachable_sandbox(id));
+        return Err(not_running());
     }
     Ok(StatusCode::NO_CONTENT)
 }

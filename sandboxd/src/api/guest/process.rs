@@ -7,9 +7,9 @@ use guest_kernel::wire::{Reply, Request};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use super::Guest;
 use super::channel::{Channel, Frame, unexpected_reply};
 use super::connect::{Call, StreamItem};
+use super::{Guest, wording};
 use crate::daemon::{Kind, Result, unsupported};
 use crate::schema::process::{Config, Job, Label};
 use crate::{Command, Status, WindowSize};
@@ -142,7 +142,7 @@ impl From<Status> for End {
         };
         let status = match status {
             Status::Exited(code) => format!("exit status {code}"),
-            Status::Signalled(signal) => format!("signal: {signal}"),
+            Status::Signalled(signal) => format!("signal: {}", wording::signal_name(signal)),
             _ => "signal: killed, as the sandbox ran out of memory".into(),
         };
         let error = if exit_code == 0 { None } else { Some(status.clone()) };
@@ -172,7 +172,9 @@ pub(super) async fn answer(method: &str, mut call: Call) -> Result<Response> {
     };
     let first = EventMessage { event: Event::Start { pid } };
     let keepalive = EventMessage { event: Event::Keepalive {} };
-    Ok(call.respond_with_stream(channel, &first, &keepalive, move |frame| translate(frame, has_terminal)))
+    Ok(call.respond_with_stream(channel.into_frames(), &first, &keepalive, move |frame| {
+        translate(frame, has_terminal)
+    }))
 }
 
 async fn start(call: &mut Call) -> Result<Process> {
@@ -180,11 +182,13 @@ async fn start(call: &mut Call) -> Result<Process> {
     let command = command(&call.guest, &request);
     let has_terminal = request.pty.is_some();
     let stdin = has_terminal || request.stdin.unwrap_or(true);
+    let dir = request.process.cwd.clone();
     let label = Label { config: request.process, tag: request.tag, terminal: has_terminal }.encode();
 
     let mut channel = call.guest.channel().await?;
     let request = Request::Start { command, label, stdin, timeout: call.timeout };
-    match channel.request(&request).await? {
+    let reword = |refusal| wording::for_start(call.guest.user.as_deref(), dir.as_deref(), refusal);
+    match channel.request(&request).await.map_err(reword)? {
         Reply::Started { pid } => Ok(Process { channel, pid, has_terminal }),
         _ => Err(unexpected_reply()),
     }
@@ -334,8 +338,8 @@ async fn find_process(guest: &Guest, selector: &Selector) -> Result<Process> {
         }
     }
     let name = match selector.pid {
-        Some(pid) => pid.to_string(),
-        None => format!("{:?}", selector.tag.as_deref().unwrap_or_default()),
+        Some(pid) => format!("pid {pid}"),
+        None => format!("tag {}", selector.tag.as_deref().unwrap_or_default()),
     };
-    Err(Kind::NotFound.because(format!("no process {name} is running")))
+    Err(Kind::NotFound.because(format!("process with {name} not found")))
 }

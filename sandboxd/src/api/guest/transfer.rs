@@ -75,12 +75,14 @@ pub(super) async fn answer(
         Err(refusal) => {
             let Some(record) = parameters.find_signer(api, id, &head.method).await else {
                 if parameters.signature.is_some() && refusal.kind == Kind::Unauthenticated {
-                    return Err(Kind::Unauthenticated.because("the URL's signature is wrong"));
+                    return Err(Kind::Unauthenticated
+                        .because("the URL's signature is wrong")
+                        .in_e2b_words("invalid signature"));
                 }
                 return Err(refusal);
             };
             if parameters.signature_expiration.is_some_and(|expiration| expiration < now() / 1000) {
-                return Err(Kind::Unauthenticated.because("the URL's signature has expired"));
+                return Err(Kind::Unauthenticated.because("signature is already expired"));
             }
             Guest { api: Arc::clone(api), user: record.user.clone(), record }
         }

@@ -1,12 +1,20 @@
 //! `key`, which manages API keys, and `env`, which hands the CLI's key to E2B's SDKs.
 
 use std::collections::BTreeMap;
-use std::io;
+use std::path::PathBuf;
 
 use super::client::{Client, WithJson, escape};
 use crate::cli::Failure;
 use crate::cli::output::{Printer, printable};
+use crate::error::Doing;
+use crate::files::write_private;
+use crate::sandbox::trust::HOST_BUNDLE;
+use crate::schema::host::TlsAuthority;
 use crate::schema::keys::{Key, NewKey};
+use crate::{Cache, text};
+
+/// Where Python, requests and Node look for authorities.
+const TRUST_VARIABLES: [&str; 3] = ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"];
 
 #[derive(clap::Subcommand)]
 pub(in crate::cli) enum Action {
@@ -71,21 +79,38 @@ pub(super) fn perform(client: &Client, out: &Printer, action: Action) -> Result<
     Ok(())
 }
 
-pub(super) fn print_sdk_variables(client: &Client, out: &Printer) -> io::Result<()> {
+pub(super) fn print_sdk_variables(client: &Client, out: &Printer) -> Result<(), Failure> {
     let url = client.url.to_string();
     let url = url.trim_end_matches('/');
     // A sandbox's ports are reached by subdomains, which an IP address cannot have.
     let authority = client.url.authority().map_or("", |authority| authority.as_str());
-    let domain = authority.replace("127.0.0.1", "localhost");
-    let variables = [
-        ("E2B_API_URL", url),
-        ("E2B_SANDBOX_URL", url),
-        ("E2B_VOLUME_API_URL", url),
-        ("E2B_DOMAIN", domain.as_str()),
-        ("E2B_API_KEY", client.key.as_str()),
-    ];
-    let exports = variables.map(|(name, value)| format!("export {name}={}", shell_quoted(value)));
-    out.either(&BTreeMap::from(variables), exports.join("\n"))
+    let mut variables = BTreeMap::from([
+        ("E2B_API_URL", url.to_owned()),
+        ("E2B_SANDBOX_URL", url.to_owned()),
+        ("E2B_VOLUME_API_URL", url.to_owned()),
+        ("E2B_DOMAIN", authority.replace("127.0.0.1", "localhost")),
+        ("E2B_API_KEY", client.key.clone()),
+    ]);
+    // The variables above are of use even before the daemon serves.
+    if let Ok(tls) = client.get::<TlsAuthority>("/tls") {
+        let port = client.url.port().map(|port| format!(":{port}")).unwrap_or_default();
+        let bundle = write_bundle(&tls.certificate)?.display().to_string();
+        variables.insert("E2B_DOMAIN", format!("{}{port}", tls.domain));
+        variables.extend(TRUST_VARIABLES.map(|name| (name, bundle.clone())));
+    }
+    let exports: Vec<_> =
+        variables.iter().map(|(name, value)| format!("export {name}={}", shell_quoted(value))).collect();
+    Ok(out.either(&variables, exports.join("\n"))?)
+}
+
+/// Stores the authorities that this host trusts, with the daemon's, in the cache.
+fn write_bundle(certificate: &str) -> Result<PathBuf, Failure> {
+    let dir = Cache::default().dir().join("daemon-authorities");
+    std::fs::create_dir_all(&dir).on("create", &dir)?;
+    let path = dir.join(format!("{:.16}.pem", text::hash(certificate)));
+    // After an earlier `eval`, the host's authorities include the daemon's.
+    write_private(&path, (HOST_BUNDLE.replace(certificate, "") + certificate).as_bytes())?;
+    Ok(path)
 }
 
 fn shell_quoted(text: &str) -> String {

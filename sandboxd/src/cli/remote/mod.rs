@@ -104,11 +104,17 @@ pub(super) enum Action {
     Suspend {
         /// The sandbox's name, or its id or the start of that
         id: String,
+        /// Save the disk alone, which ends the sandbox's processes
+        #[arg(long)]
+        disk_only: bool,
     },
     /// Resume a paused or suspended sandbox
     Resume {
         /// The sandbox's name, or its id or the start of that
         id: String,
+        /// Boot from the sandbox's disk, which ends its processes
+        #[arg(long)]
+        reboot: bool,
     },
     /// Take a snapshot of a sandbox, and print the snapshot's id
     Snapshot {
@@ -215,8 +221,8 @@ pub(super) fn perform(action: Action, out: &Printer) -> Result<u8, Failure> {
         Action::Ps { id: Some(id), .. } => exec::list(&client, out, &whole(&id)?)?,
         Action::Inspect { id } => sandboxes::inspect(&client, &whole(&id)?)?,
         Action::Pause { id } => sandboxes::pause(&client, &whole(&id)?)?,
-        Action::Suspend { id } => sandboxes::suspend(&client, &whole(&id)?)?,
-        Action::Resume { id } => sandboxes::resume(&client, &whole(&id)?)?,
+        Action::Suspend { id, disk_only } => sandboxes::suspend(&client, &whole(&id)?, disk_only)?,
+        Action::Resume { id, reboot } => sandboxes::resume(&client, &whole(&id)?, reboot)?,
         Action::Snapshot { id, name } => sandboxes::snapshot(&client, out, &whole(&id)?, name)?,
         Action::Rollback { id, snapshot } => sandboxes::roll_back(&client, &whole(&id)?, &snapshot)?,
         Action::Fork { id, count, timeout } => sandboxes::fork(&client, out, &whole(&id)?, count, timeout)?,

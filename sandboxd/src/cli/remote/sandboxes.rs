@@ -33,10 +33,13 @@ pub(super) fn pause(client: &Client, id: &str) -> Result<(), Failure> {
 }
 
 /// Warns if the daemon has an object store that does not hold the sandbox yet.
-pub(super) fn suspend(client: &Client, id: &str) -> Result<(), Failure> {
+pub(super) fn suspend(client: &Client, id: &str, disk_only: bool) -> Result<(), Failure> {
     let progress = Progress::spinning("suspending");
     // E2B's API calls a suspend a pause.
-    client.act(&format!("{}/pause", sandbox_path(id)), &Pause::default())?;
+    client.act(
+        &format!("{}/pause", sandbox_path(id)),
+        &Pause { memory: Some(!disk_only), ..Pause::default() },
+    )?;
     drop(progress);
     if let Ok(sandbox) = client.get::<Sandbox>(&sandbox_path(id))
         && sandbox.stored == Some(false)
@@ -47,9 +50,12 @@ pub(super) fn suspend(client: &Client, id: &str) -> Result<(), Failure> {
     Ok(())
 }
 
-pub(super) fn resume(client: &Client, id: &str) -> Result<(), Failure> {
+pub(super) fn resume(client: &Client, id: &str, reboot: bool) -> Result<(), Failure> {
     let _progress = Progress::spinning("resuming");
-    client.act(&format!("{}/connect", sandbox_path(id)), &Connect::default())
+    client.act(
+        &format!("{}/connect", sandbox_path(id)),
+        &Connect { memory: Some(!reboot), ..Connect::default() },
+    )
 }
 
 pub(super) fn snapshot(

@@ -5,7 +5,9 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use egressd::Access;
 use oci_disk::Credentials;
+use tokio::sync::Semaphore;
 
 use super::CatalogSetup;
 use super::tags::TaggedName;
@@ -14,37 +16,61 @@ use crate::daemon::admission::{Admission, Claim, Ticket, Usage};
 use crate::daemon::clock::now;
 use crate::daemon::deployment::Deployment;
 use crate::daemon::images::Images;
-use crate::daemon::lifecycle::{AccessResolver, Egress};
+use crate::daemon::lifecycle::AccessResolver;
 use crate::daemon::refusal::{Kind, Result};
 use crate::daemon::sizes::{Sizes, TemplateSizes};
 use crate::daemon::tasks::blocking;
 use crate::daemon::tenants::{Lane, Tenants};
 use crate::error::Doing;
 use crate::files::remove_all_but;
-use crate::template::Spec;
+use crate::template::Limits;
 use crate::template::build::{Origin, Recipe, new_id};
 use crate::template::names::Name;
 use crate::{Options, lock, random, text};
 
-// The first three limits are for each tenant.
+// The first four limits are for each tenant. A build beyond those that may run waits its turn.
 const MAX_RUNNING: usize = 20;
-const MAX_REMEMBERED: usize = 100;
+const MAX_UNFINISHED: usize = 1000;
+const MAX_FINISHED: usize = 100;
 const MAX_UPLOADS: usize = 2000;
 const MAX_LOG_BYTES: usize = 2 << 20;
 const UPLOADS_DIR: &str = "uploads";
 
 #[derive(Clone, PartialEq)]
 pub(crate) enum BuildStatus {
+    /// For its start.
     Waiting,
+    /// Started, and waiting for its turn.
+    Queued,
     Building,
     Ready,
     Failed(String),
 }
 
+impl BuildStatus {
+    fn is_under_way(&self) -> bool {
+        matches!(self, Self::Queued | Self::Building)
+    }
+
+    fn is_finished(&self) -> bool {
+        matches!(self, Self::Ready | Self::Failed(_))
+    }
+}
+
+/// The sizes of the sandboxes that are made from a build.
+#[derive(Clone, Copy)]
+pub(crate) struct BuildShape {
+    /// Of a sandbox that asks for none.
+    pub sizes: Sizes,
+    pub limits: Limits,
+}
+
 pub(crate) struct Build {
     pub id: String,
     pub template: TaggedName,
+    pub created: i64,
     sizes: TemplateSizes,
+    limits: Limits,
     progress: Mutex<Progress>,
 }
 
@@ -64,7 +90,7 @@ impl Build {
         lock(&self.progress)
     }
 
-    fn status(&self) -> BuildStatus {
+    pub(crate) fn status(&self) -> BuildStatus {
         self.progress().status.clone()
     }
 
@@ -94,20 +120,56 @@ pub(crate) struct UploadOffer {
     pub token: String,
 }
 
-#[derive(Default)]
 struct TenantBuilds {
     /// The oldest first.
     builds: VecDeque<Arc<Build>>,
     uploads: VecDeque<ExpectedUpload>,
+    turns: Arc<Semaphore>,
+}
+
+impl Default for TenantBuilds {
+    fn default() -> Self {
+        Self {
+            builds: VecDeque::new(),
+            uploads: VecDeque::new(),
+            turns: Arc::new(Semaphore::new(MAX_RUNNING)),
+        }
+    }
 }
 
 impl TenantBuilds {
     fn running(&self) -> impl Iterator<Item = &Arc<Build>> {
-        self.builds.iter().filter(|build| build.status() == BuildStatus::Building)
+        self.builds.iter().filter(|build| build.status().is_under_way())
     }
 
     fn has_unfinished_build(&self) -> bool {
-        self.builds.iter().any(|build| matches!(build.status(), BuildStatus::Waiting | BuildStatus::Building))
+        self.builds.iter().any(|build| !build.status().is_finished())
+    }
+
+    fn finished_count(&self) -> usize {
+        self.builds.iter().filter(|build| build.status().is_finished()).count()
+    }
+
+    fn forget_old_builds(&mut self) {
+        while self.finished_count() > MAX_FINISHED
+            && let Some(oldest) = self.builds.iter().position(|build| build.status().is_finished())
+        {
+            self.builds.remove(oldest);
+        }
+    }
+
+    /// If need be, forgets a build that was never started.
+    fn make_room(&mut self) -> Result<()> {
+        if self.builds.len() - self.finished_count() < MAX_UNFINISHED {
+            return Ok(());
+        }
+        let Some(oldest) = self.builds.iter().position(|build| build.status() == BuildStatus::Waiting) else {
+            return Err(Kind::Quota
+                .because(format!("{MAX_UNFINISHED} builds are running or queued"))
+                .in_e2b_words("you have reached the maximum number of concurrent template builds"));
+        };
+        self.builds.remove(oldest);
+        Ok(())
     }
 }
 
@@ -170,21 +232,36 @@ impl Builds {
         tenant: &str,
         template: TaggedName,
         sizes: TemplateSizes,
+        limits: Limits,
     ) -> Result<Arc<Build>> {
-        Spec::default().sized(Options::new(), sizes.cpus, sizes.memory_mib).check()?;
+        let BuildShape { sizes: least, .. } = self.templates.shape(sizes, limits);
+        least.apply_to(Options::new()).check()?;
+        limits.check(least.cpus, least.memory_mib)?;
         self.check_tag_quota(tenant, &template)?;
-        let progress = Progress { status: BuildStatus::Waiting, log: Vec::new(), log_bytes: 0 };
-        let build = Arc::new(Build { id: new_id(), template, sizes, progress: Mutex::new(progress) });
+        let progress = Mutex::new(Progress { status: BuildStatus::Waiting, log: Vec::new(), log_bytes: 0 });
+        let build = Arc::new(Build { id: new_id(), template, created: now(), sizes, limits, progress });
 
         let mut by_tenant = lock(&self.by_tenant);
-        let builds = &mut by_tenant.entry(tenant.into()).or_default().builds;
-        if builds.len() >= MAX_REMEMBERED
-            && let Some(oldest) = builds.iter().position(|old| old.status() != BuildStatus::Building)
-        {
-            builds.remove(oldest);
-        }
-        builds.push_back(Arc::clone(&build));
+        let own = by_tenant.entry(tenant.into()).or_default();
+        own.make_room()?;
+        own.builds.push_back(Arc::clone(&build));
         Ok(build)
+    }
+
+    /// The template's builds that are remembered. Does not block.
+    pub(crate) fn of_template(&self, tenant: &str, name: &str) -> Vec<Arc<Build>> {
+        let by_tenant = lock(&self.by_tenant);
+        let builds = by_tenant.get(tenant).into_iter().flat_map(|own| &own.builds);
+        builds.filter(|build| build.template.name == name).cloned().collect()
+    }
+
+    pub(crate) fn shape_of(&self, build: &Build) -> BuildShape {
+        self.templates.shape(build.sizes, build.limits)
+    }
+
+    /// What a build's steps may reach.
+    pub(crate) fn policy(&self) -> egressd::Policy {
+        self.rules.iter().cloned().fold(self.access.default_policy(), egressd::Policy::allow)
     }
 
     /// The template's newest build, unless `id` is given. Does not block.
@@ -258,13 +335,11 @@ impl Builds {
         let _starting = lock(&self.starting);
         self.admission.check_disk()?;
         self.check_tag_quota(tenant, &build.template)?;
-        if self.running(tenant).len() >= MAX_RUNNING {
-            return Err(Kind::Quota.because(format!("{MAX_RUNNING} builds are running already")));
-        }
         if build.status() != BuildStatus::Waiting {
             return Err(Kind::Conflict.because("this build has been started already"));
         }
-        build.progress().status = BuildStatus::Building;
+        build.progress().status = BuildStatus::Queued;
+        let turns = Arc::clone(&lock(&self.by_tenant).entry(tenant.into()).or_default().turns);
 
         let run = {
             let builds = Arc::clone(self);
@@ -272,10 +347,12 @@ impl Builds {
             let build = Arc::clone(&build);
             move || builds.run(&tenant, &build, recipe, credentials)
         };
-        let tenants = Arc::clone(&self.tenants);
+        let builds = Arc::clone(self);
         let tenant = tenant.to_owned();
         tokio::spawn(async move {
-            let outcome = tenants.turns.run(&tenant, Lane::Changes, blocking(run)).await;
+            let _turn = turns.acquire().await;
+            build.progress().status = BuildStatus::Building;
+            let outcome = builds.tenants.turns.run(&tenant, Lane::Changes, blocking(run)).await;
             tracing::info!(
                 template = build.template.name,
                 build = build.id,
@@ -286,6 +363,7 @@ impl Builds {
                 Ok(()) => BuildStatus::Ready,
                 Err(refusal) => BuildStatus::Failed(format!("{:.8000}", refusal.message)),
             };
+            lock(&builds.by_tenant).entry(tenant).or_default().forget_old_builds();
         });
         Ok(())
     }
@@ -307,14 +385,14 @@ impl Builds {
         drop(pull_ticket);
 
         let options = origin.spec().sized(self.options.clone(), build.sizes.cpus, build.sizes.memory_mib);
+        let options = options.disk_mib(self.shape_of(build).sizes.disk_mib);
+        build.limits.check(options.cpus, options.memory_mib)?;
+        recipe.limits = build.limits;
         let _ticket = self.admit(tenant, build, &options)?;
         recipe.cpus = build.sizes.cpus;
         recipe.memory_mib = build.sizes.memory_mib;
         recipe.origin = Origin::Template(origin);
-        let mut access = self.access.resolve(tenant, &Egress::default())?;
-        for rule in &self.rules {
-            access.policy = access.policy.allow(rule.clone());
-        }
+        let access = Access::new(self.policy());
         let set_tags = || {
             self.images.try_to_bring_in(&cache.build_dir(&build.id));
             self.templates.set_tags(tenant, &build.template, Some(&build.id))

@@ -10,7 +10,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use self::builds::Builds;
-pub(crate) use self::builds::{BuildStatus, ExpectedUpload};
+pub(crate) use self::builds::{BuildShape, BuildStatus, ExpectedUpload};
 pub(crate) use self::pulls::RegistrySettings;
 pub(crate) use self::snapshots::SnapshotRecord;
 use self::snapshots::{Snapshots, full_name};

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{RwLock, RwLockReadGuard};
 
 use super::CatalogSetup;
+use super::templates::e2b_lacks;
 use crate::daemon::database::Record;
 use crate::daemon::layout;
 use crate::daemon::mounts::MountRecord;
@@ -92,7 +93,9 @@ impl Snapshots {
         let found = self.table.local.filter(|record| record.tenant == tenant && record.is_called(wanted));
         let newest = found.into_iter().max_by_key(|record| record.created);
         newest.ok_or_else(|| {
-            Kind::NotFound.because(format!("the template or snapshot {wanted:?} was not found"))
+            Kind::NotFound
+                .because(format!("the template or snapshot {wanted:?} was not found"))
+                .in_e2b_words(e2b_lacks(wanted))
         })
     }
 

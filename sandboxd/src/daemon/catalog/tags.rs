@@ -11,6 +11,7 @@ use crate::daemon::clock::now;
 use crate::daemon::database::{Record, Survive};
 use crate::daemon::refusal::{Kind, Result};
 use crate::daemon::sizes::TemplateSizes;
+use crate::template::Limits;
 use crate::template::names::{Name, TagTarget, Tagged};
 
 /// A template's name, with one or more tags.
@@ -48,6 +49,8 @@ pub(in crate::daemon) struct SharedTag {
     pub build: String,
     created: i64,
     pub sizes: TemplateSizes,
+    #[serde(default, skip_serializing_if = "Limits::is_empty")]
+    pub limits: Limits,
 }
 
 impl Record for SharedTag {
@@ -92,7 +95,7 @@ impl Templates {
 
     fn record_of(&self, tenant: &str, tagged: Tagged) -> Result<SharedTag> {
         let Tagged { name, tag, build, created } = tagged;
-        let sizes = own_sizes(&self.cache_of(tenant)?.open_build(&build)?);
+        let template = self.cache_of(tenant)?.open_build(&build)?;
         Ok(SharedTag {
             id: id_of(tenant, &name, &tag),
             tenant: tenant.into(),
@@ -100,7 +103,8 @@ impl Templates {
             tag,
             build,
             created,
-            sizes,
+            sizes: own_sizes(&template),
+            limits: template.spec().limits,
         })
     }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use super::{CatalogSetup, RegistrySettings, SharedTag};
+use super::{BuildShape, CatalogSetup, RegistrySettings, SharedTag};
 use crate::daemon::layout;
 use crate::daemon::lifecycle::SandboxRecord;
 use crate::daemon::refusal::{Kind, Refusal, Result};
@@ -12,6 +12,7 @@ use crate::daemon::shared_table::SharedTable;
 use crate::daemon::sizes::{Sizes, TemplateSizes};
 use crate::daemon::tenants::OPERATOR_TENANT;
 use crate::files::remove_all_but;
+use crate::template::Limits;
 use crate::template::builtin::{self, Builtin};
 use crate::template::names::{Name, Tagged, names_in};
 use crate::{Cache, Options, Sandbox, Template, lock};
@@ -36,7 +37,14 @@ pub(crate) struct Templates {
 }
 
 pub(super) fn no_template(name: &str) -> Refusal {
-    Kind::NotFound.because(format!("the template {name:?} was not found"))
+    Kind::NotFound.because(format!("the template {name:?} was not found")).in_e2b_words(e2b_lacks(name))
+}
+
+pub(super) fn e2b_lacks(template: &str) -> String {
+    match template.split_once(':') {
+        Some((name, tag)) => format!("tag '{tag}' does not exist for template '{name}'"),
+        None => format!("template '{template}' not found"),
+    }
 }
 
 pub(super) fn own_sizes(template: &Template) -> TemplateSizes {
@@ -196,15 +204,22 @@ impl Templates {
 
     /// The sizes of a sandbox that is made from `template` and asks for none.
     pub(in crate::daemon) fn sizes_of(&self, template: &Template) -> Sizes {
-        own_sizes(template).or(self.default_sizes)
+        self.shape(own_sizes(template), template.spec().limits).sizes
     }
 
-    /// Like `sizes_of`, but does not fetch a build that is only in the store.
-    pub(crate) fn sizes_of_tag(&self, tenant: &str, name: &str, tag: &str) -> Result<Sizes> {
-        match self.shared_tag(tenant, name, tag) {
-            Some(shared) => Ok(shared.sizes.or(self.default_sizes)),
-            None => Ok(self.sizes_of(&self.find(tenant, &format!("{name}:{tag}"))?)),
+    pub(super) fn shape(&self, own: TemplateSizes, limits: Limits) -> BuildShape {
+        let mut sizes = own.or(self.default_sizes);
+        sizes.disk_mib = sizes.disk_mib.max(limits.min_disk_mib.unwrap_or(0));
+        BuildShape { sizes, limits }
+    }
+
+    /// Does not fetch a build that is only in the store.
+    pub(crate) fn shape_of_tag(&self, tenant: &str, name: &str, tag: &str) -> Result<BuildShape> {
+        if let Some(shared) = self.shared_tag(tenant, name, tag) {
+            return Ok(self.shape(shared.sizes, shared.limits));
         }
+        let template = self.find(tenant, &format!("{name}:{tag}"))?;
+        Ok(self.shape(own_sizes(&template), template.spec().limits))
     }
 
     /// Removes cached build steps and images, and the snapshots of templates that are gone. Returns how many.

@@ -1,9 +1,10 @@
 //! What a sandbox was asked to be able to reach, and what that means to the gateway.
 
 use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use egressd::{Access, Cidr, HeaderRule, HostPattern, Policy, Secret, ValuePart};
+use egressd::{Access, Cidr, HeaderRule, HostPattern, Policy, Secret, Socks5, ValuePart};
 use serde::{Deserialize, Serialize};
 
 use crate::daemon::refusal::{Kind, Result, unsupported};
@@ -24,6 +25,41 @@ pub(crate) struct Egress {
     pub secrets: Vec<Grant>,
     /// The caller's `allow_internet_access`. `Some(false)` denies all that `allow_out` does not list.
     pub internet: Option<bool>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub proxy: Option<Proxy>,
+    /// Only shown again: the gateway answers a query to any server.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dns_servers: Option<Vec<Ipv4Addr>>,
+}
+
+/// The SOCKS5 proxy that all of a sandbox's connections go through.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Proxy {
+    pub address: String,
+    pub user: Option<String>,
+    pub password: Option<String>,
+    pub tls: Option<ProxyTls>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ProxyTls {
+    pub server_name: Option<String>,
+    /// In PEM.
+    pub authorities: Option<String>,
+}
+
+impl Proxy {
+    pub(in crate::daemon) fn to_socks(&self) -> Result<Socks5> {
+        let mut socks = Socks5::new(&self.address)?;
+        if self.user.is_some() || self.password.is_some() {
+            let user = self.user.as_deref().unwrap_or_default();
+            socks = socks.login(user, self.password.as_deref().unwrap_or_default())?;
+        }
+        if let Some(ProxyTls { server_name, authorities }) = &self.tls {
+            socks = socks.tls(server_name.as_deref(), authorities.as_deref())?;
+        }
+        Ok(socks)
+    }
 }
 
 impl Egress {
@@ -92,6 +128,9 @@ impl AccessResolver {
 
     fn build(&self, tenant: &str, egress: &Egress, if_unusable: IfUnusable) -> Result<Access> {
         let mut access = Access::new(self.policy(egress)?);
+        if let Some(proxy) = &egress.proxy {
+            access = access.through(proxy.to_socks()?);
+        }
         for grant in &egress.secrets {
             if let Some(secret) = if_unusable.apply(self.secret(tenant, grant))? {
                 access = access.secret(secret);
@@ -107,23 +146,16 @@ impl AccessResolver {
         Ok(access)
     }
 
-    fn stored_value(&self, tenant: &str, name: &str) -> Result<String> {
-        match self.tenants.secrets.find(tenant, name) {
-            Ok(secret) => Ok(secret.value.clone()),
-            Err(missing) => Err(Kind::Invalid.because(missing.message)),
-        }
-    }
-
     fn secret(&self, tenant: &str, grant: &Grant) -> Result<Secret> {
         let value = match &grant.value {
             Some(value) => value.clone(),
-            None => self.stored_value(tenant, &grant.name)?,
+            None => self.tenants.secrets.value_of(tenant, &grant.name)?,
         };
         Ok(Secret::new(&grant.name, value, parse_hosts(&grant.hosts)?)?.in_query(grant.in_query))
     }
 
     fn header_rule(&self, tenant: &str, host: &str, header: &str, template: &str) -> Result<HeaderRule> {
-        let parts = expand(template, |name| self.stored_value(tenant, name))?;
+        let parts = expand(template, |name| self.tenants.secrets.value_of(tenant, name))?;
         Ok(HeaderRule::new(host.parse()?, header, parts)?)
     }
 

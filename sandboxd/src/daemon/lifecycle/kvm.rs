@@ -10,11 +10,11 @@ use egressd::Access;
 use tokio::io::AsyncReadExt;
 
 use super::record::SandboxRecord;
-use super::vm::{Exited, Hypervisor, Origin, Reserve, Vm, VmRequest};
-use crate::daemon::refusal::Result;
-use crate::sandbox::{WorkerFiles, WorkersDir};
+use super::vm::{Exited, Hypervisor, Origin, Reserve, Vm, VmRequest, has_memory};
+use crate::daemon::refusal::{Kind, Result};
+use crate::sandbox::{Scope, WorkerFiles, WorkersDir};
 use crate::worker::Adoption;
-use crate::{Mount, Options, Sandbox, Snapshot, random, text};
+use crate::{Cache, Error, Mount, Options, Sandbox, Snapshot, random, text};
 
 pub(crate) struct Kvm {
     /// The isolation, the gateway and the scratch folder, which all sandboxes share.
@@ -41,7 +41,13 @@ impl Hypervisor for Kvm {
         }
         let sandbox = match origin {
             Origin::Template { template, cold } => Sandbox::create(&template, &options.cold(cold))?,
-            Origin::Snapshot(snapshot) => Sandbox::restore(&snapshot, &options)?,
+            Origin::Snapshot(snapshot) if has_memory(&snapshot) => Sandbox::restore(&snapshot, &options)?,
+            Origin::Snapshot(snapshot) | Origin::Disk(snapshot) => {
+                let id = record.id.clone();
+                let cache =
+                    Cache::default().on_progress(move |line| tracing::warn!(sandbox = id, line, "rebooting"));
+                Sandbox::reboot(&snapshot, &cache, &options)?
+            }
         };
         if setup.user.is_some() || setup.workdir.is_some() {
             sandbox.ensure_dir(setup.user, setup.workdir.unwrap_or_else(|| "/".into()))?;
@@ -103,12 +109,14 @@ impl Vm for KvmVm {
         Ok(self.sandbox.resume()?)
     }
 
-    fn snapshot(&self, dir: &Path, reserve: Reserve) -> Result<()> {
-        match reserve {
-            Reserve::Keep => self.sandbox.snapshot(dir)?,
-            Reserve::Use => self.sandbox.snapshot_into_reserve(dir)?,
-        };
-        Ok(())
+    fn snapshot(&self, dir: &Path, scope: Scope, reserve: Reserve) -> Result<()> {
+        match self.sandbox.save(dir, scope, reserve == Reserve::Use) {
+            Ok(_) => Ok(()),
+            Err(Error::Agent(error)) => Err(Kind::Capacity.because(format!(
+                "the guest's agent does not answer, so the sandbox is left as it was: {error}"
+            ))),
+            Err(error) => Err(error.into()),
+        }
     }
 
     fn transient_snapshot(&self) -> Result<Snapshot> {

@@ -20,13 +20,13 @@ mod vm;
 
 pub(super) use self::context::Services;
 pub(super) use self::egress::AccessResolver;
-pub(crate) use self::egress::{Egress, Grant};
+pub(crate) use self::egress::{Egress, Grant, Proxy, ProxyTls};
 pub(super) use self::handle::Reply;
 pub(super) use self::hooks::Fence;
 pub(crate) use self::hooks::{Event, Listener};
 pub(super) use self::kvm::Kvm;
 pub(super) use self::managed::Managed;
-pub(crate) use self::record::{Idempotency, Ingress, PublishedPort, SandboxRecord, not_found};
+pub(crate) use self::record::{Idempotency, Ingress, NOT_RUNNING, PublishedPort, SandboxRecord};
 pub(crate) use self::sandboxes::Sandboxes;
 pub(super) use self::sandboxes::Shedder;
 pub(crate) use self::state::{Cause, State};

@@ -59,6 +59,9 @@ pub(crate) struct SandboxRecord {
 
     /// Whether the timeout suspends the sandbox, rather than killing it.
     pub auto_pause: bool,
+    /// Whether that suspend stores the disk alone.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub auto_pause_drops_memory: bool,
     /// Whether traffic resumes the sandbox.
     pub auto_resume: bool,
     pub retention_seconds: Option<u32>,
@@ -67,6 +70,9 @@ pub(crate) struct SandboxRecord {
 
     #[serde(flatten)]
     pub state: State,
+    /// Whether the snapshot that `state` names lacks the memory.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_disk_only: bool,
     pub started: i64,
     /// When the timeout passes.
     pub ends: i64,
@@ -87,6 +93,12 @@ pub(crate) struct Ingress {
     pub token: Option<String>,
     /// The Host header that the sandbox's servers see.
     pub host: Option<String>,
+    /// The ports whose servers speak TLS.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub https_ports: Vec<u16>,
+    /// Whether a server that listens only on the guest's loopback is out of reach.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub hides_localhost: bool,
 }
 
 /// An address of the host whose connections go to a port of the guest.
@@ -126,10 +138,18 @@ impl Record for SandboxRecord {
     }
 }
 
-/// E2B's SDKs look for these words.
 pub(crate) fn not_found(id: &str) -> Refusal {
-    Kind::NotFound.because(format!("the sandbox {id:?} was not found"))
+    missing(id, "")
 }
+
+fn missing(id: &str, because: &str) -> Refusal {
+    Kind::NotFound
+        .because(format!("the sandbox {id:?} was not found{because}"))
+        .in_e2b_words(format!("Sandbox {id:?} doesn't exist or you don't have access to it"))
+}
+
+/// What traffic for a sandbox that does not run is told. E2B's SDKs look for these words.
+pub(crate) const NOT_RUNNING: &str = "The sandbox was not found";
 
 impl SandboxRecord {
     /// A token begins with the sandbox's id, as older SDKs send nothing else to find the sandbox by.
@@ -166,7 +186,7 @@ impl SandboxRecord {
             }
             State::Lost => {
                 let why = self.failure.as_deref().unwrap_or_default();
-                Kind::NotFound.because(format!("{}, as it was lost: {why}", not_found(id)))
+                missing(id, &format!(", as it was lost: {why}"))
             }
         }
     }
@@ -186,6 +206,19 @@ impl SandboxRecord {
 
     pub(in crate::daemon) fn sizes(&self) -> Sizes {
         Sizes { cpus: self.cpus, memory_mib: self.memory_mib, disk_mib: self.disk_mib }
+    }
+
+    pub(super) fn set_disk_only(&mut self, is_disk_only: bool) {
+        self.is_disk_only = is_disk_only;
+        // A boot has no such process, which would otherwise count as its end.
+        if is_disk_only {
+            self.main_pid = None;
+        }
+    }
+
+    /// Whether the sandbox is suspended, and will boot when it is resumed.
+    pub(crate) fn awaits_boot(&self) -> bool {
+        self.is_disk_only && self.state.suspended_since().is_some()
     }
 
     /// When a suspended sandbox is removed.

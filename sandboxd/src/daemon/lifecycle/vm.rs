@@ -11,17 +11,22 @@ use egressd::Access;
 use super::record::SandboxRecord;
 use crate::daemon::labels::Labels;
 use crate::daemon::refusal::Result;
+use crate::sandbox::Scope;
 use crate::worker::Adoption;
 use crate::{Mount, Snapshot, Template};
 
 /// What a VM starts from.
 pub(crate) enum Origin {
     /// With `cold`, the template is booted, and its snapshot is not used.
-    Template {
-        template: Template,
-        cold: bool,
-    },
+    Template { template: Template, cold: bool },
+    /// A snapshot that lacks its memory is booted.
     Snapshot(Snapshot),
+    /// The snapshot's disk is booted.
+    Disk(Snapshot),
+}
+
+pub(super) fn has_memory(snapshot: &Snapshot) -> bool {
+    snapshot.contents().memory.size() > 0
 }
 
 pub(crate) struct VmRequest<'a> {
@@ -65,7 +70,7 @@ pub(crate) trait Hypervisor: Send + Sync {
 }
 
 /// What a snapshot does about the space that the operator keeps free on the disk.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Reserve {
     Keep,
     Use,
@@ -87,7 +92,7 @@ pub(crate) trait Vm: Send + Sync {
     fn resume(&self) -> Result<()>;
 
     /// Stores the VM in the new folder `dir`. A running VM runs on.
-    fn snapshot(&self, dir: &Path, reserve: Reserve) -> Result<()>;
+    fn snapshot(&self, dir: &Path, scope: Scope, reserve: Reserve) -> Result<()>;
 
     /// A snapshot that lasts only while it is open, for forks.
     fn transient_snapshot(&self) -> Result<Snapshot>;

@@ -74,7 +74,10 @@ impl Keys {
 
     pub(crate) fn authenticate(&self, text: &str) -> Result<Arc<Key>> {
         let advice = "the API key is missing or wrong; send one as X-API-Key";
-        self.table.local.get(&hash(text)).ok_or_else(|| Kind::Unauthenticated.because(advice))
+        self.table
+            .local
+            .get(&hash(text))
+            .ok_or_else(|| Kind::Unauthenticated.because(advice).in_e2b_words("Invalid API key"))
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<Key>> {

@@ -12,7 +12,7 @@ use std::sync::Arc;
 pub(crate) use self::keys::{KEY_FILE, Key};
 pub(crate) use self::quotas::Quotas;
 pub(super) use self::quotas::Tenant;
-pub(crate) use self::secrets::StoredSecret;
+pub(crate) use self::secrets::{NewSecret, StoredSecret};
 pub(crate) use self::threads::{ANONYMOUS, Lane, MAX_BLOCKING_THREADS, Threads};
 use self::{calls::Calls, keys::Keys, quotas::QuotaTable, secrets::Secrets, turns::Turns};
 use super::database::Database;

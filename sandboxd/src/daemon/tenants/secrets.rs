@@ -23,6 +23,24 @@ pub(crate) struct StoredSecret {
     pub metadata: Labels,
     pub created: i64,
     pub updated: i64,
+    /// If there is one, only this stands for the secret in a rule, and the name does not.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub random_reference: Option<String>,
+}
+
+impl StoredSecret {
+    /// What a rule writes to mean this secret.
+    pub(crate) fn reference(&self) -> &str {
+        self.random_reference.as_ref().unwrap_or(&self.name)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct NewSecret {
+    pub name: String,
+    pub value: String,
+    pub metadata: Labels,
+    pub has_random_reference: bool,
 }
 
 impl Record for StoredSecret {
@@ -75,14 +93,26 @@ impl Secrets {
         found.pop().ok_or_else(|| no_secret(wanted))
     }
 
-    pub(in crate::daemon) fn create(
-        &self,
-        tenant: &str,
-        name: &str,
-        value: String,
-        metadata: Labels,
-    ) -> Result<Arc<StoredSecret>> {
-        let name = text::check_name("a secret", name)?.to_ascii_lowercase();
+    /// The value of the secret that a rule means by `reference`.
+    pub(in crate::daemon) fn value_of(&self, tenant: &str, reference: &str) -> Result<String> {
+        if let Ok(secret) = self.find(tenant, reference) {
+            if secret.random_reference.is_some() {
+                let why =
+                    format!("the secret {} resolves only through its randomized placeholder", secret.name);
+                return Err(Kind::Invalid.because(why));
+            }
+            return Ok(secret.value.clone());
+        }
+        let is_meant = |secret: &StoredSecret| secret.tenant == tenant && secret.reference() == reference;
+        match self.table.local.filter(is_meant).pop() {
+            Some(secret) => Ok(secret.value.clone()),
+            None => Err(Kind::Invalid.because(no_secret(reference).message)),
+        }
+    }
+
+    pub(in crate::daemon) fn create(&self, tenant: &str, new: NewSecret) -> Result<Arc<StoredSecret>> {
+        let NewSecret { name, value, metadata, has_random_reference } = new;
+        let name = text::check_name("a secret", &name)?.to_ascii_lowercase();
         check_value(&value)?;
         check_labels("metadata", &metadata)?;
         let already_exists = || Kind::Conflict.because(format!("the secret {name} already exists"));
@@ -105,6 +135,7 @@ impl Secrets {
             metadata,
             created,
             updated: created,
+            random_reference: has_random_reference.then(|| format!("v2.{}", random::token())),
         };
         self.table.put(&secret.id, |old| match old {
             Some(_) => Err(already_exists()),

@@ -4,7 +4,9 @@ use super::host::{FOREVER_SECONDS, Host, SECRET, TENANT, new_sandbox_with_secret
 use super::stand_in::{Guest, INJECTED};
 use crate::daemon::database::Survive;
 use crate::daemon::labels::Labels;
+use crate::daemon::tests::host::new_secret;
 use crate::daemon::{SandboxRecord, State, now};
+use crate::sandbox::Scope;
 
 /// Changes the stored record alone, as if the daemon had died in the midst of a change.
 fn rewrite_record(host: &Host, id: &str, change: impl FnOnce(&mut SandboxRecord)) {
@@ -17,7 +19,7 @@ fn rewrite_record(host: &Host, id: &str, change: impl FnOnce(&mut SandboxRecord)
 #[test]
 fn an_adopted_vm_gets_the_state_and_the_secrets_that_the_database_has() {
     let mut host = Host::standalone(0);
-    host.run(host.daemon().create_secret(TENANT, SECRET.into(), "value".into(), Labels::new())).unwrap();
+    host.run(host.daemon().create_secret(TENANT, new_secret(SECRET, "value"))).unwrap();
     let id = host.run(host.daemon().creator.create(TENANT, new_sandbox_with_secret())).unwrap().id.clone();
     host.vms.set_memory(&id, 7);
     let deadline = host.daemon().sandboxes.get(&id).unwrap().ends;
@@ -29,7 +31,7 @@ fn an_adopted_vm_gets_the_state_and_the_secrets_that_the_database_has() {
     assert_eq!(host.guest(&id), Some(Guest { memory: 7, is_paused: true, has_secret: false }));
     assert_eq!(host.daemon().sandboxes.get(&id).unwrap().ends, deadline);
     assert_eq!(host.daemon().admission.usage_by_tenant()[TENANT].cpus, 1);
-    host.run(host.daemon().sandboxes.suspend(TENANT, &id)).unwrap();
+    host.run(host.daemon().sandboxes.suspend(TENANT, &id, Scope::Flushed)).unwrap();
     assert_eq!(host.vms.vm_count(), 0);
 }
 
@@ -80,7 +82,7 @@ fn neither_a_stop_that_cannot_store_nor_a_start_that_cannot_adopt_loses_a_sandbo
 fn a_secret_that_has_outgrown_a_rule_keeps_neither_a_removal_nor_an_adoption_from_working() {
     let mut host = Host::standalone(0);
     for name in [SECRET, "long"] {
-        host.run(host.daemon().create_secret(TENANT, name.into(), "value".into(), Labels::new())).unwrap();
+        host.run(host.daemon().create_secret(TENANT, new_secret(name, "value"))).unwrap();
     }
     let mut new = new_sandbox_with_secret();
     let header = Labels::from([("Authorization".into(), "Bearer ${e2b.secrets.long}".into())]);

@@ -3,7 +3,8 @@
 use cluster::memory::{Fault, Servers};
 
 use super::host::{FOREVER_SECONDS, Host, SECRET, TENANT, wait_until};
-use crate::daemon::labels::Labels;
+use crate::daemon::tests::host::new_secret;
+use crate::sandbox::Scope;
 
 fn wait_until_backed_up(host: &Host) {
     let replication = host.daemon().replication.as_ref().unwrap();
@@ -14,15 +15,15 @@ fn wait_until_backed_up(host: &Host) {
 fn a_new_host_goes_on_from_the_backup_of_a_host_that_is_gone() {
     let servers = Servers::default();
     let mut old = Host::with_backup(&servers);
-    old.run(old.daemon().create_secret(TENANT, SECRET.into(), "value".into(), Labels::new())).unwrap();
+    old.run(old.daemon().create_secret(TENANT, new_secret(SECRET, "value"))).unwrap();
     let suspended = old.create(1);
     let checkpointed = old.create(2);
     let never_stored = old.create(3);
     let killed = old.create(4);
     let sandboxes = old.daemon().sandboxes.clone();
-    old.run(sandboxes.suspend(TENANT, &suspended)).unwrap();
+    old.run(sandboxes.suspend(TENANT, &suspended, Scope::Flushed)).unwrap();
     old.run(sandboxes.checkpoint(TENANT, &checkpointed)).unwrap();
-    old.run(sandboxes.suspend(TENANT, &killed)).unwrap();
+    old.run(sandboxes.suspend(TENANT, &killed, Scope::Flushed)).unwrap();
     for id in [&suspended, &checkpointed, &killed] {
         old.wait_until_stored(id);
     }
@@ -47,7 +48,7 @@ fn a_host_works_and_restarts_while_its_store_is_down_and_catches_up_afterwards()
     let mut host = Host::with_backup(&servers);
     wait_until_backed_up(&host);
     host.link().set_store_fault(Fault::Unreachable);
-    host.run(host.daemon().create_secret(TENANT, SECRET.into(), "value".into(), Labels::new())).unwrap();
+    host.run(host.daemon().create_secret(TENANT, new_secret(SECRET, "value"))).unwrap();
     let id = host.create(1);
     host.run(host.daemon().sandboxes.checkpoint(TENANT, &id)).unwrap();
     assert_eq!(host.run(host.ownership().wait_for_upload(&id)), Some(false));

@@ -9,6 +9,7 @@ use futures_util::future::{join_all, join3};
 use super::host::{BLANK, Host, SIZES, TENANT, wait_until};
 use crate::daemon::lifecycle::{GuestSetup, Origin, Shedder};
 use crate::daemon::{Kind, Lane, Quotas, SandboxRecord, State};
+use crate::sandbox::Scope;
 
 /// Creates a sandbox for the tenant `other`.
 fn create_for_other(host: &Host, like: &str, memory: u64) -> String {
@@ -122,7 +123,7 @@ fn suspends_and_resumes_get_no_more_disks_than_the_storage_quota_allows() {
     let sandboxes = &host.daemon().sandboxes;
     let ids = [1, 2].map(|memory| {
         let id = host.create(memory);
-        host.run(sandboxes.suspend(TENANT, &id)).unwrap();
+        host.run(sandboxes.suspend(TENANT, &id, Scope::Flushed)).unwrap();
         id
     });
     let refusals =

@@ -14,6 +14,7 @@ use tokio::runtime::Runtime;
 
 use super::stand_in::{Guest, StandIn, write_snapshot};
 use crate::Options;
+use crate::daemon::NewSecret;
 use crate::daemon::replication::Ownership;
 use crate::daemon::{
     ClusterSettings, Connection, Daemon, Egress, Grant, HostLimits, NewSandbox, Result, Settings, Setup,
@@ -44,6 +45,10 @@ pub(super) fn wait_until(what: &str, condition: impl Fn() -> bool) {
         assert!(Instant::now() < deadline, "timed out waiting until {what}");
         std::thread::sleep(Duration::from_millis(2));
     }
+}
+
+pub(super) fn new_secret(name: &str, value: &str) -> NewSecret {
+    NewSecret { name: name.into(), value: value.into(), ..NewSecret::default() }
 }
 
 pub(super) fn new_sandbox() -> NewSandbox {

@@ -6,7 +6,9 @@ use cluster::memory::{Fault, Servers};
 
 use super::host::{FOREVER_SECONDS, Host, SECRET, TENANT, new_sandbox, new_sandbox_with_secret, wait_until};
 use crate::daemon::labels::Labels;
+use crate::daemon::tests::host::new_secret;
 use crate::daemon::{Kind, Location, NewSandbox, Quotas};
+use crate::sandbox::Scope;
 
 fn start_cluster<const N: usize>() -> [Host; N] {
     let servers = Servers::default();
@@ -34,7 +36,7 @@ fn checkpoint(node: &Host, id: &str) {
 }
 
 fn suspend(node: &Host, id: &str) {
-    node.run(node.daemon().sandboxes.suspend(TENANT, id)).unwrap();
+    node.run(node.daemon().sandboxes.suspend(TENANT, id, Scope::Flushed)).unwrap();
     node.wait_until_stored(id);
 }
 
@@ -170,7 +172,7 @@ fn a_suspend_during_an_outage_says_that_it_is_not_stored_and_is_stored_afterward
         let [mut node, other] = start_cluster();
         let id = node.create(7);
         set_fault(node.link(), fault);
-        node.run(node.daemon().sandboxes.suspend(TENANT, &id)).unwrap();
+        node.run(node.daemon().sandboxes.suspend(TENANT, &id, Scope::Flushed)).unwrap();
         assert_eq!(node.run(node.ownership().wait_for_upload(&id)), Some(false), "{fault:?}");
 
         set_fault(node.link(), Fault::None);
@@ -212,9 +214,7 @@ fn a_kill_is_confirmed_only_once_the_nodes_death_cannot_undo_it() {
 #[test]
 fn a_secret_reaches_every_node_and_leaves_their_vms_when_it_is_removed() {
     let [first, second] = start_cluster();
-    let create = |node: &Host| {
-        node.run(node.daemon().create_secret(TENANT, SECRET.into(), "value".into(), Labels::new()))
-    };
+    let create = |node: &Host| node.run(node.daemon().create_secret(TENANT, new_secret(SECRET, "value")));
     create(&first).unwrap();
     assert_eq!(create(&second).err().unwrap().kind, Kind::Conflict);
     wait_until("the second node has the secret", || {
@@ -231,7 +231,8 @@ fn a_secret_reaches_every_node_and_leaves_their_vms_when_it_is_removed() {
 fn a_snapshot_serves_on_every_node_and_its_files_go_with_it() {
     let [first, second] = start_cluster();
     let id = first.create(5);
-    let snapshot = first.run(first.daemon().take_snapshot(TENANT, &id, Some("saved".into()))).unwrap();
+    let snapshot =
+        first.run(first.daemon().take_snapshot(TENANT, &id, Some("saved".into()), Scope::Flushed)).unwrap();
     let snapshots = &second.daemon().catalog.snapshots;
     wait_until("the second node knows the snapshot", || snapshots.find(TENANT, "saved").is_ok());
     let new = NewSandbox { template: "saved".into(), ..new_sandbox() };

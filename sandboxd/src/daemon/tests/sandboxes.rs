@@ -9,6 +9,7 @@ use super::host::{FOREVER_SECONDS, Host, TENANT, new_sandbox, wait_until};
 use crate::daemon::database::Survive;
 use crate::daemon::lifecycle::{GuestSetup, Managed};
 use crate::daemon::{Idempotency, Kind, NewSandbox, Quotas, SandboxRecord, State, now};
+use crate::sandbox::Scope;
 
 fn create(host: &Host, new: NewSandbox) -> String {
     host.run(host.daemon().creator.create(TENANT, new)).unwrap().id.clone()
@@ -19,7 +20,7 @@ fn a_suspended_sandbox_is_removed_when_its_retention_ends() {
     let host = Host::standalone(0);
     let id = create(&host, NewSandbox { retention_seconds: Some(0), ..new_sandbox() });
     host.run(host.daemon().sandboxes.pause(TENANT, &id)).unwrap();
-    host.run(host.daemon().sandboxes.suspend(TENANT, &id)).unwrap();
+    host.run(host.daemon().sandboxes.suspend(TENANT, &id, Scope::Flushed)).unwrap();
     wait_until("the sandbox is gone", || host.daemon().sandboxes.handle(&id).is_none());
     assert!(!host.data_dir().join("sandboxes").join(&id).exists());
 }
@@ -43,9 +44,9 @@ fn a_crashed_vm_goes_back_to_its_periodic_checkpoint() {
 fn after_a_rollback_a_crash_leads_to_that_snapshot_even_if_it_has_been_removed() {
     let mut host = Host::standalone(0);
     let id = host.create(1);
-    let snapshot = host.run(host.daemon().take_snapshot(TENANT, &id, None)).unwrap();
+    let snapshot = host.run(host.daemon().take_snapshot(TENANT, &id, None, Scope::Flushed)).unwrap();
     host.vms.set_memory(&id, 2);
-    host.run(host.daemon().sandboxes.suspend(TENANT, &id)).unwrap();
+    host.run(host.daemon().sandboxes.suspend(TENANT, &id, Scope::Flushed)).unwrap();
     host.run(host.daemon().roll_back(TENANT, &id, snapshot.id.clone())).unwrap();
     host.daemon().catalog.remove(TENANT, &snapshot.id).unwrap();
     host.vms.set_memory(&id, 3);

@@ -15,6 +15,7 @@ use vmm::worker::Lineage;
 use crate::daemon::lifecycle::{Exited, Hypervisor, Origin, Reserve, SandboxRecord, Vm, VmRequest};
 use crate::daemon::refusal::{Kind, Result, unsupported};
 use crate::error::Doing;
+use crate::sandbox::Scope;
 use crate::worker::Adoption;
 use crate::{Snapshot, lock, random};
 
@@ -244,7 +245,7 @@ impl Vm for StandInVm {
         Ok(())
     }
 
-    fn snapshot(&self, dir: &Path, _: Reserve) -> Result<()> {
+    fn snapshot(&self, dir: &Path, _: Scope, _: Reserve) -> Result<()> {
         self.capture(dir, |draft| draft)?;
         Ok(())
     }

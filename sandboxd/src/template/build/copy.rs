@@ -8,12 +8,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use globset::{GlobBuilder, GlobMatcher};
-use guest_kernel::files::{Body, FileOp, Item};
-use guest_kernel::wire::{self, Reply, Request};
+use guest_kernel::files::{Body, Item};
 use tar::EntryType;
 
 use super::mode::Mode;
-use super::unpacker::{TIMEOUT, Unpacker, missing_dir};
+use super::unpacker::{Unpacker, missing_dir};
 use crate::{Error, Sandbox};
 
 /// A user's and a group's number.
@@ -154,13 +153,8 @@ impl Job {
     }
 
     fn is_destination_a_dir(&self, sandbox: &Sandbox) -> Result<bool, Error> {
-        let stat =
-            Request::File { user: self.owner(ROOT), path: self.destination.clone().into(), op: FileOp::Stat };
-        let reply = sandbox.call(Some(TIMEOUT), |agent| {
-            wire::send(&agent, &stat)?;
-            Ok(wire::receive(&agent)?)
-        })?;
-        let is_dir = matches!(reply, Reply::Entries(entries) if entries.iter().any(|entry| entry.is_dir()));
+        let is_dir =
+            sandbox.stat(self.owner(ROOT), self.destination.as_str())?.is_some_and(|entry| entry.is_dir());
         Ok(is_dir || self.destination.ends_with('/'))
     }
 }

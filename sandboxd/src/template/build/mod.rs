@@ -126,6 +126,7 @@ fn final_spec(after_steps: &Spec, recipe: &Recipe, options: &Options) -> Spec {
     spec.policy = options.access.policy.clone();
     spec.cpus = recipe.cpus.or(spec.cpus);
     spec.memory_mib = recipe.memory_mib.or(spec.memory_mib);
+    spec.limits = recipe.limits;
     if !recipe.start.is_empty() || !recipe.ready.is_empty() {
         spec.start = recipe.start.clone();
         spec.ready = recipe.ready.clone();

@@ -10,14 +10,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use guest_kernel::files::{Body, FileOp, Item, Packed};
+use guest_kernel::files::{Body, Item, Packed};
 use guest_kernel::wire::{self, Reply, Request, Setting};
 use shared_folders::path;
 
 use super::copy::{Job, Owner};
 use super::run_mounts::{Kind, RunMount};
 use super::source::Source;
-use super::unpacker::{TIMEOUT, Unpacker, ask, patient_agent, remove};
+use super::unpacker::{Unpacker, ask, patient_agent, remove};
 use super::{BuildSecrets, Files};
 use crate::error::Doing;
 use crate::{Command, Error, Sandbox, packed, text};
@@ -231,12 +231,7 @@ fn absolute_target(sandbox: &Sandbox, user: Option<&String>, target: String) -> 
 
 /// A command starts in the root if its user has no home.
 fn home_of(sandbox: &Sandbox, user: Option<&String>) -> Result<String, Error> {
-    let reply = sandbox.call(Some(TIMEOUT), |agent| {
-        wire::send(&agent, &Request::File { user: user.cloned(), path: "~".into(), op: FileOp::Stat })?;
-        Ok(wire::receive(&agent)?)
-    })?;
-    let Reply::Entries(mut entries) = reply else { return Ok(String::new()) };
-    Ok(entries.pop().map(|home| home.path).unwrap_or_default())
+    Ok(sandbox.stat(user.cloned(), "~")?.map(|home| home.path).unwrap_or_default())
 }
 
 fn apply(sandbox: &Sandbox, settings: Vec<Setting>) -> Result<(), Error> {

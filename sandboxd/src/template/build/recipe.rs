@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use super::download::is_url;
 use super::run_mounts::RunMount;
 use crate::Template;
+use crate::template::Limits;
 
 pub(crate) struct Recipe {
     pub origin: Origin,
@@ -25,6 +26,7 @@ pub(crate) struct Recipe {
     pub ready: Vec<String>,
     pub cpus: Option<u32>,
     pub memory_mib: Option<u32>,
+    pub limits: Limits,
     /// Take the snapshot now, and not at the first use.
     pub with_snapshot: bool,
 }
@@ -149,6 +151,7 @@ impl Recipe {
             ready: Vec::new(),
             cpus: None,
             memory_mib: None,
+            limits: Limits::default(),
             with_snapshot: true,
         }
     }

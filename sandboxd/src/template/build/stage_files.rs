@@ -60,19 +60,13 @@ fn find_sources(sandbox: &Sandbox, job: &Job) -> io::Result<Vec<PathBuf>> {
 
 /// What is not a directory has no entries.
 fn list(sandbox: &Sandbox, dir: &Path) -> io::Result<Vec<PathBuf>> {
-    let ask = |op| {
-        let agent = patient_agent(sandbox).map_err(io::Error::other)?;
-        wire::send(
-            &agent,
-            &Request::File { user: Some("0".into()), path: dir.as_os_str().as_bytes().into(), op },
-        )?;
-        io::Result::Ok(agent)
-    };
-    if !matches!(wire::receive(ask(FileOp::Stat)?)?, Reply::Entries(entries) if entries.iter().any(|entry| entry.is_dir()))
-    {
+    let root = || Some("0".to_owned());
+    let path = dir.as_os_str().as_bytes();
+    if !sandbox.stat(root(), path).map_err(io::Error::other)?.is_some_and(|entry| entry.is_dir()) {
         return Ok(Vec::new());
     }
-    let agent = ask(FileOp::List { depth: 1 })?;
+    let agent = patient_agent(sandbox).map_err(io::Error::other)?;
+    wire::send(&agent, &Request::File { user: root(), path: path.into(), op: FileOp::List { depth: 1 } })?;
     let mut paths = Vec::new();
     while paths.len() <= MAX_PATHS {
         match wire::receive(&agent)? {

@@ -5,6 +5,7 @@ use crate::daemon::clock::{millis, now};
 use crate::daemon::database::Survive;
 use crate::daemon::lifecycle::state::{Cause, State};
 use crate::daemon::refusal::Result;
+use crate::sandbox::Scope;
 
 #[derive(Clone, Copy)]
 enum Duty {
@@ -54,6 +55,16 @@ impl Managed {
         Ok(true)
     }
 
+    fn suspend_at_timeout(&self) -> Result<()> {
+        // If the guest does not write out its files, they are whole only with its memory.
+        if self.record().auto_pause_drops_memory
+            && self.suspend(Cause::TimeoutSuspend, Scope::DiskOnly).is_ok()
+        {
+            return Ok(());
+        }
+        self.suspend(Cause::TimeoutSuspend, Scope::Flushed)
+    }
+
     /// Acts on the VM's end, or on a deadline that has passed.
     pub(in crate::daemon::lifecycle) fn attend(&mut self) -> Result<()> {
         if self.is_daemon_stopping() {
@@ -64,7 +75,7 @@ impl Managed {
         }
         let is_due = |duty: &&Duty| self.deadline(**duty).is_some_and(|deadline| deadline <= now());
         match self.duties().iter().find(is_due) {
-            Some(Duty::Timeout) if self.record().auto_pause => self.suspend(Cause::TimeoutSuspend),
+            Some(Duty::Timeout) if self.record().auto_pause => self.suspend_at_timeout(),
             Some(Duty::Timeout) => self.kill(Cause::TimeoutKill),
             Some(Duty::EndOfRetention | Duty::EndOfLostRecord) => self.kill(Cause::RetentionExpired),
             Some(Duty::Removal) => self.remove(Cause::Kill),

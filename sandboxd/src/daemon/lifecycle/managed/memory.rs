@@ -13,8 +13,9 @@ use crate::daemon::clock::now;
 use crate::daemon::database::Survive;
 use crate::daemon::lifecycle::record::{SandboxRecord, WAKE_SECONDS, not_found};
 use crate::daemon::lifecycle::state::{Cause, ResumeAs};
-use crate::daemon::lifecycle::vm::{GuestSetup, Origin, Reserve, Vm, VmRequest};
-use crate::daemon::refusal::Result;
+use crate::daemon::lifecycle::vm::{GuestSetup, Origin, Reserve, Vm, VmRequest, has_memory};
+use crate::daemon::refusal::{Kind, Refusal, Result};
+use crate::sandbox::Scope;
 
 impl Managed {
     pub(in crate::daemon::lifecycle) fn pause(&self) -> Result<()> {
@@ -31,14 +32,10 @@ impl Managed {
     /// Makes the sandbox run for at least `seconds` more.
     pub(in crate::daemon::lifecycle) fn resume(&mut self, seconds: u32) -> Result<Arc<SandboxRecord>> {
         let record = self.record();
-        let mut next = record.after(Cause::Resume)?;
         if !record.state.has_vm() {
-            let admission = Arc::clone(&self.services().admission);
-            let _ticket = admit_again(&admission, &record)?;
-            let vm = self.restore_vm(self.open_snapshot()?)?;
-            next.extend_timeout(seconds);
-            return self.commit_with_vm(Cause::Resume, next, record.durability(), vm);
+            return self.wake(seconds, Origin::Snapshot);
         }
+        let mut next = record.after(Cause::Resume)?;
         let vm = self.require_vm()?;
         let was_paused = !record.state.is_running();
         if was_paused {
@@ -52,14 +49,41 @@ impl Managed {
         committed
     }
 
-    pub(in crate::daemon::lifecycle) fn suspend(&self, cause: Cause) -> Result<()> {
+    /// Like [`resume`](Self::resume), but a sandbox that does not run boots from its disk.
+    pub(in crate::daemon::lifecycle) fn reboot(&mut self, seconds: u32) -> Result<Arc<SandboxRecord>> {
+        let state = self.record().state;
+        if state.is_running() {
+            return self.resume(seconds);
+        }
+        if state.has_vm() {
+            self.suspend(Cause::Suspend, Scope::Flushed)?;
+        }
+        self.wake(seconds, Origin::Disk)
+    }
+
+    /// Gives a suspended sandbox a VM.
+    fn wake(&mut self, seconds: u32, origin: fn(Snapshot) -> Origin) -> Result<Arc<SandboxRecord>> {
+        let record = self.record();
+        let mut next = record.after(Cause::Resume)?;
+        let admission = Arc::clone(&self.services().admission);
+        let _ticket = admit_again(&admission, &record)?;
+        let origin = origin(self.open_snapshot()?);
+        if matches!(origin, Origin::Disk(_)) {
+            next.main_pid = None;
+        }
+        let vm = self.restore_vm(origin).map_err(advise_reboot)?;
+        next.extend_timeout(seconds);
+        self.commit_with_vm(Cause::Resume, next, record.durability(), vm)
+    }
+
+    pub(in crate::daemon::lifecycle) fn suspend(&self, cause: Cause, scope: Scope) -> Result<()> {
         let record = self.record();
         if !record.state.has_vm() {
             return Err(record.refusal());
         }
         let vm = self.require_vm()?;
         vm.pause()?;
-        if let Err(error) = self.store(&*vm, cause, Reserve::Use) {
+        if let Err(error) = self.store(&*vm, cause, scope, Reserve::Use) {
             if record.state.is_running() {
                 let _ = vm.resume();
             }
@@ -74,7 +98,7 @@ impl Managed {
         if !self.record().state.has_vm() {
             return Ok(());
         }
-        match self.suspend(Cause::Evacuate) {
+        match self.suspend(Cause::Evacuate, Scope::Flushed) {
             // A VM that has ended by itself leaves nothing to store.
             Err(_) if self.follow_vm_exit()? => Ok(()),
             outcome => outcome,
@@ -97,7 +121,7 @@ impl Managed {
         let next = record.after(Cause::Resume)?.after(Cause::Pause)?;
         let admission = Arc::clone(&self.services().admission);
         let _ticket = admit_again(&admission, &record)?;
-        let vm = self.restore_vm(self.open_snapshot()?)?;
+        let vm = self.restore_vm(Origin::Snapshot(self.open_snapshot()?))?;
         vm.pause().inspect_err(|_| vm.stop())?;
         self.commit_with_vm(Cause::Resume, next, record.durability(), vm)?;
         Ok(())
@@ -106,7 +130,7 @@ impl Managed {
     /// Stores what the sandbox goes back to after a crash. A suspended sandbox is stored already.
     pub(in crate::daemon) fn checkpoint(&mut self) -> Result<()> {
         let stored = self.check_room().and_then(|()| match self.vm() {
-            Some(vm) => self.store(&*vm, Cause::Checkpoint, Reserve::Keep),
+            Some(vm) => self.store(&*vm, Cause::Checkpoint, Scope::AsIs, Reserve::Keep),
             None => Ok(()),
         });
         self.last_checkpoint = now();
@@ -121,12 +145,13 @@ impl Managed {
     }
 
     /// Takes the sandbox's next snapshot. The last one goes only once the database names the new one.
-    fn store(&self, vm: &dyn Vm, cause: Cause, reserve: Reserve) -> Result<()> {
+    fn store(&self, vm: &dyn Vm, cause: Cause, scope: Scope, reserve: Reserve) -> Result<()> {
         let record = self.record();
         let dir = self.clear_next_snapshot_dir()?;
-        vm.snapshot(&dir, reserve)?;
+        vm.snapshot(&dir, scope, reserve)?;
         self.services().images.try_to_bring_in(&dir);
         let mut next = record.after(cause)?;
+        next.set_disk_only(scope == Scope::DiskOnly);
         if cause == Cause::Shed {
             next.failure = Some("it was suspended, as its host was short of memory".into());
         }
@@ -159,7 +184,9 @@ impl Managed {
         let _ticket = admit_again(&admission, &record)?;
         let dir = self.clear_next_snapshot_dir()?;
         let checkpoint = copy_snapshot(&snapshot()?, &dir)?;
-        let vm = self.restore_vm(checkpoint).inspect_err(|_| _ = fs::remove_dir_all(&dir))?;
+        next.set_disk_only(!has_memory(&checkpoint));
+        let vm =
+            self.restore_vm(Origin::Snapshot(checkpoint)).inspect_err(|_| _ = fs::remove_dir_all(&dir))?;
         next.extend_timeout(if record.state.has_vm() { 0 } else { WAKE_SECONDS });
         self.commit_with_vm(Cause::RollBack, next, Survive::HostCrash, vm)?;
         self.remove_snapshot_of(&record);
@@ -167,10 +194,15 @@ impl Managed {
     }
 
     /// Stores a copy of the sandbox, which outlives it, in the new folder `dir`.
-    pub(in crate::daemon) fn copy_to(&self, dir: &Path) -> Result<()> {
+    pub(in crate::daemon) fn copy_to(&self, dir: &Path, scope: Scope) -> Result<()> {
         self.check_room()?;
-        if self.record().state.has_vm() {
-            self.require_vm()?.snapshot(dir, Reserve::Keep)?;
+        let record = self.record();
+        if record.state.has_vm() {
+            self.require_vm()?.snapshot(dir, scope, Reserve::Keep)?;
+        } else if scope == Scope::DiskOnly && !record.is_disk_only {
+            return Err(
+                Kind::Conflict.because("resume the sandbox first, to take a snapshot of its disk alone")
+            );
         } else {
             copy_snapshot(&self.open_snapshot()?, dir)?;
         }
@@ -199,11 +231,11 @@ impl Managed {
         Ok(Snapshot::open(dir)?)
     }
 
-    fn restore_vm(&self, snapshot: Snapshot) -> Result<Arc<dyn Vm>> {
+    fn restore_vm(&self, origin: Origin) -> Result<Arc<dyn Vm>> {
         if let Some(fence) = self.context.fence() {
             fence.confirm_ownership(&self.record())?;
         }
-        self.start_vm(Origin::Snapshot(snapshot), GuestSetup::default())
+        self.start_vm(origin, GuestSetup::default())
     }
 
     pub(super) fn start_vm(&self, origin: Origin, setup: GuestSetup) -> Result<Arc<dyn Vm>> {
@@ -230,6 +262,13 @@ impl Managed {
         self.last_checkpoint = now();
         Ok(next)
     }
+}
+
+fn advise_reboot(mut refusal: Refusal) -> Refusal {
+    if refusal.message.starts_with("cannot restore the snapshot") {
+        refusal.message += "; its files can be had by `sandboxd resume --reboot`, or on_resume=\"reboot\"";
+    }
+    refusal
 }
 
 /// Makes the new folder `dir`, which shares the layers of `source` and outlives it.

@@ -13,7 +13,7 @@ use super::egress::Egress;
 use super::handle::{Handle, Reply};
 use super::hooks::{Fence, Listener};
 use super::managed::Managed;
-use super::record::{Ingress, SandboxRecord, WAKE_SECONDS, not_found};
+use super::record::{Ingress, NOT_RUNNING, SandboxRecord, WAKE_SECONDS, not_found};
 use super::state::{Cause, ResumeAs, State};
 use super::task;
 use super::vm::{GuestSetup, Origin, Vm};
@@ -22,6 +22,7 @@ use crate::daemon::database::Table;
 use crate::daemon::refusal::{Kind, Result};
 use crate::daemon::tasks::{blocking, to_completion};
 use crate::files::remove_all_but;
+use crate::sandbox::Scope;
 use crate::{Snapshot, lock, random};
 
 const MAX_FORKS: u32 = 100;
@@ -113,8 +114,8 @@ impl Sandboxes {
         self.call(tenant, id, |sandbox| sandbox.pause()).await
     }
 
-    pub(crate) async fn suspend(&self, tenant: &str, id: &str) -> Result<()> {
-        self.call(tenant, id, |sandbox| sandbox.suspend(Cause::Suspend)).await
+    pub(crate) async fn suspend(&self, tenant: &str, id: &str, scope: Scope) -> Result<()> {
+        self.call(tenant, id, move |sandbox| sandbox.suspend(Cause::Suspend, scope)).await
     }
 
     pub(crate) async fn checkpoint(&self, tenant: &str, id: &str) -> Result<()> {
@@ -128,6 +129,15 @@ impl Sandboxes {
             Ok(Resumed { record: sandbox.resume(seconds)?, was_running })
         };
         self.call(tenant, id, resume).await
+    }
+
+    /// Like [`resume`](Self::resume), but a sandbox that does not run boots from its disk.
+    pub(crate) async fn reboot(&self, tenant: &str, id: &str, seconds: u32) -> Result<Resumed> {
+        let reboot = move |sandbox: &mut Managed| {
+            let was_running = sandbox.record().state.is_running();
+            Ok(Resumed { record: sandbox.reboot(seconds)?, was_running })
+        };
+        self.call(tenant, id, reboot).await
     }
 
     /// Also removes a lost sandbox. A kill is never refused for a full queue.
@@ -163,17 +173,21 @@ impl Sandboxes {
 
     /// The VM, for traffic. A sandbox is woken for that if it asked to be, or if the daemon itself suspended it.
     pub(crate) async fn running_vm(&self, record: &SandboxRecord) -> Result<Arc<dyn Vm>> {
-        let unreachable = |advice| Kind::Unreachable.because(format!("{}{advice}", not_found(&record.id)));
         if !record.state.is_running() {
-            if !record.auto_resume && record.state.resume_as() != Some(ResumeAs::Running) {
-                return Err(unreachable(" among those that are running; connect to it first"));
+            // Traffic is meant for a process, which a boot would not bring back.
+            let asked_to_wake = record.auto_resume && !record.awaits_boot();
+            if !asked_to_wake && record.state.resume_as() != Some(ResumeAs::Running) {
+                let why = format!("the sandbox {} is paused; connect to it first", record.id);
+                return Err(Kind::Unreachable.because(why).in_e2b_words(NOT_RUNNING));
             }
             let seconds = if record.auto_resume { WAKE_SECONDS } else { 0 };
             let wake = unless_lost(move |sandbox| sandbox.resume(seconds));
             // A burst of traffic waits for the wake, and is not refused.
             self.tenants_handle(&record.tenant, &record.id)?.call(wake).await?;
         }
-        self.handle(&record.id).and_then(|handle| handle.vm()).ok_or_else(|| unreachable(""))
+        self.handle(&record.id)
+            .and_then(|handle| handle.vm())
+            .ok_or_else(|| Kind::Unreachable.because(NOT_RUNNING))
     }
 
     /// Each child succeeds or fails by itself.
@@ -215,12 +229,13 @@ impl Sandboxes {
         SandboxRecord {
             access_token: SandboxRecord::new_access_token(&id),
             id,
-            ingress: Ingress { token, host: parent.ingress.host.clone() },
+            ingress: Ingress { token, ..parent.ingress.clone() },
             name: None,
             ports: Vec::new(),
             main_pid: None,
             idempotency: None,
             state: State::Gone,
+            is_disk_only: false,
             started: clock::now(),
             failure: None,
             epoch: None,

@@ -8,6 +8,7 @@ use crate::daemon::lifecycle::handle::Handle;
 use crate::daemon::lifecycle::managed::Managed;
 use crate::daemon::lifecycle::state::Cause;
 use crate::lock;
+use crate::sandbox::Scope;
 
 /// A further suspend begins beside those under way only once this much more memory has gone.
 const STEP_MIB: u64 = 16;
@@ -61,7 +62,7 @@ impl Shedder {
             // A guest can delay its pause, and must not be spared meanwhile.
             sandbox.require_vm()?.pause()?;
             lock(&suspending).insert(sandbox.record().id.clone(), Progress::Storing);
-            sandbox.suspend(Cause::Shed)
+            sandbox.suspend(Cause::Shed, Scope::AsIs)
         };
         let suspending = Arc::clone(&self.suspending);
         let failed = Arc::clone(&self.failed);

@@ -1,8 +1,10 @@
 //! The operations under test: what each asks of the daemon, and what it does to the model.
 
 use super::world::{Class, DAY_SECONDS, Ids, Item, NEW, Phase, Sandbox, World};
+use crate::daemon::tests::host::new_secret;
 use crate::daemon::tests::host::{Host, TENANT, new_sandbox};
 use crate::daemon::{Egress, Kind, NewSandbox, Result};
+use crate::sandbox::Scope;
 
 /// A running sandbox that has worked on since its checkpoint.
 pub(super) const RUNNING: &str = "running";
@@ -114,12 +116,12 @@ impl Operation {
                     ids.insert(child, record.id.clone());
                 }
                 Self::Checkpoint(name) => sandboxes.checkpoint(TENANT, &ids[name]).await?,
-                Self::Suspend(name) => sandboxes.suspend(TENANT, &ids[name]).await?,
+                Self::Suspend(name) => sandboxes.suspend(TENANT, &ids[name], Scope::Flushed).await?,
                 Self::Pause(name) => sandboxes.pause(TENANT, &ids[name]).await?,
                 Self::Resume(name) => _ = sandboxes.resume(TENANT, &ids[name], DAY_SECONDS).await?,
                 Self::RollBack(name) => daemon.roll_back(TENANT, &ids[name], ids[OLD].clone()).await?,
                 Self::Snapshot { sandbox, name } => {
-                    let record = daemon.take_snapshot(TENANT, &ids[sandbox], None).await?;
+                    let record = daemon.take_snapshot(TENANT, &ids[sandbox], None, Scope::Flushed).await?;
                     ids.insert(name, record.id.clone());
                 }
                 Self::RemoveSnapshot(name) => daemon.catalog.remove(TENANT, &ids[name])?,
@@ -139,7 +141,7 @@ impl Operation {
                     sandboxes.set_egress(TENANT, &ids[name], |_| egress).await?;
                 }
                 Self::CreateSecret(name) => {
-                    daemon.create_secret(TENANT, name.into(), FIRST_VALUE.into(), Default::default()).await?;
+                    daemon.create_secret(TENANT, new_secret(name, FIRST_VALUE)).await?;
                 }
                 Self::UpdateSecret(name) => {
                     daemon.update_secret(TENANT, name.into(), SECOND_VALUE.into(), None).await?;

@@ -6,6 +6,7 @@ use super::spec::{Answer, Call};
 use crate::daemon::tests::host::{FOREVER_SECONDS, SECRET, TENANT};
 use crate::daemon::tests::stand_in::{INJECTED, StandIn, memory_of};
 use crate::daemon::{Daemon, Kind, Refusal, Result};
+use crate::sandbox::Scope;
 
 /// A snapshot in the catalog.
 #[derive(Clone)]
@@ -46,14 +47,14 @@ impl Caller {
         match call {
             Call::Pause => sandboxes.pause(TENANT, id).await?,
             Call::Resume => _ = sandboxes.resume(TENANT, id, FOREVER_SECONDS).await?,
-            Call::Suspend => sandboxes.suspend(TENANT, id).await?,
+            Call::Suspend => sandboxes.suspend(TENANT, id, Scope::Flushed).await?,
             Call::Checkpoint => sandboxes.checkpoint(TENANT, id).await?,
             Call::RollBack(_) => self.daemon.roll_back(TENANT, id, self.saved.id.clone()).await?,
             Call::Kill => sandboxes.kill(TENANT, id).await?,
             Call::Expire => sandboxes.set_timeout(TENANT, id, 0).await?,
             Call::Crash => self.vms.crash(id),
             Call::Snapshot => {
-                let record = self.daemon.take_snapshot(TENANT, id, None).await?;
+                let record = self.daemon.take_snapshot(TENANT, id, None, Scope::Flushed).await?;
                 let memory = memory_of(&self.daemon.catalog.snapshots.open(&record)?)?;
                 return Ok(Outcome { answer: Answer::Copied(memory), made: Some(record.id.clone()) });
             }

@@ -16,7 +16,7 @@ use self::observe::{EventChecker, observe};
 use self::spec::{Answer, Call, Model, Phase};
 use super::host::{BLANK, Host, SECRET, SIZES, TENANT, new_sandbox_with_secret};
 use crate::daemon::admission::Usage;
-use crate::daemon::labels::Labels;
+use crate::daemon::tests::host::new_secret;
 use crate::daemon::{Kind, NewSandbox, SandboxRecord};
 use crate::template::names::names_in;
 
@@ -154,7 +154,7 @@ impl Run {
             if plan.toggles_secret && self.has_secret {
                 self.secret_removal.remove(Arc::clone(daemon)).await.unwrap();
             } else if plan.toggles_secret {
-                daemon.create_secret(TENANT, SECRET.into(), "value".into(), Labels::new()).await.unwrap();
+                daemon.create_secret(TENANT, new_secret(SECRET, "value")).await.unwrap();
             }
 
             let mut results = Results { outcomes: Vec::new(), created: None };

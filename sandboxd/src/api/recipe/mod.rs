@@ -3,16 +3,55 @@
 use crate::daemon::{Daemon, Kind, Result, unsupported};
 use crate::schema::builds::{BuildStart, Instruction};
 use crate::template::build::{CopyStep, Files, Origin, Recipe, Step};
+use crate::text;
 
 /// The images that E2B's SDKs start from by default. Our `base` template takes their place.
 const E2B_BASE_IMAGES: [&str; 2] = ["e2bdev/base", "e2bdev/base:latest"];
+const TOOLS_SCRIPT: &str = include_str!("tools.sh");
+const ACCOUNT_SCRIPT: &str = include_str!("account.sh");
+const WRITABLE_SCRIPT: &str = include_str!("writable.sh");
+
+fn as_root(script: &str, arguments: &[&str]) -> Step {
+    let argv = ["/bin/sh", "-ec", script, "sh"].into_iter().chain(arguments.iter().copied());
+    Step::run(argv.map(String::from).collect(), Some("0".into()))
+}
+
 /// The first step of every build: it adds what E2B's SDKs expect an image to have.
-const E2B_ACCOUNT_SCRIPT: &str = include_str!("e2b-account.sh");
+fn provision(daemon: &Daemon) -> Step {
+    // Part of the step's key in the cache, so that an install that the rules denied is tried again under new rules.
+    let rules = text::hash(format!("{:?}", daemon.catalog.builds.policy()));
+    as_root(&[TOOLS_SCRIPT, ACCOUNT_SCRIPT, WRITABLE_SCRIPT].concat(), &["user", "sudo", &rules])
+}
+
+/// The step that makes the account which a USER names. Numbers, groups and variables are left to the image.
+fn account_of(instruction: &Instruction) -> Option<Step> {
+    let name = instruction.args.first().filter(|_| instruction.kind.trim().eq_ignore_ascii_case("USER"))?;
+    let is_plain = name.starts_with(|first: char| first.is_ascii_alphabetic() || first == '_')
+        && name.chars().all(|letter| letter.is_ascii_alphanumeric() || "_.-".contains(letter));
+    if !is_plain || name == "root" || name == "user" {
+        return None;
+    }
+    let rights = if instruction.args.get(1).is_some_and(|sudo| sudo == "true") { "sudo" } else { "" };
+    Some(as_root(ACCOUNT_SCRIPT, &[name, rights]))
+}
+
+/// A step that fails at once if the ready command could never succeed.
+fn check_ready_tool(ready_script: &str) -> Option<Step> {
+    // These are the SDKs' `wait_for_url` and `wait_for_process`. Another script may have a fallback.
+    let tool = match ready_script {
+        script if script.contains("||") => return None,
+        script if script.starts_with(r#"curl -s -o /dev/null -w "%{http_code}" "#) => "curl",
+        script if script.starts_with("pgrep ") && script.ends_with(" > /dev/null") => "pgrep",
+        _ => return None,
+    };
+    let script =
+        format!("command -v {tool} || {{ echo 'the ready command needs {tool}; install it'; exit 1; }}");
+    Some(Step::run(in_login_shell(&script), None))
+}
 
 pub(super) fn from_request(daemon: &Daemon, tenant: &str, request: &BuildStart) -> Result<Recipe> {
     let origin = origin(daemon, tenant, request)?;
-    let add_account = vec!["/bin/sh".into(), "-ec".into(), E2B_ACCOUNT_SCRIPT.into()];
-    let mut steps = vec![Step::run(add_account, Some("0".into()))];
+    let mut steps = vec![provision(daemon)];
     if matches!(origin, Origin::Image(_)) {
         steps.push(Step::AsUserAtHome);
     }
@@ -22,8 +61,14 @@ pub(super) fn from_request(daemon: &Daemon, tenant: &str, request: &BuildStart) 
         if instruction.force == Some(true) && first_uncached_step.is_none() {
             first_uncached_step = Some(steps.len());
         }
+        steps.extend(account_of(instruction));
         steps.push(step(daemon, tenant, instruction)?);
     }
+    // What a step has made there as root must be writable too.
+    if steps[1..].iter().any(|step| matches!(step, Step::Run { .. } | Step::Copy(_))) {
+        steps.push(as_root(WRITABLE_SCRIPT, &[]));
+    }
+    steps.extend(request.ready_cmd.as_deref().and_then(check_ready_tool));
 
     let ready_script = request.ready_cmd.as_deref().map(without_ss);
     Ok(Recipe {
