@@ -176,6 +176,14 @@ def test_an_edit_changes_only_its_text_and_a_listing_shows_what_is_there(server)
             assert await call("read_file", path="d/e/f") == "\ufeff1\r\n½\r\n2\r\n2\r\n"
             assert await call.output("stat -c '%u:%g %a' d/e/f") == "12:34 4750\n"
 
+            # Whichever comes first, the write is not undone.
+            await call("write_file", path="raced", content="same old")
+            await asyncio.gather(
+                call("edit_file", path="raced", old_text="same", new_text="edited"),
+                call("write_file", path="raced", content="same new"),
+            )
+            assert await call("read_file", path="raced") in ["same new", "edited new"]
+
             listing = await call("list_directory", path="d", depth=2)
             assert listing == "e/\ne/f (16 bytes)\nlink -> /home/user/d/e/f\nraw (1 bytes)"
             assert [entry["type"] for entry in call.last["entries"]] == ["directory", "file", "symlink", "file"]
@@ -242,6 +250,7 @@ def test_a_session_belongs_to_its_key_and_ends_with_it(server, unique):
         assert post(server, "ping", {}, headers).status_code == status
         assert server.api("DELETE", "/mcp", headers).status_code == status
     assert post(server, "ping", {}, session).status_code == 200
+    assert "at most 10000 JSON values" in post(server, "ping", {"_meta": {"many": [{}] * 10_000}}, session).text
 
     server.api("DELETE", f"/keys/{key['keyID']}").raise_for_status()
     assert post(server, "ping", {}, session).status_code == 401

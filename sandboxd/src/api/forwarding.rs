@@ -26,7 +26,7 @@ use crate::daemon::{CHANGES_PATH, Cluster, Kind, Location, Refusal, Replication,
 use crate::schema::{NEXT_TOKEN, Paging};
 
 /// How many nodes have forwarded a request. A node's request without this header is that node's own.
-const HOPS_HEADER: &str = "sandboxd-hops";
+pub(super) const HOPS_HEADER: &str = "sandboxd-hops";
 /// The change of the ledger that made the sender take the receiver for a sandbox's owner.
 const REVISION_HEADER: &str = "sandboxd-mark";
 const MAX_HOPS: u8 = 4;

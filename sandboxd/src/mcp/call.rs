@@ -116,7 +116,7 @@ async fn report_progress(context: RequestContext<RoleServer>, last_line: watch::
         let mut progress =
             ProgressNotificationParam::new(token.clone(), started.elapsed().as_secs_f64().floor());
         progress.message = last_line.borrow().clone();
-        // A client that has lost its connection may come back for the result.
+        // A client that has lost its connection may come back while the call runs.
         let _ = context.peer.notify_progress(progress).await;
     }
 }

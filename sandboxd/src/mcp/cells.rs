@@ -1,5 +1,6 @@
 //! The tool `run_code`, which is a client of the sandbox's code interpreter.
 
+use std::fmt;
 use std::time::Duration;
 
 use axum::body::Body;
@@ -7,8 +8,8 @@ use axum::http::Request;
 use http_body_util::BodyExt;
 use rmcp::model::ContentBlock;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde::de::{IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Failure;
 use super::call::{Call, DEFAULT_TIMEOUT, Outcome, Stop, cancelled, timeout_or};
@@ -24,7 +25,7 @@ const MAX_IMAGE_BYTES: usize = 32 << 20;
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct RunCode {
     code: String,
-    /// python (the default), javascript, typescript or bash.
+    /// python (the default), javascript, typescript or bash; r or java if the template has them.
     language: Option<String>,
     /// The code is interrupted after this many seconds: 300 by default.
     timeout_seconds: Option<u32>,
@@ -98,16 +99,53 @@ async fn read_events(mut body: Body, mut each: impl FnMut(CellEvent)) -> Result<
 }
 
 /// A string in an event. The cell's code can put any JSON there, and anything but a string counts as absent.
-#[derive(Default, Deserialize)]
-#[serde(from = "Value")]
+#[derive(Default)]
 struct Text(Option<String>);
 
-impl From<Value> for Text {
-    fn from(value: Value) -> Self {
-        match value {
-            Value::String(text) => Self(Some(text)),
-            _ => Self(None),
-        }
+impl<'de> Deserialize<'de> for Text {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self(None))
+    }
+}
+
+/// Skips what is no string. Parsing that into a tree could take a hundred times its size.
+impl<'de> Visitor<'de> for Text {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("any JSON")
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Self, E> {
+        Ok(Self(Some(text.into())))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Self, A::Error> {
+        IgnoredAny.visit_seq(items).map(|_| self)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, entries: A) -> Result<Self, A::Error> {
+        IgnoredAny.visit_map(entries).map(|_| self)
+    }
+
+    fn visit_unit<E>(self) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_bool<E>(self, _: bool) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_i64<E>(self, _: i64) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_u64<E>(self, _: u64) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_f64<E>(self, _: f64) -> Result<Self, E> {
+        Ok(self)
     }
 }
 
@@ -217,7 +255,7 @@ mod tests {
         let lines = r#"{"type": "stdout", "text": "a"}
             {"type": "result", "text": "figure", "png": "AAAA\n"}
             {"type": "result", "text": "42", "png": {"not": "an image"}, "is_main_result": true}
-            {"type": "end_of_execution"}
+            {"type": "end_of_execution", "text": [{"": 0}], "png": null, "gif": 1.5, "name": true, "value": -1}
         "#;
         let chunks = lines.as_bytes().chunks(50).map(Ok::<_, Failure>);
         let mut cell = Cell::default();

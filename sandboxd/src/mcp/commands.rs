@@ -209,7 +209,6 @@ pub(super) async fn start_server(call: Call, arguments: StartServer) -> Outcome 
             format!("port {port} is in use already; end the program that has it, or choose another").into()
         );
     }
-    let address = call.session.urls.open(&call.session.daemon, &call.sandbox.id, port)?;
     let limit = timeout_or(arguments.timeout_seconds, DEFAULT_SERVER_TIMEOUT);
     let command = in_shell(&call, &arguments.command, arguments.cwd);
     let label = Label::of(&command).encode();
@@ -220,6 +219,13 @@ pub(super) async fn start_server(call: Call, arguments: StartServer) -> Outcome 
 
     let (heading, command) = match call.within(limit, wait_for_server(&call, &mut job, port)).await {
         Ok(Ok(None)) => {
+            let address = match call.session.urls.open(&call.session.daemon, &call.sandbox.id, port) {
+                Ok(address) => address,
+                Err(failure) => {
+                    let _ = job.stop(&call, Stop::Cancelled).await;
+                    return Err(failure);
+                }
+            };
             let mut heading = format!("{}\npid {pid}", address.url);
             if let Some(host) = &address.host_header {
                 heading += &format!("\nrequests need the header `Host: {host}`");

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Failure;
 use super::agent::{Agent, Frame, out_of_turn, unexpected};
-use super::call::{Call, Outcome};
+use super::call::{Call, DEFAULT_TIMEOUT, Outcome, silent_agent};
 use super::replace::{MAX_EDITED_BYTES, replace};
 use super::results::{result, success};
 use crate::text;
@@ -213,20 +213,24 @@ pub(super) async fn write_file(call: Call, arguments: WriteFile) -> Outcome {
     } else {
         arguments.content.into_bytes()
     };
-    call.with_agent(write(&call, &arguments.path, call.sandbox.user.clone(), Vec::new(), &bytes)).await?;
+    let write_alone = async {
+        let _alone = call.session.editing.lock().await;
+        write(&call, &arguments.path, call.sandbox.user.clone(), Vec::new(), &bytes).await
+    };
+    call.with_agent(write_alone).await?;
     success(format!("wrote {} bytes", bytes.len()), &WriteResult { bytes: bytes.len() })
 }
 
 pub(super) async fn edit_file(call: Call, arguments: EditFile) -> Outcome {
-    let replacements = call.with_agent(edit(&call, &arguments)).await?;
+    let replacements = edit(&call, &arguments).await?;
     let noun = if replacements == 1 { "occurrence" } else { "occurrences" };
     success(format!("replaced {replacements} {noun}"), &EditResult { replacements })
 }
 
 async fn edit(call: &Call, arguments: &EditFile) -> Result<usize, Failure> {
     let path = &arguments.path;
-    let _alone = call.session.editing.lock().await;
-    let (entry, before) = read(call, path, 0, MAX_EDITED_BYTES).await?;
+    let _alone = call.with_agent(async { Ok(call.session.editing.lock().await) }).await?;
+    let (entry, before) = call.with_agent(read(call, path, 0, MAX_EDITED_BYTES)).await?;
     if FileType::from_raw_mode(entry.mode) != FileType::RegularFile {
         return Err(format!("{path} is not a regular file").into());
     }
@@ -237,15 +241,20 @@ async fn edit(call: &Call, arguments: &EditFile) -> Result<usize, Failure> {
     let edited =
         replace(text, &arguments.old_text, &arguments.new_text, arguments.replace_all == Some(true))?;
 
-    if let Err(failure) = overwrite(call, &entry, edited.text.as_bytes()).await {
-        // A mounted folder can fill up after the old contents have gone, and they are known to fit.
-        let (_, after) = read(call, path, 0, MAX_EDITED_BYTES).await?;
-        if after != before && overwrite(call, &entry, &before).await.is_err() {
-            return Err(format!("{}; {path} may now be incomplete", text::explain(&*failure)).into());
-        }
-        return Err(failure);
-    }
+    // A cancellation does not stop this, which could leave the file cut short.
+    let replaced = overwrite_or_restore(call, &entry, &before, edited.text.as_bytes());
+    tokio::time::timeout(DEFAULT_TIMEOUT, replaced).await.map_err(|_| silent_agent())??;
     Ok(edited.count)
+}
+
+async fn overwrite_or_restore(call: &Call, file: &Entry, before: &[u8], after: &[u8]) -> Result<(), Failure> {
+    let Err(failure) = overwrite(call, file, after).await else { return Ok(()) };
+    // A mounted folder can fill up after the old contents have gone, and they are known to fit.
+    let is_whole = read(call, &file.path, 0, MAX_EDITED_BYTES).await.is_ok_and(|(_, now)| now == before);
+    if !is_whole && overwrite(call, file, before).await.is_err() {
+        return Err(format!("{}; {} may now be incomplete", text::explain(&*failure), file.path).into());
+    }
+    Err(failure)
 }
 
 /// Writes in the name of the file's owner, who thereby keeps it.

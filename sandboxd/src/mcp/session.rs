@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
+use futures_util::future::join_all;
 use serde::Serialize;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
@@ -31,7 +32,7 @@ pub(crate) struct Leftovers {
 pub(crate) struct Session {
     pub(super) daemon: Daemon,
     pub(super) urls: Urls,
-    /// Held from an edit's read to its write, so that edits which come together all take effect.
+    /// Held from an edit's read to its write, and during a write, so that none undoes another.
     pub(super) editing: tokio::sync::Mutex<()>,
     /// The request that creates the main sandbox.
     create: Create,
@@ -174,10 +175,10 @@ impl Session {
     /// Starts the timeout of every sandbox again.
     pub(crate) async fn renew(&self) {
         let Some(timeout) = self.timeout() else { return };
-        for id in self.sandbox_ids() {
-            // The next use of the sandbox reports what is wrong with it.
-            let _ = self.daemon.act(&format!("/sandboxes/{id}/timeout"), &Renewal { timeout }).await;
-        }
+        let paths: Vec<_> = self.sandbox_ids().iter().map(|id| format!("/sandboxes/{id}/timeout")).collect();
+        let renewal = Renewal { timeout };
+        // All at once, so that a busy sandbox delays no other. A sandbox's next use reports what is wrong with it.
+        join_all(paths.iter().map(|path| self.daemon.act(path, &renewal))).await;
     }
 
     /// Returns once `close` has been called.

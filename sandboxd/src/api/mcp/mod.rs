@@ -20,13 +20,14 @@ pub(super) use self::sessions::Sessions;
 use self::sessions::{HttpSession, SESSION_HEADER};
 use super::access::{Access, check_access};
 use super::extract::{Caller, credentials, header, read_body};
+use super::forwarding::HOPS_HEADER;
 use super::{Api, ApiState};
 use crate::daemon::{Kind, Result};
 
 /// A session keeps what its first request says of the client.
 const MAX_OPENING_BYTES: usize = 64 << 10;
-/// Tells a node that the request is a client's, and how many nodes have forwarded it.
-const HOPS_HEADER: &str = "sandboxd-hops";
+/// Parsed, a small value takes a hundred times its size, for as long as its call runs. No tool takes many.
+const MAX_VALUES: usize = 10_000;
 
 pub(super) fn route(api: &Arc<Api>) -> MethodRouter<Arc<Api>> {
     let api = Arc::clone(api);
@@ -75,7 +76,26 @@ async fn answer(State(api): ApiState, caller: Caller, mut request: Request) -> R
     }
     let (head, body) = request.into_parts();
     let body = read_body(body).await?;
+    if count_values(&body) > MAX_VALUES {
+        return Err(Kind::Invalid.because(format!("a request may hold at most {MAX_VALUES} JSON values")));
+    }
     Ok(session.answer(Request::from_parts(head, Body::from(body))).await)
+}
+
+/// Counts the brackets and commas that values follow, outside strings.
+fn count_values(json: &[u8]) -> usize {
+    let mut count = 0;
+    let mut is_in_string = false;
+    let mut bytes = json.iter();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => is_in_string = !is_in_string,
+            b'\\' => _ = bytes.next(),
+            b'[' | b'{' | b',' if !is_in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
 }
 
 #[derive(Deserialize)]
@@ -95,4 +115,12 @@ async fn open(api: &Arc<Api>, tenant: &str, request: Request) -> Result<Response
         return Err(Kind::Invalid.because("a session's first request may hold at most 64 KiB"));
     }
     HttpSession::open(api, tenant, Request::from_parts(head, Body::from(body))).await
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn text_counts_as_one_value_whatever_it_holds() {
+        assert_eq!(super::count_values(br#"{"a": "[,\",{\\", "b": [1, 2]}"#), 4);
+    }
 }

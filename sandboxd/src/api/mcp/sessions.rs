@@ -167,6 +167,8 @@ fn new_service(session: Arc<Session>) -> Service {
     let mut manager = LocalSessionManager::default();
     // `supervise` ends an idle session.
     manager.session_config.keep_alive = None;
+    // Finished answers are kept for a client that reconnects, and no limit counts them.
+    manager.session_config.completed_cache_ttl = Duration::from_millis(100);
     // The daemon may go by any name. The origin and the key have been checked.
     let config = StreamableHttpServerConfig::default().disable_allowed_hosts();
     Service::new(move || Ok(tools.clone()), Arc::new(manager), config)
