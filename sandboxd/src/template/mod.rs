@@ -62,7 +62,7 @@ enum Root {
 impl Cache {
     /// Finds a template by its name. A name with a `/` is the path of an ext4 image.
     ///
-    /// The kernel, `base`, `code-interpreter-v1` and `docker` are built on first use, which takes minutes.
+    /// The kernel and the built-in templates, such as `base`, are built on first use, which takes minutes.
     pub fn template(&self, name: &str) -> Result<Template, Error> {
         if name.contains('/') {
             let path = Path::new(name).canonicalize().on("find the image", name.as_ref())?;
