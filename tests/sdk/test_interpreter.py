@@ -174,7 +174,6 @@ pandas.DataFrame({'a': [7]}).to_excel('sheet.xlsx'); print(pandas.read_excel('sh
     assert value(box, code, timeout=1100) == "7"
 
 
-@pytest.mark.full
 def test_typescript_keeps_its_imports_for_later_cells(box):
     first = (
         "import os, { type CpuInfo, UserInfo, arch as kind } from 'node:os'; export const twice = (n: number) => n * 2"
