@@ -243,5 +243,5 @@ test('a volume is written, mounted and read', async () => {
 })
 
 test('what is not offered is named', async () => {
-  await assert.rejects(Sandbox.create({ network: { httpsPorts: [8443] } }), /501: .*https/i)
+  await assert.rejects(Sandbox.create({ mcp: { time: {} } }), /501: .*mcp/i)
 })
