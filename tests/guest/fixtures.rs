@@ -226,7 +226,11 @@ pub fn on_small_disk(mib: u32, body: impl FnOnce(&Path)) {
 /// Makes `path` a file that leaves this many bytes of its file system free.
 pub fn fill_disk(path: &Path, spare: u64) {
     let file = File::create(path).unwrap();
-    let disk = rustix::fs::fstatvfs(&file).unwrap();
-    let size = disk.f_bavail * disk.f_frsize - spare;
-    rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, size).unwrap();
+    // A guest may take some of the space meanwhile.
+    eventually(|| {
+        file.set_len(0).unwrap();
+        let disk = rustix::fs::fstatvfs(&file).unwrap();
+        let size = disk.f_bavail * disk.f_frsize - spare;
+        rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, size).is_ok()
+    });
 }

@@ -104,6 +104,8 @@ impl Route {
         let other_tenant = match (self.kind(), self.method.as_str()) {
             ("health" | "openapi.json", _) => return Expected { without_valid_key: 200, other_tenant: 200 },
             ("uploads" | "volumecontent", _) => 401,
+            // The server runs without --auto-tls.
+            ("tls", _) => 404,
             ("templates", _) if self.path.ends_with("tags") => 404,
             ("templates", "POST") if !names_an_id => 202,
             ("keys" | "gc" | "metrics" | "nodes", _) => 403,

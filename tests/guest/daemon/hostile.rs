@@ -156,8 +156,13 @@ fn an_agent_that_is_silent_lying_or_killed_harms_only_its_own_sandbox() {
         match attack {
             "killed" => eventually(|| target.server.status(&id) == "lost"),
             "lying" => {
-                // Until the real agent has been stopped.
-                eventually(|| !next_line(&mut ask()).contains("200"));
+                // Until the real agent has been stopped. A call that it had accepted by then gets no answer.
+                eventually(|| {
+                    let mut asked = ask();
+                    asked.get_ref().set_read_timeout(Some(Duration::from_secs(20))).unwrap();
+                    let mut start = [0; "HTTP/1.1 200".len()];
+                    asked.read_exact(&mut start).is_ok() && !start.ends_with(b"200")
+                });
                 for _ in 0..20 {
                     let mut answer = Vec::new();
                     ask().read_to_end(&mut answer).unwrap();

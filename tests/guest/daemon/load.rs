@@ -29,7 +29,8 @@ fn racing_calls_on_one_sandbox_each_get_a_defined_answer() {
                 "\0\0\0\0\x1a{\"process\":{\"cmd\":\"true\"}}",
             );
             let ended = body.contains(r#""exitCode":0"#) || body.contains(r#""code":"unavailable""#);
-            assert!([200, 502].contains(&status) && ended, "{status} {body}");
+            let is_refused = status == 502 && body.contains(r#""code":502"#);
+            assert!((status == 200 && ended) || is_refused, "{status} {body}");
         };
         let fork = || {
             if let Some(child) = control("POST ~/fork", &[201, 404])[0]["sandbox"]["sandboxID"].as_str() {
