@@ -51,6 +51,8 @@ run_guest_tests() {
     [[ -z ${HOST_KERNEL:-} ]] || host+=(--kernel "$HOST_KERNEL")
     # For the files that the tests share, which no single test can remove.
     scratch=$(mktemp -d)
+    # Some tests run a program as another account.
+    chmod 711 "$scratch"
     TMPDIR=$scratch cargo_for_tests test "$(on_host "${host[@]}")" --test guest -- \
         ${SANDBOXD_TEST_FULL:+--include-ignored} "$@" || status=$?
     rm -rf "$scratch"

@@ -3,6 +3,7 @@
 mod cli;
 mod daemon;
 mod devices;
+mod doctor;
 mod egress;
 mod embedding;
 mod fixtures;

@@ -42,7 +42,7 @@ type Failure = Box<dyn std::error::Error + Send + Sync>;
 struct Cli {
     #[command(subcommand)]
     action: Action,
-    /// Print the daemon's answers as JSON
+    /// Print the daemon's answers, or the doctor's report, as JSON
     #[arg(long, global = true)]
     json: bool,
 }
@@ -76,7 +76,7 @@ enum Action {
     #[command(subcommand)]
     Policy(policy::Action),
     /// Say what this host can do, and how to fix what it cannot
-    Doctor,
+    Doctor(doctor::Arguments),
     /// Build the kernel and a template now, and print their paths
     Prepare {
         /// The template's name
@@ -132,7 +132,7 @@ fn with_config(cli: Cli) -> Result<Cli, Failure> {
 
 /// Returns the exit code.
 fn perform(Cli { action, json }: Cli) -> Result<u8, Failure> {
-    if json && !matches!(action, Action::Remote(_) | Action::Template(_)) {
+    if json && !matches!(action, Action::Remote(_) | Action::Template(_) | Action::Doctor(_)) {
         return Err("this command has no JSON output; leave out --json".into());
     }
     let out = Printer { json };
@@ -150,7 +150,7 @@ fn perform(Cli { action, json }: Cli) -> Result<u8, Failure> {
             Ok(0)
         }
         Action::Policy(action) => policy::perform(action),
-        Action::Doctor => doctor::examine(),
+        Action::Doctor(arguments) => doctor::examine(&arguments, &out),
         Action::Prepare { template } => prepare(&template),
     }
 }

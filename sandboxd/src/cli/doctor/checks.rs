@@ -1,57 +1,18 @@
-//! `sandboxd doctor`: what this host can do, and how to fix what it cannot.
+//! The checks of the host that start no VM.
 
 use std::collections::BTreeSet;
-use std::io;
 use std::path::Path;
 
 use emulator::Kvm;
 
-use super::flags::Strength;
-use super::{Failure, accel, output};
+use super::host::read_setting;
+use super::report::{Finding, Verdict};
+use crate::cli::accel;
+use crate::cli::flags::Strength;
 use crate::template::builtin::BASE;
 use crate::{Cache, Protection, text};
 
-#[derive(Clone, Copy, PartialEq)]
-enum Verdict {
-    Good,
-    /// Sandboxes can still run.
-    Warning,
-    /// No sandbox can run until this is fixed.
-    Problem,
-}
-
-/// One line of the report.
-struct Finding {
-    verdict: Verdict,
-    subject: &'static str,
-    detail: String,
-}
-
-impl Finding {
-    fn good(subject: &'static str, detail: impl Into<String>) -> Self {
-        Self { verdict: Verdict::Good, subject, detail: detail.into() }
-    }
-
-    fn warning(subject: &'static str, detail: String) -> Self {
-        Self { verdict: Verdict::Warning, subject, detail }
-    }
-
-    fn problem(subject: &'static str, detail: String) -> Self {
-        Self { verdict: Verdict::Problem, subject, detail }
-    }
-
-    fn print(&self) -> io::Result<()> {
-        let verdict = match self.verdict {
-            Verdict::Good => "ok",
-            Verdict::Warning => "warning",
-            Verdict::Problem => "problem",
-        };
-        output::line(format_args!("{verdict:8} {:9} {}", self.subject, self.detail))
-    }
-}
-
-/// Prints the report. The exit code is 1 if the report has a problem.
-pub(super) fn examine() -> Result<u8, Failure> {
+pub(super) fn all() -> Vec<Finding> {
     let cache = Cache::default();
     let kvm = check_kvm();
     let kernel = guest_kernel::kernel_path(&cache.kernel_cache());
@@ -70,7 +31,7 @@ pub(super) fn examine() -> Result<u8, Failure> {
         missing_packages.extend(BASE.missing_packages());
     }
 
-    let findings = [
+    vec![
         kvm,
         check_thread_jail(),
         check_process_jail(),
@@ -81,12 +42,7 @@ pub(super) fn examine() -> Result<u8, Failure> {
         check_built("Template", &template),
         check_cache(cache.dir()),
         check_packages(&Vec::from_iter(missing_packages).join(" ")),
-    ];
-    for finding in &findings {
-        finding.print()?;
-    }
-    let has_problem = findings.iter().any(|finding| finding.verdict == Verdict::Problem);
-    Ok(u8::from(has_problem))
+    ]
 }
 
 fn check_kvm() -> Finding {
@@ -145,11 +101,6 @@ fn check_write_tracking() -> Finding {
     Finding::warning("Snapshots", format!("take time by all that a guest has written; {remedy}"))
 }
 
-/// Empty if this kernel has no such file.
-fn read_setting(path: &str) -> String {
-    std::fs::read_to_string(path).unwrap_or_default()
-}
-
 /// `enabled` lists the kernel's choices, with the one in force in brackets.
 fn check_huge_pages(enabled: &str) -> Finding {
     if enabled.contains("[always]") || enabled.contains("[madvise]") {
@@ -195,7 +146,7 @@ fn check_grace_periods(host: &KvmSettings) -> Finding {
     )
 }
 
-fn check_built(subject: &'static str, path: &Path) -> Finding {
+fn check_built(subject: &str, path: &Path) -> Finding {
     if path.exists() {
         return Finding::good(subject, path.display().to_string());
     }
