@@ -43,8 +43,14 @@ pub enum Protection {
     Landlock,
     /// A process's own namespaces and empty root, which need user namespaces or root.
     Namespaces,
-    /// Limits on a process's CPU, memory and tasks, which need a delegated cgroup v2 with those controllers.
+    /// All limits on a process's CPU, memory and tasks, which need a delegated cgroup v2.
     Cgroup,
+    /// The limit on CPU time alone, where the cgroup lacks the `cpu` controller.
+    CpuLimit,
+    /// The limit on memory alone, where the cgroup lacks the `memory` controller.
+    MemoryLimit,
+    /// The limit on tasks alone, where the cgroup lacks the `pids` controller.
+    TaskLimit,
 }
 
 impl fmt::Display for Protection {
@@ -53,6 +59,9 @@ impl fmt::Display for Protection {
             Self::Landlock => "Landlock",
             Self::Namespaces => "namespaces",
             Self::Cgroup => "cgroup limits",
+            Self::CpuLimit => "a CPU limit",
+            Self::MemoryLimit => "a memory limit",
+            Self::TaskLimit => "a task limit",
         })
     }
 }

@@ -24,6 +24,16 @@ const OWN_NAMESPACES: i32 = libc::CLONE_NEWCGROUP
     | libc::CLONE_NEWNS
     | libc::CLONE_NEWPID
     | libc::CLONE_NEWUTS;
+/// Each kind of namespace, with its name in the sysctl that limits how many there may be.
+const NAMESPACE_KINDS: [(i32, &str); 7] = [
+    (libc::CLONE_NEWUSER, "user"),
+    (libc::CLONE_NEWNS, "mnt"),
+    (libc::CLONE_NEWNET, "net"),
+    (libc::CLONE_NEWPID, "pid"),
+    (libc::CLONE_NEWIPC, "ipc"),
+    (libc::CLONE_NEWUTS, "uts"),
+    (libc::CLONE_NEWCGROUP, "cgroup"),
+];
 /// These fail with `ENOSYS` in place of killing, as glibc tries them and has a fallback: `clone3` to start
 /// a thread, and `openat` of a file in /proc when it frees memory.
 const PRETEND_ABSENT: [i64; 2] = [libc::SYS_clone3, libc::SYS_openat];
@@ -137,7 +147,8 @@ fn fork_and_run(
     cgroup: Option<BorrowedFd<'_>>,
     child: impl FnOnce() -> Option<()>,
 ) -> Result<OwnedFd, Error> {
-    if let Some(pidfd) = fork(namespaces, cgroup).map_err(Error::during("fork a jailed process"))? {
+    let forked = fork(namespaces, cgroup).map_err(|error| name_the_limit(namespaces, error));
+    if let Some(pidfd) = forked.map_err(Error::during("fork a jailed process"))? {
         return Ok(pidfd);
     }
     let status = match catch_unwind(AssertUnwindSafe(child)) {
@@ -146,6 +157,31 @@ fn fork_and_run(
     };
     // SAFETY: the child ends here, so nothing uses the descriptors that were closed under their owners.
     unsafe { libc::_exit(status) }
+}
+
+/// A limit on namespaces reads as "No space left on device". This finds the kind by trying each alone, as a user
+/// namespace does not show the limits of those around it.
+fn name_the_limit(namespaces: i32, error: io::Error) -> io::Error {
+    let is_over_limit = |error: &io::Error| error.raw_os_error() == Some(libc::ENOSPC);
+    if !is_over_limit(&error) {
+        return error;
+    }
+    for (flag, kind) in NAMESPACE_KINDS {
+        if namespaces & flag == 0 {
+            continue;
+        }
+        match fork(flag, None) {
+            // SAFETY: the child ends at once, having used nothing.
+            Ok(None) => unsafe { libc::_exit(libc::EXIT_SUCCESS) },
+            Err(error) if is_over_limit(&error) => {
+                return io::Error::other(format!(
+                    "the host allows no more {kind} namespaces; raise the sysctl user.max_{kind}_namespaces"
+                ));
+            }
+            Ok(Some(_)) | Err(_) => {}
+        }
+    }
+    io::Error::other("the host allows no more namespaces; raise the sysctls user.max_*_namespaces")
 }
 
 /// In a new child, closes every descriptor but the standard streams and `kept`.

@@ -223,3 +223,76 @@ fn break_step(step: &str, account: Account) -> (String, &'static str) {
         _ => panic!("no way to break {step}"),
     }
 }
+
+/// A `doctor --deep` in a user namespace of its own, which allows no namespace of this kind.
+fn without_namespaces(kind: &str) -> Doctor {
+    let script = format!(r#"echo 0 >/proc/sys/user/max_{kind}_namespaces; exec "$@""#);
+    Doctor::new(Account::Other, &["unshare", "--map-root-user", "sh", "-ec", &script, "sh"])
+}
+
+#[test]
+fn a_limit_on_namespaces_is_named() {
+    for kind in scaled(&["net"][..], &["net", "pid", "ipc", "uts", "cgroup"][..]) {
+        let report = without_namespaces(kind).report(1);
+        let sysctl = format!("user.max_{kind}_namespaces");
+        assert_fails_at(&report, "boot", &sysctl);
+        assert!(report.lines().any(|line| line.contains(" Workers ") && line.contains(&sysctl)), "{report}");
+    }
+}
+
+#[test]
+#[ignore = "for --full: the other limits on namespaces are its short form"]
+fn with_no_mount_namespace_a_sandbox_runs_and_the_limit_is_named() {
+    let report = without_namespaces("mnt").report(0);
+    assert!(report.contains("user.max_mnt_namespaces") && report.contains("ran without namespaces"), "{report}");
+}
+
+/// A cgroup of the test's own, as systemd delegates one.
+struct Delegated {
+    dir: PathBuf,
+}
+
+impl Delegated {
+    fn new(controllers: &str) -> Self {
+        assert!(rustix::process::geteuid().is_root(), "only root can delegate a cgroup");
+        let dir = PathBuf::from(format!("/sys/fs/cgroup/delegating-{}", std::process::id()));
+        sh_on_host(&format!(
+            "mkdir -p {dir:?}/own; cd {dir:?}; echo {controllers} >cgroup.subtree_control; chown -R 65534 own"
+        ));
+        Self { dir }
+    }
+
+    /// Root moves the process into the cgroup, and then makes it the other account's.
+    fn doctor(&self) -> Doctor {
+        let script = format!(r#"echo $$ >{:?}/own/cgroup.procs; exec "$@""#, self.dir);
+        let as_other = Account::Other.command();
+        let mut wrapper = vec!["sh", "-ec", &script, "sh"];
+        wrapper.extend(as_other.get_args().map(|word| word.to_str().unwrap()));
+        Doctor::new(Account::Root, &wrapper)
+    }
+}
+
+impl Drop for Delegated {
+    fn drop(&mut self) {
+        // A zygote ends a moment after its parent.
+        let events = self.dir.join("cgroup.events");
+        eventually(|| fs::read_to_string(&events).unwrap().contains("populated 0"));
+        sh_on_host(&format!("find {:?} -depth -type d -exec rmdir {{}} +", self.dir));
+    }
+}
+
+#[test]
+#[ignore = "for --full: it needs root; the jailer's test of a cgroup's files is its short form"]
+fn the_controllers_that_are_delegated_apply_and_the_others_are_named() {
+    for (controllers, missing) in [("+memory +pids", "a CPU limit"), ("+pids", "a CPU limit, a memory limit")] {
+        let cgroup = Delegated::new(controllers);
+        let report = cgroup.doctor().report(0);
+        assert!(report.ends_with(&format!("{missing}\n")) && report.contains("add `cpu` to"), "{report}");
+    }
+
+    let cgroup = Delegated::new("+memory +pids");
+    let report = cgroup.doctor().report_after("jail", |_| {
+        sh_on_host(&format!("cd {:?}/own/sandboxd-*; echo max >memory.max", cgroup.dir));
+    });
+    assert_fails_at(&report, "jail", "no limit in memory.max");
+}

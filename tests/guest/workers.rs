@@ -121,15 +121,16 @@ fn a_worker_is_limited_by_a_cgroup_or_that_is_named_as_missing() {
     in_own_process(&[], || {
         let sandbox = sandbox(&small().isolation(PROCESS_ISOLATION.clone()));
         let listed = fs::read_to_string(workers()[0].join("cgroup")).unwrap();
+        let must_have = rustix::process::geteuid().is_root() && std::env::var_os("SANDBOXD_EMULATED").is_some();
         if sandbox.missing_protections().contains(&Protection::Cgroup) {
-            let must_have =
-                rustix::process::geteuid().is_root() && std::env::var_os("SANDBOXD_EMULATED").is_some();
             assert!(!must_have && !listed.contains("sandboxd-"), "{listed}");
             return;
         }
         let cgroup = Path::new("/sys/fs/cgroup").join(listed.trim().rsplit_once("0::/").unwrap().1);
         let limit = |name| fs::read_to_string(cgroup.join(name)).unwrap();
-        assert_eq!(limit("cpu.max"), "150000 100000\n");
+        if must_have || !sandbox.missing_protections().contains(&Protection::CpuLimit) {
+            assert_eq!(limit("cpu.max"), "150000 100000\n");
+        }
         assert_eq!(limit("memory.max"), format!("{}\n", 513 << 20));
         assert_eq!(limit("pids.max"), "7\n");
         drop(sandbox);

@@ -167,7 +167,7 @@ fn run_here(arguments: &Arguments) -> Result<u8, Failure> {
     let sandbox = Arc::new(Sandbox::create(&template, &options)?);
     drop(progress);
     for protection in sandbox.missing_protections() {
-        say(&format!("the jail works without {protection}, which this host lacks"));
+        say(&format!("the jail works without {protection}, which this host lacks; see `sandboxd doctor`"));
     }
     for (published, &PortFlag { port, .. }) in listeners.into_iter().zip(&arguments.docker.publish) {
         let sandbox = Arc::clone(&sandbox);

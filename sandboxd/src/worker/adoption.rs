@@ -125,10 +125,11 @@ impl Orphan {
         socket.try_clone().doing("take the files of the VM's worker")?;
 
         process.cgroup = record.open_cgroup(limits_for(size));
-        if process.cgroup.is_none() && !missing_protections.contains(&Protection::Cgroup) {
-            missing_protections.push(Protection::Cgroup);
-        }
-        let worker = Worker::new(socket, exit_notifier, Runner::Process(process), missing_protections);
+        let runner = Runner::Process(process);
+        missing_protections.extend(runner.missing_protections());
+        missing_protections.sort();
+        missing_protections.dedup();
+        let worker = Worker::new(socket, exit_notifier, runner, missing_protections);
         worker.outlives_handle.store(true, Ordering::Relaxed);
         Ok(Adoption::Adopted((worker, held)))
     }

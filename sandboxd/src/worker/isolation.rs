@@ -137,7 +137,8 @@ impl Runner {
     pub(super) fn missing_protections(&self) -> Vec<Protection> {
         match self {
             Self::Process(WorkerProcess { cgroup: None, .. }) => vec![Protection::Cgroup],
-            Self::Process(_) | Self::Thread(_) => Vec::new(),
+            Self::Process(WorkerProcess { cgroup: Some(cgroup), .. }) => cgroup.missing_limits().to_vec(),
+            Self::Thread(_) => Vec::new(),
         }
     }
 

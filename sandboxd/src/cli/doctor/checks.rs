@@ -7,10 +7,10 @@ use emulator::Kvm;
 
 use super::host::read_setting;
 use super::report::{Finding, Verdict};
+use super::workers;
 use crate::cli::accel;
-use crate::cli::flags::Strength;
 use crate::template::builtin::BASE;
-use crate::{Cache, Protection, text};
+use crate::{Cache, text};
 
 pub(super) fn all() -> Vec<Finding> {
     let cache = Cache::default();
@@ -34,7 +34,7 @@ pub(super) fn all() -> Vec<Finding> {
     vec![
         kvm,
         check_thread_jail(),
-        check_process_jail(),
+        workers::check(),
         check_write_tracking(),
         check_huge_pages(&read_setting("/sys/kernel/mm/transparent_hugepage/enabled")),
         check_grace_periods(&KvmSettings::of_this_host()),
@@ -65,31 +65,6 @@ fn check_thread_jail() -> Finding {
             Finding::warning("Jail", format!("works without {}; see docs/isolation.md", names.join(", ")))
         }
         Err(error) => Finding::problem("Jail", text::explain(&error)),
-    }
-}
-
-fn check_process_jail() -> Finding {
-    let missing = match Strength::Process.isolation().and_then(|isolation| isolation.missing_protections()) {
-        Ok(missing) => missing,
-        Err(error) => {
-            return Finding::warning("Workers", format!("use --isolation thread: {}", text::explain(&error)));
-        }
-    };
-    let remedies: Vec<_> = missing.iter().filter_map(remedy).collect();
-    if remedies.is_empty() {
-        return Finding::good("Workers", "every protection is available");
-    }
-    Finding::warning("Workers", format!("rather than run {}", remedies.join("; ")))
-}
-
-/// `None` for a protection that the check of the thread jail reports.
-fn remedy(protection: &Protection) -> Option<&'static str> {
-    match protection {
-        Protection::Namespaces => Some("without namespaces, allow unprivileged user namespaces"),
-        Protection::Cgroup => {
-            Some("without cgroup limits, start it with `systemd-run --user --scope -p Delegate=yes`")
-        }
-        _ => None,
     }
 }
 

@@ -36,7 +36,7 @@ pub(super) fn check_only_worker(missing: &[Protection]) -> Result<(), Failure> {
         }
     }
     if !missing.contains(&Protection::Cgroup) {
-        check_limits(&worker)?;
+        check_limits(&worker, missing)?;
     }
     Ok(())
 }
@@ -51,12 +51,16 @@ fn check_thread(status: &str) -> Result<(), String> {
     Ok(())
 }
 
-fn check_limits(worker: &Path) -> Result<(), Failure> {
+fn check_limits(worker: &Path, missing: &[Protection]) -> Result<(), Failure> {
     let listed = read(&worker.join("cgroup"))?;
     let relative = listed.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
     let cgroup = Path::new("/sys/fs/cgroup").join(relative);
-    for file in ["cpu.max", "memory.max", "pids.max"] {
-        if read(&cgroup.join(file))?.starts_with("max") {
+    for (limit, file) in [
+        (Protection::CpuLimit, "cpu.max"),
+        (Protection::MemoryLimit, "memory.max"),
+        (Protection::TaskLimit, "pids.max"),
+    ] {
+        if !missing.contains(&limit) && read(&cgroup.join(file))?.starts_with("max") {
             return Err(format!("the VM's cgroup has no limit in {file}").into());
         }
     }

@@ -5,6 +5,7 @@ mod deep;
 mod host;
 mod jail;
 mod report;
+mod workers;
 
 use self::report::{Finding, Reporter};
 use super::accel::{self, Accel};

@@ -110,7 +110,8 @@ impl Reporter {
                 Verdict::Warning => "warning",
                 Verdict::Problem => "problem",
             };
-            self.print(&format!("{verdict:8} {:9} {}\n", finding.subject, finding.detail));
+            let detail = finding.detail.replace('\n', &format!("\n{:19}", ""));
+            self.print(&format!("{verdict:8} {:9} {detail}\n", finding.subject));
             self.report.findings.push(finding);
         }
     }
