@@ -42,6 +42,7 @@ sed "s/@RELEASE@/${release:?the kernel config names no release}/" "$root/deploy/
 put "$root/deploy/package/sandboxd.service" usr/lib/systemd/system/sandboxd.service
 put "$root/deploy/package/sysusers.conf" usr/lib/sysusers.d/sandboxd.conf
 put "$root/deploy/package/sandboxd.toml" etc/sandboxd/sandboxd.toml
+put "$root/deploy/package/sandboxd.apparmor" usr/share/sandboxd/sandboxd.apparmor
 put_output usr/share/bash-completion/completions/sandboxd sandboxd completions bash
 put_output usr/share/zsh/vendor-completions/_sandboxd sandboxd completions zsh
 put_output usr/share/fish/vendor_completions.d/sandboxd.fish sandboxd completions fish
@@ -56,7 +57,7 @@ tar --create --gzip --sort=name --owner=0 --group=0 --transform "s|^|sandboxd-$v
 
 size=$(du -sk . | cut -f 1)
 glibc=$(objdump -p usr/bin/* | grep -o 'GLIBC_[0-9.]*' | sort --version-sort | tail -n 1)
-install -D "$root/deploy/package/postinst" DEBIAN/postinst
+install -D --target-directory DEBIAN "$root"/deploy/package/{postinst,postrm}
 echo /etc/sandboxd/sandboxd.toml >DEBIAN/conffiles
 cat >DEBIAN/control <<END
 Package: sandboxd

@@ -35,7 +35,7 @@ check_that_tests_add_no_features() {
 
 lint() {
     cargo fmt --all --check
-    git ls-files -z '*.sh' deploy/package/postinst dev .ci/run | xargs -0 shellcheck --external-sources
+    git ls-files -z '*.sh' deploy/package/{postinst,postrm} dev .ci/run | xargs -0 shellcheck --external-sources
     provide deny 0.19.0 from_conda_forge cargo-deny=0.19.0
     "$environments/deny/bin/cargo-deny" --locked --log-level error check licenses bans sources
     check_that_tests_add_no_features

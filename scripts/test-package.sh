@@ -9,10 +9,23 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 ./dev package "$work" >/dev/null
 cd "$work"
-mkdir -p root/var/lib/dpkg
-# That root has no libc of its own: the programs use this host's.
-PATH=$PATH:/usr/sbin:/sbin dpkg --root="$work/root" --log=/dev/null --force-depends,not-root,script-chrootless \
-    --install sandboxd_*.deb >dpkg.log 2>&1 || { cat dpkg.log && false; }
+
+# in_root ROOT ARGUMENT...: runs dpkg on a root that has no libc of its own. The programs use this host's.
+in_root() {
+    mkdir -p "$1/var/lib/dpkg"
+    PATH=$PATH:/usr/sbin:/sbin dpkg --root="$work/$1" --log=/dev/null --force-depends,not-root,script-chrootless \
+        "${@:2}" >dpkg.log 2>&1 || { cat dpkg.log && false; }
+}
+
+install -D /dev/null ubuntu/etc/apparmor.d/abi/4.0
+in_root ubuntu --install sandboxd_*.deb
+check apparmor_4_gets_the_profile '' cmp ubuntu/etc/apparmor.d/sandboxd "$checkout/deploy/package/sandboxd.apparmor"
+in_root ubuntu --remove sandboxd
+check the_profile_goes_with_the_package abi ls ubuntu/etc/apparmor.d
+
+install -D /dev/null root/etc/apparmor.d/abi/3.0
+in_root root --install sandboxd_*.deb
+check an_older_apparmor_gets_no_profile abi ls root/etc/apparmor.d
 tar -xf sandboxd-*.tar.gz
 check the_tarball_has_the_files_of_the_package '' diff -r root/usr sandboxd-*/usr
 check the_tarball_has_the_settings_of_the_package '' diff -r root/etc/sandboxd sandboxd-*/etc/sandboxd
