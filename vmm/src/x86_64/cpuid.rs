@@ -18,6 +18,9 @@ const WAITPKG: u32 = 1 << 5;
 const HYBRID: u32 = 1 << 15;
 const AMX: u32 = 1 << 22 | 1 << 24 | 1 << 25;
 const AMX_FP16: u32 = 1 << 21;
+const AMX_COMPLEX: u32 = 1 << 8;
+// The shadow stack's pointer is in none of the registers that a snapshot holds.
+const SHADOW_STACK: u32 = 1 << 7;
 // Leaf 0xd.
 const AMX_STATE: u32 = 1 << 17 | 1 << 18;
 // Leaf 0x4000_0001. With these, a guest could be waiting for a page at the moment of a snapshot.
@@ -52,10 +55,13 @@ pub(super) fn for_vcpu(supported: &[Leaf], index: u32, count: u32) -> Vec<Leaf> 
             (4, _) if is_cache(leaf) => leaf.eax = (ids - 1) << 26 | cache_sharing(leaf, ids),
             (6, _) => set_registers(leaf, [ARAT, 0, 0, 0]),
             (7, 0) => {
-                leaf.ecx &= !WAITPKG;
+                leaf.ecx &= !(WAITPKG | SHADOW_STACK);
                 leaf.edx &= !(HYBRID | AMX);
             }
-            (7, 1) => leaf.eax &= !AMX_FP16,
+            (7, 1) => {
+                leaf.eax &= !AMX_FP16;
+                leaf.edx &= !AMX_COMPLEX;
+            }
             (0xd, 0) => leaf.eax &= !AMX_STATE,
             // Performance counters, hybrid cores, AMX and SVM.
             (0xa | 0x1a | 0x1d | 0x1e | 0x8000_000a | 0x8000_0022, _) | (0xd, 17 | 18) => {
@@ -112,63 +118,11 @@ fn cache_sharing(leaf: &Leaf, cpus: u32) -> u32 {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    /// A leaf of the host: its function, its index, and EAX to EDX.
-    type Row = (u32, u32, [u32; 4]);
-
-    /// Shaped after a 56-core Sapphire Rapids Xeon with two threads per core.
-    const INTEL: &[Row] = &[
-        (0, 0, [0x20, 0x756e_6547, 0x6c65_746e, 0x4965_6e69]),
-        (1, 0, [0x0008_06f8, 0x2a80_0800, 0x76fa_b223, 0x1f8b_fbff]),
-        (4, 0, [0xfc00_4121, 0x02c0_003f, 0x3f, 0]),
-        (4, 1, [0xfc00_4122, 0x01c0_003f, 0x3f, 0]),
-        (4, 2, [0xfc00_4143, 0x03c0_003f, 0x7ff, 0]),
-        (4, 3, [0xfc1f_c163, 0x0380_003f, 0x1_bfff, 4]),
-        (4, 4, [0; 4]),
-        (6, 0, [4, 0, 0, 0]),
-        (7, 0, [2, 0xf1bf_07ab, 0x1a41_5f6e, 0xafc1_4410]),
-        (0xa, 0, [0x0830_0802, 0, 0, 0x8603]),
-        (0xb, 0, [0, 0, 0, 0x2a]),
-        (0xd, 0, [0x6_02e7, 0x2b00, 0x2b00, 0]),
-        (0xd, 18, [0x2000, 0xb00, 6, 0]),
-        (0x1f, 0, [0, 0, 0, 0x2a]),
-        (0x4000_0001, 0, [0x0100_7efb, 0, 0, 0]),
-        (0x8000_0001, 0, [0, 0, 0x121, 0x2c10_0800]),
-        (0x8000_0007, 0, [0, 0, 0, 0x100]),
-        (0x8000_0008, 0, [0x392e, 0x0100_d200, 0, 0]),
-    ];
-
-    /// Shaped after a 64-core Milan EPYC with two threads per core.
-    const AMD: &[Row] = &[
-        (0, 0, [0x10, 0x6874_7541, 0x444d_4163, 0x6974_6e65]),
-        (1, 0, [0x00a0_0f11, 0x1180_0800, 0x76fa_3203, 0x078b_fbff]),
-        (4, 0, [0; 4]),
-        (6, 0, [4, 0, 0, 0]),
-        (7, 0, [0, 0x219c_07ab, 0x0040_060c, 0xac00_0010]),
-        (0xb, 0, [0, 0, 0, 0x11]),
-        (0x4000_0001, 0, [0x0100_7efb, 0, 0, 0]),
-        (0x8000_0001, 0, [0x00a0_0f11, 0x4000_0000, 0x00c0_03f7, 0x2fd3_fbff]),
-        (0x8000_0008, 0, [0x3030, 0x1302_d205, 0x707f, 0]),
-        (0x8000_000a, 0, [1, 8, 0, 0x1001_94bb]),
-        (0x8000_001d, 0, [0x4121, 0x01c0_003f, 0x3f, 0]),
-        (0x8000_001d, 2, [0x4143, 0x01c0_003f, 0x3ff, 2]),
-        (0x8000_001d, 3, [0x3_c163, 0x03c0_003f, 0x7fff, 1]),
-        (0x8000_001d, 4, [0; 4]),
-        (0x8000_001e, 0, [0x11, 0x108, 0x100, 0]),
-    ];
+    use crate::x86_64::test_hosts::*;
 
     /// CPUID as the guest would run it.
     fn guest(host: &[Row], vcpu: u32, count: u32) -> impl Fn(u32, u32) -> Leaf {
-        let leaf = |&(function, index, [eax, ebx, ecx, edx]): &Row| Leaf {
-            function,
-            index,
-            eax,
-            ebx,
-            ecx,
-            edx,
-            ..Leaf::default()
-        };
-        let table = for_vcpu(&host.iter().map(leaf).collect::<Vec<_>>(), vcpu, count);
+        let table = for_vcpu(&leaves(host), vcpu, count);
         move |function, index| {
             let found: Vec<_> =
                 table.iter().filter(|leaf| (leaf.function, leaf.index) == (function, index)).collect();
@@ -179,7 +133,7 @@ mod tests {
 
     #[test]
     fn every_vcpu_is_its_own_core_of_one_package() {
-        for host in [INTEL, AMD] {
+        for host in INTEL.into_iter().chain([MILAN]) {
             for (vcpu, count) in (1..=32).flat_map(|count| (0..count).map(move |vcpu| (vcpu, count))) {
                 let cpuid = guest(host, vcpu, count);
                 assert_eq!(cpuid(1, 0).ebx >> 24, vcpu);
@@ -200,7 +154,7 @@ mod tests {
 
     #[test]
     fn intel_cores_share_only_the_last_cache() {
-        let cpuid = guest(INTEL, 2, 6);
+        let cpuid = guest(SAPPHIRE_RAPIDS, 2, 6);
         assert_eq!([0, 2, 3, 4].map(|index| cpuid(4, index).eax), [0x1c00_0121, 0x1c00_0143, 0x1c01_c163, 0]);
         assert_eq!(cpuid(1, 0).ebx, 0x0208_0800);
         assert_eq!(cpuid(0x1f, 1).eax, 3);
@@ -209,8 +163,36 @@ mod tests {
     }
 
     #[test]
+    fn a_guest_is_offered_no_state_that_a_snapshot_lacks() {
+        let cpuid = guest(GRANITE_RAPIDS, 0, 1);
+        // Without WAITPKG and shadow stacks, and without each part of AMX.
+        assert_eq!(cpuid(7, 0).ecx, 0x1b41_5f4e);
+        assert_eq!(cpuid(7, 0).edx, 0xbc91_4410);
+        assert_eq!(cpuid(7, 1).eax, 0x1c30);
+        assert_eq!(cpuid(7, 1).edx, 0x8_4000);
+        assert_eq!(cpuid(0xd, 0).eax, 0x2e7);
+        for (function, index) in [(0xd, 17), (0xd, 18), (0x1d, 1), (0x1e, 0)] {
+            let leaf = cpuid(function, index);
+            assert_eq!(leaf.eax | leaf.ebx | leaf.ecx | leaf.edx, 0, "leaf {function:#x}.{index}");
+        }
+    }
+
+    #[test]
+    fn on_a_hybrid_cpu_all_cores_look_alike() {
+        let cpuid = guest(ALDER_LAKE, 3, 4);
+        assert_eq!(cpuid(7, 0).edx, 0xac00_4410);
+        assert_eq!(cpuid(0x1a, 0).eax, 0);
+        assert_eq!(cpuid(4, 2).eax, 0x0c00_0143);
+    }
+
+    #[test]
+    fn a_cpu_without_the_newer_leaf_of_topology_is_given_none() {
+        assert!(for_vcpu(&leaves(CASCADE_LAKE), 0, 2).iter().all(|leaf| leaf.function != 0x1f));
+    }
+
+    #[test]
     fn amd_leaves_agree_with_the_topology() {
-        let cpuid = guest(AMD, 2, 6);
+        let cpuid = guest(MILAN, 2, 6);
         assert_eq!([0, 2, 3, 4].map(|index| cpuid(0x8000_001d, index).eax), [0x121, 0x143, 0x1_4163, 0]);
         assert_eq!(cpuid(1, 0).ebx, 0x0206_0800);
         assert_eq!(cpuid(0x8000_0008, 0).ecx, 0x3005);
@@ -222,14 +204,16 @@ mod tests {
 
     #[test]
     fn nesting_counters_amx_and_async_page_faults_are_hidden() {
-        let intel = guest(INTEL, 0, 1);
-        assert_eq!(intel(1, 0).ecx & (VMX | PDCM), 0);
-        assert_eq!(intel(0x8000_0007, 0).edx, 0);
-        assert_eq!(intel(0xa, 0).eax, 0);
-        assert_eq!(intel(7, 0).edx & AMX, 0);
-        assert_eq!(intel(0xd, 0).eax, 0x2e7);
-        assert_eq!(intel(0x4000_0001, 0).eax, 0x0100_3aeb);
-        let amd = guest(AMD, 0, 1);
+        for host in INTEL {
+            let intel = guest(host, 0, 1);
+            assert_eq!(intel(1, 0).ecx & (VMX | PDCM), 0);
+            assert_eq!(intel(0x8000_0007, 0).edx, 0);
+            assert_eq!(intel(0xa, 0).eax, 0);
+            assert_eq!(intel(7, 0).edx & AMX, 0);
+            assert_eq!(intel(0x4000_0001, 0).eax, 0x0100_3aeb);
+        }
+        assert_eq!(guest(SAPPHIRE_RAPIDS, 0, 1)(0xd, 0).eax, 0x2e7);
+        let amd = guest(MILAN, 0, 1);
         assert_eq!(amd(0x8000_0001, 0).ecx & (SVM | PERFCTR_CORE), 0);
         assert_eq!(amd(0x8000_000a, 0).edx, 0);
         assert_eq!(amd(0x4000_0001, 0).eax, 0x0100_3aeb);
@@ -237,7 +221,8 @@ mod tests {
 
     #[test]
     fn the_timer_needs_no_calibration_and_mitigation_bits_pass_through() {
-        for cpuid in [guest(INTEL, 0, 1), guest(AMD, 0, 1)] {
+        for host in INTEL.into_iter().chain([MILAN]) {
+            let cpuid = guest(host, 0, 1);
             assert_eq!(cpuid(1, 0).ecx & (TSC_DEADLINE | HYPERVISOR), TSC_DEADLINE | HYPERVISOR);
             assert_eq!(cpuid(6, 0).eax, ARAT);
             assert_eq!(cpuid(7, 0).edx & 0xac00_0000, 0xac00_0000);

@@ -53,6 +53,7 @@ impl Word {
             (7, 0, Ebx, 5) => "avx2",
             (7, 0, Ebx, 9) => "erms",
             (7, 0, Ebx, 11) => "rtm",
+            (7, 0, Ebx, 14) => "mpx",
             (7, 0, Ebx, 16) => "avx512f",
             (7, 0, Ebx, 29) => "sha",
             (7, 0, Ecx, 3) => "pku",
@@ -167,6 +168,7 @@ impl CpuModel {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::x86_64::test_hosts::{CASCADE_LAKE, GRANITE_RAPIDS, ICE_LAKE, INTEL, MILAN, Row, leaves};
 
     fn model(vendor: &[u8; 4], leaf_7_ebx: u32) -> CpuModel {
         let vendor = Leaf { ebx: u32::from_le_bytes(*vendor), ..Leaf::default() };
@@ -180,6 +182,25 @@ mod tests {
         check_immunities(has_rsba, immune_to_gds).unwrap();
         assert!(check_immunities(immune_to_gds, 0).unwrap_err().to_string().contains("0x4000000"));
         assert!(check_immunities(0, has_rsba).is_err());
+    }
+
+    #[test]
+    fn between_intels_generations_a_refusal_names_what_is_lacking() {
+        let check = |from: &[Row], to: &[Row]| CpuModel(leaves(from)).check_against(&CpuModel(leaves(to)));
+        let refusal = |from: &[Row], to: &[Row]| check(from, to).unwrap_err().to_string();
+        for host in INTEL {
+            check(host, host).unwrap();
+            assert!(refusal(host, MILAN).contains("by GenuineIntel, and this one is by AuthenticAMD"));
+        }
+        check(ICE_LAKE, GRANITE_RAPIDS).unwrap();
+        assert!(refusal(ICE_LAKE, CASCADE_LAKE).contains("sha"));
+        // A newer CPU may have dropped a feature.
+        assert!(refusal(CASCADE_LAKE, ICE_LAKE).contains("lacks mpx"));
+
+        let cascade_lake = 0x0c0a_a0eb;
+        let ice_lake = 0x0c02_a0eb;
+        check_immunities(cascade_lake, ice_lake).unwrap();
+        assert!(check_immunities(ice_lake, cascade_lake).unwrap_err().to_string().contains("0x80000 "));
     }
 
     #[test]

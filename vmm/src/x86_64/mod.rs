@@ -7,6 +7,8 @@ mod features;
 mod mp_table;
 mod msr;
 mod state;
+#[cfg(test)]
+mod test_hosts;
 
 use std::ops::Range;
 

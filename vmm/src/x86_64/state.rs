@@ -10,7 +10,7 @@ use kvm_bindings::{
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 
-use super::msr::{self, ARCH_CAPABILITIES, Msr, TSC, TSC_DEADLINE};
+use super::msr::{self, ARCH_CAPABILITIES, Msr, TSC};
 use super::{CpuModel, cpu, features};
 use crate::Error;
 use crate::config::VCPUS;
@@ -138,11 +138,7 @@ impl VcpuState {
 
     fn restore(&self, vcpu: &VcpuFd) -> Result<(), Error> {
         self.restore_registers(vcpu).doing("restore a vCPU")?;
-        // The TSC deadline is the last MSR: it needs the mode of the APIC's timer, and the TSC's value.
-        let (deadline, mut msrs): (Vec<Msr>, Vec<Msr>) =
-            self.msrs.iter().partition(|msr| msr.index == TSC_DEADLINE);
-        msrs.extend(deadline);
-        msr::write(vcpu, &msrs)?;
+        msr::write(vcpu, &msr::in_restore_order(&self.msrs))?;
         // Last, as setting the registers clears a pending exception.
         vcpu.set_vcpu_events(&self.events).doing("restore a vCPU's pending events")
     }
