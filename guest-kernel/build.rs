@@ -39,7 +39,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     // Clippy looks at the agent as a member of the workspace.
     cargo.env_remove("RUSTC_WORKSPACE_WRAPPER");
     if !cargo.status()?.success() {
-        return Err("cannot build the guest's agent; it needs glibc's static libraries (libc6-dev)".into());
+        let needs = "glibc's static libraries: libc6-dev for apt, or glibc-static for dnf";
+        return Err(format!("cannot build the guest's agent; it needs {needs}").into());
     }
     let agent = fs::read(out.join("target").join(TARGET).join("agent/guest-agent"))?;
 

@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2034 # The callers use the lists.
-# Installs the Debian packages that ./dev needs, from the system's own sources.
+# Installs the Debian packages that ./dev needs, from the system's own sources. Without apt, it only names what is missing.
 
 RUN_PACKAGES=(
     bc bison flex gcc libc6-dev libelf-dev make xz-utils            # the guest kernel and its agent
@@ -50,13 +50,58 @@ install_unstarted() {
     fi
 }
 
+# has PROGRAM: looks where sandboxd does.
+has() {
+    local dirs dir
+    IFS=: read -ra dirs <<<"$PATH:/usr/sbin:/sbin:/usr/bin"
+    for dir in "${dirs[@]}"; do
+        [[ ! -f $dir/$1 || ! -x $dir/$1 ]] || return 0
+    done
+    return 1
+}
+
+# Fails, and names the packages, if a first run lacks anything. sandboxd checks too, but only once it is compiled.
+check_programs() {
+    # Each is a program, and its packages for apt and for dnf if they have other names.
+    local needs=(awk:gawk bc bison cmp:diffutils curl find:findutils flex gcc gzip make objcopy:binutils tar xz:xz-utils:xz)
+    if [[ ! -e /dev/kvm ]] || ! grep -qwE 'vmx|svm' /proc/cpuinfo; then
+        needs+=(busybox:busybox-static:busybox mke2fs:e2fsprogs qemu-system-x86_64:qemu-system-x86:qemu-system-x86-core)
+    fi
+    local need program apt dnf for_apt=() for_dnf=()
+    for need in "${needs[@]}"; do
+        IFS=: read -r program apt dnf <<<"$need"
+        if ! has "$program"; then
+            for_apt+=("${apt:-$program}")
+            for_dnf+=("${dnf:-${apt:-$program}}")
+        fi
+    done
+    # gcc prints a bare name for a library that it cannot find.
+    if [[ $(gcc -print-file-name=libc.a 2>/dev/null) != /* ]]; then
+        for_apt+=(libc6-dev)
+        for_dnf+=(glibc-static)
+    fi
+    if ! gcc -E -include gelf.h -x c /dev/null >/dev/null 2>&1; then
+        for_apt+=(libelf-dev)
+        for_dnf+=(elfutils-libelf-devel)
+    fi
+    if [[ ${#for_apt[@]} -gt 0 ]]; then
+        echo "dev: this needs more packages: \`sudo apt-get install ${for_apt[*]}\` or \`sudo dnf install ${for_dnf[*]}\`" >&2
+        return 125
+    fi
+}
+
 install_packages() {
+    if [[ $(uname -sm) != 'Linux x86_64' ]]; then
+        echo 'dev: sandboxd runs only on x86-64 Linux' >&2
+        return 125
+    fi
     if ! command -v cargo >/dev/null; then
         echo 'dev: install Rust 1.95 or later first, with rustup' >&2
         return 125
     fi
     if ! command -v apt-get >/dev/null; then
-        echo "dev: without apt, install this host's equivalents of: $*" >&2
+        [[ $* == "${RUN_PACKAGES[*]}" ]] || echo "dev: without apt, install this host's equivalents of: $*" >&2
+        check_programs
         return
     fi
     local package missing=()

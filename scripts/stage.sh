@@ -65,6 +65,7 @@ run_stage() {
         cluster) scripts/test-sdk.sh cluster ;;
         frameworks) test_frameworks ;;
         languages) scripts/test-sdk.sh test_interpreter_full.py ;;
+        any-host) scripts/test-any-host.sh ;;
         package) scripts/test-package.sh ;;
         outside) scripts/test-outside.sh ;;
         install) scripts/test-install.sh ;;

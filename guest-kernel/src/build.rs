@@ -7,6 +7,7 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
+use crate::packages::{self, install_commands, missing_packages};
 use crate::source::{self, CHECKSUM_VARIABLE, Source, TARBALL_VARIABLE};
 
 const CONFIG: &str = include_str!("../linux.config");
@@ -49,23 +50,12 @@ const OBJECTS: usize = 1500;
 
 const REMOVAL_THREADS: usize = 8;
 
-/// Debian's packages for the build, each with a file that shows it is there.
-const PACKAGES: [(&str, &str); 7] = [
-    ("bc", "/usr/bin/bc"),
-    ("bison", "/usr/bin/bison"),
-    ("flex", "/usr/bin/flex"),
-    ("gcc", "/usr/bin/gcc"),
-    ("libelf-dev", "/usr/include/gelf.h"),
-    ("make", "/usr/bin/make"),
-    ("xz-utils", "/usr/bin/xz"),
-];
-
 /// Why the kernel could not be built.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum BuildError {
-    /// The host lacks these Debian packages.
-    #[error("building the guest kernel needs more packages: sudo apt-get install {}", .0.join(" "))]
+    /// The host lacks these packages, by Debian's names.
+    #[error("building the guest kernel needs more packages: {}", install_commands(.0))]
     MissingPackages(Vec<&'static str>),
     /// The source could not be fetched, for this reason.
     #[error(
@@ -111,11 +101,6 @@ pub enum BuildError {
 
 pub(crate) fn file_error(path: &Path) -> impl FnOnce(io::Error) -> BuildError {
     move |source| BuildError::File { path: path.to_owned(), source }
-}
-
-/// The Debian packages that building the kernel needs and this host lacks.
-pub fn missing_packages() -> Vec<&'static str> {
-    PACKAGES.into_iter().filter(|(_, file)| !Path::new(file).exists()).map(|(package, _)| package).collect()
 }
 
 /// Where [`kernel`] keeps our `vmlinux`, whether or not it is built yet.
@@ -169,7 +154,7 @@ fn build(dir: &Path, vmlinux: &Path, progress: &dyn Fn(&str)) -> Result<(), Buil
     let tree = work.path();
     let Source { tarball, sha256 } = source::obtain(tree, &log, progress)?;
     progress("unpacking the source");
-    let mut tar = Command::new("tar");
+    let mut tar = packages::command("tar");
     log.run(tar.args(["--strip-components=1", "--no-same-owner", "-xf"]).arg(tarball).arg("-C").arg(tree))?;
 
     progress("configuring");
@@ -198,7 +183,7 @@ fn build(dir: &Path, vmlinux: &Path, progress: &dyn Fn(&str)) -> Result<(), Buil
 
 fn in_tree(program: &str, tree: &Path) -> Command {
     let mut command = Command::new(program);
-    command.current_dir(tree).env_clear().env("PATH", "/usr/bin:/bin").envs(FIXED_ENVIRONMENT);
+    command.current_dir(tree).env_clear().env("PATH", packages::search_path()).envs(FIXED_ENVIRONMENT);
     command
 }
 

@@ -9,17 +9,20 @@
 //! ```
 
 mod build;
+mod packages;
 mod source;
 
-pub use build::{BuildError, kernel};
 #[doc(hidden)]
-pub use build::{kernel_path, missing_packages};
+pub use build::kernel_path;
+pub use build::{BuildError, kernel};
 pub use guest_protocol::{
     AGENT_PORT, Command, Error, Event, Input, Output, Process, READY_PORT, Setup, Status, WindowSize, resize,
     signal,
 };
 #[doc(hidden)]
 pub use guest_protocol::{files, tree, wire};
+#[doc(hidden)]
+pub use packages::{dnf_name, missing_packages};
 
 /// An initramfs that holds the agent.
 pub static INITRD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/initrd.cpio"));

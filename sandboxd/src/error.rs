@@ -15,8 +15,8 @@ pub enum Error {
     /// What was named does not exist.
     #[error("{0}")]
     NotFound(String),
-    /// The host lacks these Debian packages.
-    #[error("this needs more packages: sudo apt-get install {}", .0.join(" "))]
+    /// The host lacks these packages, by Debian's names.
+    #[error("this needs more packages: {}", crate::template::builtin::packages::install_commands(.0))]
     MissingPackages(Vec<&'static str>),
     /// The guest's kernel could not be built.
     #[error(transparent)]

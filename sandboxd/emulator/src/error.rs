@@ -9,8 +9,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// These Debian packages are not installed.
-    #[error("the emulated host needs more packages; run: sudo apt-get install {}", .0.join(" "))]
+    /// These packages, by Debian's names, are not installed.
+    #[error("the emulated host needs more packages: {}", crate::tools::install_commands(.0))]
     MissingPackages(Vec<&'static str>),
     /// The distribution's kernel could not be fetched or unpacked.
     #[error(

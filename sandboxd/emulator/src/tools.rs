@@ -9,7 +9,7 @@ use crate::spawn;
 
 pub(crate) const QEMU: &str = "qemu-system-x86_64";
 
-/// The Debian packages that the emulated host needs and this machine lacks.
+/// The packages that the emulated host needs and this machine lacks, by Debian's names.
 pub fn missing_packages() -> Vec<&'static str> {
     [
         ("qemu-system-x86", find(QEMU)),
@@ -20,6 +20,21 @@ pub fn missing_packages() -> Vec<&'static str> {
     .into_iter()
     .filter_map(|(package, found)| found.is_none().then_some(package))
     .collect()
+}
+
+/// The name that Fedora has for one of [`missing_packages`].
+pub fn dnf_name(package: &str) -> &str {
+    match package {
+        "busybox-static" => "busybox",
+        "qemu-system-x86" => "qemu-system-x86-core",
+        "xz-utils" => "xz",
+        same => same,
+    }
+}
+
+pub(crate) fn install_commands(packages: &[&str]) -> String {
+    let for_dnf: Vec<_> = packages.iter().copied().map(dnf_name).collect();
+    format!("`sudo apt-get install {}` or `sudo dnf install {}`", packages.join(" "), for_dnf.join(" "))
 }
 
 fn candidates(name: &str) -> impl Iterator<Item = PathBuf> {

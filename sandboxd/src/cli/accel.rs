@@ -5,7 +5,9 @@ use emulator::{Host, Kvm};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{Failure, Progress, say};
+use crate::Cache;
 use crate::error::Doing;
+use crate::template::builtin::{Builtin, packages};
 
 /// The memory that the emulated host needs in addition to its guest's.
 const HOST_MEMORY_MIB: u32 = 1024;
@@ -60,7 +62,9 @@ pub(super) fn for_guest(host: Host, options: &crate::Options) -> Host {
 }
 
 /// The emulated host, ready to run this program again; `None` if this host's KVM is to be used.
-pub(super) fn emulated_host(accel: Accel) -> Result<Option<Host>, Failure> {
+///
+/// Before it fetches that host's kernel, it checks for the packages that the host and `templates` need.
+pub(super) fn emulated_host(accel: Accel, templates: &[&str]) -> Result<Option<Host>, Failure> {
     // An emulated host never starts another inside itself.
     let accel = if crate::is_emulated() { Accel::Kvm } else { accel };
     let Choice::Emulate { because } = choose(accel, emulator::probe_kvm())? else {
@@ -69,6 +73,8 @@ pub(super) fn emulated_host(accel: Accel) -> Result<Option<Host>, Failure> {
     if let Some(why) = because {
         say(&format!("using a slow emulated host, as KVM is unusable here: {why}"));
     }
+    let builtins: Vec<_> = templates.iter().copied().filter_map(Builtin::reserving).collect();
+    packages::check(&Cache::default(), &Vec::from_iter(&builtins), true)?;
     let progress = Progress::new();
     let host = Host::new(emulator::default_cache_dir()).on_progress(progress.reporter());
     host.prepare()?;

@@ -144,7 +144,8 @@ fn run_here(arguments: &Arguments) -> Result<u8, Failure> {
     let secret_names: Vec<_> = access.secrets.iter().map(egressd::Secret::name).collect();
     let command = arguments.flags.apply(Command::default(), tty, &secret_names)?;
 
-    let emulated_host = accel::emulated_host(arguments.accel)?;
+    let named_template = arguments.image.is_none().then_some(arguments.template.as_str());
+    let emulated_host = accel::emulated_host(arguments.accel, named_template.as_slice())?;
     let progress = Progress::new();
     // The template is built or pulled before the emulated host starts, since only sandboxes have a network there.
     let template = arguments.template(&progress)?;

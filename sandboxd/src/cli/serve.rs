@@ -237,7 +237,7 @@ pub(super) fn serve(arguments: Arguments) -> Result<u8, Failure> {
     }
     let dir = arguments.data_dir.path()?;
     // A host that cannot run a sandbox should fail now, and the first caller should not wait for a build.
-    let emulated_host = accel::emulated_host(arguments.accel)?;
+    let emulated_host = accel::emulated_host(arguments.accel, &arguments.templates_to_prepare())?;
     let _lock = lock_data_dir(&dir)?;
     // Sandboxes that wait for their adoption come first. The daemon then builds what it lacks.
     let has_orphans =

@@ -241,7 +241,7 @@ impl Build {
         let options = self.sizes.options(origin.spec())?.disk_mib(BUILD_DISK_MIB);
         // A build without a snapshot starts no VM, so it needs no KVM.
         if recipe.with_snapshot
-            && let Some(host) = accel::emulated_host(self.accel)?
+            && let Some(host) = accel::emulated_host(self.accel, &[])?
         {
             // A second sandbox may download for the steps' own.
             let options = options.clone().memory_mib(options.memory_mib.saturating_mul(2));

@@ -64,6 +64,8 @@ impl Cache {
     }
 
     fn store_image(&self, image: &Image, source: &Source, reference: &str) -> Result<Template, Error> {
+        // The kernel is built after the download.
+        super::builtin::packages::check(self, &[], false)?;
         self.once(self.images_dir().join(image.id()), |work| self.unpack_image(image, reference, work))?;
         if let Some(path) = self.pull_record(source)
             && let Some(digest) = image.manifest_digest()

@@ -1,6 +1,5 @@
 //! The checks of the host that start no VM.
 
-use std::collections::BTreeSet;
 use std::path::Path;
 
 use emulator::Kvm;
@@ -9,28 +8,19 @@ use super::host::read_setting;
 use super::report::{Finding, Verdict};
 use super::workers;
 use crate::cli::accel;
-use crate::template::builtin::BASE;
+use crate::template::builtin::{BASE, packages};
 use crate::{Cache, text};
+
+/// Room for the kernel's source tree, beside the files of `base` and its disk.
+const FIRST_BUILD_GIB: u64 = 6;
 
 pub(super) fn all() -> Vec<Finding> {
     let cache = Cache::default();
     let kvm = check_kvm();
     let kernel = guest_kernel::kernel_path(&cache.kernel_cache());
     let template = BASE.path(&cache);
-
-    // A package counts as missing only if this host still has a use for it.
-    let mut missing_packages = BTreeSet::new();
-    let needs_emulation = kvm.verdict == Verdict::Warning;
-    if needs_emulation {
-        missing_packages.extend(emulator::missing_packages());
-    }
-    if !kernel.exists() {
-        missing_packages.extend(guest_kernel::missing_packages());
-    }
-    if !template.exists() {
-        missing_packages.extend(BASE.missing_packages());
-    }
-
+    let emulates = kvm.verdict == Verdict::Warning;
+    let has_to_build = !kernel.exists() || !template.exists();
     vec![
         kvm,
         check_thread_jail(),
@@ -40,8 +30,8 @@ pub(super) fn all() -> Vec<Finding> {
         check_grace_periods(&KvmSettings::of_this_host()),
         check_built("Kernel", &kernel),
         check_built("Template", &template),
-        check_cache(cache.dir()),
-        check_packages(&Vec::from_iter(missing_packages).join(" ")),
+        check_cache(cache.dir(), has_to_build),
+        check_packages(&packages::missing(&cache, &[&BASE], emulates)),
     ]
 }
 
@@ -128,19 +118,27 @@ fn check_built(subject: &str, path: &Path) -> Finding {
     Finding::good(subject, format!("{} will be built on first use", path.display()))
 }
 
-fn check_cache(dir: &Path) -> Finding {
+fn check_cache(dir: &Path, has_to_build: bool) -> Finding {
     if let Err(error) = std::fs::create_dir_all(dir).and_then(|()| tempfile::tempfile_in(dir)) {
         let detail = format!("cannot write in {}: {error}; set SANDBOXD_CACHE_DIR", dir.display());
         return Finding::problem("Cache", detail);
     }
+    let free_gib = rustix::fs::statvfs(dir).map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize) >> 30);
+    if has_to_build && free_gib < FIRST_BUILD_GIB {
+        let detail = format!(
+            "{} has under {FIRST_BUILD_GIB} GiB free, which the first build may fill; make room, or set SANDBOXD_CACHE_DIR",
+            dir.display()
+        );
+        return Finding::warning("Cache", detail);
+    }
     Finding::good("Cache", dir.display().to_string())
 }
 
-fn check_packages(missing: &str) -> Finding {
+fn check_packages(missing: &[&str]) -> Finding {
     if missing.is_empty() {
         return Finding::good("Packages", "none is missing");
     }
-    Finding::problem("Packages", format!("sudo apt-get install {missing}"))
+    Finding::problem("Packages", packages::install_commands(missing))
 }
 
 #[cfg(test)]

@@ -71,7 +71,7 @@ pub(super) fn examine(arguments: &Arguments, out: &Printer) -> Result<u8, Failur
 }
 
 fn prepare(accel: Accel) -> Result<Prepared, Failure> {
-    let emulated_host = accel::emulated_host(accel)?;
+    let emulated_host = accel::emulated_host(accel, &[BASE.name])?;
     let progress = Progress::new();
     let template = BASE.template(&progress.cache())?;
     Ok(Prepared { template, emulated_host })

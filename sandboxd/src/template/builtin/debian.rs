@@ -41,10 +41,6 @@ pub(super) fn missing_packages(builtin: &Builtin) -> Vec<&'static str> {
 }
 
 pub(super) fn build(builtin: &Builtin, cache: &Cache, work: &Path) -> Result<(), Error> {
-    let missing = missing_packages(builtin);
-    if !missing.is_empty() {
-        return Err(Error::MissingPackages(missing));
-    }
     let release = Release::from_index(&apt_index());
     let (output, writer) = io::pipe().doing("make a pipe")?;
     let mut child = Command::new("sh")

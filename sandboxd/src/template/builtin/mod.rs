@@ -2,6 +2,7 @@
 //! `code-interpreter-full` and `docker`.
 
 mod debian;
+pub(crate) mod packages;
 
 use std::path::{Path, PathBuf};
 use std::{panic, thread};
@@ -134,7 +135,7 @@ impl Builtin {
     }
 
     /// The Debian packages that this host lacks to build the template.
-    pub(crate) fn missing_packages(&self) -> Vec<&'static str> {
+    fn missing_packages(&self) -> Vec<&'static str> {
         match base_image() {
             Some(_) => Vec::new(),
             None => debian::missing_packages(self),
@@ -168,8 +169,8 @@ impl Builtin {
 
     /// mmdebstrap keeps only one core busy, so the kernel is built beside it.
     fn build_disk_and_kernel(&self, path: PathBuf, cache: &Cache) -> Result<PathBuf, Error> {
-        let can_run_mmdebstrap = base_image().is_none() && debian::missing_packages(self).is_empty();
-        if !can_run_mmdebstrap {
+        packages::check(cache, &[self], false)?;
+        if base_image().is_some() {
             return self.build_disk(path, cache);
         }
         thread::scope(|scope| {
