@@ -2,13 +2,13 @@
 # Installs the Debian packages that ./dev needs, from the system's own sources. Without apt, it only names what is missing.
 
 RUN_PACKAGES=(
-    bc bison flex gcc libc6-dev libelf-dev make xz-utils            # the guest kernel and its agent
+    bc bison curl flex gcc libc6-dev libelf-dev make xz-utils       # the guest kernel and its agent
     debian-archive-keyring e2fsprogs fakechroot fakeroot mmdebstrap # the base template
     python3-pip                                                     # the code interpreter
     busybox-static qemu-system-x86 zstd                             # the emulated host
 )
 TEST_PACKAGES=(
-    buildah curl docker-registry git iproute2 musl-tools openssl python3 python3-venv shellcheck skopeo strace systemd tinyproxy-bin
+    buildah docker-registry git iproute2 musl-tools openssl python3 python3-venv shellcheck skopeo strace systemd tinyproxy-bin
     umoci
 )
 BENCH_PACKAGES=(git iproute2 nginx-light)

@@ -42,3 +42,24 @@ check_exit doctor_names_the_packages 1 "$for_kernel" \
     only "$commands" lacking '/usr/bin/bison /usr/bin/xz' sandboxd doctor
 check_exit dev_names_them_before_it_compiles 125 "$for_kernel" \
     only "$commands" lacking '/usr/bin/bison /usr/bin/xz' ./dev run -- true
+
+# The mirror serves $work/site. Each download of these tests is pointed at it.
+mkdir -p "$work/site/wrong/v6.x"
+python3 -u -m http.server --bind 127.0.0.1 --directory "$work/site" 0 >"$work/mirror.log" 2>&1 &
+until port=$(grep -m 1 -oP ' port \K\d+' "$work/mirror.log"); do
+    kill -0 $!
+    sleep 0.2
+done
+mirror=http://127.0.0.1:$port
+
+tarball=$(grep -oP 'UPSTREAM_TARBALL: &str = "\K[^"]+' guest-kernel/src/source.rs)
+check doctor_says_where_the_source_will_come_from "from $mirror/wrong/$tarball" \
+    only "from http://\\S+" lacking '' SANDBOXD_KERNEL_MIRROR="$mirror/wrong" sandboxd doctor
+# A root disk that is named by its path needs only the kernel.
+prepare=(SANDBOXD_KERNEL_MIRROR="$mirror/wrong" sandboxd prepare /etc/passwd)
+check_exit a_source_that_the_mirror_lacks_is_named 125 $'SANDBOXD_KERNEL_MIRROR\nerror: 404' \
+    only 'SANDBOXD_KERNEL_MIRROR|error: 404' lacking '' "${prepare[@]}"
+echo wrong >"$work/site/wrong/$tarball"
+checksum=$(sha256sum <"$work/site/wrong/$tarball" | cut -c -64)
+check_exit a_source_with_another_checksum_is_refused 125 "$tarball has the SHA-256 $checksum, but" \
+    only 'v6\S+ has the SHA-256 \w+, but' lacking '' "${prepare[@]}"

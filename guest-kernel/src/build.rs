@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 use crate::packages::{self, install_commands, missing_packages};
-use crate::source::{self, CHECKSUM_VARIABLE, Source, TARBALL_VARIABLE};
+use crate::source::{self, CHECKSUM_VARIABLE, MIRROR_VARIABLE, Source, TARBALL_VARIABLE};
 
 const CONFIG: &str = include_str!("../linux.config");
 
@@ -59,15 +59,15 @@ pub enum BuildError {
     MissingPackages(Vec<&'static str>),
     /// The source could not be fetched, for this reason.
     #[error(
-        "cannot get the source of Linux 6.12; run `sudo apt-get update`, or set {TARBALL_VARIABLE} to a \
-         tarball of it and {CHECKSUM_VARIABLE} to its checksum"
+        "cannot get the source of Linux 6.12; if apt failed, run `sudo apt-get update`; else set {MIRROR_VARIABLE} to \
+         a mirror of Linux's releases, or {TARBALL_VARIABLE} to a tarball and {CHECKSUM_VARIABLE} to its checksum"
     )]
     NoSource(#[source] Box<BuildError>),
     /// The tarball does not have the checksum that was given for it.
-    #[error("{} has the SHA-256 {actual}, but {CHECKSUM_VARIABLE} is {expected:?}", tarball.display())]
+    #[error("{} has the SHA-256 {actual}, but must have {expected:?}; {}", tarball.display(), source::checksum_advice())]
     #[non_exhaustive]
     Checksum {
-        /// The file.
+        /// The file, or its URL.
         tarball: PathBuf,
         /// The SHA-256 that was given.
         expected: String,

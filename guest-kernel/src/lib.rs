@@ -23,6 +23,8 @@ pub use guest_protocol::{
 pub use guest_protocol::{files, tree, wire};
 #[doc(hidden)]
 pub use packages::{dnf_name, missing_packages};
+#[doc(hidden)]
+pub use source::source_name;
 
 /// An initramfs that holds the agent.
 pub static INITRD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/initrd.cpio"));

@@ -5,6 +5,8 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use crate::source::Origin;
+
 /// Debian's packages for the build, each with a program that shows it is there.
 const PACKAGES: [(&str, &str); 12] = [
     ("bc", "bc"),
@@ -27,6 +29,9 @@ pub fn missing_packages() -> Vec<&'static str> {
     let mut missing: Vec<_> = lacking.map(|(package, _)| package).collect();
     if !has_libelf() {
         missing.push("libelf-dev");
+    }
+    if !has_program("curl") && matches!(Origin::of_this_host(), Origin::Url(_)) {
+        missing.push("curl");
     }
     missing
 }

@@ -28,8 +28,8 @@ pub(super) fn all() -> Vec<Finding> {
         check_write_tracking(),
         check_huge_pages(&read_setting("/sys/kernel/mm/transparent_hugepage/enabled")),
         check_grace_periods(&KvmSettings::of_this_host()),
-        check_built("Kernel", &kernel),
-        check_built("Template", &template),
+        check_kernel(&kernel),
+        check_template(&template),
         check_cache(cache.dir(), has_to_build),
         check_packages(&packages::missing(&cache, &[&BASE], emulates)),
     ]
@@ -111,11 +111,18 @@ fn check_grace_periods(host: &KvmSettings) -> Finding {
     )
 }
 
-fn check_built(subject: &str, path: &Path) -> Finding {
+fn check_kernel(path: &Path) -> Finding {
     if path.exists() {
-        return Finding::good(subject, path.display().to_string());
+        return Finding::good("Kernel", path.display().to_string());
     }
-    Finding::good(subject, format!("{} will be built on first use", path.display()))
+    Finding::good("Kernel", format!("will be built on first use, from {}", guest_kernel::source_name()))
+}
+
+fn check_template(path: &Path) -> Finding {
+    if path.exists() {
+        return Finding::good("Template", path.display().to_string());
+    }
+    Finding::good("Template", format!("{} will be built on first use", path.display()))
 }
 
 fn check_cache(dir: &Path, has_to_build: bool) -> Finding {
