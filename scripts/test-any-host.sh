@@ -3,13 +3,17 @@
 set -euo pipefail
 # shellcheck source=scripts/check.sh
 . scripts/check.sh
+# shellcheck source=scripts/tools.sh
+. scripts/tools.sh
 
 work=$(mktemp -d)
 trap 'jobs -p | xargs -r kill; rm -rf "$work"' EXIT
 
 mkdir "$work/bin"
-ln -s -t "$work/bin" /usr/bin/* "$(command -v sandboxd)" --force
-ln -s -t "$work/bin" "$(command -v cargo)" --force
+ln -s -t "$work/bin" /usr/bin/*
+for program in cargo emulated-host sandboxd; do
+    ln -sf -t "$work/bin" "$(command -v "$program")"
+done
 rm -f "$work"/bin/{apt,apt-*,dpkg,dpkg-*,debootstrap,fakechroot,fakeroot*,mmdebstrap}
 foreign=(env PATH="$work/bin" SANDBOXD_CACHE_DIR="$work/cache" SANDBOXD_ACCEL=auto no_proxy=127.0.0.1)
 
@@ -63,3 +67,23 @@ echo wrong >"$work/site/wrong/$tarball"
 checksum=$(sha256sum <"$work/site/wrong/$tarball" | cut -c -64)
 check_exit a_source_with_another_checksum_is_refused 125 "$tarball has the SHA-256 $checksum, but" \
     only 'v6\S+ has the SHA-256 \w+, but' lacking '' "${prepare[@]}"
+
+host_package=$(grep -oP 'const PACKAGE: &str = "\K[^"]+' sandboxd/emulator/src/pinned.rs)
+host_path=$(grep -oP '"\Kpool/[^"]+' sandboxd/emulator/src/pinned.rs | sed 's/%2B/+/g')
+install -D "$work/site/wrong/$tarball" "$work/site/wrong/$host_path"
+check_exit a_kernel_for_the_emulated_host_with_another_checksum_is_refused 125 "SHA-256 $checksum, but" \
+    only 'SHA-256 \w+, but' "${foreign[@]}" SANDBOXD_DEBIAN_MIRROR="$mirror/wrong" emulated-host --emulated -- true
+
+[[ -n ${SANDBOXD_TEST_FULL:-} ]] || exit 0
+
+# from_apt PACKAGE DIRECTORY
+from_apt() {
+    mkdir "$2"
+    (cd "$2" && apt-get -qq download "$1" && mv ./*.deb package.deb)
+}
+
+provide host-kernel "$host_path" from_apt "$host_package"
+install -D "$environments/host-kernel/package.deb" "$work/site/$host_path"
+foreign+=(SANDBOXD_DEBIAN_MIRROR="$mirror")
+check the_emulated_host_gets_its_kernel_without_apt "${host_package#linux-image-}" \
+    "${foreign[@]}" emulated-host --emulated -- uname -r

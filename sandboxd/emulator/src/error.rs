@@ -13,10 +13,7 @@ pub enum Error {
     #[error("the emulated host needs more packages: {}", crate::tools::install_commands(.0))]
     MissingPackages(Vec<&'static str>),
     /// The distribution's kernel could not be fetched or unpacked.
-    #[error(
-        "cannot get a kernel for the emulated host: {0}\n\
-         It comes from Debian's or Ubuntu's apt sources; run `sudo apt-get update` and try again"
-    )]
+    #[error("cannot get a kernel for the emulated host: {0}")]
     Kernel(String),
     /// The emulated host was given too little memory to boot.
     #[error("the emulated host cannot boot with {given} MiB of memory; give it at least {least}")]

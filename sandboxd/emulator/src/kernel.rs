@@ -6,7 +6,8 @@ use std::io::{self, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use crate::error::{During, Error, Result};
-use crate::tools::{self, command, output};
+use crate::pinned;
+use crate::tools::{command, has_apt, output};
 
 /// Changes whenever the cached files do, so that different versions can share a cache.
 const CACHE_NAME: &str = "kernel-2";
@@ -37,11 +38,11 @@ pub(crate) struct Kernel {
 
 impl Kernel {
     /// Returns the kernel cached in `cache`, fetching it first if need be. Without a `meta_package`, it is that of
-    /// the first of [`META_PACKAGES`] that apt knows.
+    /// the first of [`META_PACKAGES`] that apt knows, or else the pinned package's.
     pub(crate) fn obtain(cache: &Path, meta_package: Option<&str>, progress: &dyn Fn(&str)) -> Result<Self> {
-        let (name, candidates) = match meta_package {
-            None => (CACHE_NAME.to_owned(), META_PACKAGES.to_vec()),
-            Some(package) if is_kernel_package(package) => (format!("{CACHE_NAME}-{package}"), vec![package]),
+        let name = match meta_package {
+            None => CACHE_NAME.to_owned(),
+            Some(package) if is_kernel_package(package) => format!("{CACHE_NAME}-{package}"),
             Some(other) => {
                 return Err(Error::Kernel(format!("{other:?} is not the name of a kernel's package")));
             }
@@ -69,7 +70,7 @@ impl Kernel {
         let entry = staging.join("entry");
         fs::create_dir_all(entry.join("modules")).during(&writing)?;
         let install = || {
-            fetch(&candidates, &staging, &entry, progress)
+            fetch(meta_package, &staging, &entry, progress)
                 .map_err(|error| Error::Kernel(error.to_string()))?;
             remove_tree(&kernel.dir).during(&writing)?;
             fs::rename(&entry, &kernel.dir).during(&writing)
@@ -104,19 +105,38 @@ fn remove_tree(dir: &Path) -> io::Result<()> {
     }
 }
 
-fn fetch(meta_packages: &[&str], staging: &Path, entry: &Path, progress: &dyn Fn(&str)) -> io::Result<()> {
-    let packages = resolve_packages(meta_packages)?;
-    progress(&format!("fetching {} for the emulated host (first use only)", packages.join(", ")));
-    output(command("apt-get").arg("download").args(&packages).current_dir(staging))?;
-
-    progress("unpacking the emulated host's kernel");
-    let tree = staging.join("tree");
+/// Downloads the kernel's packages to `staging`, and unpacks them as `tree`.
+fn unpack(meta_package: Option<&str>, staging: &Path, tree: &Path, progress: &dyn Fn(&str)) -> io::Result<()> {
+    let announce = |names: &str| progress(&format!("fetching {names} for the emulated host (first use only)"));
+    let packages = match meta_package {
+        Some(name) => resolve_packages(&[name])?.ok_or_else(|| {
+            io::Error::other(format!("this system has no apt, or its apt does not know {name}"))
+        })?,
+        None => match resolve_packages(&META_PACKAGES)? {
+            Some(packages) => packages,
+            None => {
+                announce(pinned::PACKAGE);
+                return pinned::unpack(staging, tree);
+            }
+        },
+    };
+    announce(&packages.join(", "));
+    output(command("apt-get").arg("download").args(&packages).current_dir(staging))
+        .map_err(|error| io::Error::other(format!("{error}\nRun `sudo apt-get update` and try again")))?;
     for file in files_under(staging)? {
         if file.extension().is_some_and(|extension| extension == "deb") {
-            output(command("dpkg-deb").arg("-x").arg(file).arg(&tree))?;
+            output(command("dpkg-deb").arg("-x").arg(file).arg(tree))?;
         }
     }
+    Ok(())
+}
 
+/// Fills the cache's `entry`.
+fn fetch(meta_package: Option<&str>, staging: &Path, entry: &Path, progress: &dyn Fn(&str)) -> io::Result<()> {
+    let tree = staging.join("tree");
+    unpack(meta_package, staging, &tree, progress)?;
+
+    progress("unpacking the emulated host's kernel");
     let mut image = None;
     let mut modules = HashMap::new();
     let mut built_in = HashSet::new();
@@ -130,7 +150,7 @@ fn fetch(meta_packages: &[&str], staging: &Path, entry: &Path, progress: &dyn Fn
             modules.insert(module, file);
         }
     }
-    let lacks = |what: &str| io::Error::other(format!("{} has no {what}", packages[0]));
+    let lacks = |what: &str| io::Error::other(format!("its package has no {what}"));
     let read = |name: &str| read_module(modules.get(name).ok_or_else(|| lacks(&format!("module {name}")))?);
     for (index, Module { name, bytes }) in loading_order(&MODULES, built_in, &read)?.into_iter().enumerate() {
         write_durably(&entry.join(format!("modules/{index:02}-{name}.ko")), &strip_slow_checks(bytes))?;
@@ -146,13 +166,14 @@ fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
 }
 
 /// The image package behind the first known meta package, then any that hold its other parts.
-fn resolve_packages(meta_packages: &[&str]) -> io::Result<Vec<String>> {
+/// `None` if there is no apt on the `PATH`, or if it knows none of them.
+fn resolve_packages(meta_packages: &[&str]) -> io::Result<Option<Vec<String>>> {
     let depends = |package: &str| {
         output(command("apt-cache").args(["depends", package]))
             .map(|listing| kernel_dependencies(&String::from_utf8_lossy(&listing)))
     };
-    if tools::find("apt-cache").is_none() {
-        return Err(io::Error::other("this system has no apt"));
+    if !has_apt() {
+        return Ok(None);
     }
     for meta in meta_packages {
         // apt-cache fails on a name that it does not know.
@@ -161,10 +182,10 @@ fn resolve_packages(meta_packages: &[&str]) -> io::Result<Vec<String>> {
             packages.extend(depends(image)?);
             packages.sort();
             packages.dedup();
-            return Ok(packages);
+            return Ok(Some(packages));
         }
     }
-    Err(io::Error::other(format!("apt knows none of {}", meta_packages.join(", "))))
+    Ok(None)
 }
 
 fn kernel_dependencies(listing: &str) -> Vec<String> {

@@ -24,6 +24,7 @@ mod inside;
 mod kernel;
 mod link;
 mod outside;
+mod pinned;
 mod probe;
 mod publish;
 mod qemu;
