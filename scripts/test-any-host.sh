@@ -3,6 +3,8 @@
 set -euo pipefail
 # shellcheck source=scripts/check.sh
 . scripts/check.sh
+# shellcheck source=scripts/packages.sh
+. scripts/packages.sh
 # shellcheck source=scripts/tools.sh
 . scripts/tools.sh
 
@@ -87,3 +89,72 @@ install -D "$environments/host-kernel/package.deb" "$work/site/$host_path"
 foreign+=(SANDBOXD_DEBIAN_MIRROR="$mirror")
 check the_emulated_host_gets_its_kernel_without_apt "${host_package#linux-image-}" \
     "${foreign[@]}" emulated-host --emulated -- uname -r
+
+# Installing all of base would take hours under emulation, so the image has all of it but these.
+left_out='jq locales sudo'
+in_image=$(tr -d '\\\n' <sandboxd/src/template/builtin/mod.rs | grep -oP 'const PACKAGES: &str = "\K[^"]+' |
+    xargs -n 1 | grep -vxE "${left_out// /|}" | xargs)
+
+# make_debian DIRECTORY: makes root.tar, which leaves out what a slim image does, and a repository of $left_out.
+make_debian() {
+    local suite package number=0
+    suite=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
+    mkdir -p "$1/repository"
+    cd "$1"
+    # shellcheck disable=SC2016 # mmdebstrap's hooks get the new root as $1.
+    mmdebstrap --quiet --variant=minbase --include="$in_image" --dpkgopt=force-unsafe-io \
+        --dpkgopt='path-exclude=/usr/share/locale/*' --dpkgopt='path-exclude=/usr/share/man/*' \
+        --customize-hook='rm -f "$1"/var/cache/apt/archives/*.deb' \
+        --customize-hook='APT_CONFIG=$MMDEBSTRAP_APT_CONFIG apt-get -qq install --download-only '"$left_out" \
+        --customize-hook='mkdir "$1/out" && mv "$1"/var/cache/apt/archives/*.deb "$1/out"' \
+        --customize-hook='sync-out /out repository' --customize-hook='rm -r "$1/out"' \
+        "$suite" root.tar "deb $(mirrors Debian "$suite" | sed -n 1p) $suite main"
+    for package in repository/*.deb; do
+        # apt would decode the % in a name with an epoch.
+        number=$((number + 1))
+        dpkg-deb --field "$package"
+        printf 'Filename: %s.deb\nSize: %s\nSHA256: %s\n\n' "$number" "$(stat -c %s "$package")" \
+            "$(sha256sum <"$package" | cut -c -64)"
+        mv "$package" "repository/$number.deb"
+    done >repository/Packages
+    cd "$OLDPWD"
+}
+
+provide debian "$in_image, $left_out" make_debian
+ln -s "$environments/debian/repository" "$work/site/debian"
+mkdir -p "$work/layer/etc/apt"
+echo "deb [trusted=yes] http://mirror.test:$port/debian/ ./" >"$work/layer/etc/apt/sources.list"
+tar --create --owner=0 --group=0 --mode=644 --file "$work/sources.tar" --directory "$work/layer" etc/apt/sources.list
+
+registry=127.0.0.1:$(python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
+cat >"$work/registry.yml" <<END
+version: 0.1
+log: {level: error, accesslog: {disabled: true}}
+storage: {filesystem: {rootdirectory: "$work/registry"}}
+http: {addr: "$registry"}
+END
+docker-registry serve "$work/registry.yml" &
+until curl --silent --fail --noproxy '*' --output /dev/null "http://$registry/v2/"; do
+    kill -0 $!
+    sleep 0.2
+done
+skopeo --insecure-policy copy --quiet --dest-tls-verify=false \
+    "tarball:$environments/debian/root.tar:$work/sources.tar" "docker://$registry/debian:slim"
+
+# The release's own tarball cannot be had from apt, so Debian's stands in for it.
+provide kernel-source 6.12 from_apt linux-source-6.12
+dpkg-deb --fsys-tarfile "$environments/kernel-source/package.deb" |
+    tar --extract --to-stdout ./usr/src/linux-source-6.12.tar.xz >"$work/site/linux.tar.xz"
+
+rm -rf "$work/cache"
+foreign+=(
+    SANDBOXD_KERNEL_SOURCE="$mirror/linux.tar.xz"
+    SANDBOXD_KERNEL_SHA256="$(sha256sum <"$work/site/linux.tar.xz" | cut -c -64)"
+    SANDBOXD_BASE_IMAGE="$registry/debian:slim"
+    SANDBOXD_BASE_NETWORK='--allow-private 127.0.0.1 --resolve mirror.test=127.0.0.1'
+)
+check a_fresh_cache_gives_a_working_run $'42\nuser\n0\nUTF-8' "${foreign[@]}" sandboxd run --memory 256 -- \
+    sh -ec 'python -c "print(6*7)" | jq .; id -un; sudo id -u; LC_ALL=en_US.UTF-8 locale charmap'
+# shellcheck disable=SC2016 # The inner shell expands it.
+check doctor_passes_every_step_there 8 \
+    bash -eo pipefail -c '"$@" | tee /dev/stderr | grep -c "clock: ok$"' bash "${foreign[@]}" sandboxd doctor --deep

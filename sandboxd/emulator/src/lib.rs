@@ -43,6 +43,6 @@ pub use inside::uncached;
 pub use probe::{Kvm, probe_kvm};
 #[doc(hidden)]
 pub use publish::Published;
-#[doc(hidden)]
-pub use tools::dnf_name;
 pub use tools::missing_packages;
+#[doc(hidden)]
+pub use tools::{dnf_name, has_apt};

@@ -12,6 +12,7 @@ mod output;
 mod policy;
 mod ports;
 mod progress;
+mod provision;
 mod remote;
 mod run;
 mod serve;
@@ -28,6 +29,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use self::output::Printer;
 use self::progress::Progress;
+use crate::template::builtin::image;
 use crate::text;
 use crate::worker::zygote;
 
@@ -83,6 +85,9 @@ enum Action {
         #[arg(default_value = "base")]
         template: String,
     },
+    /// Run the sandbox that makes a built-in template of an image
+    #[command(hide = true)]
+    Provision(Box<provision::Arguments>),
 }
 
 /// The whole program.
@@ -93,6 +98,7 @@ pub fn main() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|first| first == zygote::ARGUMENT) {
         return if zygote::main().is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
     }
+    image::DELEGATE.get_or_init(|| provision::delegate);
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(usage) => {
@@ -152,6 +158,7 @@ fn perform(Cli { action, json }: Cli) -> Result<u8, Failure> {
         Action::Policy(action) => policy::perform(action),
         Action::Doctor(arguments) => doctor::examine(&arguments, &out),
         Action::Prepare { template } => prepare(&template),
+        Action::Provision(arguments) => provision::perform(&arguments),
     }
 }
 

@@ -1,12 +1,10 @@
 //! Builds a built-in template's disk from the host's own package sources.
 
-use std::collections::{BTreeSet, VecDeque};
-use std::io::{self, BufRead, BufReader};
+use std::collections::BTreeSet;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
-use super::Builtin;
-use crate::error::Doing;
+use super::{Builtin, script};
 use crate::{Cache, Error};
 
 pub(super) const SCRIPT: &str = include_str!("debian.sh");
@@ -14,7 +12,6 @@ pub(super) const SCRIPT: &str = include_str!("debian.sh");
 const FALLBACK_SUITE: &str = "stable";
 /// An option for mmdebstrap. The templates have no manuals, but Java's packages fail unless they can put symlinks here.
 const MAKE_MANUALS_DIR: &str = r#"--setup-hook=mkdir -p "$1/usr/share/man/man1""#;
-const QUOTED_LINES: usize = 20;
 
 /// A Debian package that the build needs.
 struct Tool {
@@ -42,35 +39,14 @@ pub(super) fn missing_packages(builtin: &Builtin) -> Vec<&'static str> {
 
 pub(super) fn build(builtin: &Builtin, cache: &Cache, work: &Path) -> Result<(), Error> {
     let release = Release::from_index(&apt_index());
-    let (output, writer) = io::pipe().doing("make a pipe")?;
-    let mut child = Command::new("sh")
-        .args(["-c", SCRIPT, "debian.sh", &release.suite])
-        .args(release.sources)
-        .arg(MAKE_MANUALS_DIR)
-        .envs(builtin.variables())
-        .current_dir(work)
-        .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
-        .stdin(Stdio::null())
-        .stdout(writer.try_clone().doing("make a pipe")?)
-        .stderr(writer)
-        .spawn()
-        .doing("run sh")?;
-    let mut last_lines = VecDeque::new();
-    for line in BufReader::new(output).split(b'\n').map_while(Result::ok) {
-        let line = String::from_utf8_lossy(&line).into_owned();
+    let mut command = Command::new("sh");
+    command.args(["-c", SCRIPT, "debian.sh", &release.suite]).args(release.sources).arg(MAKE_MANUALS_DIR);
+    command.envs(builtin.variables()).env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").current_dir(work);
+    script::run(builtin, command, |line| {
         if let Some(step) = line.strip_prefix("I: ").filter(|step| !step.contains('/')) {
             cache.report(&format!("building the template {}: {}", builtin.name, step.trim_end_matches('.')));
         }
-        if last_lines.len() == QUOTED_LINES {
-            last_lines.pop_front();
-        }
-        last_lines.push_back(line);
-    }
-    if !child.wait().doing("wait for sh")?.success() {
-        let quoted = Vec::from(last_lines).join("\n");
-        return Err(Error::Build(format!("{}'s script ended with:\n{quoted}", builtin.name)));
-    }
-    Ok(())
+    })
 }
 
 /// The host's package sources, as lines of `ORIGIN|CODENAME|URI`. Empty on a host without apt.

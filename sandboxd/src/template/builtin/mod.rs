@@ -2,17 +2,15 @@
 //! `code-interpreter-full` and `docker`.
 
 mod debian;
+pub(crate) mod image;
 pub(crate) mod packages;
+pub(crate) mod script;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::{panic, thread};
 
-use egressd::{Access, Policy};
-
-use super::build::{Origin, Recipe, Step};
 use super::{Root, Spec, Template};
-use crate::error::Doing;
-use crate::{Cache, Error, Options, text};
+use crate::{Cache, Error, text};
 
 const PACKAGES: &str = "bash ca-certificates curl git iproute2 iputils-ping jq less libnss-myhostname locales nano \
     netbase openssh-client p11-kit-modules procps ripgrep sudo unzip vim-tiny wget xz-utils \
@@ -21,10 +19,8 @@ const PACKAGES: &str = "bash ca-certificates curl git iproute2 iputils-ping jq l
 const DOCKER_PACKAGES: &str = r#"?narrow(?name("^docker([.]io|-cli|-buildx|-compose)$"),?version(.))"#;
 const CONFIGURE: &str = include_str!("configure.sh");
 const FINISH: &str = include_str!("finish.sh");
-const PROVISION: &str = include_str!("provision.sh");
 /// The file that a build leaves in its working directory.
 const DISK: &str = "disk.ext4";
-const DEFAULT_IMAGE: &str = "debian:stable-slim";
 
 pub(crate) struct Builtin {
     pub name: &'static str,
@@ -102,22 +98,6 @@ fn interpreter_spec() -> Spec {
     }
 }
 
-/// The container image to build from; `None` to build from the host's own package sources.
-fn base_image() -> Option<String> {
-    if let Ok(image) = std::env::var("SANDBOXD_BASE_IMAGE")
-        && !image.trim().is_empty()
-    {
-        return Some(image);
-    }
-    let release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
-    let is_debian = release.lines().any(|line| line == "ID=debian");
-    // Building from an image runs a sandbox, and templates are built before the emulated host starts.
-    if is_debian || crate::is_emulated() || emulator::probe_kvm() != emulator::Kvm::Usable {
-        return None;
-    }
-    Some(DEFAULT_IMAGE.into())
-}
-
 impl Builtin {
     pub(crate) fn called(name: &str) -> Option<Self> {
         let name = name.trim().to_ascii_lowercase();
@@ -136,8 +116,8 @@ impl Builtin {
 
     /// The Debian packages that this host lacks to build the template.
     fn missing_packages(&self) -> Vec<&'static str> {
-        match base_image() {
-            Some(_) => Vec::new(),
+        match image::chosen() {
+            Some(_) => image::missing_packages(),
             None => debian::missing_packages(self),
         }
     }
@@ -153,8 +133,18 @@ impl Builtin {
         if imported.exists() {
             return imported;
         }
-        let recipe = match base_image() {
-            Some(image) => image + PROVISION,
+        if let Some(image) = image::named() {
+            return self.built_path(cache, Some(&image));
+        }
+        // The way to build depends on the PATH and on KVM, so a disk that was built the other way will do.
+        let ways = [None, Some(image::DEFAULT_IMAGE)];
+        let built = ways.into_iter().map(|image| self.built_path(cache, image)).find(|path| path.exists());
+        built.unwrap_or_else(|| self.built_path(cache, image::chosen().as_deref()))
+    }
+
+    fn built_path(&self, cache: &Cache, image: Option<&str>) -> PathBuf {
+        let recipe = match image {
+            Some(name) => format!("{name}{}", image::SCRIPT),
             None => debian::SCRIPT.to_owned(),
         };
         let key = text::hash(format!("{recipe}{:?}", self.variables()));
@@ -170,7 +160,7 @@ impl Builtin {
     /// mmdebstrap keeps only one core busy, so the kernel is built beside it.
     fn build_disk_and_kernel(&self, path: PathBuf, cache: &Cache) -> Result<PathBuf, Error> {
         packages::check(cache, &[self], false)?;
-        if base_image().is_some() {
+        if image::chosen().is_some() {
             return self.build_disk(path, cache);
         }
         thread::scope(|scope| {
@@ -183,8 +173,8 @@ impl Builtin {
 
     fn build_disk(&self, path: PathBuf, cache: &Cache) -> Result<PathBuf, Error> {
         cache.once(path, |work| {
-            match base_image() {
-                Some(image) => self.build_from_image(image, cache, work)?,
+            match image::chosen() {
+                Some(name) => image::build(self, &name, cache, work)?,
                 None => debian::build(self, cache, work)?,
             }
             Ok(work.join(DISK))
@@ -200,34 +190,5 @@ impl Builtin {
             ("CONFIGURE", CONFIGURE),
             ("FINISH", FINISH),
         ]
-    }
-
-    /// Runs the provisioning script in a sandbox of `image`, and writes the resulting disk to `work`.
-    fn build_from_image(&self, image: String, cache: &Cache, work: &Path) -> Result<(), Error> {
-        if emulator::probe_kvm() != emulator::Kvm::Usable {
-            return Err(Error::Build(format!("making {} from an image needs a working KVM", self.name)));
-        }
-        let mut argv = vec!["env".to_owned()];
-        argv.extend(self.variables().map(|(name, value)| format!("{name}={value}")));
-        argv.extend(["sh", "-c", PROVISION].map(String::from));
-        let recipe = Recipe::new(Origin::Image(image), vec![Step::run(argv, Some("0".into()))]);
-
-        let name = self.name;
-        let outer_cache = cache.clone();
-        let progress = move |line: &str| outer_cache.report(&format!("building the template {name}: {line}"));
-        let mut build_cache = Cache::new(cache.dir()).on_progress(progress);
-        // The pulled image and the step's layer are then removed with `work`.
-        build_cache.catalog_dir = work.to_owned();
-
-        let options = Options::new()
-            .memory_mib(1024)
-            .gateway(cache.gateway(egressd::Settings::new())?)
-            .access(Access::new(Policy::default().allow("public".parse()?)));
-        let built = build_cache.run_steps(&recipe, &options)?;
-        let path = work.join(DISK);
-        for disk in &built.contents()?.disks {
-            disk.export(&path).on("write", &path)?;
-        }
-        Ok(())
     }
 }
