@@ -48,6 +48,30 @@ test_frameworks() {
     SANDBOXD_TEST_FULL='' scripts/test-sdk.sh frameworks -m full
 }
 
+# on_old_kernel ARGS...: runs tests/guest on Linux 6.1, which Debian 12 and Amazon Linux 2023 have.
+on_old_kernel() {
+    local release
+    export HOST_KERNEL=linux-image-amd64
+    release=$(emulated-host --kernel "$HOST_KERNEL" -- uname -r)
+    if [[ $release != 6.1.* ]]; then
+        echo "$HOST_KERNEL is Linux $release here; this stage needs Debian 12's sources, which have 6.1"
+        return 1
+    fi
+    run_guest_tests "$GUEST_THREADS" "$@"
+}
+
+# Every test runs there. Only those of snapshots' memory take their long forms, as 6.1 cannot track writes.
+test_old_kernel() {
+    on_old_kernel memory::
+    unset SANDBOXD_TEST_FULL
+    on_old_kernel --include-ignored --skip memory:: --skip daemon::
+}
+
+test_daemon_on_old_kernel() {
+    unset SANDBOXD_TEST_FULL
+    on_old_kernel --include-ignored daemon::
+}
+
 run_stage() {
     case $1 in
         build) build_programs_and_tests ;;
@@ -58,7 +82,8 @@ run_stage() {
         doc) cargo test --locked --release --workspace --no-fail-fast --doc ;;
         guest) run_guest_tests "$GUEST_THREADS" --skip daemon:: ;;
         daemon) run_guest_tests "$GUEST_THREADS" daemon:: ;;
-        old-kernel) HOST_KERNEL=linux-image-amd64 run_guest_tests "$GUEST_THREADS" memory:: ;;
+        old-kernel) test_old_kernel ;;
+        old-daemon) test_daemon_on_old_kernel ;;
         sdk) scripts/test-sdk.sh --ignore={cluster,frameworks,test_interpreter_full.py} "${IMAGE_TESTS[@]/#/--ignore=}" "${TOOL_TESTS[@]/#/--ignore=}" ;;
         tools) scripts/test-sdk.sh "${TOOL_TESTS[@]}" ;;
         images) scripts/test-sdk.sh "${IMAGE_TESTS[@]}" ;;
