@@ -90,7 +90,7 @@ foreign+=(SANDBOXD_DEBIAN_MIRROR="$mirror")
 check the_emulated_host_gets_its_kernel_without_apt "${host_package#linux-image-}" \
     "${foreign[@]}" emulated-host --emulated -- uname -r
 
-# Installing all of base would take hours under emulation, so the image has all of it but these.
+# Installing packages is slow under emulation, so the image has all those of base but these.
 left_out='jq locales sudo'
 in_image=$(tr -d '\\\n' <sandboxd/src/template/builtin/mod.rs | grep -oP 'const PACKAGES: &str = "\K[^"]+' |
     xargs -n 1 | grep -vxE "${left_out// /|}" | xargs)

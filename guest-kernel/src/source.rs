@@ -21,8 +21,7 @@ pub(crate) const CHECKSUM_VARIABLE: &str = "SANDBOXD_KERNEL_SHA256";
 pub(crate) const MIRROR_VARIABLE: &str = "SANDBOXD_KERNEL_MIRROR";
 
 /// A download fails if it stalls for a minute, or is over 512 MiB.
-const CURL_OPTIONS: &str =
-    "--fail --location --silent --show-error --retry 3 --connect-timeout 60 --speed-time 60 --max-filesize 512M";
+const CURL_OPTIONS: &str = "--fail --location --silent --show-error --retry 3 --connect-timeout 60 --speed-time 60 --max-filesize 512M";
 
 /// The checksum of the user's own tarball, if they name one.
 pub(crate) fn pinned_checksum() -> Option<String> {
@@ -48,7 +47,9 @@ impl Origin {
     pub(crate) fn of_this_host() -> Self {
         if let Some(named) = env::var_os(TARBALL_VARIABLE) {
             return match named.to_str() {
-                Some(url) if url.starts_with("http://") || url.starts_with("https://") => Self::Url(url.into()),
+                Some(url) if url.starts_with("http://") || url.starts_with("https://") => {
+                    Self::Url(url.into())
+                }
                 _ => Self::File(named.into()),
             };
         }
@@ -114,14 +115,17 @@ pub(crate) fn obtain(work: &Path, log: &Log, progress: &dyn Fn(&str)) -> Result<
     let tarball = fetched.map_err(|error| BuildError::NoSource(Box::new(error)))?;
     let actual = sha256(&tarball)?;
     match origin.checksum() {
-        Some(expected) if expected != actual => Err(BuildError::Checksum { tarball: origin.name(), expected, actual }),
+        Some(expected) if expected != actual => {
+            Err(BuildError::Checksum { tarball: origin.name(), expected, actual })
+        }
         _ => Ok(Source { tarball, sha256: actual }),
     }
 }
 
 fn sha256(path: &Path) -> Result<String, BuildError> {
     let file = File::open(path).map_err(file_error(path))?;
-    let output = packages::command("sha256sum").stdin(file).output().map_err(file_error("sha256sum".as_ref()))?;
+    let output =
+        packages::command("sha256sum").stdin(file).output().map_err(file_error("sha256sum".as_ref()))?;
     let line = String::from_utf8_lossy(&output.stdout);
     Ok(line.split(' ').next().unwrap_or_default().to_owned())
 }

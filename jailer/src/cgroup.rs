@@ -119,7 +119,8 @@ impl Cgroup {
     #[doc(hidden)]
     pub fn open(path: &Path, limits: Limits) -> io::Result<Self> {
         // Made before the limits are written, so that a failure removes the directory.
-        let mut cgroup = Self { handle: File::open(path)?, path: path.to_owned(), missing_limits: Vec::new() };
+        let mut cgroup =
+            Self { handle: File::open(path)?, path: path.to_owned(), missing_limits: Vec::new() };
         let quota = u64::from(limits.cpu_percent) * PERIOD_MICROSECONDS / 100;
         cgroup.set(Protection::CpuLimit, "cpu.max", &format!("{quota} {PERIOD_MICROSECONDS}"))?;
         cgroup.set(Protection::MemoryLimit, "memory.max", &limits.memory.to_string())?;

@@ -244,7 +244,10 @@ fn a_limit_on_namespaces_is_named() {
 #[ignore = "for --full: the other limits on namespaces are its short form"]
 fn with_no_mount_namespace_a_sandbox_runs_and_the_limit_is_named() {
     let report = without_namespaces("mnt").report(0);
-    assert!(report.contains("user.max_mnt_namespaces") && report.contains("ran without namespaces"), "{report}");
+    assert!(
+        report.contains("user.max_mnt_namespaces") && report.contains("ran without namespaces"),
+        "{report}"
+    );
 }
 
 /// A cgroup of the test's own, as systemd delegates one.
@@ -284,7 +287,8 @@ impl Drop for Delegated {
 #[test]
 #[ignore = "for --full: it needs root; the jailer's test of a cgroup's files is its short form"]
 fn the_controllers_that_are_delegated_apply_and_the_others_are_named() {
-    for (controllers, missing) in [("+memory +pids", "a CPU limit"), ("+pids", "a CPU limit, a memory limit")] {
+    for (controllers, missing) in [("+memory +pids", "a CPU limit"), ("+pids", "a CPU limit, a memory limit")]
+    {
         let cgroup = Delegated::new(controllers);
         let report = cgroup.doctor().report(0);
         assert!(report.ends_with(&format!("{missing}\n")) && report.contains("add `cpu` to"), "{report}");

@@ -121,7 +121,8 @@ fn a_worker_is_limited_by_a_cgroup_or_that_is_named_as_missing() {
     in_own_process(&[], || {
         let sandbox = sandbox(&small().isolation(PROCESS_ISOLATION.clone()));
         let listed = fs::read_to_string(workers()[0].join("cgroup")).unwrap();
-        let must_have = rustix::process::geteuid().is_root() && std::env::var_os("SANDBOXD_EMULATED").is_some();
+        let must_have =
+            rustix::process::geteuid().is_root() && std::env::var_os("SANDBOXD_EMULATED").is_some();
         if sandbox.missing_protections().contains(&Protection::Cgroup) {
             assert!(!must_have && !listed.contains("sandboxd-"), "{listed}");
             return;

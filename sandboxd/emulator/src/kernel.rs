@@ -106,8 +106,14 @@ fn remove_tree(dir: &Path) -> io::Result<()> {
 }
 
 /// Downloads the kernel's packages to `staging`, and unpacks them as `tree`.
-fn unpack(meta_package: Option<&str>, staging: &Path, tree: &Path, progress: &dyn Fn(&str)) -> io::Result<()> {
-    let announce = |names: &str| progress(&format!("fetching {names} for the emulated host (first use only)"));
+fn unpack(
+    meta_package: Option<&str>,
+    staging: &Path,
+    tree: &Path,
+    progress: &dyn Fn(&str),
+) -> io::Result<()> {
+    let announce =
+        |names: &str| progress(&format!("fetching {names} for the emulated host (first use only)"));
     let packages = match meta_package {
         Some(name) => resolve_packages(&[name])?.ok_or_else(|| {
             io::Error::other(format!("this system has no apt, or its apt does not know {name}"))
@@ -132,7 +138,12 @@ fn unpack(meta_package: Option<&str>, staging: &Path, tree: &Path, progress: &dy
 }
 
 /// Fills the cache's `entry`.
-fn fetch(meta_package: Option<&str>, staging: &Path, entry: &Path, progress: &dyn Fn(&str)) -> io::Result<()> {
+fn fetch(
+    meta_package: Option<&str>,
+    staging: &Path,
+    entry: &Path,
+    progress: &dyn Fn(&str),
+) -> io::Result<()> {
     let tree = staging.join("tree");
     unpack(meta_package, staging, &tree, progress)?;
 

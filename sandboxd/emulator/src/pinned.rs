@@ -8,7 +8,8 @@ use crate::tools::{command, output};
 
 pub(crate) const PACKAGE: &str = "linux-image-6.12.95+deb12-amd64";
 /// In the pool of Debian 12's backports. Some servers read a bare `+` as a space.
-const PATH: &str = "pool/main/l/linux-signed-amd64/linux-image-6.12.95%2Bdeb12-amd64_6.12.95-1~bpo12%2B1_amd64.deb";
+const PATH: &str =
+    "pool/main/l/linux-signed-amd64/linux-image-6.12.95%2Bdeb12-amd64_6.12.95-1~bpo12%2B1_amd64.deb";
 /// From that suite's signed index.
 const SHA256: &str = "5e524b782be67cb0d6a2e7b51816a2ac519e573ef7324b9a63a4124365653ecc";
 /// Debian's archive as it was on one day. An ordinary mirror drops a package once it is superseded.
@@ -16,8 +17,7 @@ const ARCHIVE: &str = "https://snapshot.debian.org/archive/debian/20261101T00000
 const MIRROR_VARIABLE: &str = "SANDBOXD_DEBIAN_MIRROR";
 
 /// A download fails if it stalls for a minute, or is over 512 MiB.
-const CURL_OPTIONS: &str =
-    "--fail --location --silent --show-error --retry 3 --connect-timeout 60 --speed-time 60 --max-filesize 512M";
+const CURL_OPTIONS: &str = "--fail --location --silent --show-error --retry 3 --connect-timeout 60 --speed-time 60 --max-filesize 512M";
 
 /// Downloads the package to `staging`, checks it, and unpacks it as `tree`.
 pub(crate) fn unpack(staging: &Path, tree: &Path) -> io::Result<()> {
@@ -27,7 +27,10 @@ pub(crate) fn unpack(staging: &Path, tree: &Path) -> io::Result<()> {
     })?;
     let data = staging.join("data");
     let archive = fs::read(package)?;
-    fs::write(&data, data_member(&archive).ok_or_else(|| io::Error::other(format!("{PACKAGE} has no files")))?)?;
+    fs::write(
+        &data,
+        data_member(&archive).ok_or_else(|| io::Error::other(format!("{PACKAGE} has no files")))?,
+    )?;
     fs::create_dir(tree)?;
     output(command("tar").args(["--no-same-owner", "-xf"]).arg(data).arg("-C").arg(tree))?;
     Ok(())
@@ -42,7 +45,9 @@ fn download(package: &Path) -> io::Result<()> {
     let line = String::from_utf8_lossy(&line);
     let actual = line.split(' ').next().unwrap_or_default();
     if actual != SHA256 {
-        return Err(io::Error::other(format!("the download has the SHA-256 {actual}, but must have {SHA256}")));
+        return Err(io::Error::other(format!(
+            "the download has the SHA-256 {actual}, but must have {SHA256}"
+        )));
     }
     Ok(())
 }
@@ -67,7 +72,8 @@ mod tests {
     #[test]
     fn the_data_is_found_behind_a_member_of_odd_size_and_not_in_a_cut_file() {
         let header = |name: &str, size: usize| format!("{name:48}{size:<10}`\n");
-        let archive = format!("!<arch>\n{}odd\n{}files", header("control.tar.xz", 3), header("data.tar.xz", 5));
+        let archive =
+            format!("!<arch>\n{}odd\n{}files", header("control.tar.xz", 3), header("data.tar.xz", 5));
         assert_eq!(data_member(archive.as_bytes()), Some(&b"files"[..]));
         assert_eq!(data_member(&archive.as_bytes()[..archive.len() - 1]), None);
     }

@@ -47,7 +47,9 @@ fn the_guest_boots_to_its_agent_and_runs_programs_on_intels_cpus() {
 fn initrd() -> Vec<u8> {
     let mut archive = guest_kernel::INITRD.to_vec();
     let busybox = fs::read("/bin/busybox").unwrap();
-    for (name, content) in [("busybox", &busybox[..]), ("watch", include_bytes!("watch.sh")), ("TRAILER!!!", &[])] {
+    let members: [(&str, &[u8]); 3] =
+        [("busybox", &busybox), ("watch", include_bytes!("watch.sh")), ("TRAILER!!!", &[])];
+    for (name, content) in members {
         // In cpio's "newc" format: inode, mode, uid, gid, links, mtime, size, four device numbers, name size, checksum.
         let fields = [0, 0o100_755, 0, 0, 1, 0, content.len(), 0, 0, 0, 0, name.len() + 1, 0];
         let header = fields.map(|field| format!("{field:08x}")).concat();

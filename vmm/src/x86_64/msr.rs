@@ -113,12 +113,42 @@ mod tests {
 
     /// Parts of KVM's list, in its order. Each has MSRs of Hyper-V; Intel's also has the PMU's capabilities and VMX.
     const INTEL: &[u32] = &[
-        0x174, LSTAR, TSC, 0x277, 0x3a, SPEC_CTRL, TSX_CTRL, 0x1c4, 0x4000_0000, 0x4000_0108, KVM_CLOCK, TSC_ADJUST,
-        TSC_DEADLINE, ARCH_CAPABILITIES, 0x345, MISC_ENABLE, MICROCODE_REVISION, 0x480, 0x48d, 0x491,
+        0x174,
+        LSTAR,
+        TSC,
+        0x277,
+        0x3a,
+        SPEC_CTRL,
+        TSX_CTRL,
+        0x1c4,
+        0x4000_0000,
+        0x4000_0108,
+        KVM_CLOCK,
+        TSC_ADJUST,
+        TSC_DEADLINE,
+        ARCH_CAPABILITIES,
+        0x345,
+        MISC_ENABLE,
+        MICROCODE_REVISION,
+        0x480,
+        0x48d,
+        0x491,
     ];
     const AMD: &[u32] = &[
-        0x174, LSTAR, TSC, 0x277, SPEC_CTRL, 0x4000_0000, KVM_CLOCK, TSC_ADJUST, TSC_DEADLINE, ARCH_CAPABILITIES,
-        MISC_ENABLE, 0xc001_011f, MICROCODE_REVISION, 0xc001_0015,
+        0x174,
+        LSTAR,
+        TSC,
+        0x277,
+        SPEC_CTRL,
+        0x4000_0000,
+        KVM_CLOCK,
+        TSC_ADJUST,
+        TSC_DEADLINE,
+        ARCH_CAPABILITIES,
+        MISC_ENABLE,
+        0xc001_011f,
+        MICROCODE_REVISION,
+        0xc001_0015,
     ];
 
     fn with_values(indexes: &[u32]) -> Vec<Msr> {
@@ -137,7 +167,10 @@ mod tests {
             assert_eq!(saved.last(), Some(&MTRR_DEFAULT_TYPE));
             Vec::from_iter(listed.iter().copied().filter(|index| !saved.contains(index)))
         };
-        assert_eq!(left_out(INTEL), [0x4000_0000, 0x4000_0108, 0x345, MICROCODE_REVISION, 0x480, 0x48d, 0x491]);
+        assert_eq!(
+            left_out(INTEL),
+            [0x4000_0000, 0x4000_0108, 0x345, MICROCODE_REVISION, 0x480, 0x48d, 0x491]
+        );
         assert_eq!(left_out(AMD), [0x4000_0000, MICROCODE_REVISION]);
     }
 
@@ -171,7 +204,11 @@ mod tests {
     fn a_host_that_lacks_an_msr_takes_the_guest_only_if_the_guest_has_not_used_it() {
         let restore_without_tsx = |value| {
             let mut written = Vec::new();
-            let saved = [Msr { index: SPEC_CTRL, value: 1 }, Msr { index: TSX_CTRL, value }, Msr { index: TSC, value: 9 }];
+            let saved = [
+                Msr { index: SPEC_CTRL, value: 1 },
+                Msr { index: TSX_CTRL, value },
+                Msr { index: TSC, value: 9 },
+            ];
             let outcome = write_with(&saved, |batch| {
                 let count = count_until(&[TSX_CTRL], batch);
                 written.extend(batch.as_slice()[..count].iter().map(|entry| entry.index));

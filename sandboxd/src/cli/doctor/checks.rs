@@ -130,7 +130,8 @@ fn check_cache(dir: &Path, has_to_build: bool) -> Finding {
         let detail = format!("cannot write in {}: {error}; set SANDBOXD_CACHE_DIR", dir.display());
         return Finding::problem("Cache", detail);
     }
-    let free_gib = rustix::fs::statvfs(dir).map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize) >> 30);
+    let free_gib =
+        rustix::fs::statvfs(dir).map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize) >> 30);
     if has_to_build && free_gib < FIRST_BUILD_GIB {
         let detail = format!(
             "{} has under {FIRST_BUILD_GIB} GiB free, which the first build may fill; make room, or set SANDBOXD_CACHE_DIR",

@@ -81,7 +81,8 @@ impl Trial {
             .isolation(Strength::Process.isolation()?)
             .gateway(Gateway::new(Authority::generate()?, settings)?);
         let scratch_dir = &options.scratch_dir;
-        let snapshots = TempDir::with_prefix_in("sandboxd-doctor-", scratch_dir).on("write in", scratch_dir)?;
+        let snapshots =
+            TempDir::with_prefix_in("sandboxd-doctor-", scratch_dir).on("write in", scratch_dir)?;
 
         let sandbox = Sandbox::create(template, &options.clone().cold(true))?;
         let pid = run_script(&sandbox, PLANT, &["booted"])?;
@@ -155,7 +156,9 @@ fn run_script(sandbox: &Sandbox, script: &str, arguments: &[&str]) -> Result<Str
     let last_line = |bytes: &[u8]| format!("{:.200}", text::last_lines(&String::from_utf8_lossy(bytes), 1));
     if !output.status.success() {
         let code = output.status.code();
-        return Err(format!("a command in the guest exited with {code}: {}", last_line(&output.stderr)).into());
+        return Err(
+            format!("a command in the guest exited with {code}: {}", last_line(&output.stderr)).into()
+        );
     }
     Ok(last_line(&output.stdout))
 }
@@ -169,6 +172,7 @@ fn answer_once(listener: &TcpListener, body: &str) -> io::Result<()> {
             break;
         }
     }
-    let response = format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}", body.len());
+    let response =
+        format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}", body.len());
     stream.write_all(response.as_bytes())
 }

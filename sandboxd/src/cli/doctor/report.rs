@@ -88,7 +88,8 @@ impl Reporter {
 
     /// Continues the report that [`encode`](Self::encode) gave outside.
     pub(super) fn on_emulated_host(out: &Printer, encoded: &str) -> serde_json::Result<Self> {
-        let mut reporter = Self { report: serde_json::from_str(encoded)?, is_json: out.json, printed: Ok(()) };
+        let mut reporter =
+            Self { report: serde_json::from_str(encoded)?, is_json: out.json, printed: Ok(()) };
         let host = Host::current();
         reporter.print(&format!("The steps run on the emulated host:\n{host}\n"));
         reporter.report.emulated_host = Some(host);

@@ -31,7 +31,8 @@ pub(crate) fn check(cache: &Cache, builtins: &[&Builtin], emulates: bool) -> Res
 
 /// The commands that install these packages, which have Debian's names.
 pub(crate) fn install_commands(packages: &[&str]) -> String {
-    let for_dnf: Vec<_> = packages.iter().copied().map(guest_kernel::dnf_name).map(emulator::dnf_name).collect();
+    let for_dnf: Vec<_> =
+        packages.iter().copied().map(guest_kernel::dnf_name).map(emulator::dnf_name).collect();
     format!("`sudo apt-get install {}` or `sudo dnf install {}`", packages.join(" "), for_dnf.join(" "))
 }
 
