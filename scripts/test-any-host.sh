@@ -18,6 +18,8 @@ for program in cargo emulated-host sandboxd; do
 done
 rm -f "$work"/bin/{apt,apt-*,dpkg,dpkg-*,debootstrap,fakechroot,fakeroot*,mmdebstrap}
 foreign=(env PATH="$work/bin" SANDBOXD_CACHE_DIR="$work/cache" SANDBOXD_ACCEL=auto no_proxy=127.0.0.1)
+# Should a check before a download fail, the download still reaches no real server.
+foreign+=(SANDBOXD_{KERNEL,DEBIAN}_MIRROR="file://$work/none" SANDBOXD_BASE_IMAGE="oci:$work/none")
 
 # lacking 'FILE...' COMMAND...: runs COMMAND with no kernel source installed, and with each FILE hidden.
 lacking() {
