@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use crate::policy::normal_name;
 use crate::tls::{GuestTls, UpstreamTls};
-use crate::{Access, Authority, Error, Link, Saved, Settings};
+use crate::{Access, Authority, Error, Link, Saved, Settings, runtime};
 
 /// Serves any number of sandboxes. Clones are the same gateway.
 #[derive(Clone)]
@@ -37,11 +37,21 @@ impl Gateway {
 
     /// Serves one guest on a connected frame socket, until the link is dropped.
     ///
-    /// The link runs on the current tokio runtime, which must have I/O and time enabled.
+    /// The link runs on the current tokio runtime, which must have I/O and time enabled. A current-thread runtime
+    /// stands still during any blocking call, such as one that waits for the guest. So its links run on one thread
+    /// that this crate starts for the whole process.
     ///
     /// `saved` is the default for a new guest, or what [`Link::save`] gave for a guest that is now restored. A
     /// restored guest's old connections are reset, even those on which it only waits.
     pub fn attach(&self, id: &str, socket: OwnedFd, access: Access, saved: Saved) -> io::Result<Link> {
+        let runtime = runtime::for_links()?;
+        let _context = runtime.enter();
+        self.attach_here(id, socket, access, saved)
+    }
+
+    /// Like [`attach`](Self::attach), on the current runtime of any kind, so that a fuzzer's runs repeat.
+    #[doc(hidden)]
+    pub fn attach_here(&self, id: &str, socket: OwnedFd, access: Access, saved: Saved) -> io::Result<Link> {
         Link::start(self.clone(), id, socket, access, saved)
     }
 

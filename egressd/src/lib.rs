@@ -48,6 +48,7 @@ mod pull;
 mod rate;
 mod resolver;
 mod route;
+mod runtime;
 mod saved;
 mod settings;
 mod socks;

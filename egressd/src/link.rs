@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, watch};
 
 use crate::journal::{Entry, Journal};
@@ -31,9 +30,7 @@ impl Link {
         access: Access,
         saved: Saved,
     ) -> io::Result<Self> {
-        let Ok(runtime) = Handle::try_current() else {
-            return Err(io::Error::other("cannot attach a guest outside a tokio runtime; enter one first"));
-        };
+        let runtime = crate::runtime::current()?;
         let settings = gateway.settings();
         let limits = settings.limits;
         let stack = Arc::new(Mutex::new(Stack::new(socket, limits)?));

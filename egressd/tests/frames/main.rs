@@ -8,3 +8,4 @@ mod policy;
 mod requests;
 mod rig;
 mod routes;
+mod runtimes;

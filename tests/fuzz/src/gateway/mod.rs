@@ -90,7 +90,7 @@ impl Host {
             .allow(format!("tcp://{RELAYED}:{port}").parse().unwrap());
         let secret = Secret::new("KEY", SECRET_VALUE, [INSPECTED.parse().unwrap()]).unwrap();
         let saved = SavedNames::allowed().to_saved();
-        self.gateway.attach("fuzzed", socket, Access::new(policy).secret(secret), saved).unwrap()
+        self.gateway.attach_here("fuzzed", socket, Access::new(policy).secret(secret), saved).unwrap()
     }
 }
 
