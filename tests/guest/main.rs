@@ -6,6 +6,7 @@ mod devices;
 mod doctor;
 mod egress;
 mod embedding;
+mod event_loops;
 mod fixtures;
 mod kernel;
 mod lifecycle;

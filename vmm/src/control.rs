@@ -1,10 +1,12 @@
 //! Pauses, resumes and stops a VM's threads, through state that they all share.
 
 use std::collections::BTreeSet;
+use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::thread::Pid;
 
 use crate::{Error, Exit, Protection, kick};
@@ -28,6 +30,8 @@ struct State {
     parked: usize,
     exit: Option<Exit>,
     closed_on_exit: Vec<OwnedFd>,
+    /// An eventfd that is raised at the exit. `None` until somebody asks for it.
+    exit_event: Option<OwnedFd>,
     vcpu_threads: Vec<Pid>,
     missing_protections: BTreeSet<Protection>,
     jail_error: Option<jailer::Error>,
@@ -100,6 +104,9 @@ impl Control {
         if state.exit.is_none() {
             state.exit = Some(reason);
             state.closed_on_exit.clear();
+            if let Some(event) = &state.exit_event {
+                raise_for_ever(event);
+            }
             self.interrupt(&state);
             self.changed.notify_all();
         }
@@ -110,6 +117,19 @@ impl Control {
         if state.exit.is_none() {
             state.closed_on_exit.push(fd);
         }
+    }
+
+    /// A descriptor that is readable from the VM's stop on.
+    pub(crate) fn exit_event(&self) -> io::Result<OwnedFd> {
+        let mut state = lock(&self.state);
+        if let Some(event) = &state.exit_event {
+            return event.try_clone();
+        }
+        let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK | EventfdFlags::SEMAPHORE)?;
+        if state.exit.is_some() {
+            raise_for_ever(&event);
+        }
+        state.exit_event.insert(event).try_clone()
     }
 
     /// Waits for the VM to stop. Returns `None` if it has not stopped after `timeout`.
@@ -134,5 +154,37 @@ impl Control {
         done: impl Fn(&State) -> bool,
     ) -> MutexGuard<'a, State> {
         self.changed.wait_while(state, |state| !done(state)).unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Each read of a semaphore takes only 1 from its count, so no reader can hide the exit from another.
+fn raise_for_ever(event: &OwnedFd) {
+    const COUNT: u64 = 1 << 62;
+    // This fails only if the count would overflow, and then the event is readable already.
+    let _ = rustix::io::write(event, &COUNT.to_ne_bytes());
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::io::{Errno, read};
+
+    use super::*;
+
+    fn control() -> Control {
+        Control::new(1, devices::EventLoop::new(&[]).unwrap().waker())
+    }
+
+    #[test]
+    fn the_exit_event_is_readable_from_the_stop_on_however_often_it_is_read() {
+        let watched_early = control();
+        let early = watched_early.exit_event().unwrap();
+        assert_eq!(read(&early, &mut [0_u8; 8]), Err(Errno::AGAIN));
+        watched_early.stop(Exit::Shutdown);
+        let watched_late = control();
+        watched_late.stop(Exit::Shutdown);
+        let late = watched_late.exit_event().unwrap();
+        for event in [&early, &early, &late, &late] {
+            assert_eq!(read(event, &mut [0_u8; 8]), Ok(8));
+        }
     }
 }

@@ -5,16 +5,24 @@
 //! of its threads, descriptors and mappings.
 //!
 //! ```no_run
-//! use vmm::{Config, Disk, Vm};
+//! use std::time::Duration;
+//! use vmm::{Config, Disk, Exit, Vm};
 //!
 //! let config = Config::new("vmlinux")
-//!     .memory_mib(256)
-//!     .disk(Disk::copy_on_write("root.ext4", "/var/tmp"))
-//!     .cmdline("root=/dev/vda rw init=/sbin/init");
+//!     .initrd(std::fs::read("initrd.cpio")?)
+//!     .cmdline("tsc=reliable no_timer_check")
+//!     .disk(Disk::copy_on_write("root.ext4", std::env::temp_dir()))
+//!     .listen(1025);
 //! let vm = Vm::boot(config)?;
-//! println!("{}: {}", vm.wait(), vm.console_tail());
-//! # Ok::<(), vmm::Error>(())
+//! // A program in the guest connects to this vsock port once it is ready.
+//! let _stream = vm.accept(1025, Duration::from_secs(300))?;
+//! vm.stop();
+//! assert_eq!(vm.wait(), Exit::Stopped);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! Any event loop can watch [`Vm::exit_notifier`]. The feature `tokio` adds `Vm::wait_async`, `Vm::accept_async` and
+//! `Vm::connect_async`.
 //!
 //! Change user (`setuid`) before the first VM: jailed threads have no capabilities to make the same change,
 //! and glibc aborts a process whose threads get different results.
@@ -23,6 +31,8 @@
 compile_error!("vmm runs on x86-64 Linux only");
 
 mod assembly;
+#[cfg(feature = "tokio")]
+mod asynchronous;
 mod bus;
 mod capture;
 mod config;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, Weak};
@@ -103,7 +104,7 @@ impl Vm {
 
     /// Closes `fd` when the VM stops, for a process that polls its peer.
     #[doc(hidden)]
-    pub fn close_on_exit(&self, fd: std::os::fd::OwnedFd) {
+    pub fn close_on_exit(&self, fd: OwnedFd) {
         self.threads.control.close_on_exit(fd);
     }
 
@@ -117,15 +118,17 @@ impl Vm {
 
     /// Waits for the guest to connect to a port that was given to [`Config::listen`].
     pub fn accept(&self, port: u32, timeout: Duration) -> Result<UnixStream, Error> {
-        let Some(listener) = self.listeners.get(&port) else {
-            return Err(Error::Config(format!("vsock port {port} was not given to Config::listen")));
-        };
-        let listener = lock(listener);
+        let listener = lock(self.listener(port)?);
         match listener.recv_timeout(timeout) {
             Ok(stream) => Ok(stream),
             Err(RecvTimeoutError::Timeout) => Err(Error::Timeout { port }),
             Err(RecvTimeoutError::Disconnected) => Err(Error::Stopped(self.wait())),
         }
+    }
+
+    pub(crate) fn listener(&self, port: u32) -> Result<&Mutex<Receiver<UnixStream>>, Error> {
+        let unknown = || Error::Config(format!("vsock port {port} was not given to Config::listen"));
+        self.listeners.get(&port).ok_or_else(unknown)
     }
 
     /// Waits for the VM to stop.
@@ -140,6 +143,12 @@ impl Vm {
     /// Waits for the VM to stop, or returns `None` if it still runs after `timeout`.
     pub fn wait_timeout(&self, timeout: Duration) -> Option<Exit> {
         self.threads.control.wait(timeout)
+    }
+
+    /// A descriptor for any event loop, which becomes readable when the VM stops or is dropped, and stays readable.
+    /// [`wait`](Self::wait) then returns at once. The descriptor does not block, and there is no need to read it.
+    pub fn exit_notifier(&self) -> Result<OwnedFd, Error> {
+        self.threads.control.exit_event().doing("make a descriptor for the VM's end")
     }
 
     /// Stops the VM at once, as a power cut would. It does not wait for the threads to end.

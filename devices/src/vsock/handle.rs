@@ -6,6 +6,8 @@ use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use vmm_sys_util::eventfd::EventFd;
+
 use crate::signal::Signal;
 
 pub(super) const MAX_CONNECTIONS: usize = 1024;
@@ -24,6 +26,8 @@ pub(super) struct Endpoints {
     /// The host's requests that the device has not yet taken.
     pub requests: VecDeque<ConnectRequest>,
     pub listeners: BTreeMap<u32, SyncSender<UnixStream>>,
+    /// Raised for each connection that a listener gets. `None` until somebody waits for that.
+    pub arrivals: Option<Signal>,
     /// The number of connections and waiting requests.
     in_use: usize,
 }
@@ -96,6 +100,17 @@ impl VsockHandle {
         let (sender, receiver) = sync_channel(LISTEN_BACKLOG);
         listeners.insert(port, sender);
         Ok(receiver)
+    }
+
+    /// An eventfd that is written to after any listener has got a connection. Watch its edges, and never read it.
+    pub fn arrivals(&self) -> io::Result<EventFd> {
+        let shared = self.shared()?;
+        let mut endpoints = shared.endpoints();
+        let arrivals = match &mut endpoints.arrivals {
+            Some(arrivals) => arrivals,
+            empty => empty.insert(Signal::new()?),
+        };
+        arrivals.eventfd().try_clone()
     }
 
     fn shared(&self) -> io::Result<Arc<Shared>> {

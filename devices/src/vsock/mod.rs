@@ -152,6 +152,9 @@ impl Vsock {
             self.remove(fd, ops);
             return None;
         }
+        if let Some(arrivals) = &self.shared.endpoints().arrivals {
+            arrivals.raise();
+        }
         Some(fd)
     }
 
