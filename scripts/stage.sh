@@ -40,6 +40,8 @@ lint() {
     "$environments/deny/bin/cargo-deny" --locked --log-level error check licenses bans sources
     check_that_tests_add_no_features
     cargo clippy --locked --workspace --all-targets -- -D warnings
+    # The library alone, and with it `egressd` and `vmm` with no feature.
+    cargo clippy --locked -p sandboxd --no-default-features --all-targets -- -D warnings
 }
 
 test_frameworks() {

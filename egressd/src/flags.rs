@@ -1,19 +1,18 @@
 //! The command-line flags that `egressd` and `sandboxd` share. They are no part of the API.
 
+use std::env;
 use std::error::Error;
-use std::io::Read;
 use std::net::IpAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
-use std::{env, fs};
 
-use crate::audit::AuditLog;
+use crate::audit_log::AuditLog;
+pub use crate::text_file::read_text;
 use crate::{Access, AuditRecord, Cidr, HostPattern, Limits, Policy, Proxy, Rule, Secret, Settings};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
-const MAX_FILE_BYTES: u64 = 16 << 20;
 const DEFAULT_NETWORK_RATE_MIB: u32 = 4096;
 
 /// The value of a flag: one rule, or several with commas between them.
@@ -225,27 +224,6 @@ fn name_and_address(text: &str) -> std::result::Result<(String, IpAddr), &'stati
 /// Reads a policy file.
 pub fn read_policy(path: &Path) -> Result<Policy> {
     Policy::from_toml(&read_text(path)?).map_err(|error| format!("{}: {error}", path.display()).into())
-}
-
-/// Reads a text file of up to 16 MiB, as any editor saves it: UTF-8, or UTF-16 with a byte-order mark.
-pub fn read_text(path: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    fs::File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|source| crate::Error::File { path: path.into(), source })?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(format!("{} is over the limit of 16 MiB", path.display()).into());
-    }
-    let decode_utf16 = |bytes: &[u8], to_unit: fn([u8; 2]) -> u16| {
-        let (pairs, _odd_byte) = bytes.as_chunks();
-        let units: Vec<_> = pairs.iter().copied().map(to_unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    Ok(match &bytes[..] {
-        [0xff, 0xfe, rest @ ..] => decode_utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => decode_utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
-    })
 }
 
 /// The TLS provider of both programs.

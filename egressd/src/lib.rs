@@ -30,10 +30,13 @@ extern crate self as egressd;
 
 mod access;
 mod audit;
+#[cfg(feature = "cli")]
+mod audit_log;
 mod authority;
 mod error;
 #[doc(hidden)]
 pub mod exit;
+#[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod flags;
 mod flow;
@@ -54,6 +57,8 @@ mod settings;
 mod socks;
 #[doc(hidden)]
 pub mod suggest;
+#[doc(hidden)]
+pub mod text_file;
 mod tls;
 
 pub use access::{Access, HeaderRule, Secret, ValuePart};

@@ -4,7 +4,8 @@
 //! connects to the host's [`READY_PORT`], and then runs a [`Command`] on each connection to [`AGENT_PORT`].
 //!
 //! ```no_run
-//! let vmlinux = guest_kernel::kernel("/var/cache/example".as_ref(), &|step| eprintln!("{step}"))?;
+//! let vmlinux = guest_kernel::kernel("cache".as_ref(), &|step| eprintln!("{step}"))?;
+//! assert!(vmlinux.is_file());
 //! # Ok::<(), guest_kernel::BuildError>(())
 //! ```
 

@@ -3,6 +3,7 @@
 use std::io;
 use std::path::Path;
 
+#[cfg(feature = "cli")]
 use rustix::io::Errno;
 
 /// What can go wrong with templates and sandboxes.
@@ -39,6 +40,12 @@ pub enum Error {
     /// The guest's agent refused a request, or did not answer.
     #[error(transparent)]
     Agent(#[from] guest_kernel::Error),
+    /// Files could not be copied, compared or applied.
+    #[error("{0}")]
+    Transfer(String),
+    /// A mount's changes were not applied, as the host has changed the same files.
+    #[error("{0}")]
+    Conflict(String),
     /// A policy, a secret or the gateway is at fault.
     #[error(transparent)]
     Egress(#[from] egressd::Error),
@@ -63,8 +70,10 @@ pub enum Error {
 }
 
 /// The errors by which Linux says that the host has run out of something.
+#[cfg(feature = "cli")]
 const EXHAUSTED: [Errno; 5] = [Errno::NOSPC, Errno::DQUOT, Errno::NOMEM, Errno::MFILE, Errno::NFILE];
 
+#[cfg(feature = "cli")]
 impl Error {
     /// Whether the host has run out of disk, memory or descriptors.
     pub(crate) fn is_exhaustion(&self) -> bool {
@@ -73,6 +82,7 @@ impl Error {
     }
 }
 
+#[cfg(feature = "cli")]
 pub(crate) fn is_exhaustion_code(error: &io::Error) -> bool {
     Errno::from_io_error(error).is_some_and(|code| EXHAUSTED.contains(&code))
 }

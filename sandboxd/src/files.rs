@@ -2,7 +2,9 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+#[cfg(feature = "cli")]
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use crate::Error;
@@ -21,6 +23,7 @@ pub(crate) fn default_data_dir() -> PathBuf {
 }
 
 /// A config file or an MCP client passes `~` on as it is, where a shell would not.
+#[cfg(feature = "cli")]
 pub(crate) fn expand_home(path: &Path) -> PathBuf {
     match (path.strip_prefix("~"), std::env::home_dir()) {
         (Ok(rest), Some(home)) => home.join(rest),
@@ -45,6 +48,7 @@ fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
 }
 
 /// Makes the entries of `dir` durable, and those that lead to `dir` on its file system.
+#[cfg(feature = "cli")]
 pub(crate) fn sync_dir_and_ancestors(dir: &Path) -> Result<(), Error> {
     let dir = std::path::absolute(dir).on("find", dir)?;
     let device = fs::metadata(&dir).on("sync", &dir)?.dev();

@@ -21,11 +21,13 @@ pub(crate) fn id() -> String {
 }
 
 /// 200 random bits, for keys and access tokens.
+#[cfg(feature = "cli")]
 pub(crate) fn token() -> String {
     id() + &id()
 }
 
 /// Whether `text` has the form of an [`id`].
+#[cfg(feature = "cli")]
 pub(crate) fn is_id(text: &str) -> bool {
     text.len() == ID_LENGTH && text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit())
 }

@@ -39,6 +39,7 @@ pub(crate) fn check_name<'a>(of: &str, name: &'a str) -> Result<&'a str, Error> 
 }
 
 /// The number after `field` in a file of /proc such as `meminfo`, where sizes are in KiB.
+#[cfg(feature = "cli")]
 pub(crate) fn kib_field(text: &str, field: &str) -> Option<u64> {
     let (_, after_field) = text.split_once(field)?;
     after_field.split_whitespace().next()?.parse().ok()

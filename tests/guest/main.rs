@@ -9,6 +9,7 @@ mod embedding;
 mod event_loops;
 mod fixtures;
 mod kernel;
+mod library;
 mod lifecycle;
 mod machine;
 mod memory;

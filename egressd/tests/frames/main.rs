@@ -1,5 +1,6 @@
 //! The gateway as a guest sees it, frame by frame, with mock servers on the loopback interface.
 
+#[cfg(feature = "cli")]
 mod binary;
 mod client;
 mod connections;

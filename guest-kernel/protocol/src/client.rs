@@ -232,16 +232,37 @@ impl Command {
         let mut process = self.spawn(stream)?;
         // Dropping the input closes the command's stdin.
         drop(process.input()?);
-        let mut stdout = Vec::new();
-        let mut stderr = Vec::new();
-        while stdout.len() + stderr.len() <= MAX_OUTPUT {
-            match process.next_event()? {
-                Event::Stdout(bytes) => stdout.extend(bytes),
-                Event::Stderr(bytes) => stderr.extend(bytes),
-                Event::Exit(status) => return Ok(Output { status, stdout, stderr }),
+        let mut collector = Collector::default();
+        loop {
+            if let Some(output) = collector.add(process.next_event()?)? {
+                return Ok(output);
             }
         }
-        Err(Error::TooMuchOutput)
+    }
+}
+
+/// Gathers a command's events into its [`Output`].
+#[derive(Default)]
+pub struct Collector {
+    stdout: Vec<u8>,
+    stderr: Vec<u8>,
+}
+
+impl Collector {
+    /// Returns the output once `event` is the command's end.
+    pub fn add(&mut self, event: Event) -> Result<Option<Output>, Error> {
+        match event {
+            Event::Stdout(bytes) => self.stdout.extend(bytes),
+            Event::Stderr(bytes) => self.stderr.extend(bytes),
+            Event::Exit(status) => {
+                let Self { stdout, stderr } = std::mem::take(self);
+                return Ok(Some(Output { status, stdout, stderr }));
+            }
+        }
+        if self.stdout.len() + self.stderr.len() > MAX_OUTPUT {
+            return Err(Error::TooMuchOutput);
+        }
+        Ok(None)
     }
 }
 
@@ -267,6 +288,22 @@ pub enum Event {
     Stderr(Vec<u8>),
     /// The command ended. This is the last event.
     Exit(Status),
+}
+
+impl Event {
+    /// The event in a frame from the agent.
+    #[doc(hidden)]
+    pub fn from_frame(kind: Kind, payload: Vec<u8>) -> Result<Self, Error> {
+        match kind {
+            Kind::Stdout => Ok(Self::Stdout(payload)),
+            Kind::Stderr => Ok(Self::Stderr(payload)),
+            Kind::Stdin => Err(io::Error::other("it sent input to the host").into()),
+            Kind::Message => match wire::decode(&payload)? {
+                Reply::Exited(status) => Ok(Self::Exit(status)),
+                other => Err(other.into()),
+            },
+        }
+    }
 }
 
 /// A command that runs in the guest. It is held up while its events are not read.
@@ -305,15 +342,8 @@ impl Process {
 
     /// Waits for the command's next output, or for its end.
     pub fn next_event(&mut self) -> Result<Event, Error> {
-        match wire::read_frame(&mut self.stream)? {
-            (Kind::Stdout, bytes) => Ok(Event::Stdout(bytes)),
-            (Kind::Stderr, bytes) => Ok(Event::Stderr(bytes)),
-            (Kind::Stdin, _) => Err(io::Error::other("it sent input to the host").into()),
-            (Kind::Message, payload) => match wire::decode(&payload)? {
-                Reply::Exited(status) => Ok(Event::Exit(status)),
-                other => Err(other.into()),
-            },
-        }
+        let (kind, payload) = wire::read_frame(&mut self.stream)?;
+        Event::from_frame(kind, payload)
     }
 }
 

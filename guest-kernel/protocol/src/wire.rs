@@ -11,6 +11,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use crate::client::Collector;
 use crate::files::{Change, Entry, FileOp, Mount};
 use crate::{Command, Status, WindowSize};
 

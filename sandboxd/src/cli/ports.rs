@@ -5,9 +5,8 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::thread;
 
-use guest_kernel::wire::{self, Reply, Request};
-
 use super::{Failure, say};
+use crate::sandbox::ports::dial;
 use crate::text;
 
 /// Serves until the listener fails. `connect` opens a connection to the guest's agent.
@@ -20,7 +19,7 @@ pub(super) fn forward(
         for caller in listener.incoming() {
             let caller = caller?;
             scope.spawn(move || {
-                if let Err(error) = connect().and_then(|agent| relay(&agent, port, &caller)) {
+                if let Err(error) = dial(connect, port).and_then(|guest| relay(&guest, &caller)) {
                     say(&text::explain(&*error));
                 }
             });
@@ -30,11 +29,7 @@ pub(super) fn forward(
 }
 
 /// Copies between `caller` and the sandbox's port, until both directions have ended.
-fn relay(mut agent: &UnixStream, port: u16, mut caller: &TcpStream) -> Result<(), Failure> {
-    wire::send(agent, &Request::Dial { port })?;
-    if !matches!(wire::receive(agent)?, Reply::Done) {
-        return Err(format!("nothing listens on port {port} in the sandbox").into());
-    }
+fn relay(mut agent: &UnixStream, mut caller: &TcpStream) -> Result<(), Failure> {
     caller.set_nodelay(true)?;
     // Either side may hang up at any time, which is not worth a message.
     thread::scope(|scope| {

@@ -45,7 +45,7 @@ impl Sandbox {
         })
     }
 
-    pub(super) fn apply(&self, setup: Setup) -> Result<(), Error> {
+    pub(super) fn apply_setup(&self, setup: Setup) -> Result<(), Error> {
         self.call(Some(SETUP_TIMEOUT), |agent| setup.apply(&agent))
     }
 }

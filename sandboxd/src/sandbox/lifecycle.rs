@@ -11,6 +11,7 @@ use guest_kernel::wire::UNREADABLE_REQUEST;
 use snapshot::Draft;
 use vmm::worker::Lineage;
 
+#[cfg(feature = "cli")]
 use super::custody::Custody;
 use super::{AGENT_TIMEOUT, Metadata, Sandbox, network};
 use crate::error::Doing;
@@ -20,6 +21,7 @@ const MAX_CHILDREN: usize = 100;
 /// The shortest timeout that a socket accepts.
 const NO_WAIT: Duration = Duration::from_nanos(1);
 /// How long an adoption waits for the guest to thaw. A slower guest thaws all the same.
+#[cfg(feature = "cli")]
 const THAW_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a guest gets to write its files to its disk, if the snapshot can do without, and if it cannot.
 const OPTIONAL_FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
@@ -33,6 +35,7 @@ pub(crate) enum Scope {
     /// Memory and disk, flushed if the guest does that in time.
     Flushed,
     /// Like `Flushed`, but it fails if the guest does not answer.
+    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the daemon asks for it"))]
     Strict,
     /// The flushed disk alone.
     DiskOnly,
@@ -42,6 +45,7 @@ pub(crate) enum Scope {
 pub(super) struct Lifecycle {
     pub lineage: Lineage,
     /// `Some` if the VM outlives this process.
+    #[cfg(feature = "cli")]
     pub custody: Option<Custody>,
     pub metadata: Metadata,
     pub options: Options,
@@ -84,6 +88,7 @@ impl Sandbox {
     }
 
     /// Pauses or resumes a VM that may be in either state, with its processes frozen or not.
+    #[cfg(feature = "cli")]
     pub(super) fn force_state(&self, is_paused: bool) -> Result<(), Error> {
         let frozen = Frozen { agent: self.agent()?, has_answered: true };
         let timeout = if is_paused { AGENT_TIMEOUT } else { THAW_TIMEOUT };
@@ -99,6 +104,12 @@ impl Sandbox {
     /// take a snapshot and drop the sandbox. To roll back, [`restore`](Self::restore) an earlier snapshot.
     pub fn snapshot(&self, dir: impl AsRef<Path>) -> Result<Snapshot, Error> {
         self.snapshot_with(dir.as_ref(), |draft| draft)
+    }
+
+    /// Like [`snapshot`](Self::snapshot), of the disk alone, which suits any host's CPU. The guest
+    /// first writes out its files. [`reboot`](Self::reboot) makes a sandbox of such a snapshot.
+    pub fn snapshot_disk(&self, dir: impl AsRef<Path>) -> Result<Snapshot, Error> {
+        self.save(dir.as_ref(), Scope::DiskOnly, false)
     }
 
     /// Like [`snapshot`](Self::snapshot), of `scope`. With `uses_reserve`, it may use the disk's reserve.
@@ -132,6 +143,7 @@ impl Sandbox {
         } else {
             self.call(Some(AGENT_TIMEOUT), |agent| setup.apply(&agent))
         };
+        #[cfg(feature = "cli")]
         if let Lifecycle { custody: Some(custody), metadata, .. } = &mut *lifecycle {
             custody.record_placeholders(metadata)?;
         }
@@ -189,6 +201,7 @@ impl Sandbox {
         let keep_free = if uses_reserve { 0 } else { lifecycle.options.disk_reserve.unwrap_or(0) };
         let Lifecycle { lineage, metadata, paused, last_standstill, .. } = &mut *lifecycle;
         let parent = lineage.parent().clone();
+        #[cfg(feature = "cli")]
         let since = lineage.since();
         let fill = |generations, draft: &mut Draft| {
             draft.keep_free(keep_free);
@@ -204,6 +217,7 @@ impl Sandbox {
         if let Some(checked) = &lifecycle.options.checked_layers {
             checked.trust_new(snapshot.contents(), &parent);
         }
+        #[cfg(feature = "cli")]
         if lifecycle.lineage.since() != since {
             // The snapshot is whole even if this fails.
             let _ = self.record_lineage(&mut lifecycle);

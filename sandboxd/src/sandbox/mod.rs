@@ -3,28 +3,44 @@
 //! This module knows nothing of templates, which are themselves made by running sandboxes. So
 //! [`Sandbox::create`] is in `template/create.rs`.
 
+pub(crate) mod changes;
+pub(crate) mod copy;
+#[cfg(feature = "cli")]
 mod custody;
+mod exchange;
+pub(crate) mod files;
 mod guest_files;
+pub(crate) mod jobs;
+pub(crate) mod labels;
 mod lifecycle;
 mod metadata;
 pub(crate) mod mount;
 mod mounting;
 pub(crate) mod network;
 mod options;
+pub(crate) mod ports;
 mod start;
 pub(crate) mod trust;
+#[cfg(feature = "cli")]
 mod workers_dir;
 
+use std::fmt;
 use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
 use std::time::Duration;
-use std::{fmt, io};
 
 use guest_kernel::AGENT_PORT;
+#[cfg(feature = "cli")]
 use guest_kernel::files::FileOp;
+#[cfg(feature = "cli")]
 use guest_kernel::wire::{self, Fault, Reply, Request};
 
+pub use self::changes::{Applied, ChangeOptions, FilePatch};
+pub use self::copy::CopyOptions;
+pub(crate) use self::exchange::{Canceller, Connect, Failure, receive_reply};
+pub use self::jobs::Job;
 use self::lifecycle::Lifecycle;
+#[cfg(feature = "cli")]
 pub(crate) use self::lifecycle::Scope;
 pub(crate) use self::metadata::{Metadata, PageRun, Startup};
 pub use self::mount::{Mount, MountMode};
@@ -32,6 +48,7 @@ pub(crate) use self::mounting::OpenMounts;
 use self::mounting::Served;
 pub use self::options::Options;
 pub(crate) use self::start::Boot;
+#[cfg(feature = "cli")]
 pub(crate) use self::workers_dir::{WorkerFiles, WorkersDir};
 use crate::error::Doing;
 use crate::worker::{Isolation, Worker};
@@ -43,6 +60,9 @@ const EXIT_GRACE: Duration = Duration::from_secs(1);
 
 /// A running sandbox, which can be shared between threads. Dropping it ends the VM, and discards all that is
 /// not in a snapshot.
+///
+/// Every call blocks, and so does the drop; [`AsyncSandbox`](crate::AsyncSandbox) has the same calls for tokio. A call
+/// about files, changes, ports or a job's input fails once the guest has been silent for 10 minutes.
 pub struct Sandbox {
     worker: Worker,
     link: egressd::Link,
@@ -87,6 +107,7 @@ impl Sandbox {
     }
 
     /// Makes a directory for a user, unless the directory exists. Fails if the guest has no such user.
+    #[cfg(feature = "cli")]
     pub(crate) fn ensure_dir(&self, user: Option<String>, path: String) -> Result<(), Error> {
         let request = Request::File { user, path: path.into(), op: FileOp::MakeDir };
         let reply = self.call(Some(AGENT_TIMEOUT), |stream| {
@@ -107,11 +128,13 @@ impl Sandbox {
     }
 
     /// Ends the VM, so that [`end`](Self::end) has nothing left to wait for.
+    #[cfg(feature = "cli")]
     pub(crate) fn begin_to_end(&self) {
         self.worker.stop_without_waiting();
     }
 
     /// The memory that the host gets back when the VM ends. `None` if that cannot be measured.
+    #[cfg(feature = "cli")]
     pub(crate) fn private_mib(&self) -> Option<u64> {
         self.worker.private_mib()
     }
@@ -122,7 +145,8 @@ impl Sandbox {
     }
 
     /// A non-blocking socket that becomes readable when the VM ends.
-    pub(crate) fn exit_notifier(&self) -> io::Result<UnixStream> {
+    #[cfg(feature = "cli")]
+    pub(crate) fn exit_notifier(&self) -> std::io::Result<UnixStream> {
         let notifier = self.worker.exit_notifier.try_clone()?;
         notifier.set_nonblocking(true)?;
         Ok(notifier)

@@ -9,7 +9,7 @@ use guest_kernel::wire::{self, Reply, Request};
 use shared_folders::Identity;
 
 use super::metadata::{Metadata, MountPoint};
-use super::mount::{Mount, MountMode, Source};
+use super::mount::{Mount, MountMode, Source, check_path};
 use super::{Options, Sandbox};
 use crate::worker::FileServer;
 use crate::{Error, lock};
@@ -104,6 +104,16 @@ impl Sandbox {
         Ok(())
     }
 
+    pub(crate) fn copy_on_write_mount(&self, path: &str) -> Result<Mount, Error> {
+        let path = check_path(path)?;
+        let mounts = lock(&self.mounts);
+        let is_wanted = |mount: &&Mount| mount.path == path && mount.mode == MountMode::CopyOnWrite;
+        let found = mounts.iter().map(|served| &served.mount).find(is_wanted);
+        found
+            .cloned()
+            .ok_or_else(|| Error::NotFound(format!("the sandbox has no copy-on-write mount at {path}")))
+    }
+
     /// Returns the connection that the mount's requests come on.
     fn ask_to_mount(&self, point: &MountPoint, user: Option<String>) -> Result<UnixStream, Error> {
         let request = Request::Mount(MountRequest {
@@ -144,6 +154,7 @@ impl Sandbox {
     }
 
     /// Serves the mounts of a VM that runs already, and so cannot be refused. A mount that has no source fails.
+    #[cfg(feature = "cli")]
     pub(super) fn adopt_mounts(&self, options: &Options, points: &[MountPoint]) {
         for point in points {
             match options.mounts.iter().find(|mount| mount.path == point.path) {

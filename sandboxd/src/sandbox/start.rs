@@ -51,6 +51,9 @@ impl Sandbox {
             checked.check(snapshot.contents())?;
         }
         let mut metadata = Metadata::of(snapshot)?;
+        if snapshot.contents().memory.size() == 0 {
+            return Err(Error::Incompatible("it holds a disk alone, so reboot it".into()));
+        }
         let mut mounts = OpenMounts::of(options, &metadata)?;
         let setup = assign_hostname_and_quota(&mut metadata, first, options);
         let gateway = options.chosen_gateway()?;
@@ -116,7 +119,7 @@ impl Sandbox {
         }
         if self.read_text(MACHINE_ID)?.is_none_or(|id| id.trim().is_empty()) {
             let id = text::hash(random::bytes::<16>());
-            self.apply(Setup::new().write_file(MACHINE_ID, format!("{id:.32}\n")))?;
+            self.apply_setup(Setup::new().write_file(MACHINE_ID, format!("{id:.32}\n")))?;
         }
         self.add_to_other_stores(certificate)
     }
@@ -148,6 +151,7 @@ impl Sandbox {
         let hostname = metadata.hostname.clone().unwrap_or_default();
         let lifecycle = Lifecycle {
             lineage,
+            #[cfg(feature = "cli")]
             custody: None,
             metadata,
             options: options.clone(),

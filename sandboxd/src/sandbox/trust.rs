@@ -54,15 +54,15 @@ impl Sandbox {
         let bundle = self.read_text(BUNDLE)?.unwrap_or_default();
         // A build of the first release may have left a bundle that holds only a gateway's certificate.
         if !bundle.replace(earlier.trim(), "").contains(PEM_START) {
-            self.apply(Setup::new().write_file(BUNDLE, self.real_authorities()?))?;
+            self.apply_setup(Setup::new().write_file(BUNDLE, self.real_authorities()?))?;
         }
         // One at a time, as one may be a symlink to another.
         for path in [BUNDLE].into_iter().chain(OTHER_BUNDLES) {
             if self.read_text(path)?.is_some_and(|bundle| !bundle.contains(certificate)) {
-                self.apply(Setup::new().append_to_file(path, format!("\n{certificate}")))?;
+                self.apply_setup(Setup::new().append_to_file(path, format!("\n{certificate}")))?;
             }
         }
-        self.apply(Setup::new().write_file(OWN_CERTIFICATE, certificate))
+        self.apply_setup(Setup::new().write_file(OWN_CERTIFICATE, certificate))
     }
 
     /// The image's own bundle, or else the host's.
@@ -88,7 +88,7 @@ impl Sandbox {
         for dir in BROWSER_DIRS {
             setup = setup.write_file(format!("/etc/{dir}/policies/managed/sandboxd.json"), policy.as_str());
         }
-        self.apply(setup)?;
+        self.apply_setup(setup)?;
 
         let alias = format!("sandboxd-{:.16}", crate::text::hash(certificate));
         let add_to_java = Command::new("/bin/sh").args(["-c", ADD_TO_JAVA, "sh", OWN_CERTIFICATE, &alias]);

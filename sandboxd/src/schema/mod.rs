@@ -11,7 +11,6 @@ pub(crate) mod host;
 pub(crate) mod keys;
 pub(crate) mod lifecycle;
 pub(crate) mod network;
-pub(crate) mod process;
 pub(crate) mod sandboxes;
 pub(crate) mod secrets;
 pub(crate) mod snapshots;
@@ -26,6 +25,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
+
+pub(crate) use crate::sandbox::labels as process;
 
 /// The port where E2B's SDKs expect the code interpreter.
 pub(crate) const INTERPRETER_PORT: u16 = 49999;

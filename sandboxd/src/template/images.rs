@@ -86,6 +86,7 @@ impl Cache {
     }
 
     /// The image with no file, which a Dockerfile calls `scratch`.
+    #[cfg(feature = "cli")]
     pub(crate) fn scratch(&self) -> Result<Template, Error> {
         const ID: &str = "scratch";
         self.once(self.images_dir().join(ID), |work| {

@@ -15,14 +15,16 @@ mod servers;
 mod snapshots;
 mod spec;
 mod store;
+#[cfg(feature = "cli")]
 mod transfer;
 mod warm_up;
 
-use std::fs::{self, File};
+use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+#[cfg(feature = "cli")]
 use snapshot::{Contents, Image};
 
 use self::builtin::Builtin;
@@ -170,11 +172,12 @@ impl Template {
     }
 
     /// The template's disk, in the form that a snapshot can build on.
+    #[cfg(feature = "cli")]
     fn contents(&self) -> Result<Contents, Error> {
         if let Some(layers) = self.layers() {
             return Ok(layers.contents().clone());
         }
-        let file = File::open(self.image()).on("read", self.image())?;
+        let file = fs::File::open(self.image()).on("read", self.image())?;
         let image = Image::new(file, self.image()).on("read", self.image())?;
         Ok(Contents::blank(0, vec![image.into()]))
     }

@@ -1,17 +1,22 @@
 //! The names and tags of built templates. The file `names/NAME/TAG` holds a build's id.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
+#[cfg(feature = "cli")]
 use std::time::{Duration, SystemTime};
 
 use super::Template;
+#[cfg(feature = "cli")]
 use super::builtin::Builtin;
+#[cfg(feature = "cli")]
 use crate::error::Doing;
+#[cfg(feature = "cli")]
 use crate::files::write_private;
 use crate::text::check_name;
 use crate::{Cache, Error};
 
 pub(crate) const DEFAULT_TAG: &str = "default";
+#[cfg(feature = "cli")]
 const MAX_TAGS: usize = 1000;
 
 /// A template's name and tag, in lower case as they are stored.
@@ -35,6 +40,7 @@ impl Name {
     }
 
     /// Returns a new template's name and its tags: the tag in `typed` and those in `more`, or else the default.
+    #[cfg(feature = "cli")]
     pub(crate) fn with_tags(typed: &str, more: &[String]) -> Result<(String, Vec<String>), Error> {
         let Self { name, tag } = Self::parse(typed)?;
         if Builtin::reserving(&name).is_some() {
@@ -55,6 +61,7 @@ impl Name {
 }
 
 /// One tag of a template, with the build that it points to.
+#[cfg(feature = "cli")]
 pub(crate) struct Tagged {
     pub name: String,
     pub tag: String,
@@ -64,6 +71,7 @@ pub(crate) struct Tagged {
 }
 
 /// What another host has set a tag to.
+#[cfg(feature = "cli")]
 #[derive(Clone, Copy)]
 pub(crate) struct TagTarget<'a> {
     pub build: &'a str,
@@ -85,11 +93,39 @@ pub(crate) fn names_in(dir: &Path) -> Vec<String> {
     names
 }
 
+/// Finding a template.
 impl Cache {
     fn tags_dir(&self, name: &str) -> PathBuf {
         self.catalog_dir.join("names").join(name)
     }
 
+    /// The id of the build that `NAME[:TAG]` points to. A build's id also serves as a tag.
+    pub(crate) fn build_called(&self, typed: &str) -> Option<String> {
+        let Name { name, tag } = Name::parse(typed).ok()?;
+        let tag = tag.as_deref().unwrap_or(DEFAULT_TAG);
+        if let Ok(build) = fs::read_to_string(self.tags_dir(&name).join(tag)) {
+            return Some(build);
+        }
+        let dir = self.tags_dir(&name);
+        let mut builds =
+            names_in(&dir).into_iter().filter_map(|other| fs::read_to_string(dir.join(other)).ok());
+        builds.find(|build| build == tag)
+    }
+
+    /// Opens the build that `NAME[:TAG]` points to, if there is one.
+    pub(crate) fn built(&self, typed: &str) -> Result<Option<Template>, Error> {
+        if self.build_called(typed).is_none() {
+            return Ok(None);
+        }
+        // The name is looked up again under the lock, since a rebuild removes the old build.
+        let _names_guard = self.lock_names()?;
+        self.build_called(typed).map(|id| self.open_build(&id)).transpose()
+    }
+}
+
+/// Listing and changing tags.
+#[cfg(feature = "cli")]
+impl Cache {
     pub(crate) fn tags_of(&self, name: &str) -> Vec<Tagged> {
         names_in(&self.tags_dir(name)).into_iter().filter_map(|tag| self.read_tag(name, tag)).collect()
     }
@@ -105,26 +141,6 @@ impl Cache {
 
     pub(crate) fn all_tags(&self) -> Vec<Tagged> {
         names_in(&self.catalog_dir.join("names")).iter().flat_map(|name| self.tags_of(name)).collect()
-    }
-
-    /// The id of the build that `NAME[:TAG]` points to. A build's id also serves as a tag.
-    pub(crate) fn build_called(&self, typed: &str) -> Option<String> {
-        let Name { name, tag } = Name::parse(typed).ok()?;
-        let tag = tag.as_deref().unwrap_or(DEFAULT_TAG);
-        if let Ok(build) = fs::read_to_string(self.tags_dir(&name).join(tag)) {
-            return Some(build);
-        }
-        self.tags_of(&name).into_iter().map(|tagged| tagged.build).find(|build| build == tag)
-    }
-
-    /// Opens the build that `NAME[:TAG]` points to, if there is one.
-    pub(crate) fn built(&self, typed: &str) -> Result<Option<Template>, Error> {
-        if self.build_called(typed).is_none() {
-            return Ok(None);
-        }
-        // The name is looked up again under the lock, since a rebuild removes the old build.
-        let _names_guard = self.lock_names()?;
-        self.build_called(typed).map(|id| self.open_build(&id)).transpose()
     }
 
     /// Points each of `tags` to `build`, or with `None` removes them. A build is removed with its last tag.
@@ -173,7 +189,7 @@ impl Cache {
                 fs::create_dir_all(&dir).on("create", &dir)?;
                 write_private(&path, build.as_bytes())?;
                 let created = SystemTime::UNIX_EPOCH + Duration::from_millis(created.unsigned_abs());
-                File::open(&path).and_then(|file| file.set_modified(created)).on("write", &path)?;
+                fs::File::open(&path).and_then(|file| file.set_modified(created)).on("write", &path)?;
             }
         } else if current.is_some() {
             fs::remove_file(&path).on("remove", &path)?;
@@ -219,6 +235,7 @@ impl Cache {
     }
 }
 
+#[cfg(feature = "cli")]
 fn too_many_tags() -> Error {
     Error::Invalid(format!("a template has at most {MAX_TAGS} tags"))
 }

@@ -16,12 +16,16 @@ const SERVERS_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 const MIN_FREE_MIB: u32 = 4;
 
 impl Sandbox {
-    /// Like [`restore`](Self::restore), without the snapshot's memory. `options` must have the snapshot's sizes.
+    /// Boots a sandbox from the disk of any snapshot. Its files, variables and hostname stay, its processes are gone,
+    /// and its template's servers start again. It has the snapshot's vCPUs and memory, unless `options` sets others.
     ///
-    /// `cache` gets a line for each thing that the sandbox goes on without.
-    pub(crate) fn reboot(snapshot: &Snapshot, cache: &Cache, options: &Options) -> Result<Self, Error> {
-        options.check()?;
+    /// `cache` has the kernel, and its progress gets a line for each thing that the sandbox goes on without.
+    pub fn reboot(snapshot: &Snapshot, cache: &Cache, options: &Options) -> Result<Self, Error> {
         let stored = Metadata::of(snapshot)?;
+        let cpus = options.chosen_cpus.unwrap_or(stored.cpus);
+        let memory_mib = options.chosen_memory_mib.unwrap_or(stored.memory_mib);
+        let options = &options.clone().cpus(cpus).memory_mib(memory_mib);
+        options.check()?;
         let disk = if stored.is_flushed { snapshot.clone() } else { flushed_disk(snapshot, cache, options)? };
         let mounts = OpenMounts::for_reboot(options, &stored)?;
         // What the servers print is the guest's to choose, and has no limit.

@@ -59,6 +59,7 @@ impl Limits {
         *self == Self::default()
     }
 
+    #[cfg(feature = "cli")]
     pub(crate) fn check(&self, cpus: u32, memory_mib: u32) -> Result<(), Error> {
         for (asked, most, unit) in
             [(cpus, self.max_cpus, "vCPUs"), (memory_mib, self.max_memory_mib, "MiB of memory")]

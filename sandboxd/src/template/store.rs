@@ -5,17 +5,21 @@
 use std::fs::{self, File};
 use std::path::PathBuf;
 
+#[cfg(feature = "cli")]
 use super::names::names_in;
 use super::{Root, Spec, Template};
 use crate::error::Doing;
+#[cfg(feature = "cli")]
 use crate::files::remove_all_but;
 use crate::{Cache, Error, Snapshot};
 
 /// Held to read or change tags.
 const NAMES_LOCK: &str = "names.lock";
 /// Shared by builds and imports, and held exclusively by a prune.
+#[cfg(feature = "cli")]
 const WORK_LOCK: &str = "work.lock";
 /// Held by a daemon while it pulls the image of a new sandbox.
+#[cfg(feature = "cli")]
 const PULL_LOCK: &str = "pull.lock";
 
 impl Cache {
@@ -34,19 +38,9 @@ impl Cache {
         Template::new(self, id.into(), Root::Layers(layers), spec)
     }
 
-    /// Sandboxes and snapshots that were made from the build stay whole: they have their own links to its layers.
-    pub(super) fn remove_build(&self, id: &str) {
-        let _ = fs::remove_dir_all(self.build_dir(id));
-        let _ = fs::remove_dir_all(self.snapshots_dir().join(id));
-    }
-
     /// No tag changes until the returned file is dropped.
     pub(super) fn lock_names(&self) -> Result<File, Error> {
         self.lock(NAMES_LOCK)
-    }
-
-    pub(crate) fn lock_pulls(&self) -> Result<File, Error> {
-        self.lock(PULL_LOCK)
     }
 
     fn lock(&self, name: &str) -> Result<File, Error> {
@@ -55,18 +49,32 @@ impl Cache {
         Ok(file)
     }
 
-    /// Nothing is pruned until the returned file is dropped.
-    pub(crate) fn block_pruning(&self) -> Result<File, Error> {
-        let file = self.open_lock_file(WORK_LOCK)?;
-        file.lock_shared().on("lock", &self.catalog_dir)?;
-        Ok(file)
-    }
-
     fn open_lock_file(&self, name: &str) -> Result<File, Error> {
         let path = self.catalog_dir.join(name);
         let created = fs::create_dir_all(&self.catalog_dir).and_then(|()| File::create(&path));
         // The cache may be read-only, and a file that is open for reading can be locked too.
         created.or_else(|_| File::open(&path)).on("open", &path)
+    }
+}
+
+/// Removing what is stored.
+#[cfg(feature = "cli")]
+impl Cache {
+    /// Sandboxes and snapshots that were made from the build stay whole: they have their own links to its layers.
+    pub(super) fn remove_build(&self, id: &str) {
+        let _ = fs::remove_dir_all(self.build_dir(id));
+        let _ = fs::remove_dir_all(self.snapshots_dir().join(id));
+    }
+
+    pub(crate) fn lock_pulls(&self) -> Result<File, Error> {
+        self.lock(PULL_LOCK)
+    }
+
+    /// Nothing is pruned until the returned file is dropped.
+    pub(crate) fn block_pruning(&self) -> Result<File, Error> {
+        let file = self.open_lock_file(WORK_LOCK)?;
+        file.lock_shared().on("lock", &self.catalog_dir)?;
+        Ok(file)
     }
 
     /// Removes cached steps, untagged builds, and the images that no template starts from. Returns how many

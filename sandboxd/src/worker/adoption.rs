@@ -15,7 +15,8 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use vmm::Protection;
 
 use super::isolation::{Runner, limits_for};
-use super::process::{ProcessRecord, WorkerProcess};
+use super::process::WorkerProcess;
+use super::record::ProcessRecord;
 use super::wire::{self, Reply, Request, Terms};
 use super::{REPLY_TIMEOUT, VmSize, Worker};
 use crate::error::Doing;

@@ -1,13 +1,18 @@
 //! Runs a VM behind a socket, on a thread or in a jailed process. A worker's replies are not trusted.
 
+#[cfg(feature = "cli")]
 mod adoption;
 mod file_server;
 mod isolation;
 mod orphan;
 mod process;
+#[cfg(feature = "cli")]
+mod record;
 mod serve;
 mod wire;
 pub(crate) mod zygote;
+#[cfg(feature = "cli")]
+mod zygote_main;
 
 use std::io;
 use std::net::Shutdown;
@@ -22,11 +27,14 @@ use snapshot::{Sink, Snapshot};
 use vmm::worker::Plan;
 use vmm::{Exit, Protection};
 
+#[cfg(feature = "cli")]
 pub(crate) use self::adoption::{Adoption, Orphan};
 pub(crate) use self::file_server::{Allowance, FileServer};
 pub use self::isolation::Isolation;
 use self::isolation::Runner;
-pub(crate) use self::process::ProcessRecord;
+#[cfg(feature = "cli")]
+pub(crate) use self::record::ProcessRecord;
+#[cfg(feature = "cli")]
 pub(crate) use self::wire::Terms;
 use self::wire::{Change, Message, Reply, Request};
 use crate::error::Doing;
@@ -171,6 +179,7 @@ impl Worker {
     }
 
     /// The memory that the host gets back when the VM ends. `None` if that cannot be measured.
+    #[cfg(feature = "cli")]
     pub(crate) fn private_mib(&self) -> Option<u64> {
         match lock(&self.runner).as_ref()? {
             Runner::Process(process) => process.private_mib(),
@@ -253,6 +262,7 @@ impl Worker {
     }
 
     /// Ends the VM, and leaves the wait to another thread. No later call of [`stop`](Self::stop) waits.
+    #[cfg(feature = "cli")]
     pub(crate) fn stop_without_waiting(&self) {
         let _ = self.socket.shutdown(Shutdown::Both);
         let Some(runner) = lock(&self.runner).take() else { return };

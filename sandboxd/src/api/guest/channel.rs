@@ -4,15 +4,15 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{Buf, BytesMut};
 use futures_util::stream::{self, BoxStream, StreamExt};
 use guest_kernel::files::Entry;
 use guest_kernel::wire::{self, Fault, HEADER, Reply, Request};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 
 use super::wording;
 use crate::api::Api;
+use crate::asynchronous::FrameReader;
 use crate::daemon::{Kind, Lane, Refusal, Result, SandboxRecord};
 use crate::error::Doing;
 use crate::text;
@@ -31,8 +31,7 @@ pub(super) type Frames = BoxStream<'static, Result<Frame>>;
 
 pub(in crate::api) struct Channel {
     stream: UnixStream,
-    /// What has arrived of the current frame. Nothing past that frame is read, so the stream can be handed on.
-    partial_frame: BytesMut,
+    frames: FrameReader,
 }
 
 impl Channel {
@@ -43,7 +42,7 @@ impl Channel {
         let stream = api.daemon.tenants.threads.run(&record.tenant, Lane::Traffic, connect).await?;
         stream.set_nonblocking(true).doing("use a socket")?;
         let stream = UnixStream::from_std(stream).doing("use a socket")?;
-        Ok(Self { stream, partial_frame: BytesMut::new() })
+        Ok(Self { stream, frames: FrameReader::default() })
     }
 
     /// Sends a request, and waits for its first reply.
@@ -78,36 +77,16 @@ impl Channel {
 
     /// Reads the next frame. A reply that reports a failure becomes an error. This method is cancel safe.
     pub(in crate::api) async fn next_frame(&mut self) -> Result<Frame> {
-        self.read_up_to(HEADER).await?;
-        let header = *self.partial_frame.first_chunk().expect("the header has been read");
-        let (kind, length) = wire::parse_header(header).map_err(connection_lost)?;
-        self.read_up_to(HEADER + length).await?;
-
-        let mut payload = std::mem::take(&mut self.partial_frame);
-        payload.advance(HEADER);
+        let (kind, payload) = self.frames.read(&mut self.stream).await.map_err(connection_lost)?;
         match kind {
-            wire::Kind::Stdout => Ok(Frame::Stdout(payload.into())),
-            wire::Kind::Stderr => Ok(Frame::Stderr(payload.into())),
+            wire::Kind::Stdout => Ok(Frame::Stdout(payload)),
+            wire::Kind::Stderr => Ok(Frame::Stderr(payload)),
             wire::Kind::Stdin => Err(unexpected_reply()),
             wire::Kind::Message => {
                 let reply = wire::decode(&payload).map_err(connection_lost)?;
                 check_reply(reply).map(Frame::Reply)
             }
         }
-    }
-
-    /// Reads until `partial_frame` has `length` bytes, and no further.
-    async fn read_up_to(&mut self, length: usize) -> Result<()> {
-        while self.partial_frame.len() < length {
-            let missing = length - self.partial_frame.len();
-            self.partial_frame.reserve(missing);
-            let mut limited = (&mut self.stream).take(missing as u64);
-            let count = limited.read_buf(&mut self.partial_frame).await.map_err(connection_lost)?;
-            if count == 0 {
-                return Err(connection_lost(io::ErrorKind::UnexpectedEof.into()));
-            }
-        }
-        Ok(())
     }
 
     /// Each frame that comes from now on.

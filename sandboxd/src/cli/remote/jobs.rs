@@ -7,8 +7,10 @@ use std::time::Duration;
 use guest_kernel::wire::{self, Reply, Request};
 
 use super::client::Client;
-use super::files::receive_reply;
 use crate::cli::Failure;
+pub(super) use crate::sandbox::jobs::list;
+use crate::sandbox::jobs::send_input;
+use crate::sandbox::receive_reply;
 use crate::schema::process::{Job, Label};
 use crate::{Command, Error, Process, text};
 
@@ -64,14 +66,6 @@ pub(super) fn unreachable(failure: Failure) -> Error {
     Error::Vm(text::explain(&*failure))
 }
 
-pub(super) fn list(agent: &UnixStream) -> Result<Vec<Job>, Failure> {
-    wire::send(agent, &Request::Jobs)?;
-    match receive_reply(agent)? {
-        Reply::Jobs(listed) => Ok(Job::decode_all(listed)),
-        other => Err(guest_kernel::Error::from(other).into()),
-    }
-}
-
 /// The standard input of a process that another connection started. Dropping this ends the input.
 pub(super) struct JobInput {
     agent: UnixStream,
@@ -86,11 +80,7 @@ impl JobInput {
     }
 
     fn send(&self, bytes: &[u8]) -> io::Result<()> {
-        wire::send(&self.agent, &Request::Input { pid: self.pid, bytes: bytes.into() })?;
-        match wire::receive(&self.agent)? {
-            Reply::Done => Ok(()),
-            refusal => Err(io::Error::other(guest_kernel::Error::from(refusal))),
-        }
+        send_input(&self.agent, self.pid, bytes).map_err(io::Error::other)
     }
 }
 

@@ -5,7 +5,6 @@ mod client;
 mod copy;
 pub(super) mod create;
 mod exec;
-mod files;
 mod forward;
 mod host;
 mod jobs;

@@ -54,7 +54,7 @@ impl DockerIgnore {
             return Ok(Self { rules });
         }
         let contents =
-            egressd::flags::read_text(&path).map_err(|error| Error::Invalid(text::explain(&*error)))?;
+            egressd::text_file::read_text(&path).map_err(|error| Error::Invalid(text::explain(&*error)))?;
         for line in contents.lines().map(str::trim) {
             if line.is_empty() || line.starts_with('#') {
                 continue;

@@ -3,8 +3,10 @@
 mod builder;
 mod context;
 mod copy;
+#[cfg(feature = "cli")]
 pub(crate) mod dockerfile;
 mod download;
+#[cfg(feature = "cli")]
 mod here_documents;
 mod mode;
 mod mounting;
@@ -17,18 +19,24 @@ mod words;
 
 use std::collections::BTreeMap;
 
+#[cfg(feature = "cli")]
 use snapshot::Draft;
 
 use self::builder::{Builder, Built};
 pub(crate) use self::recipe::{
     BuildSecrets, CommandLine, CopyStep, Files, Origin, Recipe, Remote, Stage, Step,
 };
-use super::{Spec, Template};
-use crate::{Cache, Error, Options, Sandbox, random, text};
+#[cfg(feature = "cli")]
+use super::Spec;
+use super::Template;
+use crate::{Cache, Error, Options, text};
+#[cfg(feature = "cli")]
+use crate::{Sandbox, random};
 
 const MAX_STEPS: usize = 1000;
 
 /// A random UUID, which is what E2B's SDKs expect of a build's id.
+#[cfg(feature = "cli")]
 pub(crate) fn new_id() -> String {
     let hex = text::hash(random::bytes::<32>());
     format!("{}-{}-4{}-8{}-{}", &hex[..8], &hex[8..12], &hex[13..16], &hex[17..20], &hex[20..])
@@ -39,6 +47,7 @@ impl Cache {
     /// snapshot its size.
     ///
     /// `assign_tags` is called once the template's servers have started. If either fails, the build is removed.
+    #[cfg(feature = "cli")]
     pub(crate) fn build<E: From<Error>>(
         &self,
         recipe: &Recipe,
@@ -62,6 +71,7 @@ impl Cache {
     }
 
     /// The template that a recipe starts from, through any stages. An image is pulled if need be.
+    #[cfg(feature = "cli")]
     pub(crate) fn origin(&self, recipe: &Recipe) -> Result<Template, Error> {
         self.first_template(&recipe.origin, recipe)
     }
@@ -121,6 +131,7 @@ impl Cache {
 }
 
 /// The spec that the steps left, with the recipe's sizes and servers and the build's egress policy.
+#[cfg(feature = "cli")]
 fn final_spec(after_steps: &Spec, recipe: &Recipe, options: &Options) -> Spec {
     let mut spec = after_steps.clone();
     spec.policy = options.access.policy.clone();

@@ -9,6 +9,7 @@ use super::run_mounts::RunMount;
 use crate::Template;
 use crate::template::Limits;
 
+#[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "the library builds only built-in templates"))]
 pub(crate) struct Recipe {
     pub origin: Origin,
     /// Ask the registry, even for a name that has been pulled before.
@@ -34,6 +35,7 @@ pub(crate) struct Recipe {
 /// Each secret's value, by its id.
 pub(crate) type BuildSecrets = BTreeMap<String, Vec<u8>>;
 
+#[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "the library builds only built-in templates"))]
 pub(crate) enum Origin {
     Image(String),
     Template(Template),
@@ -49,6 +51,7 @@ pub(crate) struct Stage {
 }
 
 /// Text other than a command may name variables, as `$NAME` or `${NAME}`.
+#[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "the library builds only built-in templates"))]
 #[derive(Debug, PartialEq)]
 pub(crate) enum Step {
     Run {
@@ -84,6 +87,7 @@ pub(crate) struct CopyStep {
     pub mode: Option<String>,
 }
 
+#[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "the library builds only built-in templates"))]
 #[derive(Debug, PartialEq)]
 pub(crate) enum CommandLine {
     Argv(Vec<String>),
@@ -97,6 +101,7 @@ impl Step {
     }
 
     /// Where the step's files come from.
+    #[cfg(feature = "cli")]
     pub(crate) fn files(&self) -> Vec<&Files> {
         match self {
             Self::Copy(copy) => vec![&copy.files],
@@ -107,6 +112,7 @@ impl Step {
 }
 
 /// Where a copy's source is looked for.
+#[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "the library builds only built-in templates"))]
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Files {
     Folder(PathBuf),
@@ -132,6 +138,7 @@ pub(crate) struct Remote {
 
 impl Recipe {
     /// Whether a step may download, for which the template `base` is needed. A variable may hold a URL.
+    #[cfg(feature = "cli")]
     pub(crate) fn may_download(&self) -> bool {
         let mut steps = self.stages.values().flat_map(|stage| &stage.steps).chain(&self.steps);
         steps.any(|step| {

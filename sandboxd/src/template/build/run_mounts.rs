@@ -12,6 +12,7 @@ pub(crate) struct RunMount {
     options: BTreeMap<&'static str, String>,
 }
 
+#[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "the library builds only built-in templates"))]
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Kind {
     Bind(Files),
@@ -22,6 +23,7 @@ pub(super) enum Kind {
 }
 
 /// Each option's names, and the types of mount that take it.
+#[cfg(feature = "cli")]
 const OPTIONS: [(&[&str], &[&str]); 13] = [
     (&["target", "dst", "destination"], &["bind", "cache", "secret", "tmpfs"]),
     (&["source", "src"], &["bind", "cache", "secret"]),
@@ -41,6 +43,7 @@ const OPTIONS: [(&[&str], &[&str]); 13] = [
 
 impl RunMount {
     /// `find_files` gives the files that the option `from`, or its absence, means.
+    #[cfg(feature = "cli")]
     pub(super) fn parse(
         text: &str,
         find_files: impl FnOnce(Option<&str>) -> Result<Files, Error>,
@@ -77,6 +80,7 @@ impl RunMount {
         Ok(Self { kind, options })
     }
 
+    #[cfg(feature = "cli")]
     pub(super) fn files(&self) -> Option<&Files> {
         if let Kind::Bind(files) | Kind::Cache(Some(files)) = &self.kind { Some(files) } else { None }
     }

@@ -15,6 +15,7 @@ fn invalid(text: &str, why: &str) -> Error {
 }
 
 /// Splits at spaces and takes the quotes off. A `$` that is quoted or escaped comes back as `\$`.
+#[cfg(feature = "cli")]
 pub(super) fn split(text: &str, escape: char) -> Result<Vec<String>, Error> {
     let mut words = Vec::new();
     let mut current_word: Option<String> = None;
@@ -60,6 +61,7 @@ pub(super) fn split(text: &str, escape: char) -> Result<Vec<String>, Error> {
 }
 
 /// Adds `character` in a form that [`expand`] leaves alone.
+#[cfg(feature = "cli")]
 fn push_literal(word: &mut String, character: char) {
     if character == '$' {
         word.push('\\');
@@ -180,7 +182,7 @@ fn closing_brace(text: &str) -> Option<usize> {
     None
 }
 
-#[cfg(test)]
+#[cfg(all(test, feature = "cli"))]
 mod tests {
     use super::*;
 

@@ -110,6 +110,7 @@ impl Builtin {
     }
 
     /// The memory of a sandbox that asks for none, unless the default will do.
+    #[cfg(feature = "cli")]
     pub(crate) fn memory_mib(&self) -> Option<u32> {
         (self.spec)().memory_mib
     }

@@ -43,7 +43,7 @@ impl Scene {
 
     fn open(&self) -> (Store, HostFolder) {
         let host = HostFolder::open(&Mount::new(self.host(""), "/work").unwrap()).unwrap();
-        (Store::new(writable(&self.dir.path().join("store"))), host)
+        (Store::new(writable(&self.dir.path().join("store")), |_| {}), host)
     }
 
     fn diff(&self) -> Vec<u8> {

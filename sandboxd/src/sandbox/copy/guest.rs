@@ -11,10 +11,11 @@ use guest_kernel::wire::{self, Reply, Request};
 use rustix::fs::FileType;
 use shared_folders::path;
 
-use crate::cli::Failure;
-use crate::cli::remote::files::{GuestFiles, check_reply, receive_reply};
 use crate::error::Doing;
 use crate::packed::{self, Frames};
+use crate::sandbox::exchange::check_reply;
+use crate::sandbox::files::GuestFiles;
+use crate::sandbox::{Failure, receive_reply};
 use crate::text;
 
 /// Gives `visit` each file of the guest's tree at `top`. The guest chooses their paths, and is not trusted.
@@ -25,7 +26,7 @@ pub(super) fn read(
     visit: &mut Visit<'_>,
 ) -> Result<(), Failure> {
     let top = top.as_os_str().as_bytes();
-    let agent = guest.client.agent(guest.id)?;
+    let agent = (guest.connect)()?;
     wire::send(&agent, &Request::Pack { user: guest.user.clone(), path: top.into(), follows_top })?;
     match wire::receive(&agent).doing("hear from the sandbox")? {
         Reply::Failed(why) if why.starts_with(wire::UNREADABLE_REQUEST) => {
@@ -91,7 +92,7 @@ pub(super) fn write(
 ) -> Result<(), Failure> {
     let top = top.as_os_str().as_bytes();
     let old_top = guest.stat(top).ok();
-    let agent = guest.client.agent(guest.id)?;
+    let agent = (guest.connect)()?;
     let mut writer = BufWriter::with_capacity(wire::CHUNK, &agent);
     wire::send(&mut writer, &Request::Unpack { owner: guest.user.clone() })?;
     let mut is_written_in_place = false;

@@ -1,19 +1,21 @@
 //! Writes changes in the format of `git diff --binary`, which git-diff(1) and git-apply(1) describe.
 
+use std::ffi::OsStr;
 use std::fmt::Write as _;
 use std::io::{self, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use flate2::Compression;
 use flate2::write::ZlibEncoder;
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY};
-use serde::Serialize;
 use shared_folders::{Files, Reader};
 use similar::{Algorithm, DiffOp, DiffTag};
 
 use super::collect::{Change, Side, Store};
 use super::plan::HostFolder;
-use crate::cli::Failure;
+use crate::sandbox::Failure;
 
 /// Both sides of a file are held in memory.
 const MAX_FILE_BYTES: u64 = 256 << 20;
@@ -33,19 +35,26 @@ struct Blob {
     bytes: Vec<u8>,
 }
 
-/// One line of `--stat`.
-#[derive(Serialize)]
-pub(super) struct Count {
-    /// Quoted as git does, if it is not plain ASCII.
-    path: String,
-    binary: bool,
-    insertions: usize,
-    deletions: usize,
+/// What a sandbox has changed in one file of a copy-on-write mount.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FilePatch {
+    /// The file's path within the mount. The guest chooses it: escape it before it reaches a terminal.
+    pub path: PathBuf,
+    /// The change, for `git apply`. The texts of several files can be joined.
+    pub text: Vec<u8>,
+    /// Whether the file is taken for binary, and so has no count of lines.
+    pub is_binary: bool,
+    /// How many lines the file gains.
+    pub insertions: usize,
+    /// How many lines the file loses.
+    pub deletions: usize,
 }
 
-pub(super) struct FilePatch {
-    pub text: Vec<u8>,
-    pub count: Count,
+impl FilePatch {
+    fn empty(name: &[u8], is_binary: bool) -> Self {
+        Self { path: OsStr::from_bytes(name).into(), is_binary, ..Self::default() }
+    }
 }
 
 /// A directory has no patch, and a file that becomes a symlink has two. With `is_counted_only`, the text may be missing.
@@ -59,8 +68,7 @@ pub(super) fn of_change(
     let blobs = read_old(store, host, change).and_then(|old| Ok((old, read_side(store, change, Side::New)?)));
     let (old, new) = match blobs {
         Err(error) if error.kind() == io::ErrorKind::FileTooLarge && is_counted_only => {
-            let count = Count { path: quote(name), binary: true, insertions: 0, deletions: 0 };
-            return Ok(vec![FilePatch { text: Vec::new(), count }]);
+            return Ok(vec![FilePatch::empty(name, true)]);
         }
         blobs => blobs.map_err(|error| format!("cannot make a patch of {}: {error}", change.name()))?,
     };
@@ -111,7 +119,7 @@ fn read_blob(files: &mut dyn Files, path: &[u8], change: &Change, side: Side) ->
 }
 
 /// Quotes a path as git does, if it is not plain ASCII.
-pub(super) fn quote(path: &[u8]) -> String {
+pub(crate) fn quote(path: &[u8]) -> String {
     let mut escaped = String::new();
     for &byte in path {
         match byte {
@@ -141,8 +149,8 @@ fn of_file(name: &[u8], old: Option<&Blob>, new: Option<&Blob>) -> io::Result<Fi
     let [old_name, new_name] = [b"a/", b"b/"].map(|prefix| quote(&[prefix, name].concat()));
     let [old_bytes, new_bytes] = [old, new].map(|blob| blob.map_or(&[][..], |blob| &blob.bytes));
     let binary = is_binary(old_bytes) || is_binary(new_bytes);
-    let mut count = Count { path: quote(name), binary, insertions: 0, deletions: 0 };
-    let mut text = Vec::new();
+    let mut patch = FilePatch::empty(name, binary);
+    let text = &mut patch.text;
     writeln!(text, "diff --git {old_name} {new_name}")?;
     let mut same_mode = String::new();
     match (old, new) {
@@ -155,14 +163,14 @@ fn of_file(name: &[u8], old: Option<&Blob>, new: Option<&Blob>) -> io::Result<Fi
         writeln!(text, "index {}..{}{same_mode}", object_id(old), object_id(new))?;
     }
     if old_bytes == new_bytes {
-        return Ok(FilePatch { text, count });
+        return Ok(patch);
     }
     if binary {
         writeln!(text, "GIT binary patch")?;
         // The second lets the patch be reversed.
-        write_literal(&mut text, new_bytes)?;
-        write_literal(&mut text, old_bytes)?;
-        return Ok(FilePatch { text, count });
+        write_literal(text, new_bytes)?;
+        write_literal(text, old_bytes)?;
+        return Ok(patch);
     }
     for (marker, blob, label) in [("---", old, old_name), ("+++", new, new_name)] {
         // The tab says where a name with spaces ends.
@@ -175,8 +183,8 @@ fn of_file(name: &[u8], old: Option<&Blob>, new: Option<&Blob>) -> io::Result<Fi
         };
         writeln!(text, "{marker} {label}")?;
     }
-    write_hunks(&mut text, old_bytes, new_bytes, &mut count)?;
-    Ok(FilePatch { text, count })
+    write_hunks(&mut patch, old_bytes, new_bytes)?;
+    Ok(patch)
 }
 
 fn write_literal(text: &mut Vec<u8>, bytes: &[u8]) -> io::Result<()> {
@@ -197,7 +205,8 @@ fn write_literal(text: &mut Vec<u8>, bytes: &[u8]) -> io::Result<()> {
 }
 
 /// Only a line feed ends a line, as in git.
-fn write_hunks(text: &mut Vec<u8>, old: &[u8], new: &[u8], count: &mut Count) -> io::Result<()> {
+fn write_hunks(patch: &mut FilePatch, old: &[u8], new: &[u8]) -> io::Result<()> {
+    let text = &mut patch.text;
     let [old, new] = [old, new].map(|bytes| bytes.split_inclusive(|&byte| byte == b'\n').collect::<Vec<_>>());
     let deadline = Some(Instant::now() + DIFF_TIMEOUT);
     let operations = similar::capture_diff_slices_deadline(Algorithm::Myers, &old, &new, deadline);
@@ -215,8 +224,8 @@ fn write_hunks(text: &mut Vec<u8>, old: &[u8], new: &[u8], count: &mut Count) ->
                 write_lines(text, b' ', &old[old_range]);
                 continue;
             }
-            count.deletions += old_range.len();
-            count.insertions += new_range.len();
+            patch.deletions += old_range.len();
+            patch.insertions += new_range.len();
             write_lines(text, b'-', &old[old_range]);
             write_lines(text, b'+', &new[new_range]);
         }
@@ -232,34 +241,4 @@ fn write_lines(text: &mut Vec<u8>, marker: u8, lines: &[&[u8]]) {
             text.extend(b"\n\\ No newline at end of file\n");
         }
     }
-}
-
-/// Escapes the control characters by which a guest could hide a change from its reader.
-pub(super) fn for_terminal(text: &[u8]) -> String {
-    let mut shown = String::new();
-    for character in String::from_utf8_lossy(text).chars() {
-        if character.is_control() && !matches!(character, '\n' | '\t') {
-            shown.extend(character.escape_default());
-        } else {
-            shown.push(character);
-        }
-    }
-    shown
-}
-
-pub(super) fn summary(counts: &[Count]) -> String {
-    let width = counts.iter().map(|count| count.path.len()).max().unwrap_or(0);
-    let mut text = String::new();
-    for Count { path, binary, insertions, deletions } in counts {
-        let lines = if *binary { "Bin".into() } else { format!("+{insertions} -{deletions}") };
-        text += &format!(" {path:width$} | {lines}\n");
-    }
-    let total = |of: fn(&Count) -> usize, noun: &str| match counts.iter().map(of).sum::<usize>() {
-        1 => format!("1 {noun}"),
-        sum => format!("{sum} {noun}s"),
-    };
-    let files = total(|_| 1, "file");
-    let insertions = total(|count| count.insertions, "insertion");
-    let deletions = total(|count| count.deletions, "deletion");
-    format!("{text} {files} changed, {insertions}(+), {deletions}(-)")
 }

@@ -9,8 +9,8 @@ use shared_folders::{Files, Folder, Reader, path};
 
 use super::collect::{PERMISSIONS, Side, Store, is_dir, is_large};
 use super::plan::{HostFolder, Step, refusal};
-use crate::cli::Failure;
 use crate::random;
+use crate::sandbox::Failure;
 
 const OWNER_MAY_ALL: u32 = 0o700;
 

@@ -9,7 +9,7 @@ use shared_folders::protocol::Attributes;
 use shared_folders::{Files, Reader, path};
 
 use super::patch::quote;
-use crate::cli::{Failure, say};
+use crate::sandbox::Failure;
 
 /// The most files that a mount's changes may involve.
 const MAX_FILES: usize = 2_000_000;
@@ -17,7 +17,8 @@ const MAX_BYTES_OF_PATHS: usize = 512 << 20;
 pub(super) const PERMISSIONS: u32 = 0o777;
 
 /// One path that differs. Each side is a directory, a regular file, a symlink, or absent.
-pub(super) struct Change {
+#[derive(Clone)]
+pub(crate) struct Change {
     pub path: Vec<u8>,
     pub old: Option<Attributes>,
     pub new: Option<Attributes>,
@@ -97,11 +98,13 @@ pub(super) struct Store {
     pub files: Box<dyn Files>,
     pub has_left_out_git: bool,
     bytes_of_paths: usize,
+    /// Gets a message for each file of a kind that is left out.
+    warn: fn(&str),
 }
 
 impl Store {
-    pub(super) fn new(files: impl Files + 'static) -> Self {
-        Self { files: Box::new(files), has_left_out_git: false, bytes_of_paths: 0 }
+    pub(super) fn new(files: impl Files + 'static, warn: fn(&str)) -> Self {
+        Self { files: Box::new(files), has_left_out_git: false, bytes_of_paths: 0, warn }
     }
 
     /// In the order of their paths, so that each directory comes before its contents.
@@ -150,7 +153,10 @@ impl Store {
                     entry.attributes.file_type(),
                     FileType::Directory | FileType::RegularFile | FileType::Symlink
                 ) {
-                    say(&format!("left out {}, which is not a file, a directory or a symlink", quote(&path)));
+                    (self.warn)(&format!(
+                        "left out {}, which is not a file, a directory or a symlink",
+                        quote(&path)
+                    ));
                     continue;
                 }
                 let child = children.entry(entry.name).or_insert(Change { path, old: None, new: None });

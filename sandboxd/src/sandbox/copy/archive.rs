@@ -12,7 +12,7 @@ use shared_folders::path;
 use tar::{EntryType, Header};
 
 use super::Whole;
-use crate::cli::Failure;
+use crate::sandbox::Failure;
 
 /// Fails for a path that leaves its root.
 fn relative(path: &[u8]) -> io::Result<Vec<u8>> {

@@ -1,33 +1,21 @@
-//! `diff` and `apply`: what a sandbox has changed in a copy-on-write mount. The guest reports that, and is hostile.
-
-mod collect;
-mod patch;
-mod plan;
-#[cfg(test)]
-mod tests;
-mod write;
+//! `diff` and `apply`: what a sandbox has changed in a copy-on-write mount.
 
 use std::io::{self, BufWriter, IsTerminal, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use guest_kernel::wire::{self, Request};
 use serde::Serialize;
-use shared_folders::Remote;
 
-use self::collect::{Change, Store};
-use self::plan::HostFolder;
 use super::client::{Client, is_daemon_local};
 use super::exec::reachable_sandbox;
-use super::files::receive_reply;
 use super::names;
-use crate::MountMode;
 use crate::cli::output::{self, Printer, printable};
 use crate::cli::{Failure, say};
+use crate::sandbox::changes::patch::quote;
+use crate::sandbox::changes::{Changes, HostFolder};
 use crate::sandbox::mount::check_path;
 use crate::schema::sandboxes::{Mount, Sandbox};
-
-/// So many paths fit in one message to the agent.
-const PATHS_PER_REBASE: usize = 512;
+use crate::{FilePatch, MountMode};
 
 #[derive(clap::Args)]
 struct Selection {
@@ -63,8 +51,7 @@ struct Opened {
     id: String,
     mount: Mount,
     hidden_dirs: Vec<String>,
-    store: Store,
-    changes: Vec<Change>,
+    changes: Changes,
 }
 
 impl Selection {
@@ -72,12 +59,8 @@ impl Selection {
         let id = names::sandbox_id(client, &self.id)?;
         let Sandbox { mounts, hidden_dirs, .. } = reachable_sandbox(client, &id)?;
         let mount = self.choose(mounts)?;
-        let agent = client.agent(&id)?;
-        wire::send(&agent, &Request::Changes { path: mount.path.clone() })?;
-        receive_reply(&agent)?;
-        let mut store = Store::new(Remote::new(agent));
-        let changes = store.collect(self.include_git)?;
-        Ok(Opened { id, mount, hidden_dirs, store, changes })
+        let changes = Changes::fetch(&|| client.agent(&id), &mount.path, self.include_git, say)?;
+        Ok(Opened { id, mount, hidden_dirs, changes })
     }
 
     fn choose(&self, mut mounts: Vec<Mount>) -> Result<Mount, Failure> {
@@ -120,30 +103,73 @@ pub(super) fn diff(client: &Client, out: &Printer, arguments: &DiffArguments) ->
     if out.json && !arguments.stat {
         return Err("a patch is not JSON; add --stat, or leave out --json".into());
     }
-    let Opened { mount, hidden_dirs, mut store, changes, .. } = arguments.selection.open(client)?;
-    // Only a large original is read from the host.
-    let mut host = arguments.selection.host_folder(&mount, &hidden_dirs).ok();
-    let top_name = Path::new(&mount.source).file_name().unwrap_or_default().as_encoded_bytes();
+    let Opened { mount, hidden_dirs, mut changes, .. } = arguments.selection.open(client)?;
+    let host = arguments.selection.host_folder(&mount, &hidden_dirs).ok();
     let mut stdout = BufWriter::new(io::stdout().lock());
     let mut counts = Vec::new();
-    for change in &changes {
-        let name = if change.path.is_empty() { top_name } else { &change.path };
-        for file in patch::of_change(&mut store, host.as_mut(), change, name, arguments.stat)? {
-            if arguments.stat {
-                counts.push(file.count);
-            } else if io::stdout().is_terminal() {
-                stdout.write_all(patch::for_terminal(&file.text).as_bytes())?;
-            } else {
-                stdout.write_all(&file.text)?;
-            }
+    changes.each_patch(host, Path::new(&mount.source), arguments.stat, |file| {
+        if arguments.stat {
+            counts.push(Count::of(&file));
+        } else if io::stdout().is_terminal() {
+            stdout.write_all(for_terminal(&file.text).as_bytes())?;
+        } else {
+            stdout.write_all(&file.text)?;
         }
-    }
+        Ok(())
+    })?;
     stdout.flush()?;
     drop(stdout);
     if arguments.stat && (out.json || !counts.is_empty()) {
-        out.either(&counts, patch::summary(&counts))?;
+        out.either(&counts, summary(&counts))?;
     }
     Ok(())
+}
+
+/// One line of `--stat`.
+#[derive(Serialize)]
+struct Count {
+    /// Quoted as git does, if it is not plain ASCII.
+    path: String,
+    binary: bool,
+    insertions: usize,
+    deletions: usize,
+}
+
+impl Count {
+    fn of(file: &FilePatch) -> Self {
+        let path = quote(file.path.as_os_str().as_bytes());
+        Self { path, binary: file.is_binary, insertions: file.insertions, deletions: file.deletions }
+    }
+}
+
+/// Escapes the control characters by which a guest could hide a change from its reader.
+fn for_terminal(text: &[u8]) -> String {
+    let mut shown = String::new();
+    for character in String::from_utf8_lossy(text).chars() {
+        if character.is_control() && !matches!(character, '\n' | '\t') {
+            shown.extend(character.escape_default());
+        } else {
+            shown.push(character);
+        }
+    }
+    shown
+}
+
+fn summary(counts: &[Count]) -> String {
+    let width = counts.iter().map(|count| count.path.len()).max().unwrap_or(0);
+    let mut text = String::new();
+    for Count { path, binary, insertions, deletions } in counts {
+        let lines = if *binary { "Bin".into() } else { format!("+{insertions} -{deletions}") };
+        text += &format!(" {path:width$} | {lines}\n");
+    }
+    let total = |of: fn(&Count) -> usize, noun: &str| match counts.iter().map(of).sum::<usize>() {
+        1 => format!("1 {noun}"),
+        sum => format!("{sum} {noun}s"),
+    };
+    let files = total(|_| 1, "file");
+    let insertions = total(|count| count.insertions, "insertion");
+    let deletions = total(|count| count.deletions, "deletion");
+    format!("{text} {files} changed, {insertions}(+), {deletions}(-)")
 }
 
 #[derive(Serialize)]
@@ -154,11 +180,10 @@ struct Applied {
 
 pub(super) fn apply(client: &Client, out: &Printer, arguments: &ApplyArguments) -> Result<(), Failure> {
     let selection = &arguments.selection;
-    let Opened { id, mount, hidden_dirs, mut store, changes } = selection.open(client)?;
+    let Opened { id, mount, hidden_dirs, mut changes } = selection.open(client)?;
     let mut host = selection.host_folder(&mount, &hidden_dirs)?;
-    let steps = plan::plan(&mut store, &mut host, &changes)?;
-    write::carry_out(&mut store, &mut host, &steps)?;
-    if store.has_left_out_git {
+    let written = changes.write_to(&mut host)?;
+    if changes.has_left_out_git() {
         say("left out the changes in .git; --include-git applies them too");
     }
     // Another folder is not the one that the guest compares with.
@@ -166,20 +191,13 @@ pub(super) fn apply(client: &Client, out: &Printer, arguments: &ApplyArguments) 
         is_daemon_local() && folder.canonicalize().is_ok_and(|folder| folder == Path::new(&mount.source))
     };
     if selection.folder.as_ref().is_none_or(is_source) {
-        let agent = client.agent(&id)?;
-        for chunk in plan::in_order_of_writing(&changes).chunks(PATHS_PER_REBASE) {
-            let files = chunk.iter().map(|change| change.path.clone()).collect();
-            wire::send(&agent, &Request::Rebase { path: mount.path.clone(), files })?;
-            receive_reply(&agent).map_err(|error| {
-                format!("the changes were applied, but `diff` will still show them: {error}")
-            })?;
-        }
+        changes.rebase(&|| client.agent(&id))?;
     }
     if out.json {
-        return Ok(output::json_line(&Applied { changed: steps.len() })?);
+        return Ok(output::json_line(&Applied { changed: written.len() })?);
     }
-    for step in &steps {
-        output::line(step.change)?;
+    for change in &written {
+        output::line(change)?;
     }
     Ok(())
 }

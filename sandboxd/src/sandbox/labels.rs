@@ -1,4 +1,4 @@
-//! How a sandbox's processes are described, in E2B's `process.Process` service and by `sandboxd ps`.
+//! How a sandbox's processes are described, in E2B's `process.Process` service, by `sandboxd ps` and by the library.
 
 use std::collections::BTreeMap;
 

@@ -10,21 +10,21 @@ use shared_folders::protocol::Attributes;
 use shared_folders::{Files, Folder, path};
 
 use super::collect::{Change, Side, Store, digest, is_dir, is_large, look_alike};
-use crate::cli::Failure;
-use crate::{Mount, MountMode};
+use crate::sandbox::Failure;
+use crate::{Error, Mount, MountMode};
 
 const MAX_NAMED_CONFLICTS: usize = 100;
 
 /// A mount's source, which no path leaves: no symlink is followed, whoever made it.
-pub(super) struct HostFolder {
-    pub folder: Folder,
+pub(crate) struct HostFolder {
+    pub(super) folder: Folder,
     source: PathBuf,
     /// For a file that is mounted by itself, its name in `folder`. Otherwise empty.
     name: Vec<u8>,
 }
 
 impl HostFolder {
-    pub(super) fn open(mount: &Mount) -> Result<Self, Failure> {
+    pub(crate) fn open(mount: &Mount) -> Result<Self, Failure> {
         let mut source = mount.clone().mode(MountMode::ReadWrite).open_through(Path::to_owned)?;
         let name = source.rules.only.take().unwrap_or_default();
         Ok(Self { folder: Folder::at(source.dir, source.rules)?, source: mount.source.clone(), name })
@@ -95,7 +95,8 @@ pub(super) fn refusal(conflicts: &[&Change]) -> Failure {
     if conflicts.len() > names.len() {
         names.push(format!("and {} more", conflicts.len() - names.len()));
     }
-    format!("nothing was applied, as these have changed on the host too: {}", names.join(", ")).into()
+    let why = format!("nothing was applied, as these have changed on the host too: {}", names.join(", "));
+    Error::Conflict(why).into()
 }
 
 enum Decision {

@@ -15,9 +15,9 @@ use shared_folders::protocol::{Change, IfExists, NewTime, Request, Target, Time}
 use shared_folders::{Errno, Files, Folder, Rules, path};
 
 use super::Whole;
-use crate::cli::Failure;
 use crate::error::Doing;
 use crate::random;
+use crate::sandbox::Failure;
 
 /// Where the copy goes.
 #[derive(Clone, Copy)]
