@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# The tests that start outside any KVM host: `./dev run`, `./dev host` and `serve --accel emulated`.
+# The tests that start outside any KVM host: `./dev run`, `./dev host`, `serve --accel emulated`, and a project
+# that embeds the library.
 set -euo pipefail
 # shellcheck source=scripts/check.sh
 . scripts/check.sh
@@ -38,4 +39,5 @@ check a_daemon_on_the_emulated_host_keeps_its_sandboxes_over_a_restart 1 sandbox
 sandboxd rm "$id"
 stop_daemon
 
+scripts/test-embedder.sh
 [[ -z ${SANDBOXD_TEST_FULL:-} ]] || scripts/test-memory.sh
