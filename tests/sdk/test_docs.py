@@ -71,7 +71,8 @@ def test_the_examples_that_need_the_outside_world_use_real_commands_and_options(
 
 @pages_with("rust")
 def test_rust_examples_are_lines_of_programs_that_tests_run(page):
-    programs = (ROOT / "examples/embed/src/main.rs").read_text() + (TESTS.parent / "guest/embedding.rs").read_text()
+    sources = [*ROOT.glob("examples/*/src/main.rs"), ROOT / "tests/guest/embedding.rs", ROOT / "tests/outside/main.rs"]
+    programs = "".join(source.read_text() for source in sources)
     for line in "".join(blocks(page, "rust")).splitlines():
         assert line.split("//")[0].strip() in programs
 
