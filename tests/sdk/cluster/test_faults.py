@@ -200,3 +200,7 @@ def test_with_a_service_down_sandboxes_go_on_and_a_suspend_says_that_it_is_not_s
     other.await_stored(suspended)
     assert next_count(other.connect(suspended), pids[1]) == 3
     assert (next_count(running, pids[0]), other.info(running)["node"]) == (3, owner.name)
+    # A drain that failed has still closed the node.
+    is_draining = {it["name"]: it["draining"] for it in owner.api("GET", "/nodes").json()}
+    assert is_draining[owner.name] == (service == "Kubernetes")
+    owner.cli("node", "open", owner.name)
