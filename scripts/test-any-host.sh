@@ -19,7 +19,7 @@ done
 rm -f "$work"/bin/{apt,apt-*,dpkg,dpkg-*,debootstrap,fakechroot,fakeroot*,mmdebstrap}
 foreign=(env PATH="$work/bin" SANDBOXD_CACHE_DIR="$work/cache" SANDBOXD_ACCEL=auto no_proxy=127.0.0.1)
 # Should a check before a download fail, the download still reaches no real server.
-foreign+=(SANDBOXD_{KERNEL,DEBIAN}_MIRROR="file://$work/none" SANDBOXD_BASE_IMAGE="oci:$work/none")
+foreign+=(SANDBOXD_KERNEL_MIRROR="file://$work/none" SANDBOXD_BASE_IMAGE="oci:$work/none")
 
 # lacking 'FILE...' COMMAND...: runs COMMAND with no kernel source installed, and with each FILE hidden.
 lacking() {
@@ -71,12 +71,8 @@ echo wrong >"$work/site/wrong/$tarball"
 checksum=$(sha256sum <"$work/site/wrong/$tarball" | cut -c -64)
 check_exit a_source_with_another_checksum_is_refused 125 "$tarball has the SHA-256 $checksum, but" \
     only 'v6\S+ has the SHA-256 \w+, but' lacking '' "${prepare[@]}"
-
-host_package=$(grep -oP 'const PACKAGE: &str = "\K[^"]+' sandboxd/emulator/src/pinned.rs)
-host_path=$(grep -oP '"\Kpool/[^"]+' sandboxd/emulator/src/pinned.rs | sed 's/%2B/+/g')
-install -D "$work/site/wrong/$tarball" "$work/site/wrong/$host_path"
-check_exit a_kernel_for_the_emulated_host_with_another_checksum_is_refused 125 "SHA-256 $checksum, but" \
-    only 'SHA-256 \w+, but' "${foreign[@]}" SANDBOXD_DEBIAN_MIRROR="$mirror/wrong" emulated-host --emulated -- true
+check_exit the_emulated_hosts_kernel_comes_from_the_same_source 125 "$tarball has the SHA-256 $checksum, but" \
+    only 'v6\S+ has the SHA-256 \w+, but' lacking '' SANDBOXD_KERNEL_MIRROR="$mirror/wrong" emulated-host --emulated -- true
 
 [[ -n ${SANDBOXD_TEST_FULL:-} ]] || exit 0
 
@@ -85,12 +81,6 @@ from_apt() {
     mkdir "$2"
     (cd "$2" && apt-get -qq download "$1" && mv ./*.deb package.deb)
 }
-
-provide host-kernel "$host_path" from_apt "$host_package"
-install -D "$environments/host-kernel/package.deb" "$work/site/$host_path"
-foreign+=(SANDBOXD_DEBIAN_MIRROR="$mirror")
-check the_emulated_host_gets_its_kernel_without_apt "${host_package#linux-image-}" \
-    "${foreign[@]}" emulated-host --emulated -- uname -r
 
 # Installing packages is slow under emulation, so the image has all those of base but these.
 left_out='jq locales sudo'
@@ -155,6 +145,8 @@ foreign+=(
     SANDBOXD_BASE_IMAGE="$registry/debian:slim"
     SANDBOXD_BASE_NETWORK='--allow-private 127.0.0.1 --resolve mirror.test=127.0.0.1'
 )
+check the_emulated_host_builds_its_kernel_without_apt 'sandboxd@sandboxd' \
+    only 'sandboxd@sandboxd' "${foreign[@]}" emulated-host --emulated -- cat /proc/version
 check a_fresh_cache_gives_a_working_run $'42\nuser\n0\nUTF-8' "${foreign[@]}" sandboxd run --memory 256 -- \
     sh -ec 'python -c "print(6*7)" | jq .; id -un; sudo id -u; LC_ALL=en_US.UTF-8 locale charmap'
 # shellcheck disable=SC2016 # The inner shell expands it.

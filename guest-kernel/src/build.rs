@@ -45,7 +45,7 @@ const FIXED_ENVIRONMENT: [(&str, &str); 5] = [
     ("LC_ALL", "C"),
 ];
 
-/// Roughly how many files the config compiles, for the progress shown.
+/// Roughly how many files a build compiles, for the progress shown.
 const OBJECTS: usize = 1500;
 
 const REMOVAL_THREADS: usize = 8;
@@ -105,12 +105,7 @@ pub(crate) fn file_error(path: &Path) -> impl FnOnce(io::Error) -> BuildError {
 
 /// Where [`kernel`] keeps our `vmlinux`, whether or not it is built yet.
 pub fn kernel_path(cache_dir: &Path) -> PathBuf {
-    let recipe = format!(
-        "{:?}{TUNING:?}{MODULE_LOADER}{PACK_MODULES}{MODULE_LOADER_HOOKS:?}{FIXED_ENVIRONMENT:?}{:?}",
-        settings().collect::<Vec<_>>(),
-        source::pinned_checksum()
-    );
-    cache_dir.join("kernel").join(&blake3::hash(recipe.as_bytes()).to_hex()[..16]).join("vmlinux")
+    Recipe::GUEST.path(cache_dir)
 }
 
 /// Returns the path of our `vmlinux` under `cache_dir`, and builds it first if it is not there.
@@ -118,67 +113,128 @@ pub fn kernel_path(cache_dir: &Path) -> PathBuf {
 /// A build runs other programs for some minutes, and tells `progress` how far it is. Finding a built
 /// kernel runs none. Any number of processes may call this at once.
 pub fn kernel(cache_dir: &Path, progress: &dyn Fn(&str)) -> Result<PathBuf, BuildError> {
-    let vmlinux = std::path::absolute(kernel_path(cache_dir)).map_err(file_error(cache_dir))?;
-    let dir = vmlinux.with_file_name("");
-    if vmlinux.exists() {
-        return Ok(vmlinux);
-    }
-    let missing = missing_packages();
-    if !missing.is_empty() {
-        return Err(BuildError::MissingPackages(missing));
-    }
-    fs::create_dir_all(&dir).map_err(file_error(&dir))?;
-    let lock = File::create(dir.join("lock")).map_err(file_error(&dir))?;
-    if lock.try_lock().is_err() {
-        progress("waiting for another process that builds it");
-        lock.lock().map_err(file_error(&dir))?;
-    }
-    if !vmlinux.exists() {
-        build(&dir, &vmlinux, progress)?;
-    }
-    Ok(vmlinux)
+    Recipe::GUEST.obtain(cache_dir, progress)
 }
 
-fn settings() -> impl Iterator<Item = &'static str> {
-    CONFIG.lines().filter(|line| line.starts_with("CONFIG_"))
+/// As [`kernel`], but with another `config`, and with nothing of ours added to the source.
+pub fn plain_kernel(config: &str, cache_dir: &Path, progress: &dyn Fn(&str)) -> Result<PathBuf, BuildError> {
+    Recipe { config, is_for_guest: false }.obtain(cache_dir, progress)
 }
 
-fn build(dir: &Path, vmlinux: &Path, progress: &dyn Fn(&str)) -> Result<(), BuildError> {
-    let log = Log::create(dir.join("build.log"))?;
-    // Kbuild refuses a path with a space or a colon. Under `dir`, an interrupted build's files get cleared.
-    let parent =
-        if dir.to_string_lossy().contains([' ', ':']) { std::env::temp_dir() } else { dir.join("work") };
-    let _ = fs::remove_dir_all(dir.join("work"));
-    fs::create_dir_all(&parent).map_err(file_error(&parent))?;
-    let work = tempfile::tempdir_in(&parent).map_err(file_error(&parent))?;
-    let tree = work.path();
-    let Source { tarball, sha256 } = source::obtain(tree, &log, progress)?;
-    progress("unpacking the source");
-    let mut tar = packages::command("tar");
-    log.run(tar.args(["--strip-components=1", "--no-same-owner", "-xf"]).arg(tarball).arg("-C").arg(tree))?;
+struct Recipe<'a> {
+    config: &'a str,
+    /// A guest's kernel gets our headers, and carries its modules.
+    is_for_guest: bool,
+}
 
-    progress("configuring");
-    fs::write(tree.join("wanted.config"), CONFIG).map_err(file_error(tree))?;
-    log.run(in_tree("make", tree).args(["KCONFIG_ALLCONFIG=wanted.config", "allnoconfig"]))?;
-    let full_config = fs::read_to_string(tree.join(".config")).map_err(file_error(tree))?;
-    if let Some(refused) = settings().find(|&setting| !full_config.lines().any(|line| line == setting)) {
-        return Err(BuildError::Config(refused.to_owned()));
+impl Recipe<'_> {
+    const GUEST: Self = Self { config: CONFIG, is_for_guest: true };
+
+    fn settings(&self) -> impl Iterator<Item = &str> {
+        self.config.lines().filter(|line| line.starts_with("CONFIG_"))
     }
 
-    add_our_files(tree).map_err(file_error(tree))?;
-    compile(tree, &log, progress)?;
+    fn path(&self, cache_dir: &Path) -> PathBuf {
+        let key = format!(
+            "{:?}{TUNING:?}{MODULE_LOADER}{PACK_MODULES}{MODULE_LOADER_HOOKS:?}{FIXED_ENVIRONMENT:?}{:?}",
+            self.settings().collect::<Vec<_>>(),
+            source::pinned_checksum()
+        );
+        cache_dir.join("kernel").join(&blake3::hash(key.as_bytes()).to_hex()[..16]).join("vmlinux")
+    }
 
-    let partial = dir.join("vmlinux.partial");
-    let publish = || {
-        fs::write(dir.join("source.sha256"), sha256 + "\n")?;
-        fs::write(dir.join("config"), full_config)?;
-        fs::copy(tree.join("vmlinux"), &partial)?;
-        File::open(&partial)?.sync_all()?;
-        fs::rename(&partial, vmlinux)
-    };
-    publish().map_err(file_error(dir))?;
-    remove_subdirectories(tree);
-    Ok(())
+    fn obtain(&self, cache_dir: &Path, progress: &dyn Fn(&str)) -> Result<PathBuf, BuildError> {
+        let vmlinux = std::path::absolute(self.path(cache_dir)).map_err(file_error(cache_dir))?;
+        let dir = vmlinux.with_file_name("");
+        if vmlinux.exists() {
+            return Ok(vmlinux);
+        }
+        let missing = missing_packages();
+        if !missing.is_empty() {
+            return Err(BuildError::MissingPackages(missing));
+        }
+        fs::create_dir_all(&dir).map_err(file_error(&dir))?;
+        let lock = File::create(dir.join("lock")).map_err(file_error(&dir))?;
+        if lock.try_lock().is_err() {
+            progress("waiting for another process that builds it");
+            lock.lock().map_err(file_error(&dir))?;
+        }
+        if !vmlinux.exists() {
+            self.build(&dir, &vmlinux, progress)?;
+        }
+        Ok(vmlinux)
+    }
+
+    fn build(&self, dir: &Path, vmlinux: &Path, progress: &dyn Fn(&str)) -> Result<(), BuildError> {
+        let log = Log::create(dir.join("build.log"))?;
+        // Kbuild refuses a path with a space or a colon. Under `dir`, an interrupted build's files get cleared.
+        let parent =
+            if dir.to_string_lossy().contains([' ', ':']) { std::env::temp_dir() } else { dir.join("work") };
+        let _ = fs::remove_dir_all(dir.join("work"));
+        fs::create_dir_all(&parent).map_err(file_error(&parent))?;
+        let work = tempfile::tempdir_in(&parent).map_err(file_error(&parent))?;
+        let tree = work.path();
+        let Source { tarball, sha256 } = source::obtain(tree, &log, progress)?;
+        progress("unpacking the source");
+        let mut tar = packages::command("tar");
+        log.run(
+            tar.args(["--strip-components=1", "--no-same-owner", "-xf"]).arg(tarball).arg("-C").arg(tree),
+        )?;
+
+        progress("configuring");
+        fs::write(tree.join("wanted.config"), self.config).map_err(file_error(tree))?;
+        log.run(in_tree("make", tree).args(["KCONFIG_ALLCONFIG=wanted.config", "allnoconfig"]))?;
+        let full_config = fs::read_to_string(tree.join(".config")).map_err(file_error(tree))?;
+        if let Some(refused) =
+            self.settings().find(|&setting| !full_config.lines().any(|line| line == setting))
+        {
+            return Err(BuildError::Config(refused.to_owned()));
+        }
+
+        self.compile(tree, &log, progress)?;
+
+        let partial = dir.join("vmlinux.partial");
+        let publish = || {
+            fs::write(dir.join("source.sha256"), sha256 + "\n")?;
+            fs::write(dir.join("config"), full_config)?;
+            fs::copy(tree.join("vmlinux"), &partial)?;
+            File::open(&partial)?.sync_all()?;
+            fs::rename(&partial, vmlinux)
+        };
+        publish().map_err(file_error(dir))?;
+        remove_subdirectories(tree);
+        Ok(())
+    }
+
+    fn compile(&self, tree: &Path, log: &Log, progress: &dyn Fn(&str)) -> Result<(), BuildError> {
+        let mut compiled = 0;
+        let mut count = |line: &str| {
+            if line.starts_with("  CC ") {
+                compiled += 1;
+                let twentieths = (compiled * 20 / OBJECTS).min(19);
+                progress(&format!("compiling, {}%", twentieths * 5));
+            }
+        };
+        let jobs = thread::available_parallelism().map_or(1, usize::from);
+        let mut make = in_tree("make", tree);
+        make.arg(format!("-j{jobs}")).arg("vmlinux");
+        if !self.is_for_guest {
+            return log.run_watching(&mut make, &mut count);
+        }
+
+        add_our_files(tree).map_err(file_error(tree))?;
+        make.arg("modules");
+        for (file, _) in TUNING {
+            // This replaces the kernel's own flags for the file. Only irq.o has any: this include path.
+            make.arg(format!("CFLAGS_{file}.o=-include tuning-{file}.h -Iarch/x86/include/asm/trace"));
+        }
+        // The modules are linked against a vmlinux that carries none. The second pass links them into it.
+        for _pass in 0..2 {
+            log.run(in_tree("sh", tree).args(["-c", PACK_MODULES]))?;
+            log.run_watching(&mut make, &mut count)?;
+        }
+        Ok(())
+    }
 }
 
 fn in_tree(program: &str, tree: &Path) -> Command {
@@ -194,31 +250,6 @@ fn add_our_files(tree: &Path) -> io::Result<()> {
     fs::write(tree.join("module-loader.h"), MODULE_LOADER)?;
     for (file, line) in MODULE_LOADER_HOOKS {
         writeln!(File::options().append(true).open(tree.join(file))?, "{line}")?;
-    }
-    Ok(())
-}
-
-fn compile(tree: &Path, log: &Log, progress: &dyn Fn(&str)) -> Result<(), BuildError> {
-    let jobs = thread::available_parallelism().map_or(1, usize::from);
-    let mut make = in_tree("make", tree);
-    for (file, _) in TUNING {
-        // This replaces the kernel's own flags for the file. Only irq.o has any: this include path.
-        make.arg(format!("CFLAGS_{file}.o=-include tuning-{file}.h -Iarch/x86/include/asm/trace"));
-    }
-    make.arg(format!("-j{jobs}")).args(["vmlinux", "modules"]);
-
-    let mut compiled = 0;
-    let mut count = |line: &str| {
-        if line.starts_with("  CC ") {
-            compiled += 1;
-            let twentieths = (compiled * 20 / OBJECTS).min(19);
-            progress(&format!("compiling, {}%", twentieths * 5));
-        }
-    };
-    // The modules are linked against a vmlinux that carries none. The second pass links them into it.
-    for _pass in 0..2 {
-        log.run(in_tree("sh", tree).args(["-c", PACK_MODULES]))?;
-        log.run_watching(&mut make, &mut count)?;
     }
     Ok(())
 }

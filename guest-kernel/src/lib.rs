@@ -13,9 +13,9 @@ mod build;
 mod packages;
 mod source;
 
-#[doc(hidden)]
-pub use build::kernel_path;
 pub use build::{BuildError, kernel};
+#[doc(hidden)]
+pub use build::{kernel_path, plain_kernel};
 pub use guest_protocol::{
     AGENT_PORT, Command, Error, Event, Input, Output, Process, READY_PORT, Setup, Status, WindowSize, resize,
     signal,
@@ -23,7 +23,7 @@ pub use guest_protocol::{
 #[doc(hidden)]
 pub use guest_protocol::{files, tree, wire};
 #[doc(hidden)]
-pub use packages::{dnf_name, missing_packages};
+pub use packages::{install_commands, missing_packages};
 #[doc(hidden)]
 pub use source::source_name;
 

@@ -36,16 +36,19 @@ pub fn missing_packages() -> Vec<&'static str> {
     missing
 }
 
-/// The name that Fedora and Amazon Linux have for one of [`missing_packages`].
-pub fn dnf_name(package: &str) -> &str {
+/// The name that Fedora and Amazon Linux have for a package that the kernel or the emulated host needs.
+fn dnf_name(package: &str) -> &str {
     match package {
+        "busybox-static" => "busybox",
         "libelf-dev" => "elfutils-libelf-devel",
+        "qemu-system-x86" => "qemu-system-x86-core",
         "xz-utils" => "xz",
         same => same,
     }
 }
 
-pub(crate) fn install_commands(packages: &[&str]) -> String {
+/// The commands that install these packages, which have Debian's names.
+pub fn install_commands(packages: &[&str]) -> String {
     let for_dnf: Vec<_> = packages.iter().copied().map(dnf_name).collect();
     format!("`sudo apt-get install {}` or `sudo dnf install {}`", packages.join(" "), for_dnf.join(" "))
 }
@@ -80,4 +83,16 @@ fn has_libelf() -> bool {
     let mut preprocess = command("gcc");
     preprocess.args(["-E", "-include", "gelf.h", "-x", "c", "/dev/null"]);
     preprocess.stdout(Stdio::null()).stderr(Stdio::null()).status().is_ok_and(|status| status.success())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn each_package_is_named_for_apt_and_for_dnf() {
+        assert_eq!(
+            super::install_commands(&["bison", "busybox-static", "libelf-dev", "xz-utils"]),
+            "`sudo apt-get install bison busybox-static libelf-dev xz-utils` or \
+             `sudo dnf install bison busybox elfutils-libelf-devel xz`"
+        );
+    }
 }

@@ -17,7 +17,7 @@ pub enum Error {
     #[error("{0}")]
     NotFound(String),
     /// The host lacks these packages, by Debian's names.
-    #[error("this needs more packages: {}", crate::template::builtin::packages::install_commands(.0))]
+    #[error("this needs more packages: {}", guest_kernel::install_commands(.0))]
     MissingPackages(Vec<&'static str>),
     /// The guest's kernel could not be built.
     #[error(transparent)]

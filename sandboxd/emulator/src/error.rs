@@ -10,7 +10,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     /// These packages, by Debian's names, are not installed.
-    #[error("the emulated host needs more packages: {}", crate::tools::install_commands(.0))]
+    #[error("the emulated host needs more packages: {}", guest_kernel::install_commands(.0))]
     MissingPackages(Vec<&'static str>),
     /// The distribution's kernel could not be fetched or unpacked.
     #[error("cannot get a kernel for the emulated host: {0}")]

@@ -11,7 +11,8 @@ mount -t proc proc /proc
 # The shared modprobe knows nothing of this kernel.
 echo >/proc/sys/kernel/modprobe
 for module in /modules/*; do
-    /busybox insmod "$module"
+    # A kernel that we built has none.
+    [ ! -e "$module" ] || /busybox insmod "$module"
 done
 
 mount -t 9p -o trans=virtio,version=9p2000.L,msize=512000,cache=loose,noatime root /root

@@ -1,17 +1,19 @@
-//! The distribution's kernel and the few modules that we load, fetched once and cached.
+//! The emulated host's kernel, cached: the distribution's with the few modules that we load, or else one that we build.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Seek, Write};
+use std::iter;
 use std::path::{Path, PathBuf};
 
 use crate::error::{During, Error, Result};
-use crate::pinned;
 use crate::tools::{command, has_apt, output};
 
 /// Changes whenever the cached files do, so that different versions can share a cache.
 const CACHE_NAME: &str = "kernel-2";
 const META_PACKAGES: [&str; 3] = ["linux-image-6.12-amd64", "linux-image-amd64", "linux-image-generic"];
+/// For a system whose package sources have none of those.
+const CONFIG: &str = include_str!("../linux.config");
 /// ext4 asks for its checksum at run time, so `depends=` does not name it.
 const MODULES: [&str; 10] = [
     "virtio_pci",
@@ -38,7 +40,7 @@ pub(crate) struct Kernel {
 
 impl Kernel {
     /// Returns the kernel cached in `cache`, fetching it first if need be. Without a `meta_package`, it is that of
-    /// the first of [`META_PACKAGES`] that apt knows, or else the pinned package's.
+    /// the first of [`META_PACKAGES`] that apt knows, or else one built from source.
     pub(crate) fn obtain(cache: &Path, meta_package: Option<&str>, progress: &dyn Fn(&str)) -> Result<Self> {
         let name = match meta_package {
             None => CACHE_NAME.to_owned(),
@@ -70,15 +72,14 @@ impl Kernel {
         let entry = staging.join("entry");
         fs::create_dir_all(entry.join("modules")).during(&writing)?;
         let install = || {
-            fetch(meta_package, &staging, &entry, progress)
+            fill(meta_package, &staging, &entry, progress)
                 .map_err(|error| Error::Kernel(error.to_string()))?;
             remove_tree(&kernel.dir).during(&writing)?;
             fs::rename(&entry, &kernel.dir).during(&writing)
         };
-        let installed = install();
-        let cleared = remove_tree(&staging).during(&writing);
-        installed?;
-        cleared?;
+        // A failure leaves `staging`, as its message may name a log in there.
+        install()?;
+        remove_tree(&staging).during(&writing)?;
         Ok(kernel)
     }
 
@@ -105,47 +106,38 @@ fn remove_tree(dir: &Path) -> io::Result<()> {
     }
 }
 
-/// Downloads the kernel's packages to `staging`, and unpacks them as `tree`.
-fn unpack(
-    meta_package: Option<&str>,
-    staging: &Path,
-    tree: &Path,
-    progress: &dyn Fn(&str),
-) -> io::Result<()> {
-    let announce =
-        |names: &str| progress(&format!("fetching {names} for the emulated host (first use only)"));
-    let packages = match meta_package {
-        Some(name) => resolve_packages(&[name])?.ok_or_else(|| {
-            io::Error::other(format!("this system has no apt, or its apt does not know {name}"))
-        })?,
-        None => match resolve_packages(&META_PACKAGES)? {
-            Some(packages) => packages,
-            None => {
-                announce(pinned::PACKAGE);
-                return pinned::unpack(staging, tree);
-            }
-        },
-    };
-    announce(&packages.join(", "));
-    output(command("apt-get").arg("download").args(&packages).current_dir(staging))
-        .map_err(|error| io::Error::other(format!("{error}\nRun `sudo apt-get update` and try again")))?;
-    for file in files_under(staging)? {
-        if file.extension().is_some_and(|extension| extension == "deb") {
-            output(command("dpkg-deb").arg("-x").arg(file).arg(tree))?;
+/// Fills the cache's `entry`.
+fn fill(meta_package: Option<&str>, staging: &Path, entry: &Path, progress: &dyn Fn(&str)) -> io::Result<()> {
+    let candidates = meta_package.map_or(META_PACKAGES.to_vec(), |name| vec![name]);
+    match (resolve_packages(&candidates)?, meta_package) {
+        (Some(packages), _) => fetch(&packages, staging, entry, progress),
+        (None, None) => build(staging, entry, progress),
+        (None, Some(name)) => {
+            Err(io::Error::other(format!("this system has no apt, or its apt does not know {name}")))
         }
     }
-    Ok(())
 }
 
-/// Fills the cache's `entry`.
-fn fetch(
-    meta_package: Option<&str>,
-    staging: &Path,
-    entry: &Path,
-    progress: &dyn Fn(&str),
-) -> io::Result<()> {
+fn build(staging: &Path, entry: &Path, progress: &dyn Fn(&str)) -> io::Result<()> {
+    let report =
+        |step: &str| progress(&format!("building the emulated host's kernel (first use only): {step}"));
+    let vmlinux = guest_kernel::plain_kernel(CONFIG, staging, &report).map_err(|error| {
+        let causes = iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+        io::Error::other(causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
+    })?;
+    fs::rename(vmlinux, entry.join("image"))
+}
+
+fn fetch(packages: &[String], staging: &Path, entry: &Path, progress: &dyn Fn(&str)) -> io::Result<()> {
+    progress(&format!("fetching {} for the emulated host (first use only)", packages.join(", ")));
+    output(command("apt-get").arg("download").args(packages).current_dir(staging))
+        .map_err(|error| io::Error::other(format!("{error}\nRun `sudo apt-get update` and try again")))?;
     let tree = staging.join("tree");
-    unpack(meta_package, staging, &tree, progress)?;
+    for file in files_under(staging)? {
+        if file.extension().is_some_and(|extension| extension == "deb") {
+            output(command("dpkg-deb").arg("-x").arg(file).arg(&tree))?;
+        }
+    }
 
     progress("unpacking the emulated host's kernel");
     let mut image = None;
@@ -161,7 +153,7 @@ fn fetch(
             modules.insert(module, file);
         }
     }
-    let lacks = |what: &str| io::Error::other(format!("its package has no {what}"));
+    let lacks = |what: &str| io::Error::other(format!("{} has no {what}", packages[0]));
     let read = |name: &str| read_module(modules.get(name).ok_or_else(|| lacks(&format!("module {name}")))?);
     for (index, Module { name, bytes }) in loading_order(&MODULES, built_in, &read)?.into_iter().enumerate() {
         write_durably(&entry.join(format!("modules/{index:02}-{name}.ko")), &strip_slow_checks(bytes))?;

@@ -24,7 +24,6 @@ mod inside;
 mod kernel;
 mod link;
 mod outside;
-mod pinned;
 mod probe;
 mod publish;
 mod qemu;
@@ -43,6 +42,6 @@ pub use inside::uncached;
 pub use probe::{Kvm, probe_kvm};
 #[doc(hidden)]
 pub use publish::Published;
-pub use tools::missing_packages;
 #[doc(hidden)]
-pub use tools::{dnf_name, has_apt};
+pub use tools::has_apt;
+pub use tools::missing_packages;

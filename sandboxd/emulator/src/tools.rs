@@ -11,36 +11,18 @@ pub(crate) const QEMU: &str = "qemu-system-x86_64";
 
 /// The packages that the emulated host needs and this machine lacks, by Debian's names.
 pub fn missing_packages() -> Vec<&'static str> {
-    let mut needed = vec![
+    let needed = [
         ("qemu-system-x86", find(QEMU)),
         ("busybox-static", static_busybox()),
         ("e2fsprogs", find("mke2fs")),
         ("xz-utils", find("xz")),
     ];
-    if !has_apt() {
-        needed.extend([("curl", find("curl")), ("tar", find("tar"))]);
-    }
     needed.into_iter().filter_map(|(package, found)| found.is_none().then_some(package)).collect()
 }
 
 /// Whether apt is on the `PATH`.
 pub fn has_apt() -> bool {
     env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|dir| dir.join("apt-get").is_file())
-}
-
-/// The name that Fedora has for one of [`missing_packages`].
-pub fn dnf_name(package: &str) -> &str {
-    match package {
-        "busybox-static" => "busybox",
-        "qemu-system-x86" => "qemu-system-x86-core",
-        "xz-utils" => "xz",
-        same => same,
-    }
-}
-
-pub(crate) fn install_commands(packages: &[&str]) -> String {
-    let for_dnf: Vec<_> = packages.iter().copied().map(dnf_name).collect();
-    format!("`sudo apt-get install {}` or `sudo dnf install {}`", packages.join(" "), for_dnf.join(" "))
 }
 
 fn candidates(name: &str) -> impl Iterator<Item = PathBuf> {

@@ -146,7 +146,7 @@ fn check_packages(missing: &[&str]) -> Finding {
     if missing.is_empty() {
         return Finding::good("Packages", "none is missing");
     }
-    Finding::problem("Packages", packages::install_commands(missing))
+    Finding::problem("Packages", guest_kernel::install_commands(missing))
 }
 
 #[cfg(test)]

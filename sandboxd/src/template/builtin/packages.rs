@@ -28,22 +28,3 @@ pub(crate) fn check(cache: &Cache, builtins: &[&Builtin], emulates: bool) -> Res
     let missing = missing(cache, builtins, emulates);
     if missing.is_empty() { Ok(()) } else { Err(Error::MissingPackages(missing)) }
 }
-
-/// The commands that install these packages, which have Debian's names.
-pub(crate) fn install_commands(packages: &[&str]) -> String {
-    let for_dnf: Vec<_> =
-        packages.iter().copied().map(guest_kernel::dnf_name).map(emulator::dnf_name).collect();
-    format!("`sudo apt-get install {}` or `sudo dnf install {}`", packages.join(" "), for_dnf.join(" "))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn each_package_is_named_for_apt_and_for_dnf() {
-        assert_eq!(
-            super::install_commands(&["bison", "busybox-static", "libelf-dev", "xz-utils"]),
-            "`sudo apt-get install bison busybox-static libelf-dev xz-utils` or \
-             `sudo dnf install bison busybox elfutils-libelf-devel xz`"
-        );
-    }
-}
