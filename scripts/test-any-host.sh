@@ -50,6 +50,14 @@ check_exit doctor_names_the_packages 1 "$for_kernel" \
     only "$commands" lacking '/usr/bin/bison /usr/bin/xz' sandboxd doctor
 check_exit dev_names_them_before_it_compiles 125 "$for_kernel" \
     only "$commands" lacking '/usr/bin/bison /usr/bin/xz' ./dev run -- true
+check_exit the_emulated_hosts_kernel_needs_them_too 125 "$for_kernel" \
+    only "$commands" lacking '/usr/bin/bison /usr/bin/xz' emulated-host --emulated -- true
+check doctor_needs_no_valid_choice_of_host 'none is missing' \
+    only 'none is missing' "${foreign[@]}" SANDBOXD_ACCEL=other sandboxd doctor
+mkdir "$work/small"
+check_exit a_first_build_warns_of_a_small_disk 125 'under 6 GiB free' only 'under 6 GiB free' \
+    unshare --map-root-user --mount sh -ec "mount -t tmpfs -o size=1m none '$work/small'; exec \"\$@\"" sh \
+    "${foreign[@]}" SANDBOXD_CACHE_DIR="$work/small" sandboxd prepare base
 
 # The mirror serves $work/site. Each download of these tests is pointed at it.
 mkdir -p "$work/site/wrong/v6.x"
@@ -121,7 +129,7 @@ tar --create --owner=0 --group=0 --mode=644 --file "$work/sources.tar" --directo
 registry=127.0.0.1:$(python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
 cat >"$work/registry.yml" <<END
 version: 0.1
-log: {level: error, accesslog: {disabled: true}}
+log: {level: fatal, accesslog: {disabled: true}}
 storage: {filesystem: {rootdirectory: "$work/registry"}}
 http: {addr: "$registry"}
 END
@@ -131,7 +139,7 @@ until curl --silent --fail --noproxy '*' --output /dev/null "http://$registry/v2
     sleep 0.2
 done
 skopeo --insecure-policy copy --quiet --dest-tls-verify=false \
-    "tarball:$environments/debian/root.tar:$work/sources.tar" "docker://$registry/debian:slim"
+    "tarball:$environments/debian/root.tar:$work/sources.tar" "docker://$registry/library/debian:stable-slim"
 
 # The release's own tarball cannot be had from apt, so Debian's stands in for it.
 provide kernel-source 6.12 from_apt linux-source-6.12
@@ -142,7 +150,7 @@ rm -rf "$work/cache"
 foreign+=(
     SANDBOXD_KERNEL_SOURCE="$mirror/linux.tar.xz"
     SANDBOXD_KERNEL_SHA256="$(sha256sum <"$work/site/linux.tar.xz" | cut -c -64)"
-    SANDBOXD_BASE_IMAGE="$registry/debian:slim"
+    SANDBOXD_BASE_IMAGE='' SANDBOXD_REGISTRY_MIRROR="$registry"
     SANDBOXD_BASE_NETWORK='--allow-private 127.0.0.1 --resolve mirror.test=127.0.0.1'
 )
 check the_emulated_host_builds_its_kernel_without_apt 'sandboxd@sandboxd' \

@@ -181,7 +181,25 @@ fn a_cache_that_cannot_be_filled_is_named_and_no_step_runs() {
     doctor.command.env("SANDBOXD_CACHE_DIR", "/dev/null/cache");
     let report = doctor.report(1);
     let last_line = report.lines().last().unwrap();
-    assert!(last_line.starts_with("problem  Sandbox") && last_line.contains("/dev/null/cache"), "{report}");
+    assert!(last_line.starts_with("problem  Sandbox") && last_line.contains("was not tried"), "{report}");
+    assert!(report.contains("cannot write in /dev/null/cache"), "{report}");
+}
+
+#[test]
+fn a_user_who_may_not_open_kvm_is_told_so_before_an_image_is_pulled() {
+    let cache = TempDir::new().unwrap();
+    fs::set_permissions(&cache, Permissions::from_mode(0o777)).unwrap();
+    // The account that has no capability in this namespace cannot open a file of mode 0.
+    let script = r#"touch "$1/kvm"; chmod 0 "$1/kvm"; mount --bind "$1/kvm" /dev/kvm
+        exec setpriv --bounding-set=-all --inh-caps=-all "$0" prepare base"#;
+    let mut command = Command::new("unshare");
+    command
+        .args(["--map-root-user", "--mount", "sh", "-ec", script])
+        .arg(SHARED.join("sandboxd"))
+        .arg(cache.path());
+    command.env("SANDBOXD_CACHE_DIR", cache.path()).env("SANDBOXD_BASE_IMAGE", "oci:/absent");
+    let said = text(&command.env_remove("SANDBOXD_ACCEL").output().unwrap().stderr);
+    assert!(said.contains("usermod -aG kvm"), "{said}");
 }
 
 #[test]

@@ -143,8 +143,20 @@ impl Host {
         std::path::absolute(self.cache_dir.join("emulator")).during("find the current directory")
     }
 
+    /// The packages that this machine lacks to run the host and to get its kernel, by Debian's names.
+    #[doc(hidden)]
+    pub fn missing_packages(&self) -> Vec<&'static str> {
+        let mut missing = tools::missing_packages();
+        if self.kernel_package.is_none() && self.cache().is_ok_and(|cache| Kernel::must_be_built(&cache)) {
+            missing.extend(guest_kernel::missing_packages());
+            missing.sort_unstable();
+            missing.dedup();
+        }
+        missing
+    }
+
     pub(crate) fn kernel(&self) -> Result<Kernel> {
-        let missing = tools::missing_packages();
+        let missing = self.missing_packages();
         if !missing.is_empty() {
             return Err(Error::MissingPackages(missing));
         }

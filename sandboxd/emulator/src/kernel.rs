@@ -83,6 +83,12 @@ impl Kernel {
         Ok(kernel)
     }
 
+    /// Whether [`obtain`](Self::obtain), with no meta package, would compile a kernel.
+    pub(crate) fn must_be_built(cache: &Path) -> bool {
+        let is_cached = Self { dir: cache.join(CACHE_NAME) }.image().exists();
+        !is_cached && matches!(resolve_packages(&META_PACKAGES), Ok(None))
+    }
+
     pub(crate) fn image(&self) -> PathBuf {
         self.dir.join("image")
     }

@@ -17,7 +17,7 @@ use self::process::Started;
 pub use self::process::{AsyncInput, AsyncProcess};
 use self::threads::{in_background, into_async, unblock};
 use crate::sandbox::labels::Label;
-use crate::sandbox::{Canceller, Connect, Failure, files, jobs, ports};
+use crate::sandbox::{Canceller, Connect, Failure, copy, files, jobs, ports};
 use crate::{
     AgentError, Applied, Cache, ChangeOptions, Command, CopyOptions, Error, FilePatch, Job, Options, Output,
     Protection, Sandbox, Snapshot, Template, WindowSize,
@@ -37,7 +37,7 @@ use crate::{
 /// | `create`, `restore`, `reboot`, `fork` | It runs to its end, and the new sandboxes are then dropped |
 /// | `pause`, `resume`, `snapshot`, `snapshot_disk`, `set_access` | It has no effect, or it runs to its end. These and `fork` run one at a time, in order |
 /// | `signal`, `resize`, `apply` | It has no effect, or it runs to its end |
-/// | Any other | It stops. Each file is as it was, or whole. A tree, an archive or a job's input may be partly written |
+/// | Any other | It stops. Each file is as it was, or whole. A tree or a job's input may be partly written |
 #[derive(Debug)]
 pub struct AsyncSandbox {
     /// `None` only while this is closed or dropped.
@@ -188,6 +188,7 @@ impl AsyncSandbox {
     }
 
     /// Copies a file or a tree of the host's into the sandbox, as [`Sandbox::copy_in`] does.
+    /// The source cannot be a FIFO or a device.
     pub async fn copy_in(
         &self,
         source: impl AsRef<Path>,
@@ -197,10 +198,15 @@ impl AsyncSandbox {
         let source = source.as_ref().to_owned();
         let destination = destination.as_ref().to_owned();
         let options = options.clone();
-        self.exchange(move |_, connect| options.copy_in(connect, &source, &destination)).await
+        self.exchange(move |_, connect| {
+            refuse_stream(&source)?;
+            options.copy_in(connect, &source, &destination)
+        })
+        .await
     }
 
     /// Copies a file or a tree out of the sandbox, as [`Sandbox::copy_out`] does.
+    /// The destination cannot be a FIFO or a device.
     pub async fn copy_out(
         &self,
         source: impl AsRef<Path>,
@@ -210,7 +216,11 @@ impl AsyncSandbox {
         let source = source.as_ref().to_owned();
         let destination = destination.as_ref().to_owned();
         let options = options.clone();
-        self.exchange(move |_, connect| options.copy_out(connect, &source, &destination)).await
+        self.exchange(move |_, connect| {
+            refuse_stream(&destination)?;
+            options.copy_out(connect, &source, &destination)
+        })
+        .await
     }
 
     /// What the sandbox has changed in its copy-on-write mount at `path`, as [`Sandbox::diff`] gives it.
@@ -267,6 +277,15 @@ impl AsyncSandbox {
     pub async fn set_access(&self, access: Access) -> Result<(), Error> {
         self.run_in_turn(move |sandbox| sandbox.set_access(access)).await
     }
+}
+
+/// A thread that waits for a FIFO could not be cancelled.
+fn refuse_stream(path: &Path) -> Result<(), Failure> {
+    if copy::is_stream(path) {
+        let advice = "stream it through a command's input or output";
+        return Err(format!("{} is neither a file nor a directory; {advice}", path.display()).into());
+    }
+    Ok(())
 }
 
 /// Cuts an exchange's connections when dropped, unless the exchange has ended.

@@ -3,13 +3,14 @@
 use std::io;
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use guest_kernel::wire::{self, Collector, Kind, Reply, Request};
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::runtime::Handle;
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::AbortHandle;
 
 use super::FrameReader;
@@ -18,7 +19,7 @@ use crate::{AgentError, Error, Event, Output, Sandbox};
 
 /// A command that runs in the guest. It is held up while its events are not read, so read them while writing its input.
 ///
-/// Dropping this hangs up. The command runs on, its output is thrown away, and input that it has not read may be lost.
+/// Dropping this hangs up. The command runs on, its output is thrown away, and input that has not been flushed may be lost.
 #[derive(Debug)]
 pub struct AsyncProcess {
     pid: u32,
@@ -150,8 +151,9 @@ impl AsyncProcess {
     pub fn take_input(&mut self) -> Option<AsyncInput> {
         let writer = self.writer.take()?;
         let (input, written) = tokio::io::duplex(wire::CHUNK);
-        self.feeder = Some(self.runtime.spawn(feed(written, writer)).abort_handle());
-        Some(AsyncInput(input))
+        let (report, sent) = mpsc::unbounded_channel();
+        self.feeder = Some(self.runtime.spawn(feed(written, writer, report)).abort_handle());
+        Some(AsyncInput { input, unsent: 0, sent, is_end_sent: false })
     }
 
     /// Waits for the command's next output, or for its end. If the wait is cancelled, no event is lost.
@@ -172,11 +174,16 @@ impl Drop for AsyncProcess {
 }
 
 /// Sends whole frames from a task of its own, so that neither a cancelled write nor a drop can cut one short.
-async fn feed(mut written: DuplexStream, mut agent: OwnedWriteHalf) {
+/// `report` gets the length of each.
+async fn feed(mut written: DuplexStream, mut agent: OwnedWriteHalf, report: UnboundedSender<usize>) {
     let mut chunk = vec![0; wire::CHUNK];
     while let Ok(length) = written.read(&mut chunk).await {
-        let sent = send_input(&mut agent, &chunk[..length]).await;
-        if sent.is_err() || length == 0 {
+        if send_input(&mut agent, &chunk[..length]).await.is_err() {
+            break;
+        }
+        // The input may have been dropped.
+        let _ = report.send(length);
+        if length == 0 {
             break;
         }
     }
@@ -192,8 +199,29 @@ async fn send_input(agent: &mut OwnedWriteHalf, bytes: &[u8]) -> io::Result<()> 
 }
 
 /// A command's standard input. Shutting it down or dropping it ends the input, after all that has been written.
+///
+/// Only what has been flushed or shut down is sure to arrive if the [`AsyncProcess`] is then dropped.
 #[derive(Debug)]
-pub struct AsyncInput(DuplexStream);
+pub struct AsyncInput {
+    input: DuplexStream,
+    /// How much of what has been written the feeder has yet to report.
+    unsent: usize,
+    sent: UnboundedReceiver<usize>,
+    is_end_sent: bool,
+}
+
+impl AsyncInput {
+    fn note_sent(&mut self, length: usize) {
+        self.unsent -= length;
+        self.is_end_sent = length == 0;
+    }
+
+    fn poll_sent(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let length = ready!(self.sent.poll_recv(context)).ok_or(io::ErrorKind::BrokenPipe)?;
+        self.note_sent(length);
+        Poll::Ready(Ok(()))
+    }
+}
 
 impl AsyncWrite for AsyncInput {
     fn poll_write(
@@ -201,14 +229,27 @@ impl AsyncWrite for AsyncInput {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write(context, bytes)
+        // Reports would otherwise pile up until the next flush.
+        while let Ok(length) = self.sent.try_recv() {
+            self.note_sent(length);
+        }
+        let length = ready!(Pin::new(&mut self.input).poll_write(context, bytes))?;
+        self.unsent += length;
+        Poll::Ready(Ok(length))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(context)
+        while self.unsent > 0 {
+            ready!(self.poll_sent(context))?;
+        }
+        Poll::Ready(Ok(()))
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(context)
+        ready!(Pin::new(&mut self.input).poll_shutdown(context))?;
+        while !self.is_end_sent {
+            ready!(self.poll_sent(context))?;
+        }
+        Poll::Ready(Ok(()))
     }
 }

@@ -1,5 +1,8 @@
 //! Chooses between this host's KVM and the emulated host.
 
+use std::sync::OnceLock;
+
+use clap::ValueEnum;
 use egressd::exit::{self, Exit};
 use emulator::{Host, Kvm};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -20,6 +23,26 @@ pub(super) enum Accel {
     Kvm,
     /// A slow emulated KVM host, which works anywhere
     Emulated,
+}
+
+/// What this process's command line has asked for, once it has looked for an emulated host.
+static REQUESTED: OnceLock<Accel> = OnceLock::new();
+
+/// The choice of the command line, or else of the environment.
+pub(super) fn requested() -> Result<Accel, String> {
+    if let Some(&accel) = REQUESTED.get() {
+        return Ok(accel);
+    }
+    match std::env::var("SANDBOXD_ACCEL") {
+        Ok(name) => Accel::from_str(name.trim(), true)
+            .map_err(|_| format!("SANDBOXD_ACCEL is {name:?}, but must be auto, kvm or emulated")),
+        Err(_) => Ok(Accel::Auto),
+    }
+}
+
+/// Fails if no sandbox can run with this choice.
+pub(super) fn check(accel: Accel) -> Result<(), String> {
+    choose(accel, emulator::probe_kvm()).map(drop)
 }
 
 pub(super) const NO_PERMISSION: &str =
@@ -67,6 +90,7 @@ pub(super) fn for_guest(host: Host, options: &crate::Options) -> Host {
 pub(super) fn emulated_host(accel: Accel, templates: &[&str]) -> Result<Option<Host>, Failure> {
     // An emulated host never starts another inside itself.
     let accel = if crate::is_emulated() { Accel::Kvm } else { accel };
+    REQUESTED.get_or_init(|| accel);
     let Choice::Emulate { because } = choose(accel, emulator::probe_kvm())? else {
         return Ok(None);
     };

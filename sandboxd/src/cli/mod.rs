@@ -98,7 +98,7 @@ pub fn main() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|first| first == zygote::ARGUMENT) {
         return if zygote::main().is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
     }
-    image::DELEGATE.get_or_init(|| provision::delegate);
+    image::DELEGATE.get_or_init(|| provision::DELEGATE);
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(usage) => {

@@ -5,13 +5,14 @@
 use std::path::PathBuf;
 use std::process::Command;
 
+use clap::ValueEnum;
 use egressd::flags::OperatorFlags;
 use rustix::process::Signal;
 
 use super::accel::{self, Accel};
 use super::flags::denial_reporter;
 use super::{Failure, say};
-use crate::template::builtin::image::Provision;
+use crate::template::builtin::image::{Delegate, Provision};
 use crate::template::builtin::{Builtin, script};
 use crate::{Cache, Error};
 
@@ -27,18 +28,26 @@ pub(super) struct Arguments {
     /// The directory that has the image, and gets the new layer
     catalog_dir: PathBuf,
     /// What runs the sandbox
-    #[arg(long, env = "SANDBOXD_ACCEL", default_value = "auto", ignore_case = true)]
+    #[arg(long)]
     accel: Accel,
     #[command(flatten)]
     operator: OperatorFlags,
 }
 
+pub(super) const DELEGATE: Delegate = Delegate { check, run: delegate };
+
+fn check() -> Result<(), Error> {
+    accel::requested().and_then(accel::check).map_err(Error::Build)
+}
+
 /// Has a child process [`perform`] the work, and reports the child's progress.
-pub(super) fn delegate(provision: &Provision<'_>) -> Result<(), Error> {
+fn delegate(provision: &Provision<'_>) -> Result<(), Error> {
     let Provision { builtin, image, cache } = provision;
     // This path still works after an upgrade has replaced the program's file.
     let mut command = Command::new("/proc/self/exe");
     command.arg("provision").args(std::env::var(NETWORK_VARIABLE).unwrap_or_default().split_whitespace());
+    let accel = accel::requested().map_err(Error::Build)?;
+    command.arg("--accel").arg(accel.to_possible_value().expect("no choice is hidden").get_name());
     command.args(["--", builtin.name, *image]).arg(&cache.catalog_dir).env("SANDBOXD_CACHE_DIR", cache.dir());
     script::run(builtin, command, |line| cache.report(line.trim_start_matches("sandboxd: ")))
 }

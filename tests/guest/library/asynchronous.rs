@@ -156,6 +156,16 @@ fn calls_that_wait_for_a_paused_guest_are_cancelled_and_leave_no_thread_or_comma
     let runtime = builder.enable_all().max_blocking_threads(1).build().unwrap();
     runtime.block_on(async {
         let sandbox = create().await;
+        let dir = tempfile::tempdir().unwrap();
+        let fifo = dir.path().join("fifo");
+        sh_on_host(&format!("mkfifo {fifo:?}"));
+        let archive = CopyOptions::new().tar(true);
+        for refusal in
+            [sandbox.copy_in(&fifo, "/tmp", &archive).await, sandbox.copy_out("/tmp", &fifo, &archive).await]
+        {
+            assert!(refusal.unwrap_err().to_string().contains("neither a file nor a directory"));
+        }
+
         sandbox.write_file("note", "old").await.unwrap();
         sandbox.pause().await.unwrap();
         assert!(timeout(MOMENT, sandbox.write_file("note", random_bytes(1 << 20))).await.is_err());
@@ -172,6 +182,20 @@ fn calls_that_wait_for_a_paused_guest_are_cancelled_and_leave_no_thread_or_comma
         };
         timeout(TIMEOUT / 4, until_none).await.unwrap();
     });
+}
+
+#[tokio::test]
+async fn input_that_was_shut_down_arrives_though_its_process_is_dropped() {
+    let sandbox = create().await;
+    let command = sandbox.spawn(shell("cat >/tmp/part1; mv /tmp/part1 /tmp/command")).await.unwrap();
+    let job = sandbox.spawn_job(shell("cat >/tmp/part2; mv /tmp/part2 /tmp/job")).await.unwrap();
+    for mut process in [command, job] {
+        let mut input = process.take_input().unwrap();
+        input.write_all(b"x").await.unwrap();
+        input.shutdown().await.unwrap();
+    }
+    let script = "cd /tmp; until [ -e command ] && [ -e job ]; do sleep 0.1; done; cat command job";
+    assert_eq!(timeout(TIMEOUT / 4, run_script(&sandbox, script)).await.unwrap(), "xx");
 }
 
 fn has_vm_threads() -> bool {

@@ -43,6 +43,15 @@ fn files_trees_and_archives_go_in_and_come_back() {
     let refusal = sandbox.copy_out("/large", host("large"), &plain.limit_mib(1)).unwrap_err();
     assert!(refusal.to_string().contains("limit of 1 MiB"), "{refusal}");
     assert!(!host("large").exists());
+
+    let whole = fs::read(host("tree.tar")).unwrap();
+    sandbox.copy_out("/absent", host("tree.tar"), &archive).unwrap_err();
+    sandbox.copy_out("/large", host("tree.tar"), &archive.clone().limit_mib(1)).unwrap_err();
+    assert_eq!(fs::read(host("tree.tar")).unwrap(), whole);
+
+    sh(&sandbox, "chmod 6755 /opt/tree/program");
+    sandbox.copy_out("/opt/tree/program", host("tree.tar"), &archive).unwrap();
+    sh_on_host(&format!("tar -tvf {:?} | grep '^-rwxr-xr-x '", host("tree.tar")));
 }
 
 #[test]
@@ -95,6 +104,11 @@ fn a_mounts_changes_are_shown_refused_on_a_conflict_and_applied() {
     assert!(applied.has_left_out_git && !folder.path().join(".git").exists());
     assert_eq!(fs::read_to_string(&note).unwrap(), "old\nnew\n");
     assert_eq!(sandbox.diff("/work", &options).unwrap(), []);
+
+    sh(&sandbox, "truncate -s 2M /work/sparse");
+    let refusal = sandbox.apply("/work", &options.limit_mib(1)).unwrap_err();
+    assert!(refusal.to_string().contains("limit of 1 MiB"), "{refusal}");
+    assert!(!folder.path().join("sparse").exists());
 }
 
 #[test]

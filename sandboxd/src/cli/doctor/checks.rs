@@ -11,9 +11,6 @@ use crate::cli::accel;
 use crate::template::builtin::{BASE, packages};
 use crate::{Cache, text};
 
-/// Room for the kernel's source tree, beside the files of `base` and its disk.
-const FIRST_BUILD_GIB: u64 = 6;
-
 pub(super) fn all() -> Vec<Finding> {
     let cache = Cache::default();
     let kvm = check_kvm();
@@ -130,14 +127,8 @@ fn check_cache(dir: &Path, has_to_build: bool) -> Finding {
         let detail = format!("cannot write in {}: {error}; set SANDBOXD_CACHE_DIR", dir.display());
         return Finding::problem("Cache", detail);
     }
-    let free_gib =
-        rustix::fs::statvfs(dir).map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize) >> 30);
-    if has_to_build && free_gib < FIRST_BUILD_GIB {
-        let detail = format!(
-            "{} has under {FIRST_BUILD_GIB} GiB free, which the first build may fill; make room, or set SANDBOXD_CACHE_DIR",
-            dir.display()
-        );
-        return Finding::warning("Cache", detail);
+    if has_to_build && let Some(warning) = packages::lack_of_room(dir) {
+        return Finding::warning("Cache", warning);
     }
     Finding::good("Cache", dir.display().to_string())
 }

@@ -7,7 +7,7 @@ mod jail;
 mod report;
 mod workers;
 
-use self::report::{Finding, Reporter};
+use self::report::{Finding, Reporter, Verdict};
 use super::accel::{self, Accel};
 use super::output::Printer;
 use super::{Failure, Progress};
@@ -23,9 +23,9 @@ pub(super) struct Arguments {
     /// Also boot, restore, fork, suspend and resume a sandbox, try its network and its jail, and time each step
     #[arg(long)]
     deep: bool,
-    /// What runs the sandbox of --deep
-    #[arg(long, env = "SANDBOXD_ACCEL", default_value = "auto", ignore_case = true)]
-    accel: Accel,
+    /// What runs the sandbox of --deep [default: SANDBOXD_ACCEL, or else auto]
+    #[arg(long, ignore_case = true)]
+    accel: Option<Accel>,
 }
 
 /// What `--deep` needs before its first step.
@@ -70,7 +70,12 @@ pub(super) fn examine(arguments: &Arguments, out: &Printer) -> Result<u8, Failur
     reporter.finish()
 }
 
-fn prepare(accel: Accel) -> Result<Prepared, Failure> {
+fn prepare(accel: Option<Accel>) -> Result<Prepared, Failure> {
+    let accel = accel.map_or_else(accel::requested, Ok)?;
+    let has_to_build = !BASE.path(&Cache::default()).exists();
+    if has_to_build && checks::all().iter().any(|finding| finding.verdict == Verdict::Problem) {
+        return Err("was not tried, as its build takes minutes; mend the problems above first".into());
+    }
     let emulated_host = accel::emulated_host(accel, &[BASE.name])?;
     let progress = Progress::new();
     let template = BASE.template(&progress.cache())?;

@@ -54,10 +54,14 @@ fn allow_namespaces(read_sysctl: impl Fn(&str) -> String, program: &Path) -> Str
         return format!("raise the sysctl {name}, which is 0");
     }
     if read_sysctl(APPARMOR_SYSCTL).trim() == "1" {
-        let profile = APPARMOR_PROFILE.replace(PACKAGED_PROGRAM, &program.to_string_lossy());
+        // The package's profile is left to the package.
+        let name = if program == Path::new(PACKAGED_PROGRAM) { "sandboxd" } else { "sandboxd-local" };
+        let profile = APPARMOR_PROFILE
+            .replace("profile sandboxd", &format!("profile {name}"))
+            .replace(PACKAGED_PROGRAM, &program.to_string_lossy());
         return format!(
-            "have AppArmor allow them: save this as /etc/apparmor.d/sandboxd, and run \
-             `sudo apparmor_parser --replace /etc/apparmor.d/sandboxd`\n{}",
+            "have AppArmor allow them: save this as /etc/apparmor.d/{name}, and run \
+             `sudo apparmor_parser --replace /etc/apparmor.d/{name}`\n{}",
             profile.trim_end()
         );
     }
@@ -85,6 +89,7 @@ mod tests {
     fn under_apparmors_restriction_the_profile_is_printed_for_this_program() {
         let restricted = advice(APPARMOR_SYSCTL, "1");
         assert!(restricted.contains("\"/opt/my tools/sandboxd\" flags=(unconfined) {\n  userns,\n}"));
+        assert!(restricted.contains("profile sandboxd-local ") && restricted.contains(".d/sandboxd-local,"));
         assert!(!advice(APPARMOR_SYSCTL, "0").contains("AppArmor"));
     }
 }

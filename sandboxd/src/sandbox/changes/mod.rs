@@ -66,6 +66,11 @@ impl Changes {
         Ok(Self { path: path.into(), store, changes })
     }
 
+    /// The size of all changed files, as they now are.
+    fn new_bytes(&self) -> u64 {
+        self.changes.iter().filter_map(|change| change.new).fold(0, |sum, new| sum.saturating_add(new.size))
+    }
+
     pub(crate) fn has_left_out_git(&self) -> bool {
         self.store.has_left_out_git
     }

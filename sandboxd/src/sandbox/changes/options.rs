@@ -12,11 +12,18 @@ use crate::sandbox::{Connect, Failure};
 const MAX_DIFF_BYTES: usize = 256 << 20;
 
 /// The settings of [`Sandbox::diff`](crate::Sandbox::diff) and [`Sandbox::apply`](crate::Sandbox::apply).
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct ChangeOptions {
     include_git: bool,
     folder: Option<PathBuf>,
+    limit_mib: u32,
+}
+
+impl Default for ChangeOptions {
+    fn default() -> Self {
+        Self::new()
+    }
 }
 
 /// What [`Sandbox::apply`](crate::Sandbox::apply) has done.
@@ -30,9 +37,9 @@ pub struct Applied {
 }
 
 impl ChangeOptions {
-    /// The defaults: the mount's own source, without `.git`.
+    /// The defaults: the mount's own source, without `.git`, and a limit of 10 GiB.
     pub fn new() -> Self {
-        Self::default()
+        Self { include_git: false, folder: None, limit_mib: 10 << 10 }
     }
 
     /// Whether to include `.git`, whose hooks and config git would run on the host.
@@ -44,6 +51,12 @@ impl ChangeOptions {
     /// Another copy of the mount's source, to use in its place. After an `apply` to that, `diff` still has the changes.
     pub fn folder(mut self, dir: impl Into<PathBuf>) -> Self {
         self.folder = Some(dir.into());
+        self
+    }
+
+    /// Fails an `apply` whose changed files are larger than this together, before it writes any.
+    pub fn limit_mib(mut self, mib: u32) -> Self {
+        self.limit_mib = mib;
         self
     }
 
@@ -64,9 +77,7 @@ impl ChangeOptions {
             bytes += patch.text.len();
             if bytes > MAX_DIFF_BYTES {
                 let limit = MAX_DIFF_BYTES >> 20;
-                return Err(
-                    format!("the diff is over the limit of {limit} MiB; `apply` has no such limit").into()
-                );
+                return Err(format!("the diff is over the limit of {limit} MiB").into());
             }
             patches.push(patch);
             Ok(())
@@ -77,6 +88,13 @@ impl ChangeOptions {
     pub(crate) fn apply(&self, connect: Connect<'_>, mount: &Mount) -> Result<Applied, Failure> {
         let target = self.host_side(mount)?;
         let mut changes = Changes::fetch(connect, &mount.path, self.include_git, |_| {})?;
+        if changes.new_bytes() > u64::from(self.limit_mib) << 20 {
+            let limit = self.limit_mib;
+            return Err(format!(
+                "nothing was applied, as the changed files are over the limit of {limit} MiB"
+            )
+            .into());
+        }
         let written = changes.write_to(&mut HostFolder::open(&target)?)?;
         // Another folder is not the one that the guest compares with.
         if target.source == mount.source {

@@ -62,7 +62,7 @@ pub(super) fn write(
         let Packed::Item { item, size, uid, gid } = packed else { return Ok(()) };
         let name = name_of(&item.path)?;
         let mut header = Header::new_gnu();
-        header.set_mode(item.mode);
+        header.set_mode(item.mode & !(libc::S_ISUID | libc::S_ISGID));
         header.set_mtime(item.modified.as_secs());
         header.set_uid(uid.into());
         header.set_gid(gid.into());

@@ -75,9 +75,7 @@ impl Copier<'_> {
     pub(crate) fn tree_in(&self, source: &Path, to: &Path) -> Result<(), Failure> {
         source.symlink_metadata().on("read", source)?;
         let top = target_path(source, to, self.is_guests_dir(to));
-        // Such as /dev/stdin, or a shell's <(CMD).
-        let is_stream = source.metadata().is_ok_and(|found| !found.is_dir() && !found.is_file());
-        if is_stream && self.follows_source {
+        if is_stream(source) && self.follows_source {
             let mut stream = File::open(source).on("read", source)?;
             let mode = source.metadata()?.permissions().mode() & 0o777;
             let contents = Metered { contents: &mut stream, meter: self.meter };
@@ -104,6 +102,11 @@ impl Copier<'_> {
     fn read(&self, from: &Path, visit: &mut tree::Visit<'_>) -> Result<(), Failure> {
         guest::read(&self.guest, from, self.follows_source, &mut metering(self.meter, visit))
     }
+}
+
+/// Such as /dev/stdin, or a shell's `<(CMD)`.
+pub(crate) fn is_stream(path: &Path) -> bool {
+    path.metadata().is_ok_and(|found| !found.is_dir() && !found.is_file())
 }
 
 /// `DIR/.` means what is in DIR.

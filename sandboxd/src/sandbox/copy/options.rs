@@ -1,11 +1,12 @@
 //! The settings of a copy that the library makes.
 
-use std::fs::File;
-use std::io::BufReader;
-use std::path::Path;
+use std::fs::{File, Permissions};
+use std::io::{self, BufReader};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{self, Path};
 
-use super::Copier;
 use super::meter::Limit;
+use super::{Copier, is_stream};
 use crate::error::Doing;
 use crate::sandbox::files::GuestFiles;
 use crate::sandbox::{Connect, Failure};
@@ -46,8 +47,8 @@ impl CopyOptions {
         self
     }
 
-    /// Whether the host's path is a tar archive, which may be a FIFO. An archive that goes in may be compressed, and
-    /// needs a directory that exists.
+    /// Whether the host's path is a tar archive, which in a blocking call may be a FIFO. An archive that goes in may be
+    /// compressed, and needs a directory that exists.
     pub fn tar(mut self, tar: bool) -> Self {
         self.tar = tar;
         self
@@ -90,6 +91,16 @@ impl CopyOptions {
         if !self.tar {
             return copier.tree_out(source, destination);
         }
-        copier.tar_out(source, File::create(destination).on("write", destination)?)
+        if is_stream(destination) {
+            return copier.tar_out(source, File::create(destination).on("write", destination)?);
+        }
+        // An archive that is there already stays whole until the new one is. So does a symlink to it.
+        let path = destination.canonicalize().or_else(|_| path::absolute(destination))?;
+        let mut builder = tempfile::Builder::new();
+        builder.permissions(path.metadata().map_or(Permissions::from_mode(0o666), |old| old.permissions()));
+        let mut archive = builder.tempfile_in(path.with_file_name("")).on("write", destination)?;
+        copier.tar_out(source, &mut archive)?;
+        archive.persist(&path).map_err(io::Error::from).on("write", destination)?;
+        Ok(())
     }
 }

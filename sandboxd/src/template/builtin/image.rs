@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use egressd::{Access, Policy, Settings};
 use emulator::Kvm;
 
-use super::{Builtin, DISK};
+use super::{Builtin, DISK, packages};
 use crate::error::Doing;
 use crate::template::build::{Origin, Recipe, Step};
 use crate::template::names::names_in;
@@ -16,7 +16,11 @@ pub(super) const SCRIPT: &str = include_str!("provision.sh");
 pub(super) const DEFAULT_IMAGE: &str = "debian:stable-slim";
 const MEMORY_MIB: u32 = 1024;
 
-type Delegate = fn(&Provision<'_>) -> Result<(), Error>;
+pub(crate) struct Delegate {
+    /// Fails if the other process could run no sandbox.
+    pub check: fn() -> Result<(), Error>,
+    pub run: fn(&Provision<'_>) -> Result<(), Error>,
+}
 
 /// Has another process call [`Provision::run`]. Only the `sandboxd` program sets this, as only it can start itself
 /// again on the emulated host.
@@ -44,14 +48,19 @@ fn prefers_image(os_release: &str, has_apt: bool, has_kvm: impl FnOnce() -> bool
 }
 
 pub(super) fn missing_packages() -> Vec<&'static str> {
-    if emulator::probe_kvm() == Kvm::Usable { Vec::new() } else { emulator::missing_packages() }
+    match emulator::probe_kvm() {
+        Kvm::Usable | Kvm::NoPermission => Vec::new(),
+        Kvm::Missing | Kvm::Unusable(_) => packages::for_emulated_host(),
+    }
 }
 
 /// Writes the disk to `work`.
 pub(super) fn build(builtin: &Builtin, image: &str, cache: &Cache, work: &Path) -> Result<(), Error> {
     let name = builtin.name;
     let delegate = DELEGATE.get();
-    if delegate.is_none() && emulator::probe_kvm() != Kvm::Usable {
+    if let Some(delegate) = delegate {
+        (delegate.check)()?;
+    } else if emulator::probe_kvm() != Kvm::Usable {
         let advice = format!("`sandboxd prepare {name}` can do without");
         return Err(Error::Build(format!("making {name} from an image needs a working KVM; {advice}")));
     }
@@ -65,7 +74,7 @@ pub(super) fn build(builtin: &Builtin, image: &str, cache: &Cache, work: &Path) 
     cache.image(image)?;
     let provision = Provision { builtin, image, cache: &cache };
     match delegate {
-        Some(delegate) => delegate(&provision)?,
+        Some(delegate) => (delegate.run)(&provision)?,
         None => provision.run(Settings::new())?,
     }
     let Some(step) = names_in(&cache.steps_dir()).pop() else {

@@ -161,6 +161,9 @@ impl Builtin {
     /// mmdebstrap keeps only one core busy, so the kernel is built beside it.
     fn build_disk_and_kernel(&self, path: PathBuf, cache: &Cache) -> Result<PathBuf, Error> {
         packages::check(cache, &[self], false)?;
+        if let Some(warning) = packages::lack_of_room(cache.dir()) {
+            cache.report(&warning);
+        }
         if image::chosen().is_some() {
             return self.build_disk(path, cache);
         }
