@@ -129,7 +129,7 @@ tar --create --owner=0 --group=0 --mode=644 --file "$work/sources.tar" --directo
 registry=127.0.0.1:$(python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
 cat >"$work/registry.yml" <<END
 version: 0.1
-log: {level: fatal, accesslog: {disabled: true}}
+log: {level: error, accesslog: {disabled: true}}
 storage: {filesystem: {rootdirectory: "$work/registry"}}
 http: {addr: "$registry"}
 END
