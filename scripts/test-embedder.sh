@@ -50,9 +50,8 @@ unwanted_crates() {
 # build DIR
 build() {
     cargo fetch --quiet --manifest-path "$1/Cargo.toml" --target x86_64-unknown-linux-gnu
-    local start=$SECONDS
-    cargo build --quiet --manifest-path "$1/Cargo.toml" --target-dir "$1/target"
-    echo "${1##*/}: a first debug build took $((SECONDS - start)) s of wall time"
+    local TIMEFORMAT="${1##*/}: a first debug build took %0R s of wall time, and %0U + %0S s of user and system CPU time"
+    time cargo build --quiet --manifest-path "$1/Cargo.toml" --target-dir "$1/target"
 }
 
 make_project "$work/library" false
