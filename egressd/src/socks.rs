@@ -171,7 +171,10 @@ mod tests {
         for address in ["127.0.0.1:1080", "[::1]:1080", "169.254.169.254:80", "Inner.Test:1080"] {
             assert!(vet(Settings::new(), address).await.unwrap_err().contains("private"), "{address}");
         }
-        let ceiling = || Settings::new().ceiling(Policy::default().allow("outer.test:1080".parse().unwrap()));
+        let allowing = |rule: &str| Settings::new().ceiling(Policy::default().allow(rule.parse().unwrap()));
+        // The gateway cannot read what passes through a proxy, so a rule for HTTP is not enough.
+        assert!(vet(allowing("outer.test:1080"), "outer.test:1080").await.unwrap_err().contains("ceiling"));
+        let ceiling = || allowing("tcp://outer.test:1080");
         assert_eq!(vet(ceiling(), " outer.test:1080 ").await, Ok(()));
         for address in ["outer.test:1081", "11.0.0.9:1080"] {
             assert!(vet(ceiling(), address).await.unwrap_err().contains("ceiling"), "{address}");
