@@ -31,4 +31,4 @@ for requirements in "$tests"/requirements/*.txt; do
     name=$(basename "$requirements" .txt)
     provide "framework-$name" "$PYTHON_VERSION $(<"$requirements")" install_framework "$requirements"
 done
-provide framework-javascript "$(cat "$tests"/javascript/package{,-lock}.json)" install_javascript
+provide framework-javascript "$(cat "$tests"/javascript/package{,-lock}.json)" install_javascript "$tests/javascript"

@@ -14,3 +14,14 @@ interpreter=sandboxd/src/template/builtin/interpreter
 for file in "$tests"/{javascript,frameworks/programs}/*.mjs "$interpreter"/*.js; do
     node --check "$file"
 done
+
+console=sandboxd/console
+settings=$tests/console/lint
+linters=$environments/console-lint
+provide console-lint "$(cat "$settings"/package{,-lock}.json)" install_javascript "$settings"
+PATH=$linters/node_modules/.bin:$PATH
+tsc --checkJs --strict --noEmit --project "$settings"
+# ESLint looks for the packages that its configuration imports beside that file.
+cp "$settings/eslint.config.js" "$linters"
+eslint --config "$linters/eslint.config.js" "$console"
+prettier --check --log-level warn --print-width 120 "$console"

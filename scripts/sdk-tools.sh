@@ -15,9 +15,9 @@ install_python() {
 }
 
 install_javascript() {
-    mkdir "$1"
-    cp "$tests"/javascript/package{,-lock}.json "$1"
-    (cd "$1" && npm ci --ignore-scripts --no-audit --no-fund --no-update-notifier --loglevel=error)
+    mkdir "$2"
+    cp "$1"/package{,-lock}.json "$2"
+    (cd "$2" && npm ci --ignore-scripts --no-audit --no-fund --no-update-notifier --loglevel=error)
 }
 
 node_is_recent() {
@@ -35,4 +35,4 @@ if ! node_is_recent; then
     PATH=$environments/node/bin:$PATH
 fi
 provide services "${SERVICES[*]}" from_conda_forge "${SERVICES[@]}"
-provide javascript "$(cat "$tests"/javascript/package{,-lock}.json)" install_javascript
+provide javascript "$(cat "$tests"/javascript/package{,-lock}.json)" install_javascript "$tests/javascript"
