@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Packs the programs on PATH, and the kernel that they have built, into the directory $1. `./dev package` calls it.
+# Packs the programs on PATH, and the kernel that they have built, into the directory $1. `base` and the templates
+# that the other arguments name are exported there too. `./dev package` calls it.
 set -euo pipefail
 umask 022
 
@@ -42,6 +43,7 @@ sed "s/@RELEASE@/${release:?the kernel config names no release}/" "$root/deploy/
 put "$root/deploy/package/sandboxd.service" usr/lib/systemd/system/sandboxd.service
 put "$root/deploy/package/sysusers.conf" usr/lib/sysusers.d/sandboxd.conf
 put "$root/deploy/package/sandboxd.toml" etc/sandboxd/sandboxd.toml
+put "$root/deploy/alerts.yaml" usr/share/sandboxd/alerts.yaml
 put "$root/deploy/package/sandboxd.apparmor" usr/share/sandboxd/sandboxd.apparmor
 put_output usr/share/bash-completion/completions/sandboxd sandboxd completions bash
 put_output usr/share/zsh/vendor-completions/_sandboxd sandboxd completions zsh
@@ -77,5 +79,9 @@ Description: sandboxes for AI agents' code, each a KVM microVM
 END
 dpkg-deb --root-owner-group -Zxz -z1 --build . "$out/sandboxd_${version}_amd64.deb" >/dev/null
 
-sandboxd template export base "$out/base.template"
-printf '%s\n' "$out/sandboxd_${version}_amd64.deb" "$out/sandboxd-$version-x86_64.tar.gz" "$out/base.template"
+printf '%s\n' "$out/sandboxd_${version}_amd64.deb" "$out/sandboxd-$version-x86_64.tar.gz"
+
+for template in base "${@:2}"; do
+    sandboxd template export "$template" "$out/$template.template"
+    echo "$out/$template.template"
+done

@@ -7,7 +7,8 @@ set -euo pipefail
 checkout=$PWD
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-./dev package "$work" >/dev/null
+# The long form packs what deploy/Dockerfile does.
+./dev package "$work" ${SANDBOXD_TEST_FULL:+code-interpreter-v1} >/dev/null
 cd "$work"
 
 # in_root ROOT ARGUMENT...: runs dpkg on a root that has no libc of its own. The programs use this host's.
@@ -64,6 +65,10 @@ check it_compiled_nothing_and_ran_no_other_program $'env\nsandboxd' \
 check_exit it_called_no_address 1 '' grep AF_INET trace
 
 if [[ -n ${SANDBOXD_TEST_FULL:-} ]]; then
+    check the_interpreter_is_imported code-interpreter-v1 ./traced template import code-interpreter-v1.template
+    # With nothing on its PATH, the program could not build the template.
+    check the_imported_interpreter_runs_with_no_network 42 emulated-host --emulated -- \
+        ./traced run --accel kvm --template code-interpreter-v1 -- python3 -c 'import numpy; print(numpy.prod([6, 7]))'
     cd "$checkout"
     scripts/test-service.sh "$work"/sandboxd_*.deb
 fi

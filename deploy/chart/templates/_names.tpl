@@ -15,3 +15,7 @@ labels:
 image: {{ printf "%s:%s" (required "set image.repository" .Values.image.repository) (.Values.image.tag | default .Chart.AppVersion | toString) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
+
+{{- define "sandboxd.portDomain" -}}
+{{ .Values.ingress.portDomain | default .Values.ingress.host | trimPrefix "*." | lower }}
+{{- end }}

@@ -27,15 +27,17 @@ spec:
       tolerations: {{ toJson .Values.tolerations }}
       initContainers:
         # Snapshots link to their template's disk, so the disk is kept on the node, where it outlasts the image.
-        - name: base
-          {{- include "sandboxd.image" . | nindent 10 }}
-          args: [template, import, /usr/share/sandboxd/base.template]
+        {{- range .Values.templates }}
+        - name: {{ . | lower | replace "_" "-" | replace "." "-" | quote }}
+          {{- include "sandboxd.image" $ | nindent 10 }}
+          args: [template, import, {{ printf "/usr/share/sandboxd/%s.template" . | quote }}]
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: state, mountPath: /var/lib/sandboxd}
+        {{- end }}
       containers:
         - name: sandboxd
           {{- include "sandboxd.image" . | nindent 10 }}
@@ -47,6 +49,12 @@ spec:
             - --cluster={{ .Release.Name }}
             - --lease={{ .Values.leaseSeconds }}
             - {{ print "--store=" (required "set store.url" .Values.store.url) | quote }}
+            - --reserve-memory={{ int64 .Values.reserve.memory }}
+            {{- /* A large number from a file of values would be printed with an exponent. */}}
+            - --reserve-disk={{ ternary .Values.reserve.disk (int64 .Values.reserve.disk) (kindIs "string" .Values.reserve.disk) }}
+            {{- if .Values.ingress.host }}
+            - --port-domain={{ if .Values.ingress.tlsSecret }}https://{{ end }}{{ include "sandboxd.portDomain" . }}
+            {{- end }}
             {{- with .Values.store.endpoint }}
             - {{ print "--store-endpoint=" . | quote }}
             {{- end }}
@@ -98,6 +106,9 @@ spec:
             {{- if .Values.tlsSecret }}
             - {name: tls, mountPath: /etc/sandboxd/tls, readOnly: true}
             {{- end }}
+            {{- range .Values.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
       volumes:
         - {name: state, hostPath: {path: {{ quote .Values.hostPath }}, type: DirectoryOrCreate}}
         - {name: tmp, emptyDir: {}}
@@ -109,4 +120,7 @@ spec:
         {{- end }}
         {{- with .Values.tlsSecret }}
         - {name: tls, secret: {secretName: {{ quote . }}}}
+        {{- end }}
+        {{- range .Values.extraVolumes }}
+        - {{ toJson . }}
         {{- end }}
