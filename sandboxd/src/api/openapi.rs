@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 
 use super::access::Access;
 use super::routes::Route;
+use super::scope::AcrossTenants;
 use crate::schema::Problem;
 
 // The names of the document's security schemes.
@@ -116,6 +117,9 @@ fn operation(route: &Route, generator: &mut SchemaGenerator) -> Operation {
     for schema_of in &route.queries {
         parameters.extend(query_parameters(&schema_of(generator)));
     }
+    if route.access == Access::Tenants {
+        parameters.push(tenant_parameter(route.across_tenants));
+    }
     let request_content = route.body.map(|schema_of| Content::Json { schema: schema_of(generator) });
     let answer_content = route.answer.map(|schema_of| Content::Json { schema: schema_of(generator) });
     let error_content = Content::Json { schema: generator.subschema_for::<Problem>() };
@@ -135,6 +139,22 @@ fn operation(route: &Route, generator: &mut SchemaGenerator) -> Operation {
         request_body: request_content.map(|content| RequestBody { content }),
         responses,
         security,
+    }
+}
+
+/// The header with which an administrator acts for another tenant.
+fn tenant_parameter(across_tenants: AcrossTenants) -> Parameter {
+    let of_all = match across_tenants {
+        AcrossTenants::Refuses => "",
+        AcrossTenants::FollowsSandbox => ", or `*` for the sandbox's own tenant",
+        AcrossTenants::Lists => ", or `*` for all tenants",
+    };
+    Parameter {
+        name: "Sandboxd-Tenant".into(),
+        location: "header",
+        description: Some(format!("For administrators: the tenant to act as{of_all}.")),
+        required: None,
+        schema: json_schema!({ "type": "string" }),
     }
 }
 

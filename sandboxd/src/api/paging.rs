@@ -16,6 +16,20 @@ pub(super) fn sort_key(created: i64, id: &str) -> String {
     format!("{created:016}-{id}")
 }
 
+/// The time of creation and the id that a [`sort_key`] was made of.
+pub(super) fn parse_sort_key(key: &str) -> Option<(i64, String)> {
+    let (created, id) = key.split_once('-')?;
+    Some((created.parse().ok()?, id.into()))
+}
+
+pub(super) fn is_ascending(paging: &Paging) -> bool {
+    paging.order.as_deref().is_some_and(|order| order.eq_ignore_ascii_case("asc"))
+}
+
+pub(super) fn page_size(paging: &Paging) -> usize {
+    paging.limit.unwrap_or(DEFAULT_LIMIT).clamp(1, MAX_LIMIT)
+}
+
 pub(super) struct Page<T> {
     items: Vec<T>,
     /// The sort key of the last item; `None` if the page is empty.
@@ -27,7 +41,7 @@ pub(super) struct Page<T> {
 impl<T> Page<T> {
     /// Selects the page that `paging` asks for. `key_of` gives an item's [`sort_key`].
     pub(super) fn select(mut items: Vec<T>, paging: &Paging, key_of: impl Fn(&T) -> String) -> Self {
-        let ascending = paging.order.as_deref().is_some_and(|order| order.eq_ignore_ascii_case("asc"));
+        let ascending = is_ascending(paging);
         items.sort_by_cached_key(&key_of);
         if !ascending {
             items.reverse();
@@ -37,7 +51,7 @@ impl<T> Page<T> {
         {
             items.retain(|item| if ascending { key_of(item) > *token } else { key_of(item) < *token });
         }
-        let limit = paging.limit.unwrap_or(DEFAULT_LIMIT).clamp(1, MAX_LIMIT);
+        let limit = page_size(paging);
         let has_more = items.len() > limit;
         items.truncate(limit);
         Self { last_key: items.last().map(key_of), items, has_more }

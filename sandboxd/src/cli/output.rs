@@ -14,7 +14,19 @@ pub(super) fn line(text: impl Display) -> io::Result<()> {
 
 /// Prints one line of JSON, with each object's keys in sorted order.
 pub(super) fn json_line(answer: &impl Serialize) -> io::Result<()> {
-    line(serde_json::to_value(answer)?)
+    line(escape_for_terminal(&serde_json::to_value(answer)?.to_string()))
+}
+
+/// JSON allows DEL and the C1 controls in a string, but a terminal may obey them.
+pub(super) fn escape_for_terminal(json: &str) -> String {
+    let mut escaped = String::with_capacity(json.len());
+    for character in json.chars() {
+        match character {
+            '\u{7f}'..='\u{9f}' => escaped += &format!("\\u{:04x}", u32::from(character)),
+            other => escaped.push(other),
+        }
+    }
+    escaped
 }
 
 /// Text from the daemon as one line, with control characters escaped.
@@ -49,16 +61,17 @@ impl Printer {
 }
 
 /// Pads each column to its widest cell.
-fn align<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> String {
-    let mut widths = [0; COLUMNS];
+pub(super) fn align(rows: &[impl AsRef<[String]>]) -> String {
+    let mut widths = vec![0; rows.first().map_or(0, |row| row.as_ref().len())];
     for row in rows {
-        for (width, cell) in widths.iter_mut().zip(row) {
+        for (width, cell) in widths.iter_mut().zip(row.as_ref()) {
             *width = cell.len().max(*width);
         }
     }
     let mut lines = Vec::new();
     for row in rows {
-        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        let cells = row.as_ref().iter().zip(&widths);
+        let cells: Vec<_> = cells.map(|(cell, &width)| format!("{cell:width$}")).collect();
         lines.push(cells.join("  ").trim_end().to_owned());
     }
     lines.join("\n")

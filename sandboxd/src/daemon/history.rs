@@ -92,16 +92,23 @@ impl Listener for History {
     }
 }
 
-fn log(Event { from, cause, record }: &Event) {
+fn log(Event { from, cause, record, .. }: &Event) {
     let sandbox = &record.id;
     match cause {
         Cause::Started => {
             tracing::info!(sandbox, tenant = record.tenant, template = record.template, "created")
         }
-        Cause::Suspend | Cause::TimeoutSuspend | Cause::Evacuate => tracing::info!(sandbox, "suspended"),
+        Cause::Suspend => tracing::info!(sandbox, cause = "a caller asked for it", "suspended"),
+        Cause::TimeoutSuspend => tracing::info!(sandbox, cause = "its timeout passed", "suspended"),
+        Cause::Evacuate => tracing::info!(sandbox, cause = "the daemon stops or is drained", "suspended"),
         Cause::Resume if !from.has_vm() => tracing::info!(sandbox, "restored"),
         Cause::RollBack => tracing::info!(sandbox, "restored"),
-        Cause::Kill | Cause::TimeoutKill | Cause::RetentionExpired => tracing::info!(sandbox, "killed"),
+        Cause::Kill | Cause::RetentionExpired if from.is_lost() => {
+            tracing::info!(sandbox, cause = "it had been lost", "killed")
+        }
+        Cause::Kill => tracing::info!(sandbox, cause = "a caller asked for it", "killed"),
+        Cause::TimeoutKill => tracing::info!(sandbox, cause = "its timeout passed", "killed"),
+        Cause::RetentionExpired => tracing::info!(sandbox, cause = "its retention ran out", "killed"),
         Cause::Moved => tracing::info!(sandbox, "now belongs to another node"),
         Cause::VmExited => tracing::warn!(sandbox, why = record.failure, "its VM has ended"),
         Cause::LoadAfterCrash if from.has_vm() => {

@@ -19,7 +19,7 @@ use crate::schema::process::Label;
 use crate::{Command, Status};
 
 /// Runs `$0` with bash, or with sh in an image that has no bash.
-const IN_BEST_SHELL: &str = r#"[ -x /bin/bash ] && exec /bin/bash -c "$0"; exec /bin/sh -c "$0""#;
+pub(crate) const IN_BEST_SHELL: &str = r#"[ -x /bin/bash ] && exec /bin/bash -c "$0"; exec /bin/sh -c "$0""#;
 /// The agent enforces a command's timeout this much later than we do, in case we have gone.
 const TIMEOUT_GRACE: Duration = Duration::from_secs(2);
 /// How long the agent has to start or to kill a command. A cancellation cuts neither short.

@@ -14,6 +14,7 @@ mod session;
 mod tools;
 mod urls;
 
+pub(crate) use self::commands::IN_BEST_SHELL;
 pub(crate) use self::daemon::Transport;
 pub(crate) use self::session::Session;
 pub(crate) use self::tools::Tools;

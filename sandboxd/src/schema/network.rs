@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
+use std::time::UNIX_EPOCH;
 
-use egressd::{AuditKind, Policy};
+use egressd::{AuditRecord, Policy};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::UnknownFields;
+use super::{UnknownFields, precise_timestamp};
 
 /// The network of a new sandbox.
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
@@ -134,7 +135,7 @@ pub(crate) struct PolicyRules {
 }
 
 /// The network of an existing sandbox. No secret's value is shown.
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct NetworkInfo {
     /// Domains, addresses and CIDR ranges that are allowed, and win over `denyOut`. Then the policy's rules that
@@ -193,15 +194,14 @@ pub(crate) struct SecretGrantInfo {
 }
 
 /// One decision of the gateway. It holds no header, query string or body.
-#[derive(Serialize, JsonSchema)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct AuditEntry {
     /// In RFC 3339, with milliseconds.
     pub time: String,
     /// The sandbox's id.
     pub sandbox: String,
     /// `dns`, `connection`, `request` or `packet`.
-    #[schemars(with = "String")]
-    pub kind: AuditKind,
+    pub kind: String,
     pub allowed: bool,
     /// The name or bare address that the guest asked for.
     pub host: String,
@@ -225,4 +225,26 @@ pub(crate) struct AuditEntry {
     /// How many earlier entries the rate limit dropped.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub omitted: Option<u64>,
+}
+
+impl AuditEntry {
+    pub(crate) fn of(record: &AuditRecord) -> Self {
+        let milliseconds = record.time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
+        // A guest chooses the path, and a thousand long paths would add up.
+        let path = record.path.as_ref().map(|path| path.chars().take(512).collect());
+        Self {
+            time: precise_timestamp(milliseconds.try_into().unwrap_or_default()),
+            sandbox: record.sandbox.clone(),
+            kind: format!("{:?}", record.kind).to_ascii_lowercase(),
+            allowed: record.allowed,
+            host: record.host.clone(),
+            port: record.port,
+            address: record.address,
+            method: record.method.clone(),
+            path,
+            reason: record.reason.clone(),
+            secrets: record.secrets.clone(),
+            omitted: record.omitted,
+        }
+    }
 }

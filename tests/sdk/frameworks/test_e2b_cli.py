@@ -1,5 +1,6 @@
 """E2B's own command line, `@e2b/cli`."""
 
+import json
 import os
 import re
 import select
@@ -72,6 +73,21 @@ def test_a_sandbox_is_created_listed_measured_and_killed(isolated, left_behind):
 
     assert "has been killed" in isolated.run(*E2B, "sandbox", "kill", sandbox_id)
     assert not left_behind()
+
+
+def test_logs_show_a_sandboxs_commands_and_its_end(isolated, create):
+    sandbox = create()
+    sandbox.commands.run("echo \x1b[2J")
+    sandbox.kill()
+    logs = isolated.run(*E2B, "sandbox", "logs", sandbox.sandbox_id, "--follow")
+    assert re.search(r"created from base.*exited with 0.*it was killed.*closed", logs, re.DOTALL)
+    assert "\x1b[2J" not in logs
+
+    lines = isolated.run(*E2B, "sandbox", "logs", sandbox.sandbox_id, "--format", "json", "--loggers", "state")
+    assert [json.loads(line)["message"] for line in lines.split("\n") if line] == [
+        "created from base",
+        "ended, as it was killed",
+    ]
 
 
 def test_create_opens_a_shell_whose_end_is_the_sandboxs_end(isolated, left_behind):

@@ -1,7 +1,7 @@
 //! `ls`, and `ps` with no sandbox.
 
 use super::client::Client;
-use super::names::ALL_SANDBOXES;
+use super::names::{ALL_SANDBOXES, EVEN_ENDED};
 use crate::cli::Failure;
 use crate::cli::output::{self, Printer, printable};
 use crate::schema::sandboxes::Sandbox;
@@ -12,7 +12,7 @@ pub(in crate::cli) struct ListFlags {
     /// Print only the ids
     #[arg(short, long)]
     quiet: bool,
-    /// Has no effect: sandboxes in every state are listed
+    /// Also list the sandboxes that have ended, with their causes
     #[arg(short, long)]
     all: bool,
     /// List only the sandboxes with this label=K[=V], name=PART, id=PREFIX, status=STATE or template=T
@@ -48,8 +48,9 @@ impl Filter {
             _ => return Err(advice.into()),
         };
         let value = value.trim().to_ascii_lowercase();
-        if field == Field::Status && !["running", "paused", "suspended", "lost"].contains(&value.as_str()) {
-            return Err("a status is running, paused, suspended or lost".into());
+        let statuses = ["running", "paused", "suspended", "lost", "ended"];
+        if field == Field::Status && !statuses.contains(&value.as_str()) {
+            return Err("a status is running, paused, suspended, lost or ended".into());
         }
         Ok(Self { field, value })
     }
@@ -76,6 +77,10 @@ impl ListFlags {
         self.quiet || self.all || !self.filter.is_empty()
     }
 
+    fn includes_ended(&self) -> bool {
+        self.all || self.filter.iter().any(|filter| filter.field == Field::Status && filter.value == "ended")
+    }
+
     /// As in Docker, every label must match, and of the filters on another field, any one.
     fn selects(&self, sandbox: &Sandbox) -> bool {
         self.filter.iter().all(|filter| match filter.field {
@@ -96,27 +101,49 @@ fn print_ids<'a>(out: &Printer, ids: impl Iterator<Item = &'a String>) -> Result
 }
 
 pub(super) fn sandboxes(client: &Client, out: &Printer, flags: &ListFlags) -> Result<(), Failure> {
-    let mut sandboxes = client.list::<Sandbox>(ALL_SANDBOXES)?;
+    let mut sandboxes =
+        client.list::<Sandbox>(if flags.includes_ended() { EVEN_ENDED } else { ALL_SANDBOXES })?;
     sandboxes.retain(|sandbox| flags.selects(sandbox));
     if flags.quiet {
         return print_ids(out, sandboxes.iter().map(|sandbox| &sandbox.connection.id));
     }
-    let headings = ["ID", "STATE", "TEMPLATE", "CPUS", "MIB", "STARTED", "NAME", "PORTS"];
-    out.table(&sandboxes, headings, |sandbox| {
-        let ports: Vec<_> =
-            sandbox.ports.iter().map(|port| format!("{}->{}", port.address(), port.port)).collect();
-        [
-            sandbox.connection.id.clone(),
-            sandbox.status.to_string(),
-            sandbox.connection.template.clone(),
-            sandbox.connection.cpu_count.to_string(),
-            sandbox.connection.memory_mib.to_string(),
-            sandbox.started_at.clone(),
-            sandbox.name.clone().unwrap_or_default(),
-            ports.join(","),
-        ]
-    })?;
-    Ok(())
+    let mut columns = COLUMNS.to_vec();
+    if client.scope.all_tenants {
+        columns.insert(1, TENANT_COLUMN);
+    }
+    if flags.includes_ended() {
+        columns.extend(END_COLUMNS);
+    }
+    let mut rows = vec![columns.iter().map(|(heading, _)| heading.to_string()).collect::<Vec<_>>()];
+    for sandbox in &sandboxes {
+        rows.push(columns.iter().map(|(_, cell)| printable(&cell(sandbox))).collect());
+    }
+    Ok(out.either(&sandboxes, output::align(&rows))?)
+}
+
+/// A heading, and what is below it.
+type Column = (&'static str, fn(&Sandbox) -> String);
+
+const COLUMNS: [Column; 8] = [
+    ("ID", |sandbox| sandbox.connection.id.clone()),
+    ("STATE", |sandbox| sandbox.status.to_string()),
+    ("TEMPLATE", |sandbox| sandbox.connection.template.clone()),
+    ("CPUS", |sandbox| sandbox.connection.cpu_count.to_string()),
+    ("MIB", |sandbox| sandbox.connection.memory_mib.to_string()),
+    ("STARTED", |sandbox| sandbox.started_at.clone()),
+    ("NAME", |sandbox| sandbox.name.clone().unwrap_or_default()),
+    ("PORTS", published_ports),
+];
+const TENANT_COLUMN: Column = ("TENANT", |sandbox| sandbox.tenant.clone().unwrap_or_default());
+const END_COLUMNS: [Column; 2] = [
+    ("ENDED", |sandbox| sandbox.ended_at.clone().unwrap_or_default()),
+    ("CAUSE", |sandbox| sandbox.end_message.clone().unwrap_or_default()),
+];
+
+fn published_ports(sandbox: &Sandbox) -> String {
+    let ports: Vec<_> =
+        sandbox.ports.iter().map(|port| format!("{}->{}", port.address(), port.port)).collect();
+    ports.join(",")
 }
 
 pub(super) fn snapshots(client: &Client, out: &Printer, flags: &ListFlags) -> Result<(), Failure> {

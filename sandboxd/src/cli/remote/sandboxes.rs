@@ -14,15 +14,24 @@ use crate::{random, text};
 
 /// Prints whatever the daemon answers, so no type is needed.
 pub(super) fn inspect(client: &Client, id: &str) -> Result<(), Failure> {
-    let sandbox: Value = client.get(&sandbox_path(id))?;
-    Ok(output::line(format!("{sandbox:#}"))?)
+    let sandbox: Value = match client.get(&sandbox_path(id)) {
+        Ok(sandbox) => sandbox,
+        // That route refuses a sandbox that is lost or has ended, as E2B's does.
+        Err(refusal) => serde_json::to_value(names::describe_any(client, id).ok().flatten().ok_or(refusal)?)?,
+    };
+    Ok(output::line(output::escape_for_terminal(&format!("{sandbox:#}")))?)
 }
 
-/// Prints each entry as the daemon sends it.
+/// Prints each entry as the daemon sends it. The end of a sandbox that has ended is told on stderr.
 pub(super) fn audit(client: &Client, id: &str) -> Result<(), Failure> {
     let entries: Vec<Value> = client.get(&format!("{}/audit", sandbox_path(id)))?;
     for entry in entries {
-        output::line(entry)?;
+        output::json_line(&entry)?;
+    }
+    if let Ok(Some(sandbox)) = names::describe_any(client, id)
+        && let (Some(time), Some(cause)) = (&sandbox.ended_at, &sandbox.end_message)
+    {
+        say(&printable(&format!("the sandbox ended at {time}, as {cause}")));
     }
     Ok(())
 }
@@ -129,6 +138,10 @@ fn what_to_remove(client: &Client, typed: &str) -> Result<String, Failure> {
         return Ok(typed.into());
     }
     let mut candidates = names::sandboxes_called(client, typed)?;
+    // Snapshots and templates are named within one tenant.
+    if client.scope.all_tenants {
+        return names::only(typed, candidates);
+    }
     let is_name = !candidates.is_empty() && names::sandbox_named(client, typed)?.is_some();
     let is_template = Builtin::reserving(typed).is_none()
         && client.get::<Value>(&format!("/templates/aliases/{}", escape(typed))).is_ok();

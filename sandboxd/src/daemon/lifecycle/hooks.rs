@@ -11,6 +11,8 @@ use crate::daemon::refusal::Result;
 pub(crate) struct Event {
     pub from: State,
     pub cause: Cause,
+    /// The sandbox's record before the transition.
+    pub before: Arc<SandboxRecord>,
     /// The sandbox's record, in its new state.
     pub record: Arc<SandboxRecord>,
 }

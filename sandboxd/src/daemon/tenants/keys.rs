@@ -29,9 +29,24 @@ pub(crate) struct Key {
     hash: String,
     pub id: String,
     pub tenant: String,
-    /// An administrator may manage keys and the host, but sees only its own tenant's sandboxes.
+    /// An administrator may manage keys and the host. It sees other tenants' sandboxes only when it asks to.
     pub admin: bool,
     pub created: i64,
+    /// Set only in the copy of a key that a call across all tenants gets.
+    #[serde(skip)]
+    pub sees_all_tenants: bool,
+}
+
+impl Key {
+    /// Whether a list for this key includes what belongs to `tenant`.
+    pub(crate) fn sees(&self, tenant: &str) -> bool {
+        self.sees_all_tenants || self.tenant == tenant
+    }
+
+    /// The one tenant that this key sees; `None` if it sees all.
+    pub(crate) fn only_tenant(&self) -> Option<String> {
+        (!self.sees_all_tenants).then(|| self.tenant.clone())
+    }
 }
 
 impl Record for Key {
@@ -126,7 +141,8 @@ impl Keys {
     }
 
     fn store(&self, text: &str, id: String, tenant: &str, admin: bool) -> Result<Arc<Key>> {
-        let key = Key { hash: hash(text), id, tenant: tenant.into(), admin, created: now() };
+        let tenant = tenant.into();
+        let key = Key { hash: hash(text), id, tenant, admin, created: now(), sees_all_tenants: false };
         self.table.put(&key.hash, |_| Ok(key.clone()))
     }
 
