@@ -9,7 +9,7 @@ use std::{fmt, io};
 use tokio::sync::{Semaphore, watch};
 
 use crate::journal::{Entry, Journal};
-use crate::net::{self, Connections, Names, Stack};
+use crate::net::{self, Connections, Names, Stack, Traffic};
 use crate::policy::Query;
 use crate::rate::Rate;
 use crate::{Access, AuditRecord, Decision, Gateway, Policy, Saved, lock};
@@ -64,6 +64,12 @@ impl Link {
     /// The state to store with the guest. Call it once the guest is paused.
     pub fn save(&self) -> Saved {
         self.sandbox.save()
+    }
+
+    /// How much the link has carried.
+    #[doc(hidden)]
+    pub fn traffic(&self) -> Traffic {
+        lock(&self.sandbox.stack).traffic()
     }
 
     /// From now on, writes each change of [`save`](Self::save) to `path` before the guest learns of the change.

@@ -136,6 +136,13 @@ impl Plan {
         self
     }
 
+    /// The file that takes the writes to the last disk. Call it only if that disk is copy-on-write.
+    pub fn last_scratch_file(&self) -> Option<&File> {
+        let has_frame_socket = self.outline.net.as_ref().is_some_and(|net| net.tap_name.is_none());
+        // Only the frame socket and `/dev/kvm` come after the disks.
+        self.files.iter().nth_back(usize::from(has_frame_socket) + 1)
+    }
+
     /// Encodes the plan as bytes and files, to send to another process of the same program.
     pub fn into_message(self) -> io::Result<(Vec<u8>, Vec<File>)> {
         let outline = postcard::to_stdvec(&self.outline).map_err(io::Error::other)?;

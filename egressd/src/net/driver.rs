@@ -97,7 +97,11 @@ fn dispatch(stack: &Arc<Mutex<Stack>>, sandbox: &Arc<Sandbox>, frame: &[u8]) {
     let Some((header, payload)) = frame.split_at_checked(ETHERNET_HEADER) else { return };
     let source_mac = &header[6..12];
     let ether_type = &header[12..];
-    lock(stack).wire.guest_mac.copy_from_slice(source_mac);
+    {
+        let wire = &mut lock(stack).wire;
+        wire.guest_mac.copy_from_slice(source_mac);
+        wire.traffic.from_guest += frame.len() as u64;
+    }
     if ether_type == IPV4 {
         dispatch_ip(stack, sandbox, payload);
     } else if ether_type == ARP

@@ -15,7 +15,7 @@ pub use driver::drive;
 pub use names::Names;
 pub use stack::{Connections, Stack};
 pub use stream::Stream;
-pub use wire::socket_pair;
+pub use wire::{Traffic, socket_pair};
 
 /// Every guest's address. Packets from any other are dropped.
 pub const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 2);

@@ -14,7 +14,7 @@ use tokio::sync::{Notify, oneshot};
 
 use super::connection::{Connection, Next, Tcp};
 use super::packet::{self, Key};
-use super::wire::Wire;
+use super::wire::{Traffic, Wire};
 use crate::Limits;
 use crate::rate::Rate;
 
@@ -82,6 +82,10 @@ impl Stack {
             connection_rate: Rate::new(limits.connections_per_second, Duration::from_secs(2)),
             limits,
         })
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        self.wire.traffic
     }
 
     fn now(&self) -> smoltcp::time::Instant {

@@ -26,10 +26,21 @@ pub fn socket_pair() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok((one, other))
 }
 
+/// The bytes of the frames that a link has carried.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// What the guest has sent.
+    pub from_guest: u64,
+    /// What the gateway has sent.
+    pub to_guest: u64,
+}
+
 pub struct Wire {
     /// `None` once the link has ended.
     pub socket: Option<Arc<AsyncFd<OwnedFd>>>,
     pub guest_mac: [u8; 6],
+    pub traffic: Traffic,
     frame: Vec<u8>,
     backlog: VecDeque<Vec<u8>>,
 }
@@ -44,7 +55,8 @@ impl Wire {
         sockopt::set_socket_send_buffer_size(&socket, SEND_BUFFER)?;
         #[allow(deprecated, reason = "it is sound for an `OwnedFd`, and its successor is unsafe")]
         let socket = Some(Arc::new(AsyncFd::new(socket)?));
-        Ok(Self { socket, guest_mac: [0xff; 6], frame: Vec::new(), backlog: VecDeque::new() })
+        let traffic = Traffic::default();
+        Ok(Self { socket, guest_mac: [0xff; 6], traffic, frame: Vec::new(), backlog: VecDeque::new() })
     }
 
     pub fn is_blocked(&self) -> bool {
@@ -58,6 +70,7 @@ impl Wire {
     /// Sends a frame whose payload `fill` writes.
     pub fn send<R>(&mut self, ether_type: [u8; 2], length: usize, fill: impl FnOnce(&mut [u8]) -> R) -> R {
         let length = ETHERNET_HEADER + length;
+        self.traffic.to_guest += length as u64;
         if self.frame.len() < length {
             self.frame.resize(length, 0);
         }

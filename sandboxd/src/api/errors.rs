@@ -65,7 +65,7 @@ impl IntoResponse for Refusal {
 }
 
 fn respond(kind: Kind, body: impl Serialize) -> Response {
-    // `forwarding` reads the extension to learn why a resume failed.
+    // The metrics count the extension, and `forwarding` reads it to learn why a resume failed.
     let mut response = (http_status(kind), Extension(kind), Json(body)).into_response();
     if kind == Kind::Unauthenticated {
         response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));

@@ -21,7 +21,7 @@ fn describe(record: &daemon::Key) -> Key {
     }
 }
 
-fn with_defaults(quotas: Quotas) -> daemon::Quotas {
+pub(super) fn with_defaults(quotas: Quotas) -> daemon::Quotas {
     let defaults = daemon::Quotas::default();
     daemon::Quotas {
         sandboxes: quotas.sandboxes.unwrap_or(defaults.sandboxes),
@@ -60,8 +60,12 @@ pub(super) async fn revoke(
     Path(id): Path<String>,
 ) -> Result<StatusCode> {
     let key_id = id.clone();
-    let existed =
-        api.daemon.blocking(&caller.tenant, move |daemon| daemon.tenants.keys.revoke(&key_id)).await?;
+    let revoke = move |daemon: &daemon::Daemon| {
+        let existed = daemon.tenants.keys.revoke(&key_id)?;
+        daemon.tenants.sessions.forget(&key_id)?;
+        Ok(existed)
+    };
+    let existed = api.daemon.blocking(&caller.tenant, revoke).await?;
     if !existed {
         return Err(Kind::NotFound.because(format!("the key {id:?} was not found")));
     }

@@ -12,6 +12,7 @@ use crate::daemon::{Kind, Result, unsupported};
 use crate::sandbox::Scope;
 use crate::schema::lifecycle::{Connect, Fork, Forked, Lifetime, Pause, Refresh, Retention, Rollback};
 use crate::schema::sandboxes::Connection;
+use crate::schema::tree::CHECKPOINT_HEADER;
 
 pub(super) async fn kill(State(api): ApiState, caller: Caller, Path(id): Path<String>) -> Result<StatusCode> {
     let killed = api.daemon.sandboxes.kill(&caller.tenant, &id).await;
@@ -37,8 +38,9 @@ pub(super) async fn checkpoint(
     caller: Caller,
     Path(id): Path<String>,
 ) -> Result<Response> {
-    api.daemon.sandboxes.checkpoint(&caller.tenant, &id).await?;
-    Ok(answer_after_upload(&api, &id).await)
+    let checkpoint = api.daemon.sandboxes.checkpoint(&caller.tenant, &id).await?;
+    let header = checkpoint.map(|checkpoint| [(CHECKPOINT_HEADER, checkpoint)]);
+    Ok((header, answer_after_upload(&api, &id).await).into_response())
 }
 
 pub(super) async fn suspend(

@@ -1,6 +1,7 @@
 //! Turns a caller's request for a sandbox into a record, and launches the sandbox.
 
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use super::admission::Admission;
 use super::catalog::{Catalog, Source};
@@ -9,8 +10,8 @@ use super::deployment::Deployment;
 use super::keyed_lock::KeyedLock;
 use super::labels::{Labels, check_labels};
 use super::lifecycle::{
-    AccessResolver, Egress, GuestSetup, Idempotency, Ingress, Origin, PublishedPort, Reply, SandboxRecord,
-    Sandboxes, State,
+    AccessResolver, Checkpoint, Egress, GuestSetup, Idempotency, Ingress, MAX_KEPT_CHECKPOINTS, Origin,
+    PublishedPort, Reply, SandboxRecord, Sandboxes, State, Timeline,
 };
 use super::mounts::{MountRecord, Mounts};
 use super::refusal::{Kind, Result};
@@ -27,7 +28,7 @@ const MAX_VARIABLE_BYTES: usize = (128 << 10) - 1;
 /// What a caller asks for. A size that is left out is the template's, the snapshot's or the operator's default.
 #[derive(Clone, Default)]
 pub(crate) struct NewSandbox {
-    /// The name of a template or of a snapshot.
+    /// The name of a template or of a snapshot, or the id of a checkpoint.
     pub template: String,
     /// A container image, in place of the template.
     pub image: Option<String>,
@@ -59,6 +60,7 @@ pub(crate) struct NewSandbox {
     pub auto_resume: bool,
     pub retention_seconds: Option<u32>,
     pub checkpoint_seconds: Option<u32>,
+    pub keep_checkpoints: Option<u32>,
     pub idempotency: Option<Idempotency>,
 }
 
@@ -105,18 +107,33 @@ impl Creator {
     }
 
     async fn create_new(self: Arc<Self>, tenant: String, new: NewSandbox) -> Result<Arc<SandboxRecord>> {
-        let threads = Arc::clone(&self.threads);
-        let started = threads.run(&tenant.clone(), Lane::Changes, move || self.launch(tenant, new)).await?;
-        started.wait().await
+        let start = Instant::now();
+        let checkpoint = self.sandboxes.open_checkpoint(&tenant, &new.template).await?;
+        let creator = Arc::clone(&self);
+        let own_tenant = tenant.clone();
+        let launch = move || creator.launch(own_tenant, new, checkpoint);
+        let record = self.threads.run(&tenant, Lane::Changes, launch).await?.wait().await?;
+        self.sandboxes.metrics().create.observe(start.elapsed().as_secs_f64());
+        Ok(record)
     }
 
-    /// Blocks while it looks up the template.
-    fn launch(&self, tenant: String, new: NewSandbox) -> Result<Reply<Arc<SandboxRecord>>> {
+    /// Blocks while it looks up the template. `checkpoint` is what the template's name means, if it means a checkpoint.
+    fn launch(
+        &self,
+        tenant: String,
+        new: NewSandbox,
+        checkpoint: Option<Checkpoint>,
+    ) -> Result<Reply<Arc<SandboxRecord>>> {
         if self.admission.is_draining() {
             return Err(Kind::Capacity.because("this node is draining, and no other has room"));
         }
         check_labels("metadata", &new.metadata)?;
         check_variables(&new.env)?;
+        if new.keep_checkpoints.is_some_and(|count| count > MAX_KEPT_CHECKPOINTS) {
+            return Err(
+                Kind::Invalid.because(format!("a sandbox keeps at most {MAX_KEPT_CHECKPOINTS} checkpoints"))
+            );
+        }
         self.access.check(&tenant, &new.egress)?;
         let name = new.name.as_deref().map(check_sandbox_name).transpose()?;
         let source = match &new.image {
@@ -131,17 +148,22 @@ impl Creator {
                     admit,
                 )?)
             }
-            None => self.catalog.source(&tenant, &new.template)?,
+            None => match checkpoint {
+                Some(checkpoint) => Source::Checkpoint(checkpoint),
+                None => self.catalog.source(&tenant, &new.template)?,
+            },
         };
         let template = match (&source, &new.image) {
             (_, Some(image)) => image.trim().into(),
             (Source::Template(_), None) => Name::parse(&new.template)?.name,
             (Source::Snapshot(snapshot), None) => snapshot.id.clone(),
+            (Source::Checkpoint(checkpoint), None) => checkpoint.sandbox.template.clone(),
         };
         let Sizes { cpus, memory_mib, disk_mib } = self.choose_sizes(&source, &new)?;
         let (inherited, spec) = match &source {
             Source::Template(template) => (&[][..], Some(template.spec())),
             Source::Snapshot(snapshot) => (&snapshot.mounts[..], None),
+            Source::Checkpoint(checkpoint) => (&checkpoint.sandbox.mounts[..], None),
         };
         let mounts = self.mounts.check(&tenant, new.is_admin, new.mounts, inherited)?;
 
@@ -176,6 +198,7 @@ impl Creator {
             auto_resume: new.auto_resume,
             retention_seconds: new.retention_seconds,
             checkpoint_seconds: new.checkpoint_seconds.filter(|&seconds| seconds > 0),
+            keep_checkpoints: new.keep_checkpoints,
             idempotency: new.idempotency,
             state: State::Gone,
             is_disk_only: false,
@@ -185,11 +208,13 @@ impl Creator {
             failure: None,
             epoch: None,
             worker: None,
+            timeline: timeline_from(&source),
         };
         let catalog = Arc::clone(&self.catalog);
         let origin = move || match source {
             Source::Template(template) => Ok(Origin::Template { template, cold: new.cold }),
             Source::Snapshot(snapshot) => Ok(Origin::Snapshot(catalog.snapshots.open(&snapshot)?)),
+            Source::Checkpoint(checkpoint) => Ok(Origin::Snapshot(checkpoint.snapshot)),
         };
         let _naming = record.name.as_ref().map(|_| lock(&self.naming));
         self.check_name_is_free(&record)?;
@@ -212,13 +237,14 @@ impl Creator {
         let defaults = match source {
             Source::Template(template) => self.catalog.templates.sizes_of(template),
             Source::Snapshot(snapshot) => snapshot.sizes,
+            Source::Checkpoint(checkpoint) => checkpoint.sandbox.sizes(),
         };
         let sizes = Sizes {
             cpus: new.cpus.unwrap_or(defaults.cpus),
             memory_mib: new.memory_mib.unwrap_or(defaults.memory_mib),
             disk_mib: new.disk_mib.unwrap_or(defaults.disk_mib),
         };
-        if matches!(source, Source::Snapshot(_)) && (sizes != defaults || new.cold) {
+        if !matches!(source, Source::Template(_)) && (sizes != defaults || new.cold) {
             let why = "a sandbox from a snapshot keeps that snapshot's sizes, and cannot boot cold";
             return Err(Kind::Invalid.because(why));
         }
@@ -227,6 +253,16 @@ impl Creator {
         }
         sizes.apply_to(Options::new()).check()?;
         Ok(sizes)
+    }
+}
+
+fn timeline_from(source: &Source) -> Timeline {
+    match source {
+        Source::Template(_) => Timeline::default(),
+        Source::Snapshot(snapshot) => Timeline::descending_from(snapshot.as_ancestor(), &snapshot.ancestors),
+        Source::Checkpoint(Checkpoint { sandbox, place, .. }) => {
+            sandbox.timeline_of_child(place.clone(), false)
+        }
     }
 }
 

@@ -15,7 +15,7 @@ use super::layout::{self, children, grandchildren};
 use super::lifecycle::SandboxRecord;
 use super::refusal::{Kind, Result};
 use super::replication::NODE_FILE;
-use super::tenants::{Key, StoredSecret, Tenant};
+use super::tenants::{Key, KeySessions, StoredSecret, Tenant};
 use crate::error::Doing;
 use crate::{Cache, Error, Snapshot, text};
 
@@ -84,6 +84,7 @@ pub(crate) fn check(data_dir: &Path) -> Result<Report> {
     }
     checker.records::<Tenant>()?;
     checker.records::<Key>()?;
+    checker.records::<KeySessions>()?;
     checker.records::<StoredSecret>()?;
     checker.records::<SharedTag>()?;
     let sandboxes = checker.records::<SandboxRecord>()?;
@@ -157,6 +158,13 @@ impl Checker<'_> {
         let needed = record.state.snapshot().map(|number| own_dir.join(number.to_string()));
         let mut others = children(&own_dir);
         others.retain(|dir| Some(dir) != needed.as_ref());
+        for point in record.timeline.points.iter().filter(|point| point.folder != record.state.snapshot()) {
+            let Some(number) = point.folder else { continue };
+            let kept = own_dir.join(number.to_string());
+            others.retain(|dir| *dir != kept);
+            let effect = format!("the checkpoint {} of the tenant {} cannot be used", point.id, record.tenant);
+            self.check_needed(&kept, &effect);
+        }
         if let Some(needed) = needed {
             let loss =
                 if record.state.has_vm() { "has no checkpoint to go back to" } else { "cannot resume" };

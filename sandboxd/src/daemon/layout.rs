@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// Holds a directory for each sandbox, and in that a directory for its snapshot.
+/// Holds a directory for each sandbox, and in that a directory for each checkpoint that it keeps.
 pub(super) const SANDBOXES: &str = "sandboxes";
 /// Holds a directory for each of the tenants' snapshots.
 pub(super) const SNAPSHOTS: &str = "snapshots";

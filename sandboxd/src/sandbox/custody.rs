@@ -34,6 +34,9 @@ struct Record {
     missing_protections: Vec<Protection>,
     /// The gateway's end of the frame socket.
     frames: FileId,
+    /// The file that takes the guest's writes.
+    #[serde(default)]
+    scratch: Option<FileId>,
     /// The gateway's journal, once there is one, is newer than the network's state in here.
     metadata: Metadata,
     /// The parent of the next snapshot, and the first generation of changes that the parent lacks.
@@ -87,6 +90,7 @@ impl Sandbox {
             process: self.worker.process_record()?,
             missing_protections: self.missing_protections(),
             frames: FileId::of(&frames).doing("identify the network's socket")?,
+            scratch: lock(&self.scratch_file).as_ref().and_then(|file| FileId::of(file).ok()),
             metadata: Metadata { network: self.link.save(), ..lifecycle.metadata.clone() },
             parent: inventory_of(&parent)?,
             since: lifecycle.lineage.since(),
@@ -103,7 +107,10 @@ impl Sandbox {
     }
 
     fn hold(&self, frames: &File, contents: &[&Contents]) -> Result<(), Error> {
+        // A copy, so that nobody who measures the file waits for the worker to read this.
+        let scratch = lock(&self.scratch_file).clone();
         let mut fds = vec![frames.as_fd()];
+        fds.extend(scratch.as_ref().map(AsFd::as_fd));
         fds.extend(contents.iter().flat_map(|contents| contents.files()).map(AsFd::as_fd));
         self.worker.hold(&fds)
     }
@@ -149,6 +156,7 @@ impl Sandbox {
         let link = rejoin_gateway(files, &record, options, frames)?;
         let lineage = Lineage::continued(parent.clone(), record.since);
         let sandbox = Self::new(worker, link, lineage, record.metadata.clone(), options);
+        sandbox.watch_scratch_file(record.scratch.and_then(|id| id.find(&held).ok()));
         sandbox.adopt_mounts(options, &record.metadata.mounts);
         lock(&sandbox.lifecycle).custody = Some(Custody { files: files.clone(), record, parent });
         // The last daemon may have ended in the midst of a pause, a snapshot or a change of access.

@@ -4,6 +4,8 @@
 //! [`Sandbox::create`] is in `template/create.rs`.
 
 pub(crate) mod changes;
+#[cfg(feature = "cli")]
+mod consumption;
 pub(crate) mod copy;
 #[cfg(feature = "cli")]
 mod custody;
@@ -36,6 +38,8 @@ use guest_kernel::files::FileOp;
 use guest_kernel::wire::{self, Fault, Reply, Request};
 
 pub use self::changes::{Applied, ChangeOptions, FilePatch};
+#[cfg(feature = "cli")]
+pub(crate) use self::consumption::Consumption;
 pub use self::copy::CopyOptions;
 pub(crate) use self::exchange::{Canceller, Connect, Failure, receive_reply};
 pub use self::jobs::Job;
@@ -73,6 +77,10 @@ pub struct Sandbox {
     /// Where the mounts' file servers run.
     isolation: Isolation,
     mounts: Mutex<Vec<Served>>,
+    /// The unnamed file that takes the guest's writes, kept open to be measured. It is closed before the worker is
+    /// stopped, so that freeing its blocks is the worker's job.
+    #[cfg(feature = "cli")]
+    scratch_file: Mutex<Option<std::sync::Arc<std::fs::File>>>,
 }
 
 impl Sandbox {
@@ -122,6 +130,8 @@ impl Sandbox {
 
     /// Ends the VM as dropping the sandbox would, while others still refer to the sandbox.
     pub(crate) fn end(&self) {
+        #[cfg(feature = "cli")]
+        lock(&self.scratch_file).take();
         self.worker.stop();
         lock(&self.mounts).clear();
         self.link.close_journal();
@@ -130,6 +140,7 @@ impl Sandbox {
     /// Ends the VM, so that [`end`](Self::end) has nothing left to wait for.
     #[cfg(feature = "cli")]
     pub(crate) fn begin_to_end(&self) {
+        lock(&self.scratch_file).take();
         self.worker.stop_without_waiting();
     }
 

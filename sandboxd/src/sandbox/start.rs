@@ -133,8 +133,13 @@ impl Sandbox {
         options: &Options,
     ) -> Result<Self, Error> {
         metadata.env.extend(options.env.iter().cloned());
+        #[cfg(feature = "cli")]
+        let scratch_file = plan.last_scratch_file().and_then(|file| file.try_clone().ok());
         let worker = Worker::start(&options.isolation, plan.disk_rate(options.disk_rate), metadata.size())?;
-        Ok(Self::new(worker, link, Lineage::new(contents), metadata, options))
+        let sandbox = Self::new(worker, link, Lineage::new(contents), metadata, options);
+        #[cfg(feature = "cli")]
+        sandbox.watch_scratch_file(scratch_file);
+        Ok(sandbox)
     }
 
     pub(super) fn new(
@@ -166,6 +171,8 @@ impl Sandbox {
             lifecycle: Mutex::new(lifecycle),
             isolation: options.isolation.clone(),
             mounts: Mutex::default(),
+            #[cfg(feature = "cli")]
+            scratch_file: Mutex::default(),
         }
     }
 

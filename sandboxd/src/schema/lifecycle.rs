@@ -60,7 +60,7 @@ pub(crate) struct Retention {
 /// A request to put a sandbox back to a snapshot.
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Rollback {
-    /// The snapshot's id or name.
+    /// A snapshot's id or name, or a kept checkpoint's id. `@NUMBER` means a checkpoint of this sandbox.
     #[serde(rename = "snapshotID")]
     pub snapshot: String,
 }

@@ -187,6 +187,16 @@ impl Worker {
         }
     }
 
+    /// `None` for a worker that is a thread, or has ended.
+    #[cfg(feature = "cli")]
+    pub(crate) fn process_usage(&self) -> Option<record::ProcessUsage> {
+        // A stop holds the lock until the worker has ended, which this must not wait for.
+        match self.runner.try_lock().ok()?.as_ref()? {
+            Runner::Process(process) => process.usage(),
+            Runner::Thread(_) => None,
+        }
+    }
+
     pub(crate) fn pause(&self) -> Result<(), Error> {
         self.call(&Request::Pause)?;
         Ok(())

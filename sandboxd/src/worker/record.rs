@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use jailer::{Cgroup, Limits};
 use rustix::io::Errno;
@@ -12,6 +13,11 @@ use rustix::process::{Pid, PidfdFlags};
 use serde::{Deserialize, Serialize};
 
 use super::process::WorkerProcess;
+
+// Fields of /proc/PID/stat, counted from 1. All three are in clock ticks.
+const USER_TIME_FIELD: usize = 14;
+const SYSTEM_TIME_FIELD: usize = 15;
+const START_TIME_FIELD: usize = 22;
 
 /// A process ID means the same only within one boot of the host, and one PID namespace.
 static PID_SCOPE: LazyLock<String> = LazyLock::new(|| {
@@ -30,6 +36,14 @@ pub(crate) struct ProcessRecord {
     cgroup: Option<PathBuf>,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct ProcessUsage {
+    /// Includes the time in the guest.
+    pub cpu_time: Duration,
+    /// The memory that only this process has.
+    pub private_bytes: u64,
+}
+
 impl WorkerProcess {
     pub(super) fn record(&self) -> io::Result<ProcessRecord> {
         let pid = self.pid()?;
@@ -45,8 +59,15 @@ impl WorkerProcess {
 
     /// The memory that only this process has, which the host gets back at its end.
     pub(super) fn private_mib(&self) -> Option<u64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid().ok()?)).ok()?;
-        crate::text::kib_field(&status, "RssAnon:").map(|kib| kib >> 10)
+        Some(private_bytes(self.pid().ok()?)? >> 20)
+    }
+
+    pub(super) fn usage(&self) -> Option<ProcessUsage> {
+        let pid = self.pid().ok()?;
+        let [user, system] = stat_fields(pid, [USER_TIME_FIELD, SYSTEM_TIME_FIELD])?;
+        let cpu_time =
+            Duration::from_millis((user + system) * 1000 / rustix::param::clock_ticks_per_second());
+        Some(ProcessUsage { cpu_time, private_bytes: private_bytes(pid)? })
     }
 }
 
@@ -82,11 +103,25 @@ impl ProcessRecord {
     }
 }
 
+fn private_bytes(pid: i32) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    Some(crate::text::kib_field(&status, "RssAnon:")? << 10)
+}
+
 fn start_time(pid: i32) -> Option<u64> {
+    let [started] = stat_fields(pid, [START_TIME_FIELD])?;
+    Some(started)
+}
+
+fn stat_fields<const COUNT: usize>(pid: i32, numbers: [usize; COUNT]) -> Option<[u64; COUNT]> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    // The second field is a name in parentheses, which the process chooses. The start time is the 22nd field.
+    // The second field is a name in parentheses, which the process chooses.
     let (_, from_third_field) = stat.rsplit_once(") ")?;
-    from_third_field.split(' ').nth(19)?.parse().ok()
+    let mut values = [0; COUNT];
+    for (value, number) in values.iter_mut().zip(numbers) {
+        *value = from_third_field.split(' ').nth(number - 3)?.parse().ok()?;
+    }
+    Some(values)
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
+use axum::Extension;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::HeaderMap;
@@ -105,7 +106,7 @@ impl Call {
         if !self.is_streaming || refusal.kind == Kind::Unreachable {
             return Err(refusal);
         }
-        Ok(stream_response(end_envelope(Some(refusal))))
+        Ok(stream_response((Extension(refusal.kind), end_envelope(Some(refusal)))))
     }
 
     /// Answers with a stream: `first`, and then what `translate` makes of each frame from the guest. `keepalive`
@@ -231,5 +232,5 @@ pub(super) fn error_response(refusal: Refusal) -> Response {
     if refusal.kind == Kind::Unreachable {
         return refusal.into_response();
     }
-    (http_status(refusal.kind), Json(ConnectError::from(refusal))).into_response()
+    (http_status(refusal.kind), Extension(refusal.kind), Json(ConnectError::from(refusal))).into_response()
 }

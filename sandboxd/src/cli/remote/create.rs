@@ -22,7 +22,7 @@ const TIMEOUT_HELP: &str =
 #[group(id = "create")]
 #[command(mut_arg("timeout", |timeout| timeout.help(TIMEOUT_HELP)))]
 pub(in crate::cli) struct Arguments {
-    /// A template's name, or a snapshot's id or name
+    /// A template's name, a snapshot's id or name, or a kept checkpoint's id
     #[arg(long, default_value = "base", value_name = "T")]
     template: String,
     /// A container image: a name in a registry, oci:DIR[:TAG], or a `docker save` archive
@@ -46,6 +46,9 @@ pub(in crate::cli) struct Arguments {
     /// Seconds between checkpoints; after a crash, the sandbox goes back to its last checkpoint
     #[arg(long, value_name = "S")]
     checkpoint: Option<u32>,
+    /// Keep this many of the last checkpoints to roll back to, up to 100
+    #[arg(long, value_name = "N")]
+    keep_checkpoints: Option<u32>,
     /// Suspend the sandbox at its timeout, and resume it on traffic
     #[arg(long)]
     auto_pause: bool,
@@ -66,6 +69,7 @@ impl Arguments {
             disk_mib: self.disk,
             cold: Some(self.cold),
             checkpoint_seconds: self.checkpoint,
+            keep_checkpoints: self.keep_checkpoints,
             auto_pause: Some(self.auto_pause),
             auto_resume: Some(Switch { enabled: self.auto_pause }),
             timeout: Some(self.timeout_seconds()),

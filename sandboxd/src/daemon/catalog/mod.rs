@@ -21,7 +21,7 @@ use super::admission::Admission;
 use super::database::Database;
 use super::deployment::Deployment;
 use super::images::Images;
-use super::lifecycle::AccessResolver;
+use super::lifecycle::{AccessResolver, Checkpoint};
 use super::refusal::{Kind, Result};
 use super::sizes::Sizes;
 use super::tenants::Tenants;
@@ -59,6 +59,8 @@ pub(crate) struct Catalog {
 pub(super) enum Source {
     Template(Template),
     Snapshot(Arc<SnapshotRecord>),
+    /// A sandbox holds it, and not the catalog.
+    Checkpoint(Checkpoint),
 }
 
 /// The outcome of [`Catalog::tag`].

@@ -11,6 +11,7 @@ use super::CatalogSetup;
 use super::templates::e2b_lacks;
 use crate::daemon::database::Record;
 use crate::daemon::layout;
+use crate::daemon::lifecycle::{Ancestor, Place};
 use crate::daemon::mounts::MountRecord;
 use crate::daemon::refusal::{Kind, Result};
 use crate::daemon::shared_table::SharedTable;
@@ -33,6 +34,12 @@ pub(crate) struct SnapshotRecord {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub mounts: Vec<MountRecord>,
     pub created: i64,
+    /// Where in its sandbox's life the snapshot was taken.
+    #[serde(default, skip_serializing_if = "Place::is_start")]
+    pub parent: Place,
+    /// The ancestors of that sandbox, whose own record the snapshot may outlive.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ancestors: Vec<Ancestor>,
 }
 
 impl Record for SnapshotRecord {
@@ -50,6 +57,11 @@ pub(super) fn full_name(typed: &str) -> Result<String> {
 }
 
 impl SnapshotRecord {
+    /// The parent of a sandbox that is started from this snapshot.
+    pub(in crate::daemon) fn as_ancestor(&self) -> Ancestor {
+        Ancestor { sandbox: self.sandbox.clone(), place: Place::of_snapshot(&self.id), by_fork: false }
+    }
+
     /// Whether `typed` is the snapshot's name or its id.
     pub(crate) fn is_called(&self, typed: &str) -> bool {
         let Ok(wanted) = full_name(typed) else { return false };

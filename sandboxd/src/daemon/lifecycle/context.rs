@@ -13,6 +13,7 @@ use crate::daemon::admission::Admission;
 use crate::daemon::database::Table;
 use crate::daemon::deployment::Deployment;
 use crate::daemon::images::Images;
+use crate::daemon::metrics::Metrics;
 use crate::daemon::mounts::Mounts;
 use crate::daemon::tenants::Threads;
 use crate::lock;
@@ -28,6 +29,7 @@ pub(in crate::daemon) struct Services {
     pub mounts: Arc<Mounts>,
     pub threads: Arc<Threads>,
     pub images: Arc<Images>,
+    pub metrics: Arc<Metrics>,
     pub hypervisor: Arc<dyn Hypervisor>,
 }
 

@@ -61,7 +61,7 @@ impl Handle {
         Arc::clone(&lock(&self.published).record)
     }
 
-    pub(super) fn vm(&self) -> Option<Arc<dyn Vm>> {
+    pub(in crate::daemon) fn vm(&self) -> Option<Arc<dyn Vm>> {
         lock(&self.published).vm.clone()
     }
 

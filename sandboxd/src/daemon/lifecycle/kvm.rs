@@ -12,7 +12,7 @@ use tokio::io::AsyncReadExt;
 use super::record::SandboxRecord;
 use super::vm::{Exited, Hypervisor, Origin, Reserve, Vm, VmRequest, has_memory};
 use crate::daemon::refusal::{Kind, Result};
-use crate::sandbox::{Scope, WorkerFiles, WorkersDir};
+use crate::sandbox::{Consumption, Scope, WorkerFiles, WorkersDir};
 use crate::worker::Adoption;
 use crate::{Cache, Error, Mount, Options, Sandbox, Snapshot, random, text};
 
@@ -99,6 +99,10 @@ impl Vm for KvmVm {
 
     fn private_mib(&self) -> Option<u64> {
         self.sandbox.private_mib()
+    }
+
+    fn consumption(&self) -> Consumption {
+        self.sandbox.consumption()
     }
 
     fn pause(&self) -> Result<()> {

@@ -16,6 +16,7 @@ mod record;
 mod sandboxes;
 mod state;
 mod task;
+mod timeline;
 mod vm;
 
 pub(super) use self::context::Services;
@@ -25,11 +26,13 @@ pub(super) use self::handle::Reply;
 pub(super) use self::hooks::Fence;
 pub(crate) use self::hooks::{Event, Listener};
 pub(super) use self::kvm::Kvm;
-pub(super) use self::managed::Managed;
-pub(crate) use self::record::{Idempotency, Ingress, NOT_RUNNING, PublishedPort, SandboxRecord};
+pub(super) use self::managed::{Checkpoint, Managed};
+pub(crate) use self::record::{Idempotency, Ingress, NOT_RUNNING, PublishedPort, SandboxRecord, not_found};
 pub(crate) use self::sandboxes::Sandboxes;
 pub(super) use self::sandboxes::Shedder;
 pub(crate) use self::state::{Cause, State};
+pub(super) use self::timeline::{Ancestor, MAX_KEPT_CHECKPOINTS, PointKind};
+pub(crate) use self::timeline::{Place, Timeline, sandbox_of_checkpoint};
 pub(crate) use self::vm::{GuestSetup, Hypervisor, Origin, Vm};
 #[cfg(test)]
 pub(crate) use self::{

@@ -1,11 +1,13 @@
 //! What the daemon knows of a sandbox.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
 use super::egress::Egress;
 use super::state::{Cause, State};
+use super::timeline::{Ancestor, Place, Timeline};
 use crate::daemon::admission::{Claim, Usage};
 use crate::daemon::clock::{self, millis};
 use crate::daemon::database::{Record, Survive};
@@ -66,6 +68,9 @@ pub(crate) struct SandboxRecord {
     pub auto_resume: bool,
     pub retention_seconds: Option<u32>,
     pub checkpoint_seconds: Option<u32>,
+    /// How many of its last checkpoints the sandbox keeps. It always keeps the checkpoint that `state` names.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keep_checkpoints: Option<u32>,
     pub idempotency: Option<Idempotency>,
 
     #[serde(flatten)]
@@ -84,6 +89,8 @@ pub(crate) struct SandboxRecord {
     /// The name of its VM's worker, if that worker outlives the daemon.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub worker: Option<String>,
+    #[serde(default, skip_serializing_if = "Timeline::is_empty")]
+    pub timeline: Timeline,
 }
 
 /// Who may reach a sandbox's ports.
@@ -168,6 +175,9 @@ impl SandboxRecord {
         if !state.has_vm() {
             next.worker = None;
         }
+        if self.state.has_vm() && matches!(cause, Cause::VmExited | Cause::LoadAfterCrash) {
+            next.timeline.fall_back();
+        }
         if state.is_lost() {
             next.extend_timeout(MIN_LOST_SECONDS);
             next.ends = next.ends.min(clock::after(MAX_LOST_SECONDS));
@@ -206,6 +216,24 @@ impl SandboxRecord {
 
     pub(in crate::daemon) fn sizes(&self) -> Sizes {
         Sizes { cpus: self.cpus, memory_mib: self.memory_mib, disk_mib: self.disk_mib }
+    }
+
+    /// The numbers of the sandbox's folders: its current checkpoint's, and those of the checkpoints that it keeps.
+    pub(in crate::daemon) fn folders(&self) -> BTreeSet<u64> {
+        self.timeline.points.iter().filter_map(|point| point.folder).chain(self.state.snapshot()).collect()
+    }
+
+    /// Call it when `state` has a new snapshot.
+    pub(super) fn let_go_of_old_checkpoints(&mut self) {
+        self.timeline.keep_last(self.keep_checkpoints.unwrap_or(0), self.state.snapshot());
+    }
+
+    /// The timeline of a sandbox that begins at `place` in this sandbox's life.
+    pub(in crate::daemon) fn timeline_of_child(&self, place: Place, by_fork: bool) -> Timeline {
+        Timeline::descending_from(
+            Ancestor { sandbox: self.id.clone(), place, by_fork },
+            &self.timeline.ancestors,
+        )
     }
 
     pub(super) fn set_disk_only(&mut self, is_disk_only: bool) {

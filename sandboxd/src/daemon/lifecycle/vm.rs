@@ -11,7 +11,7 @@ use egressd::Access;
 use super::record::SandboxRecord;
 use crate::daemon::labels::Labels;
 use crate::daemon::refusal::Result;
-use crate::sandbox::Scope;
+use crate::sandbox::{Consumption, Scope};
 use crate::worker::Adoption;
 use crate::{Mount, Snapshot, Template};
 
@@ -78,13 +78,16 @@ pub(crate) enum Reserve {
 
 pub(crate) type Exited = Pin<Box<dyn Future<Output = ()> + Send>>;
 
-/// Every call but `worker`, `exit_reason` and `exited` may block.
+/// Every call but `worker`, `consumption`, `exit_reason` and `exited` may block.
 pub(crate) trait Vm: Send + Sync {
     /// The name by which the next daemon can adopt the VM. `None` if the VM ends with this daemon.
     fn worker(&self) -> Option<String>;
 
     /// The memory that the host gets back when the VM ends. `None` if that cannot be measured.
     fn private_mib(&self) -> Option<u64>;
+
+    /// What the VM uses of the host. The guest is not asked.
+    fn consumption(&self) -> Consumption;
 
     /// Pausing a paused VM does nothing.
     fn pause(&self) -> Result<()>;

@@ -74,7 +74,7 @@ impl QuotaTable {
         self.table.local.get(tenant).map(|tenant| tenant.quotas).unwrap_or_default()
     }
 
-    pub(super) fn set(&self, tenant: &str, quotas: Quotas) -> Result<()> {
+    pub(in crate::daemon) fn set(&self, tenant: &str, quotas: Quotas) -> Result<()> {
         self.table.put(tenant, |_| Ok(Tenant { name: tenant.into(), quotas }))?;
         Ok(())
     }

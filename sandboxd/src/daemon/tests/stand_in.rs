@@ -15,7 +15,7 @@ use vmm::worker::Lineage;
 use crate::daemon::lifecycle::{Exited, Hypervisor, Origin, Reserve, SandboxRecord, Vm, VmRequest};
 use crate::daemon::refusal::{Kind, Result, unsupported};
 use crate::error::Doing;
-use crate::sandbox::Scope;
+use crate::sandbox::{Consumption, Scope};
 use crate::worker::Adoption;
 use crate::{Snapshot, lock, random};
 
@@ -229,6 +229,19 @@ impl Vm for StandInVm {
     /// A test sets a VM's size by setting its memory.
     fn private_mib(&self) -> Option<u64> {
         Some(lock(&self.guest).memory)
+    }
+
+    /// A test sets all of these by setting the VM's memory.
+    fn consumption(&self) -> Consumption {
+        // The model's memories are random numbers, whose sums would overflow.
+        let memory = lock(&self.guest).memory % 1000;
+        Consumption {
+            cpu_time: Some(Duration::from_secs(memory)),
+            memory_bytes: Some(memory << 20),
+            disk_bytes: Some(memory << 10),
+            received_bytes: memory * 2,
+            sent_bytes: memory * 3,
+        }
     }
 
     fn pause(&self) -> Result<()> {

@@ -169,7 +169,7 @@ impl Managed {
         if number.is_some_and(|number| !self.snapshot_dir(number).exists()) {
             return 0;
         }
-        let current = number.map(|number| number.to_string());
-        remove_all_but(&self.dir(), |name| Some(name) == current.as_deref())
+        let needed: Vec<_> = self.record().folders().iter().map(u64::to_string).collect();
+        remove_all_but(&self.dir(), |name| needed.iter().any(|folder| folder == name))
     }
 }

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Instant;
 
 use snapshot::Draft;
 
@@ -13,6 +14,7 @@ use crate::daemon::clock::now;
 use crate::daemon::database::Survive;
 use crate::daemon::lifecycle::record::{SandboxRecord, WAKE_SECONDS, not_found};
 use crate::daemon::lifecycle::state::{Cause, ResumeAs};
+use crate::daemon::lifecycle::timeline::{Place, PointKind};
 use crate::daemon::lifecycle::vm::{GuestSetup, Origin, Reserve, Vm, VmRequest, has_memory};
 use crate::daemon::refusal::{Kind, Refusal, Result};
 use crate::sandbox::Scope;
@@ -35,6 +37,7 @@ impl Managed {
         if !record.state.has_vm() {
             return self.wake(seconds, Origin::Snapshot);
         }
+        let start = Instant::now();
         let mut next = record.after(Cause::Resume)?;
         let vm = self.require_vm()?;
         let was_paused = !record.state.is_running();
@@ -43,8 +46,10 @@ impl Managed {
         }
         next.extend_timeout(seconds);
         let committed = self.commit(Cause::Resume, next, record.durability());
-        if committed.is_err() && was_paused {
-            let _ = vm.pause();
+        match &committed {
+            Ok(_) if was_paused => self.services().metrics.resume.observe(start.elapsed().as_secs_f64()),
+            Err(_) if was_paused => _ = vm.pause(),
+            Ok(_) | Err(_) => {}
         }
         committed
     }
@@ -63,6 +68,7 @@ impl Managed {
 
     /// Gives a suspended sandbox a VM.
     fn wake(&mut self, seconds: u32, origin: fn(Snapshot) -> Origin) -> Result<Arc<SandboxRecord>> {
+        let start = Instant::now();
         let record = self.record();
         let mut next = record.after(Cause::Resume)?;
         let admission = Arc::clone(&self.services().admission);
@@ -73,7 +79,9 @@ impl Managed {
         }
         let vm = self.restore_vm(origin).map_err(advise_reboot)?;
         next.extend_timeout(seconds);
-        self.commit_with_vm(Cause::Resume, next, record.durability(), vm)
+        let resumed = self.commit_with_vm(Cause::Resume, next, record.durability(), vm)?;
+        self.services().metrics.resume.observe(start.elapsed().as_secs_f64());
+        Ok(resumed)
     }
 
     pub(in crate::daemon::lifecycle) fn suspend(&self, cause: Cause, scope: Scope) -> Result<()> {
@@ -144,7 +152,7 @@ impl Managed {
         admission.check_storage(&self.record().tenant)
     }
 
-    /// Takes the sandbox's next snapshot. The last one goes only once the database names the new one.
+    /// Takes the sandbox's next snapshot. An earlier one goes only once the database names the new one.
     fn store(&self, vm: &dyn Vm, cause: Cause, scope: Scope, reserve: Reserve) -> Result<()> {
         let record = self.record();
         let dir = self.clear_next_snapshot_dir()?;
@@ -152,11 +160,14 @@ impl Managed {
         self.services().images.try_to_bring_in(&dir);
         let mut next = record.after(cause)?;
         next.set_disk_only(scope == Scope::DiskOnly);
+        let kind = if cause == Cause::Checkpoint { PointKind::Checkpoint } else { PointKind::Suspend };
+        next.timeline.add_checkpoint(&record.id, kind, record.state.next_snapshot());
+        next.let_go_of_old_checkpoints();
         if cause == Cause::Shed {
             next.failure = Some("it was suspended, as its host was short of memory".into());
         }
         self.commit(cause, next, Survive::HostCrash)?;
-        self.remove_snapshot_of(&record);
+        self.remove_snapshots_of(&record);
         Ok(())
     }
 
@@ -169,15 +180,20 @@ impl Managed {
         Ok(dir)
     }
 
-    fn remove_snapshot_of(&self, earlier: &SandboxRecord) {
-        if let Some(number) = earlier.state.snapshot() {
+    /// Removes the folders that the record `earlier` needed, and that the present record does not.
+    fn remove_snapshots_of(&self, earlier: &SandboxRecord) {
+        for &number in earlier.folders().difference(&self.record().folders()) {
             let _ = fs::remove_dir_all(self.snapshot_dir(number));
         }
     }
 
     /// Puts the sandbox, under its own id, back to a snapshot, of which a copy becomes the sandbox's checkpoint.
-    /// `snapshot` is called only once there is room for the VM.
-    pub(in crate::daemon) fn roll_back(&mut self, snapshot: impl FnOnce() -> Result<Snapshot>) -> Result<()> {
+    /// `snapshot` opens what `target` names, and is called only once there is room for the VM.
+    pub(in crate::daemon) fn roll_back(
+        &mut self,
+        target: Place,
+        snapshot: impl FnOnce() -> Result<Snapshot>,
+    ) -> Result<()> {
         let record = self.record();
         let mut next = record.after(Cause::RollBack)?;
         let admission = Arc::clone(&self.services().admission);
@@ -185,11 +201,13 @@ impl Managed {
         let dir = self.clear_next_snapshot_dir()?;
         let checkpoint = copy_snapshot(&snapshot()?, &dir)?;
         next.set_disk_only(!has_memory(&checkpoint));
+        next.timeline.roll_back(target, record.state.next_snapshot());
+        next.let_go_of_old_checkpoints();
         let vm =
             self.restore_vm(Origin::Snapshot(checkpoint)).inspect_err(|_| _ = fs::remove_dir_all(&dir))?;
         next.extend_timeout(if record.state.has_vm() { 0 } else { WAKE_SECONDS });
         self.commit_with_vm(Cause::RollBack, next, Survive::HostCrash, vm)?;
-        self.remove_snapshot_of(&record);
+        self.remove_snapshots_of(&record);
         Ok(())
     }
 
@@ -219,7 +237,7 @@ impl Managed {
         }
     }
 
-    fn open_snapshot(&self) -> Result<Snapshot> {
+    pub(super) fn open_snapshot(&self) -> Result<Snapshot> {
         let record = self.record();
         let number = record.state.snapshot().ok_or_else(|| not_found(&record.id))?;
         let dir = self.snapshot_dir(number);

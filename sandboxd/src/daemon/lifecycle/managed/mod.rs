@@ -1,5 +1,6 @@
 //! One sandbox, as its task sees it. Each operation acts on the VM, and then commits one transition.
 
+mod checkpoints;
 mod duties;
 mod existence;
 mod memory;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
+pub(in crate::daemon) use self::checkpoints::Checkpoint;
 use super::context::{Context, Services};
 use super::handle::Handle;
 use super::hooks::Event;
@@ -97,7 +99,8 @@ impl Managed {
     fn announce(&self, cause: Cause, next: Arc<SandboxRecord>) {
         self.services().admission.settle(&next.id, next.claim());
         // Listeners hear first, so that nobody who reads the new state finds a listener behind.
-        self.context.emit(&Event { from: self.record().state, cause, record: Arc::clone(&next) });
+        let before = self.record();
+        self.context.emit(&Event { from: before.state, cause, before, record: Arc::clone(&next) });
         self.handle.publish(next);
     }
 }

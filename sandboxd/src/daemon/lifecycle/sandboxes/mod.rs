@@ -4,6 +4,7 @@ mod restart;
 mod shedding;
 
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use futures_util::future::join_all;
 
@@ -12,13 +13,15 @@ use super::context::{Context, Services};
 use super::egress::Egress;
 use super::handle::{Handle, Reply};
 use super::hooks::{Fence, Listener};
-use super::managed::Managed;
+use super::managed::{Checkpoint, Managed};
 use super::record::{Ingress, NOT_RUNNING, SandboxRecord, WAKE_SECONDS, not_found};
 use super::state::{Cause, ResumeAs, State};
 use super::task;
+use super::timeline::sandbox_of_checkpoint;
 use super::vm::{GuestSetup, Origin, Vm};
 use crate::daemon::clock;
 use crate::daemon::database::Table;
+use crate::daemon::metrics::Metrics;
 use crate::daemon::refusal::{Kind, Result};
 use crate::daemon::tasks::{blocking, to_completion};
 use crate::files::remove_all_but;
@@ -63,6 +66,10 @@ impl Sandboxes {
             return Err(record.refusal());
         }
         Ok(record)
+    }
+
+    pub(crate) fn find_even_if_lost(&self, tenant: &str, id: &str) -> Result<Arc<SandboxRecord>> {
+        self.get(id).filter(|record| record.tenant == tenant).ok_or_else(|| not_found(id))
     }
 
     /// Also finds a sandbox that is still starting, or is being removed.
@@ -118,8 +125,22 @@ impl Sandboxes {
         self.call(tenant, id, move |sandbox| sandbox.suspend(Cause::Suspend, scope)).await
     }
 
-    pub(crate) async fn checkpoint(&self, tenant: &str, id: &str) -> Result<()> {
-        self.call(tenant, id, Managed::checkpoint).await
+    /// Returns the checkpoint's id. A suspended sandbox keeps its checkpoint, which has no id if an earlier release took it.
+    pub(crate) async fn checkpoint(&self, tenant: &str, id: &str) -> Result<Option<String>> {
+        let checkpoint = |sandbox: &mut Managed| {
+            sandbox.checkpoint()?;
+            let record = sandbox.record();
+            let point = record.state.snapshot().and_then(|folder| record.timeline.point_in(folder));
+            Ok(point.map(|point| point.id.clone()))
+        };
+        self.call(tenant, id, checkpoint).await
+    }
+
+    /// `None` if `id` does not have the form of a checkpoint's id.
+    pub(in crate::daemon) async fn open_checkpoint(&self, tenant: &str, id: &str) -> Result<Option<Checkpoint>> {
+        let Some(owner) = sandbox_of_checkpoint(id) else { return Ok(None) };
+        let id = id.trim().to_owned();
+        self.call(tenant, owner, move |sandbox| sandbox.open_checkpoint(&id)).await.map(Some)
     }
 
     /// Makes the sandbox run for at least `seconds` more.
@@ -204,6 +225,7 @@ impl Sandboxes {
         let capture = |sandbox: &mut Managed| {
             Ok(Parent { record: sandbox.record(), snapshot: sandbox.snapshot_for_forks()? })
         };
+        let start = Instant::now();
         let parent = self.call(tenant, id, capture).await?;
         let sandboxes = self.clone();
         to_completion(async move {
@@ -211,9 +233,24 @@ impl Sandboxes {
             for _ in 0..count {
                 children.push(sandboxes.start_child(&parent, timeout_seconds).await);
             }
+            let started: Vec<_> = children.iter().flatten().cloned().collect();
+            if !started.is_empty() {
+                sandboxes.context.services.metrics.fork.observe(start.elapsed().as_secs_f64());
+                sandboxes.mark_forks(&parent.record, started).await;
+            }
             Ok(children)
         })
         .await
+    }
+
+    async fn mark_forks(&self, parent: &SandboxRecord, children: Vec<Arc<SandboxRecord>>) {
+        let place = parent.timeline.head.clone();
+        let mark = move |sandbox: &mut Managed| {
+            sandbox.mark_forks(&place, &children);
+            Ok(())
+        };
+        // The parent may have ended meanwhile. The children's own records name it all the same.
+        let _ = self.call(&parent.tenant, &parent.id, mark).await;
     }
 
     async fn start_child(&self, parent: &Parent, timeout_seconds: u32) -> Result<Arc<SandboxRecord>> {
@@ -240,6 +277,7 @@ impl Sandboxes {
             failure: None,
             epoch: None,
             worker: None,
+            timeline: parent.timeline_of_child(parent.timeline.head.clone(), true),
             ..parent.clone()
         }
     }
@@ -274,6 +312,10 @@ impl Sandboxes {
     pub(in crate::daemon) fn set_fence<F: Fence + 'static>(&self, fence: &Arc<F>) {
         let fence: Weak<F> = Arc::downgrade(fence);
         self.context.fence.get_or_init(|| fence);
+    }
+
+    pub(in crate::daemon) fn metrics(&self) -> &Metrics {
+        &self.context.services.metrics
     }
 
     /// The records in the database. Once a sandbox has a task, only that task may change its record.

@@ -129,6 +129,9 @@ impl Ownership {
         let was_stored_whole = !record.state.has_vm() && entry.pending.is_empty() && !entry.files.is_empty();
         let crash = (!was_stored_whole).then_some("its node died before all of it was stored");
         record.epoch = epoch_of(entry);
+        // The store holds only the current checkpoint, and with an upload pending, an older one than the record names.
+        let has_current = entry.pending.is_empty() && !entry.files.is_empty();
+        record.timeline.arrive_with(record.state.snapshot().filter(|_| has_current));
         record.state = record.state.with_snapshot((!entry.files.is_empty()).then_some(0));
         if !record.state.is_usable() {
             record.failure = record.failure.or(crash.map(String::from));

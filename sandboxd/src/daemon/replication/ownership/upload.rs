@@ -122,7 +122,11 @@ impl Ownership {
             return Err(Kind::Internal.because(why));
         }
 
-        let body = to_body(&SandboxRecord { epoch: None, worker: None, ..SandboxRecord::clone(&record) })?;
+        let mut shared = SandboxRecord { epoch: None, worker: None, ..SandboxRecord::clone(&record) };
+        if self.connection.deployment().check_storable(&shared).is_err() {
+            shared.timeline.forget_points();
+        }
+        let body = to_body(&shared)?;
         let has_new_body = entry.body != body;
         entry.body = body;
         if !entry.exists() {

@@ -115,7 +115,7 @@ impl Operation {
                     let record = sandboxes.fork(TENANT, &ids[parent], 1, DAY_SECONDS).await?.remove(0)?;
                     ids.insert(child, record.id.clone());
                 }
-                Self::Checkpoint(name) => sandboxes.checkpoint(TENANT, &ids[name]).await?,
+                Self::Checkpoint(name) => _ = sandboxes.checkpoint(TENANT, &ids[name]).await?,
                 Self::Suspend(name) => sandboxes.suspend(TENANT, &ids[name], Scope::Flushed).await?,
                 Self::Pause(name) => sandboxes.pause(TENANT, &ids[name]).await?,
                 Self::Resume(name) => _ = sandboxes.resume(TENANT, &ids[name], DAY_SECONDS).await?,

@@ -48,7 +48,7 @@ impl Caller {
             Call::Pause => sandboxes.pause(TENANT, id).await?,
             Call::Resume => _ = sandboxes.resume(TENANT, id, FOREVER_SECONDS).await?,
             Call::Suspend => sandboxes.suspend(TENANT, id, Scope::Flushed).await?,
-            Call::Checkpoint => sandboxes.checkpoint(TENANT, id).await?,
+            Call::Checkpoint => _ = sandboxes.checkpoint(TENANT, id).await?,
             Call::RollBack(_) => self.daemon.roll_back(TENANT, id, self.saved.id.clone()).await?,
             Call::Kill => sandboxes.kill(TENANT, id).await?,
             Call::Expire => sandboxes.set_timeout(TENANT, id, 0).await?,
