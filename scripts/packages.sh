@@ -8,8 +8,8 @@ RUN_PACKAGES=(
     busybox-static qemu-system-x86 zstd                             # the emulated host
 )
 TEST_PACKAGES=(
-    buildah docker-registry git iproute2 musl-tools openssl python3 python3-venv shellcheck skopeo strace systemd tinyproxy-bin
-    umoci
+    buildah chromium docker-registry fonts-inter git iproute2 musl-tools openssl python3 python3-venv shellcheck skopeo strace
+    systemd tinyproxy-bin umoci
 )
 BENCH_PACKAGES=(git iproute2 nginx-light)
 

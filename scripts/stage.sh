@@ -86,10 +86,11 @@ run_stage() {
         daemon) run_guest_tests "$GUEST_THREADS" daemon:: ;;
         old-kernel) test_old_kernel ;;
         old-daemon) test_daemon_on_old_kernel ;;
-        sdk) scripts/test-sdk.sh --ignore={cluster,frameworks,test_interpreter_full.py} "${IMAGE_TESTS[@]/#/--ignore=}" "${TOOL_TESTS[@]/#/--ignore=}" ;;
+        sdk) scripts/test-sdk.sh --ignore={cluster,console,frameworks,test_interpreter_full.py} "${IMAGE_TESTS[@]/#/--ignore=}" "${TOOL_TESTS[@]/#/--ignore=}" ;;
         tools) scripts/test-sdk.sh "${TOOL_TESTS[@]}" ;;
         images) scripts/test-sdk.sh "${IMAGE_TESTS[@]}" ;;
         cluster) scripts/test-sdk.sh cluster ;;
+        console) scripts/test-sdk.sh console ;;
         frameworks) test_frameworks ;;
         languages) scripts/test-sdk.sh test_interpreter_full.py ;;
         any-host) scripts/test-any-host.sh ;;

@@ -16,13 +16,22 @@ unset SANDBOXD_URL SANDBOXD_API_KEY
 port=$((19000 + $$ % 500))
 while (: <>"/dev/tcp/127.0.0.1/$port") 2>/dev/null; do ((++port)); done
 
+# Returns once the daemon has told a stand-in for systemd that it is ready.
 serve_emulated() {
-    sandboxd serve --accel emulated --listen "127.0.0.1:$port" --default-memory 128 --log-level warn </dev/null &
+    rm -f "$work/notify"
+    python3 -c 'import socket, sys
+manager = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+manager.bind(sys.argv[1])
+assert manager.recv(64) == b"READY=1\n"' "$work/notify" &
+    local manager=$!
+    NOTIFY_SOCKET=$work/notify \
+        sandboxd serve --accel emulated --listen "127.0.0.1:$port" --default-memory 128 --log-level warn </dev/null &
     daemon=$!
-    until sandboxd ls >/dev/null 2>&1; do
+    while kill -0 "$manager" 2>/dev/null; do
         kill -0 "$daemon"
         sleep 0.5
     done
+    wait "$manager"
 }
 
 stop_daemon() {

@@ -117,7 +117,7 @@ init=$(tr -d ' ' <"/proc/$!/task/$!/children")
 install_package
 inside sh -c 'echo default-memory = 128 >>/etc/sandboxd/sandboxd.toml && chown -R sandboxd: /var/lib/sandboxd'
 inside systemctl start sandboxd
-wait_until inside sandboxd ls
+check the_daemon_serves_once_its_start_has_returned '' inside sandboxd ls -q
 id=$(inside sandboxd create)
 sleeper=$(inside sandboxd exec "$id" -- sh -c 'sleep 9999 >/dev/null 2>&1 & echo $!' </dev/null)
 first_vm=$(vms)
@@ -139,5 +139,4 @@ check after_an_upgrade_the_guests_process_runs_on "$sleeper" inside sandboxd exe
 inside systemctl stop sandboxd
 check a_stop_leaves_no_vm '' vms
 inside systemctl start sandboxd
-wait_until inside sandboxd ls
 check after_a_stop_the_guests_process_is_resumed "$sleeper" inside sandboxd exec "$id" -- pidof sleep

@@ -9,10 +9,10 @@ root=$(dirname "$(dirname "$(realpath "$0")")")
 results=$CARGO_TARGET_DIR/stages
 
 # The longest come first, so that no core is idle for long at the end.
-TESTS=(sdk guest tools images daemon cluster native outside package doc any-host)
+TESTS=(sdk guest tools images daemon cluster native console outside package doc any-host)
 LONG_TESTS=(
-    any-host sdk daemon tools languages guest images cluster release frameworks install old-kernel old-daemon
-    native package outside doc
+    any-host sdk daemon tools languages guest images cluster console release frameworks install old-kernel
+    old-daemon native package outside doc
 )
 
 # side_by_side COUNT STAGE...: runs COUNT at a time. Unlike `&`, xargs leaves Ctrl-C working in them.

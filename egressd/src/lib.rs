@@ -33,6 +33,7 @@ mod audit;
 #[cfg(feature = "cli")]
 mod audit_log;
 mod authority;
+mod destination;
 mod error;
 #[doc(hidden)]
 pub mod exit;
@@ -64,6 +65,8 @@ mod tls;
 pub use access::{Access, HeaderRule, Secret, ValuePart};
 pub use audit::{AuditKind, AuditRecord};
 pub use authority::Authority;
+#[doc(hidden)]
+pub use destination::Destination;
 pub use error::Error;
 pub use gateway::Gateway;
 pub use link::Link;

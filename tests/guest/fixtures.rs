@@ -191,7 +191,7 @@ pub fn mapped_range(line: &str) -> Option<Range<u64>> {
 pub fn rerun(wrapper: &[&str], argument: &str) -> process::Command {
     let mut command = process::Command::new("env");
     command.env("SANDBOXD_TEST_RERUN", argument).args(wrapper).arg(std::env::current_exe().unwrap());
-    command.args(["--nocapture", "--exact", std::thread::current().name().unwrap()]);
+    command.args(["--nocapture", "--include-ignored", "--exact", std::thread::current().name().unwrap()]);
     command
 }
 

@@ -153,6 +153,18 @@ impl Policy {
         self
     }
 
+    /// Like [`always`](Self::always) if the rule `wins` over denials, and else like [`allow`](Self::allow). No rule is
+    /// listed twice.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn allow_once(mut self, rule: &Rule, wins: bool) -> Self {
+        let list = if wins { &mut self.always } else { &mut self.allow };
+        if !list.contains(rule) {
+            list.push(rule.clone());
+        }
+        self
+    }
+
     /// Decides on a request for an `http`, `https`, `ws`, `wss` or `tcp` URL; `https` if it has no scheme.
     /// Nothing is resolved, so the address behind a name may still be refused.
     pub fn explain(&self, url: &str, method: &str) -> Result<Decision, Error> {

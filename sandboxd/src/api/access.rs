@@ -9,7 +9,7 @@ use axum::middleware::Next;
 use axum::response::Response;
 
 use super::Api;
-use super::extract::{credentials, header};
+use super::credential::{credential, key_of};
 use crate::daemon::{Key, Kind, Lane, Refusal, Result, to_completion};
 
 /// The daemon's own keys are longer, and cannot be guessed. An operator may choose a shorter key.
@@ -38,12 +38,11 @@ pub(super) struct Peer(pub IpAddr);
 pub(super) fn authenticate(api: &Api, request: &Request) -> Result<Arc<Key>> {
     let tenants = &api.daemon.tenants;
     let headers = request.headers();
-    let text = header(headers, "x-api-key").or_else(|| credentials(headers, "bearer")).unwrap_or_default();
-    let Some(&Peer(address)) = request.extensions().get() else { return tenants.keys.authenticate(text) };
-    if text.len() < MIN_UNGUESSABLE_LENGTH {
+    let Some(&Peer(address)) = request.extensions().get() else { return key_of(api, headers) };
+    if credential(headers).len() < MIN_UNGUESSABLE_LENGTH {
         tenants.calls.check_failures(address)?;
     }
-    let key = tenants.keys.authenticate(text);
+    let key = key_of(api, headers);
     if key.is_err() {
         tenants.calls.count_failure(address)?;
     }

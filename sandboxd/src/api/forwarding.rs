@@ -20,10 +20,11 @@ use tokio::sync::Semaphore;
 use super::access::authenticate;
 use super::extract::{header, parse_json, parse_query, parse_timestamp, percent_decode, read_body};
 use super::paging::{Page, sort_key};
+use super::scope::acting_tenant;
 use super::target::Target;
 use super::{Dispatcher, guest, nodes};
 use crate::daemon::{CHANGES_PATH, Cluster, Kind, Location, Refusal, Replication, Result, not_a_cluster};
-use crate::schema::{NEXT_TOKEN, Paging};
+use crate::schema::{NEXT_TOKEN, Paging, TENANT_HEADER};
 
 /// How many nodes have forwarded a request. A node's request without this header is that node's own.
 pub(super) const HOPS_HEADER: &str = "sandboxd-hops";
@@ -31,7 +32,7 @@ pub(super) const HOPS_HEADER: &str = "sandboxd-hops";
 const REVISION_HEADER: &str = "sandboxd-mark";
 const MAX_HOPS: u8 = 4;
 /// How long another node has to answer a list, or a search for a signed URL's sandbox.
-const NODE_TIMEOUT: Duration = Duration::from_secs(30);
+pub(super) const NODE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_PAGE_BYTES: usize = 256 << 20;
 /// Limits concurrent searches for a signed URL's sandbox: a search needs no API key, and asks every node.
 static SIGNER_SEARCHES: Semaphore = Semaphore::const_new(16);
@@ -43,6 +44,8 @@ enum Subject {
     Call(SandboxCall),
     Create,
     List,
+    /// Each node has a part of the history.
+    History,
     /// A signed URL names no sandbox.
     SignedUrl,
     /// A build's state is in the memory of one node.
@@ -67,11 +70,12 @@ impl Subject {
             path.split('/').skip(1).skip_while(|it| ["v2", "v3"].contains(it)).collect();
         match (request.method(), segments.as_slice()) {
             (&Method::POST, ["sandboxes"]) => Self::Create,
-            (&Method::GET, ["sandboxes"]) => Self::List,
+            (&Method::GET, ["sandboxes" | "stats"]) => Self::List,
+            (&Method::GET, ["events"] | ["sandboxes", _, "history"]) => Self::History,
             (&Method::POST, ["sandboxes", id, "connect" | "resume"]) => {
                 Self::Call(SandboxCall { id: percent_decode(id), is_resume: true })
             }
-            (_, ["sandboxes", id, "agent"]) => Self::Traffic(percent_decode(id)),
+            (_, ["sandboxes", id, "agent" | "terminal"]) => Self::Traffic(percent_decode(id)),
             (_, ["sandboxes", id, ..]) => {
                 Self::Call(SandboxCall { id: percent_decode(id), is_resume: false })
             }
@@ -103,7 +107,7 @@ impl Forwarded {
 }
 
 /// Marks a request that has made `hops` hops as making one more.
-fn add_hop(mut request: Request, hops: u8) -> Request {
+pub(super) fn add_hop(mut request: Request, hops: u8) -> Request {
     request.headers_mut().insert(HOPS_HEADER, u16::from(hops + 1).into());
     request
 }
@@ -138,6 +142,7 @@ impl Dispatcher {
             _ if forwarded.hops > 0 => None,
             Subject::Create => return self.place_sandbox(cluster, request).await,
             Subject::List => return self.list_all_nodes(cluster, request).await,
+            Subject::History => return self.history_of_all_nodes(cluster, request).await,
             Subject::SignedUrl => {
                 let method = request.method().clone();
                 let uri = request.uri().clone();
@@ -146,8 +151,8 @@ impl Dispatcher {
             Subject::Build => {
                 // All of a tenant's builds go to the same node.
                 let caller = authenticate(&self.api, &request)?;
-                let placement =
-                    PlacementRequest { key: Some(caller.tenant.clone()), ..PlacementRequest::default() };
+                let tenant = acting_tenant(&caller, &request)?;
+                let placement = PlacementRequest { key: Some(tenant), ..PlacementRequest::default() };
                 cluster.members().rank(&placement).into_iter().next()
             }
             Subject::Node(node) => node,
@@ -257,18 +262,23 @@ impl Dispatcher {
 
     async fn place_sandbox(&self, cluster: &Cluster, request: Request) -> Result<Response> {
         let caller = authenticate(&self.api, &request)?;
+        let tenant = acting_tenant(&caller, &request)?;
         let (head, body) = add_hop(request, 0).into_parts();
         let body = read_body(body).await?;
 
         // The chosen node checks the request. Here, a field that makes no sense counts as absent.
         let fields: Value = parse_json(&body)?;
         let template = fields["templateID"].as_str().unwrap_or("base");
+        // Only a sandbox's own node has its checkpoints.
+        if let Some(id) = crate::daemon::sandbox_of_checkpoint(template) {
+            let request = Request::from_parts(head, Body::from(body));
+            return self.send_to_owner(cluster, id, request, Forwarded::default()).await;
+        }
         let memory_mib = fields["memoryMB"].as_u64().and_then(|mib| mib.try_into().ok());
 
-        let mut placement = self.replication()?.placement(&caller.tenant, template, memory_mib);
+        let mut placement = self.replication()?.placement(&tenant, template, memory_mib);
         // A repeated request must reach the node that had the first.
-        placement.key =
-            header(&head.headers, "idempotency-key").map(|key| format!("{}/{key}", caller.tenant));
+        placement.key = header(&head.headers, "idempotency-key").map(|key| format!("{tenant}/{key}"));
         Ok(cluster
             .mesh
             .place_request(&placement, Request::from_parts(head, body), |request| self.answer_here(request))
@@ -284,6 +294,7 @@ impl Dispatcher {
         if !own_response.status().is_success() {
             return Ok(own_response);
         }
+        let scope = own_response.headers().get(TENANT_HEADER).cloned();
         let others = cluster.members().others();
         let fetches = others.into_iter().map(|node| fetch_page(cluster, node, copy_request()));
         let mut node_pages = try_join_all(fetches).await?;
@@ -298,7 +309,11 @@ impl Dispatcher {
         let paging: Paging = parse_query(&head.uri)?;
         let mut page = Page::select(by_id.into_values().collect(), &paging, ListedSandbox::sort_key);
         page.has_more |= a_node_has_more;
-        Ok(page.respond(|sandbox| sandbox))
+        let mut response = page.respond(|sandbox| sandbox);
+        if let Some(scope) = scope {
+            response.headers_mut().insert(TENANT_HEADER, scope);
+        }
+        Ok(response)
     }
 
     /// Finds the other node, if any, that has the sandbox whose token signed this URL.

@@ -1,7 +1,6 @@
 //! Accepts connections, with or without TLS.
 
 use std::convert::Infallible;
-use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,8 +11,6 @@ use axum::response::Response;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WantsServerCert;
 use rustls::{ConfigBuilder, ServerConfig};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -23,6 +20,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::access::Peer;
 use super::request_body::drained_on_drop;
+use super::tls_files::TlsFiles;
 use super::{AutoTls, Dispatcher};
 
 /// Further connections wait in the listen queue.
@@ -56,18 +54,8 @@ fn server_config() -> Result<ConfigBuilder<ServerConfig, WantsServerCert>, Strin
 }
 
 pub(crate) fn tls_acceptor(certificate: &Path, key: &Path) -> Result<TlsAcceptor, String> {
-    let chain = CertificateDer::pem_file_iter(certificate)
-        .and_then(Iterator::collect)
-        .map_err(|error| unusable_for_tls(certificate, error))?;
-    let private_key = PrivateKeyDer::from_pem_file(key).map_err(|error| unusable_for_tls(key, error))?;
-    let config = server_config()?
-        .with_single_cert(chain, private_key)
-        .map_err(|error| unusable_for_tls(certificate, error))?;
-    Ok(TlsAcceptor::from(Arc::new(config)))
-}
-
-fn unusable_for_tls(path: &Path, error: impl Display) -> String {
-    format!("cannot use {} for TLS: {error}", path.display())
+    let files = TlsFiles::open(certificate, key)?;
+    Ok(TlsAcceptor::from(Arc::new(server_config()?.with_cert_resolver(Arc::new(files)))))
 }
 
 pub(crate) async fn listen(listener: TcpListener, tls: Tls, dispatcher: Dispatcher) {

@@ -4,11 +4,15 @@
 mod access;
 mod auto_tls;
 mod builds;
+mod console;
+mod credential;
+mod diff;
 mod errors;
 mod extract;
 mod forwarding;
 mod guest;
 mod guest_tls;
+mod history;
 mod host;
 mod keys;
 mod lifecycle;
@@ -17,6 +21,7 @@ mod main_process;
 mod mcp;
 mod network;
 mod nodes;
+mod open_ports;
 mod openapi;
 mod paging;
 mod ports;
@@ -25,15 +30,20 @@ mod recipe;
 mod request_body;
 mod routes;
 mod sandboxes;
+mod scope;
 mod secrets;
 mod snapshots;
+mod stats;
 mod target;
 mod templates;
+mod tenants;
+mod terminal;
+mod tls_files;
+mod tree;
 mod usage;
 mod volumes;
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use axum::Router;
 use axum::extract::{Request, State};
@@ -42,9 +52,16 @@ use tower_service::Service;
 
 pub(crate) use self::auto_tls::AutoTls;
 pub(crate) use self::listener::{Tls, auto_tls_acceptor, listen, tls_acceptor};
+pub(crate) use self::open_ports::PortDomain;
 use self::target::{GUEST_API_PORT, Target};
 use crate::daemon::{Cluster, Daemon, Event, Kind, Listener, Result, SandboxRecord, Vm};
-use crate::lock;
+
+/// Where the daemon and its sandboxes' ports are found.
+pub(crate) struct Site {
+    /// The port that the daemon listens on.
+    pub port: u16,
+    pub port_domain: Option<PortDomain>,
+}
 
 /// The state that all handlers share.
 pub(crate) struct Api {
@@ -57,9 +74,11 @@ pub(crate) struct Api {
     mcp_sessions: mcp::Sessions,
     uses_tls: bool,
     auto_tls: Option<Arc<AutoTls>>,
+    site: Site,
     watchers: guest::Watchers,
-    /// How many responses have been sent, by HTTP status.
-    response_counts: Mutex<BTreeMap<u16, u64>>,
+    terminals: terminal::Shares,
+    /// Locked by tenant, as a diff takes much memory.
+    diffs: crate::daemon::KeyedLock,
 }
 
 impl Api {
@@ -107,7 +126,7 @@ pub(crate) struct Dispatcher {
 
 impl Dispatcher {
     /// Needs the context of a tokio runtime.
-    pub(crate) fn new(daemon: Arc<Daemon>, uses_tls: bool, auto_tls: Option<Arc<AutoTls>>) -> Self {
+    pub(crate) fn new(daemon: Arc<Daemon>, uses_tls: bool, auto_tls: Option<Arc<AutoTls>>, site: Site) -> Self {
         let api = Arc::new_cyclic(|this| Api {
             daemon,
             this: this.clone(),
@@ -117,8 +136,10 @@ impl Dispatcher {
             mcp_sessions: mcp::Sessions::default(),
             uses_tls,
             auto_tls,
+            site,
             watchers: guest::Watchers::default(),
-            response_counts: Mutex::default(),
+            terminals: terminal::Shares::default(),
+            diffs: Default::default(),
         });
         api.daemon.sandboxes.subscribe(&api);
         for record in api.daemon.sandboxes.all() {
@@ -143,7 +164,8 @@ impl Dispatcher {
     async fn answer_here(&self, request: Request) -> Response {
         let method = request.method().clone();
         let path = request.uri().path().to_owned();
-        let response = match Target::of(&request) {
+        let is_in_guests_origin = Target::is_in_host_name(request.headers());
+        let mut response = match Target::of(&request) {
             Some(Target { sandbox, port: Some(GUEST_API_PORT) }) => {
                 guest::answer(&self.api, Some(&sandbox), request).await
             }
@@ -157,9 +179,12 @@ impl Dispatcher {
             None if path == "/files" => guest::answer(&self.api, None, request).await,
             None => self.control_plane.clone().call(request).await.into_response(),
         };
+        if !is_in_guests_origin {
+            console::origin::make_inert(response.headers_mut());
+        }
 
         let status = response.status().as_u16();
-        *lock(&self.api.response_counts).entry(status).or_default() += 1;
+        self.api.daemon.metrics.count_response(status, response.extensions().get().copied());
         // The log leaves out an upload's token, and the query, which may hold a signature.
         let path = if path.starts_with("/uploads/") { "/uploads/" } else { &path };
         tracing::debug!(%method, path, status, "request");

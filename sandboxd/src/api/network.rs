@@ -1,19 +1,18 @@
 //! The routes for a sandbox's network, and the translation between E2B's network settings and the daemon's.
 
 use std::collections::BTreeMap;
-use std::time::SystemTime;
 
 use axum::extract::{Path, State};
 use axum::http::{HeaderValue, StatusCode};
-use egressd::{AuditRecord, Policy};
-use time::OffsetDateTime;
+use egressd::{Destination, Policy};
 
 use super::ApiState;
 use super::errors::refuse_unknown;
 use super::extract::{Caller, Json};
 use crate::daemon::{Daemon, Egress, Grant, Kind, Proxy, ProxyTls, Result, SandboxRecord};
+use crate::schema::console::{AllowHost, AllowedHost};
 use crate::schema::network::{
-    AuditEntry, EgressProxy, EgressProxyTls, EgressRules, HostRule, HostRuleInfo, Network, NetworkInfo,
+    EgressProxy, EgressProxyTls, EgressRules, HostRule, HostRuleInfo, Network, NetworkInfo,
     NetworkUpdate, PolicyRules, SecretGrantInfo, TransformInfo,
 };
 
@@ -21,6 +20,7 @@ const ALL_ADDRESSES: &str = "0.0.0.0/0";
 const MAX_HOST_BYTES: usize = 300;
 const MAX_HTTPS_PORTS: usize = 128;
 const MAX_DNS_SERVERS: usize = 10;
+const MAX_POLICY_RULES: usize = 10_000;
 
 /// Checks the settings that are about a new sandbox's ports.
 pub(super) fn check_ingress(network: &Network) -> Result<()> {
@@ -198,37 +198,22 @@ pub(super) async fn update(
     Ok(StatusCode::NO_CONTENT)
 }
 
-pub(super) async fn audit(
+pub(super) async fn allow(
     State(api): ApiState,
     caller: Caller,
     Path(id): Path<String>,
-) -> Result<Json<Vec<AuditEntry>>> {
-    // Fails unless the sandbox is the caller's.
-    api.daemon.sandboxes.find(&caller.tenant, &id)?;
-    let records = api.daemon.history.audit_records(&id);
-    Ok(Json(records.into_iter().map(audit_entry).collect()))
-}
-
-fn audit_entry(record: AuditRecord) -> AuditEntry {
-    AuditEntry {
-        time: audit_time(record.time),
-        sandbox: record.sandbox,
-        kind: record.kind,
-        allowed: record.allowed,
-        host: record.host,
-        port: record.port,
-        address: record.address,
-        method: record.method,
-        path: record.path,
-        reason: record.reason,
-        secrets: record.secrets,
-        omitted: record.omitted,
+    Json(AllowHost { host, port, tcp }): Json<AllowHost>,
+) -> Result<Json<AllowedHost>> {
+    let record = api.daemon.sandboxes.find(&caller.tenant, &id)?;
+    if host.len() > MAX_HOST_BYTES {
+        return Err(Kind::Invalid.because(format!("a host has at most {MAX_HOST_BYTES} bytes")));
     }
-}
-
-/// Formats a time as the gateway's own log does: in RFC 3339, always with three digits of milliseconds.
-fn audit_time(time: SystemTime) -> String {
-    let time = OffsetDateTime::from(time);
-    let (hour, minute, second, millisecond) = time.to_hms_milli();
-    format!("{}T{hour:02}:{minute:02}:{second:02}.{millisecond:03}Z", time.date())
+    let policy = record.egress.policy.as_ref().map(describe_policy).unwrap_or_default();
+    if policy.allow.len() + policy.always.len() >= MAX_POLICY_RULES {
+        return Err(Kind::Invalid.because(format!("the sandbox has {MAX_POLICY_RULES} rules that allow already")));
+    }
+    let destination = Destination::new(&host, port, tcp.unwrap_or(false))?;
+    let rule = destination.rule().to_string();
+    api.daemon.allow(&caller.tenant, &id, destination).await?;
+    Ok(Json(AllowedHost { rule }))
 }

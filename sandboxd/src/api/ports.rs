@@ -72,6 +72,11 @@ async fn bind(api: &Api, caller: &Key, asked: Vec<Port>) -> Result<Vec<Bound>> {
     if asked.len() > MAX_PORTS {
         return Err(Kind::Invalid.because(format!("a sandbox publishes at most {MAX_PORTS} ports")));
     }
+    // On another address too: `localhost` is both 127.0.0.1 and ::1, and a browser tells origins apart by name and port.
+    if asked.iter().any(|asked| asked.host_port == api.site.port) {
+        let why = format!("the port {} is the daemon's own, where a guest could pose as the console", api.site.port);
+        return Err(Kind::Conflict.because(why));
+    }
     let bind = |asked: Port| {
         refuse_unknown(&asked.unknown)?;
         Bound::new(PublishedPort { address: asked.address(), port: asked.port })

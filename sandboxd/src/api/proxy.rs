@@ -2,17 +2,21 @@
 
 use axum::body::Body;
 use axum::extract::{Path, Request, State};
-use axum::http::header::{CONNECTION, HOST, UPGRADE};
+use axum::http::header::{CONNECTION, HOST, SEC_WEBSOCKET_PROTOCOL, UPGRADE};
 use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use guest_kernel::wire;
 use hyper_util::rt::TokioIo;
 use tokio::io::{self, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+use super::console::origin;
+use super::credential::{BEARER_PROTOCOL, subprotocols};
 use super::extract::{Caller, header, same_token};
 use super::guest::{self, Channel, has_access_token};
+use super::target::Target;
+use super::history::CellTap;
 use super::{Api, ApiState, guest_tls};
-use crate::daemon::{Kind, Result, SandboxRecord};
+use crate::daemon::{Kind, Result, SandboxRecord, is_console_token};
 use crate::random;
 use crate::schema::{ENDS_INPUT, INTERPRETER_PORT};
 
@@ -20,7 +24,17 @@ const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
 /// The guest's server may have its own use for these names, so only the values that are ours are removed.
 const CREDENTIAL_HEADERS: [&str; 3] = ["authorization", "x-access-token", "x-api-key"];
 
-pub(super) async fn forward(api: &Api, id: &str, port: u16, mut request: Request) -> Result<Response> {
+pub(super) async fn forward(api: &Api, id: &str, port: u16, request: Request) -> Result<Response> {
+    if Target::is_in_host_name(request.headers()) {
+        return ask_guest(api, id, port, request).await;
+    }
+    origin::refuse_guests_script(request.headers())?;
+    let mut response = ask_guest(api, id, port, request).await?;
+    origin::confine_guests_answer(response.headers_mut());
+    Ok(response)
+}
+
+async fn ask_guest(api: &Api, id: &str, port: u16, mut request: Request) -> Result<Response> {
     let record = guest::find_for_traffic(api, id)?;
     check_tokens(&record, port, &request)?;
     remove_our_headers(api, request.headers_mut());
@@ -46,7 +60,12 @@ pub(super) async fn forward(api: &Api, id: &str, port: u16, mut request: Request
         })?;
         return exchange(stream, port, request).await;
     }
-    exchange(channel.into_stream(), port, request).await
+    let cell = CellTap::open(api, &record, port, &mut request).await?;
+    let response = exchange(channel.into_stream(), port, request).await?;
+    Ok(match cell {
+        Some(cell) => cell.follow(response),
+        None => response,
+    })
 }
 
 async fn exchange(
@@ -96,6 +115,7 @@ fn remove_our_headers(api: &Api, headers: &mut HeaderMap) {
     for name in [TRAFFIC_TOKEN, "e2b-sandbox-id", "e2b-sandbox-port"] {
         headers.remove(name);
     }
+    remove_bearer_protocol(headers);
     for name in CREDENTIAL_HEADERS {
         let values: Vec<_> = headers.get_all(name).iter().cloned().collect();
         headers.remove(name);
@@ -109,11 +129,25 @@ fn remove_our_headers(api: &Api, headers: &mut HeaderMap) {
     }
 }
 
-/// Whether this is an API key, or the access token of any sandbox on this host.
+fn remove_bearer_protocol(headers: &mut HeaderMap) {
+    let is_bearer = |protocol: &str| protocol.starts_with(BEARER_PROTOCOL);
+    if !subprotocols(headers).any(is_bearer) {
+        return;
+    }
+    let others = Vec::from_iter(subprotocols(headers).filter(|protocol| !is_bearer(protocol))).join(", ");
+    headers.remove(SEC_WEBSOCKET_PROTOCOL);
+    if let Ok(others) = HeaderValue::try_from(others)
+        && !others.is_empty()
+    {
+        headers.insert(SEC_WEBSOCKET_PROTOCOL, others);
+    }
+}
+
+/// Whether this is an API key, a token of the console, or the access token of any sandbox on this host.
 fn is_our_credential(api: &Api, text: &str) -> bool {
     let sandbox = text.get(..random::ID_LENGTH).and_then(|id| api.daemon.sandboxes.get(id));
     let is_access_token = sandbox.is_some_and(|record| same_token(text, &record.access_token));
-    is_access_token || api.daemon.tenants.keys.authenticate(text).is_ok()
+    is_access_token || is_console_token(text) || api.daemon.tenants.keys.authenticate(text).is_ok()
 }
 
 /// Upgrades the connection, and joins it to the guest's agent. The agent gives a tenant nothing that root in
@@ -128,7 +162,7 @@ pub(super) async fn tunnel(
     if !request.headers().contains_key(UPGRADE) {
         return Err(Kind::Invalid.because("this route only upgrades"));
     }
-    let agent = Channel::open(&api, &record).await?.into_stream();
+    let agent = Channel::open(&api, &record).await?.into_tunnel();
     let upgrade = hyper::upgrade::on(&mut request);
     let ends_input = request.headers().contains_key(ENDS_INPUT);
     tokio::spawn(async move {

@@ -15,14 +15,21 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::Value;
 
 use super::access::{Access, check_access};
+use super::console::{self, sign_in};
+use super::{diff, open_ports, terminal};
+use super::scope::{self, AcrossTenants};
 use super::{
-    Api, ApiState, auto_tls, builds, host, keys, lifecycle, main_process, network, nodes, openapi, proxy,
+    Api, ApiState, auto_tls, builds, history, host, keys, lifecycle, main_process, network, nodes, openapi, proxy,
     sandboxes, secrets, snapshots, templates, usage, volumes,
 };
 use crate::daemon::{Refusal, unsupported};
 use crate::schema::builds::{
     BuildFilter, BuildProgress, BuildRequest, BuildStart, ListedBuild, LogOffset, RequestedBuild, Upload,
 };
+use crate::schema::console::{
+    AllowHost, AllowedHost, Diff, DiffQuery, Identity, OpenPort, Redemption, Session, TerminalQuery, Ticket,
+};
+use crate::schema::history::{Entry, HistoryQuery, Logs, LogsQuery, LogsQueryV2, LogsV2, Page};
 use crate::schema::host::{Collected, Health, Node, TlsAuthority};
 use crate::schema::keys::{Key, NewKey};
 use crate::schema::lifecycle::{Connect, Fork, Forked, Lifetime, Pause, Refresh, Retention, Rollback};
@@ -31,6 +38,8 @@ use crate::schema::sandboxes::{Connection, Create, MainProcess, Sandbox};
 use crate::schema::secrets::{NewSecret, Secret, SecretUpdate};
 use crate::schema::snapshots::{NewSnapshot, Snapshot};
 use crate::schema::templates::{Alias, AssignedTags, Tag, Tags, Template};
+use crate::schema::stats::Stats;
+use crate::schema::tree::Tree;
 use crate::schema::usage::{Metric, Period};
 use crate::schema::volumes::{FileChange, FileQuery, NewVolume, Volume, VolumeFile};
 use crate::schema::{self, Paging};
@@ -43,6 +52,7 @@ pub(super) struct Route {
     pub summary: &'static str,
     handler: MethodRouter<Arc<Api>>,
     pub access: Access,
+    pub across_tenants: AcrossTenants,
     /// The structs whose fields are the query parameters.
     pub queries: Vec<SchemaFn>,
     /// The request's JSON body.
@@ -64,6 +74,7 @@ fn route<T: 'static>(line: &'static str, summary: &'static str, handler: impl Ha
         summary,
         handler: on(filter, handler),
         access: Access::Tenants,
+        across_tenants: AcrossTenants::default_for(path),
         queries: Vec::new(),
         body: None,
         status: 204,
@@ -74,6 +85,11 @@ fn route<T: 'static>(line: &'static str, summary: &'static str, handler: impl Ha
 impl Route {
     fn access(self, access: Access) -> Self {
         Self { access, ..self }
+    }
+
+    /// For a list that an administrator may ask for across all tenants.
+    fn across_tenants(self) -> Self {
+        Self { across_tenants: AcrossTenants::Lists, ..self }
     }
 
     fn query<T: JsonSchema>(mut self) -> Self {
@@ -97,11 +113,13 @@ impl Route {
 fn all() -> Vec<Route> {
     let groups = [
         sandbox_routes(),
+        history_routes(),
         snapshot_routes(),
         template_routes(),
         secret_routes(),
         volume_routes(),
         host_routes(),
+        console_routes(),
     ];
     groups.into_iter().flatten().collect()
 }
@@ -111,6 +129,7 @@ fn sandbox_routes() -> Vec<Route> {
         |line| route(line, "Create a sandbox", sandboxes::create).body::<Create>().answer::<Connection>(201);
     let list = |line| {
         route(line, "List sandboxes", sandboxes::list)
+            .across_tenants()
             .query::<schema::sandboxes::Filter>()
             .query::<Paging>()
             .answer::<Vec<Sandbox>>(200)
@@ -147,10 +166,15 @@ fn sandbox_routes() -> Vec<Route> {
         route("GET /sandboxes/{id}/metrics", "Get a sandbox's use of CPU, memory and disk", usage::metrics)
             .query::<Period>()
             .answer::<Vec<Metric>>(200),
+        route("GET /sandboxes/{id}/stats", "Get what a sandbox uses of the host, with recent samples", super::stats::get)
+            .answer::<Stats>(200),
+        route("GET /stats", "List what the running and paused sandboxes use of the host", super::stats::list)
+            .across_tenants()
+            .query::<Paging>()
+            .across_tenants()
+            .answer::<Vec<Stats>>(200),
         route("PUT /sandboxes/{id}/network", "Replace a sandbox's egress rules", network::update)
             .body::<NetworkUpdate>(),
-        route("GET /sandboxes/{id}/audit", "List the gateway's last 1000 decisions", network::audit)
-            .answer::<Vec<AuditEntry>>(200),
         route(
             "GET /sandboxes/{id}/agent",
             "Internal: connect sandboxd's own CLI to the guest's agent. The protocol may change in any release",
@@ -160,11 +184,33 @@ fn sandbox_routes() -> Vec<Route> {
     ]
 }
 
+fn history_routes() -> Vec<Route> {
+    vec![
+        route("GET /sandboxes/{id}/history", "Read or follow a sandbox's history", history::of_one)
+            .query::<HistoryQuery>()
+            .answer::<Page<Entry>>(200),
+        route("GET /events", "Read or follow the history of all sandboxes", history::events)
+            .across_tenants()
+            .query::<HistoryQuery>()
+            .answer::<Page<Entry>>(200),
+        route("GET /sandboxes/{id}/audit", "List the gateway's last 1000 decisions", history::audit)
+            .answer::<Vec<AuditEntry>>(200),
+        route("GET /sandboxes/{id}/logs", "Read a sandbox's history as E2B's logs", history::logs)
+            .query::<LogsQuery>()
+            .answer::<Logs>(200),
+        route("GET /v2/sandboxes/{id}/logs", "Read a sandbox's history as E2B's logs", history::logs_v2)
+            .query::<LogsQueryV2>()
+            .answer::<LogsV2>(200),
+    ]
+}
+
 fn snapshot_routes() -> Vec<Route> {
     vec![
         route("POST /sandboxes/{id}/snapshots", "Take a snapshot", snapshots::create)
             .body::<NewSnapshot>()
             .answer::<Snapshot>(201),
+        route("GET /sandboxes/{id}/tree", "Get a sandbox's snapshots, checkpoints and forks as a tree", super::tree::get)
+            .answer::<Tree>(200),
         route("GET /snapshots", "List snapshots", snapshots::list)
             .query::<schema::snapshots::Filter>()
             .query::<Paging>()
@@ -259,6 +305,12 @@ fn host_routes() -> Vec<Route> {
             .query::<Paging>()
             .answer::<Vec<Key>>(200),
         route("DELETE /keys/{id}", "Revoke an API key", keys::revoke).access(Administrators),
+        route("GET /tenants", "List tenants, with their quotas and usage", super::tenants::list)
+            .access(Administrators)
+            .answer::<Vec<schema::tenants::Tenant>>(200),
+        route("PUT /tenants/{id}/quotas", "Replace a tenant's quotas", super::tenants::set_quotas)
+            .access(Administrators)
+            .body::<schema::keys::Quotas>(),
         route("GET /nodes", "List the cluster's nodes", nodes::list)
             .access(Administrators)
             .answer::<Vec<Node>>(200),
@@ -282,6 +334,35 @@ fn host_routes() -> Vec<Route> {
     ]
 }
 
+/// What the console needs beyond the other routes. Any client may call these.
+fn console_routes() -> Vec<Route> {
+    vec![
+        route("GET /whoami", "Describe the caller's key", sign_in::whoami).across_tenants().answer::<Identity>(200),
+        route("POST /console/sessions", "Sign in to the console with an API key", sign_in::with_key)
+            .across_tenants()
+            .answer::<Session>(201),
+        route("DELETE /console/sessions/current", "Sign out of the console", sign_in::sign_out).across_tenants(),
+        route("POST /console/tickets", "Get a ticket that signs in to the console once", sign_in::issue_ticket)
+            .across_tenants()
+            .answer::<Ticket>(201),
+        route("POST /console/tickets/redeem", "Sign in to the console with a ticket", sign_in::with_ticket)
+            .access(Access::Anyone)
+            .body::<Redemption>()
+            .answer::<Session>(201),
+        route("GET /sandboxes/{id}/ports", "List a sandbox's listening and published ports", open_ports::list)
+            .answer::<Vec<OpenPort>>(200),
+        route("GET /sandboxes/{id}/diff", "Get a sandbox's changes in a cow mount", diff::get)
+            .query::<DiffQuery>()
+            .answer::<Diff>(200),
+        route("POST /sandboxes/{id}/network/allow", "Let a sandbox reach one more host", network::allow)
+            .body::<AllowHost>()
+            .answer::<AllowedHost>(200),
+        route("GET /sandboxes/{id}/terminal", "Open a shell over a WebSocket", terminal::open)
+            .query::<TerminalQuery>()
+            .status(101),
+    ]
+}
+
 /// Anyone may ask for the document, and making it would hold up other callers for milliseconds each time.
 async fn openapi_document() -> impl IntoResponse {
     static DOCUMENT: LazyLock<String> =
@@ -291,8 +372,14 @@ async fn openapi_document() -> impl IntoResponse {
 
 pub(super) fn router(api: &Arc<Api>) -> Router {
     // MCP describes itself, and so is no part of the list.
-    let mut router = Router::new().route("/mcp", super::mcp::route(api));
-    for Route { path, handler, access, .. } in all() {
+    let mut router = console::router().route("/mcp", super::mcp::route(api));
+    for Route { path, mut handler, access, across_tenants, .. } in all() {
+        if access == Access::Tenants {
+            let api = Arc::clone(api);
+            let apply =
+                move |request: Request, next: Next| scope::apply(Arc::clone(&api), across_tenants, request, next);
+            handler = handler.route_layer(middleware::from_fn(apply));
+        }
         let api = Arc::clone(api);
         let check = move |request: Request, next: Next| check_access(Arc::clone(&api), access, request, next);
         router = router.route(path, handler.route_layer(middleware::from_fn(check)));
@@ -304,8 +391,8 @@ pub(super) fn router(api: &Arc<Api>) -> Router {
 async fn unknown_route(State(api): ApiState, method: Method, uri: Uri) -> Refusal {
     api.daemon.tenants.calls.pace_anonymous().await;
     let path = uri.path();
-    if path.starts_with("/events") {
-        unsupported("events and webhooks")
+    if path.starts_with("/events/") {
+        unsupported("E2B's events and webhooks; GET /events has its own events")
     } else if path.starts_with("/unstable") {
         unsupported("E2B's unstable routes")
     } else {

@@ -1,5 +1,8 @@
 //! The routes that create, list and describe sandboxes.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
 use axum::extract::{Path, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
@@ -8,13 +11,15 @@ use serde_json::Value;
 
 use super::errors::refuse_unknown;
 use super::extract::{Caller, Json, Query, header, parse_timestamp, percent_decode};
-use super::paging::{Page, sort_key};
+use super::history::{describe_ended, explain_end};
+use super::paging::{Page, is_ascending, page_size, parse_sort_key, sort_key};
 use super::{Api, ApiState, network, ports};
 use crate::MountMode;
 use crate::daemon::{
-    self, Daemon, Idempotency, Key, Kind, MountRecord, MountSource, NewSandbox, Result, SandboxRecord,
+    self, Daemon, EndedQuery, Idempotency, Key, Kind, MountRecord, MountSource, NewSandbox, Result, SandboxRecord,
     to_completion,
 };
+use crate::schema::history::Ended;
 use crate::schema::sandboxes::{
     Connection, Create, Filter, Lifecycle, Mount, Port, Sandbox, State as SandboxState, VolumeMount,
 };
@@ -92,6 +97,7 @@ fn describe(daemon: &Daemon, record: &SandboxRecord) -> Sandbox {
     });
     Sandbox {
         connection: connection(record),
+        tenant: Some(record.tenant.clone()),
         name: record.name.clone(),
         entrypoint: record.entrypoint.clone(),
         cmd: record.cmd.clone(),
@@ -110,6 +116,9 @@ fn describe(daemon: &Daemon, record: &SandboxRecord) -> Sandbox {
         failure: record.failure.clone(),
         started_at: timestamp(record.started),
         end_at: timestamp(record.ends),
+        ended_at: None,
+        end_cause: None,
+        end_message: None,
         disk_mib: record.disk_mib,
         metadata: record.metadata.clone(),
         network: network::describe(daemon, record),
@@ -118,6 +127,7 @@ fn describe(daemon: &Daemon, record: &SandboxRecord) -> Sandbox {
         paused_retention_seconds: record.retention_seconds,
         expires_at: record.expires().map(timestamp),
         checkpoint_seconds: record.checkpoint_seconds,
+        keep_checkpoints: record.keep_checkpoints,
         node,
         stored,
         store_error,
@@ -180,6 +190,7 @@ pub(super) async fn create(
         auto_resume,
         retention_seconds: request.paused_retention_seconds,
         checkpoint_seconds: request.checkpoint_seconds,
+        keep_checkpoints: request.keep_checkpoints,
         idempotency,
     };
     api.daemon.vet_proxy(&new.egress).await?;
@@ -222,8 +233,46 @@ pub(super) async fn get(
     caller: Caller,
     Path(id): Path<String>,
 ) -> Result<Json<Sandbox>> {
-    let record = api.daemon.sandboxes.find(&caller.tenant, &id)?;
-    Ok(Json(describe(&api.daemon, &record)))
+    match api.daemon.sandboxes.find(&caller.tenant, &id) {
+        Ok(record) => Ok(Json(describe(&api.daemon, &record))),
+        Err(refusal) => Err(explain_end(&api, &caller, &id, refusal).await),
+    }
+}
+
+/// The filters that apply to ended sandboxes as to the others.
+struct Wanted {
+    labels: Vec<(String, String)>,
+    earliest: i64,
+    /// The names and ids that stand for the template. `None` accepts any.
+    templates: Option<Vec<String>>,
+}
+
+impl Wanted {
+    fn new(api: &Api, caller: &Key, filter: &Filter) -> Result<Self> {
+        // The filter may name a snapshot, which a sandbox's record knows only by its id.
+        let with_snapshots = |name: &String| {
+            let mut snapshots = api.daemon.catalog.snapshots.of_tenant(&caller.tenant);
+            snapshots.retain(|snapshot| snapshot.is_called(name));
+            snapshots.iter().map(|snapshot| snapshot.id.clone()).chain([name.clone()]).collect()
+        };
+        Ok(Self {
+            labels: parse_labels(filter.metadata.as_deref().unwrap_or_default()),
+            earliest: filter.started_after.as_deref().map(parse_timestamp).transpose()?.unwrap_or(i64::MIN),
+            templates: filter.template.as_ref().map(with_snapshots),
+        })
+    }
+
+    fn accepts(&self, started: i64, template: &str, metadata: &BTreeMap<String, String>) -> bool {
+        let is_template = |name: &String| name.eq_ignore_ascii_case(template);
+        started >= self.earliest
+            && self.templates.as_ref().is_none_or(|names| names.iter().any(is_template))
+            && self.labels.iter().all(|(key, value)| metadata.get(key) == Some(value))
+    }
+}
+
+enum Listed {
+    Existing(Arc<SandboxRecord>),
+    Ended(Box<Ended>),
 }
 
 pub(super) async fn list(
@@ -232,39 +281,57 @@ pub(super) async fn list(
     Query(filter): Query<Filter>,
     Query(paging): Query<Paging>,
 ) -> Result<Response> {
-    let labels = parse_labels(filter.metadata.as_deref().unwrap_or_default());
+    let wanted = Wanted::new(&api, &caller, &filter)?;
     let states = parse_states(filter.state.as_deref().unwrap_or_default())?;
-    let earliest = match &filter.started_after {
-        Some(time) => parse_timestamp(time)?,
-        None => i64::MIN,
-    };
-    // The filter may name a snapshot, which a sandbox's record knows only by its id.
-    let mut snapshots = Vec::new();
-    if let Some(name) = &filter.template {
-        snapshots = api.daemon.catalog.snapshots.of_tenant(&caller.tenant);
-        snapshots.retain(|snapshot| snapshot.is_called(name));
-    }
-    let has_wanted_template = |record: &SandboxRecord| match &filter.template {
-        Some(name) => {
-            name.eq_ignore_ascii_case(&record.template)
-                || snapshots.iter().any(|snapshot| snapshot.id == record.template)
-        }
-        None => true,
-    };
-
     let mut records = api.daemon.sandboxes.all();
     records.retain(|record| {
-        record.tenant == caller.tenant
+        caller.sees(&record.tenant)
             && states.contains(&e2b_state(record))
-            && record.started >= earliest
-            && has_wanted_template(record)
+            && wanted.accepts(record.started, &record.template, &record.metadata)
             && filter.called.as_ref().is_none_or(|typed| {
                 record.is_named(typed) || record.id.starts_with(&typed.to_ascii_lowercase())
             })
-            && labels.iter().all(|(key, value)| record.metadata.get(key) == Some(value))
     });
-    let page = Page::select(records, &paging, |record| sort_key(record.started, &record.id));
-    Ok(page.respond(|record| describe(&api.daemon, &record)))
+
+    let mut listed = Vec::new();
+    if states.contains(&SandboxState::Ended) {
+        let ended = list_ended(&api, &caller, filter.called, wanted, &paging).await?;
+        // A sandbox may have ended since its record was read.
+        let ids: BTreeSet<_> = ended.iter().map(|ended| &ended.id).collect();
+        records.retain(|record| !ids.contains(&record.id));
+        listed.extend(ended.into_iter().map(|ended| Listed::Ended(Box::new(ended))));
+    }
+    listed.extend(records.into_iter().map(Listed::Existing));
+    let page = Page::select(listed, &paging, |sandbox| match sandbox {
+        Listed::Existing(record) => sort_key(record.started, &record.id),
+        Listed::Ended(ended) => sort_key(ended.started, &ended.id),
+    });
+    Ok(page.respond(|sandbox| match sandbox {
+        Listed::Existing(record) => describe(&api.daemon, &record),
+        Listed::Ended(ended) => describe_ended(&api, *ended),
+    }))
+}
+
+/// The ended sandboxes that could be on the page, and one more, which shows that another page follows.
+async fn list_ended(
+    api: &Api,
+    caller: &Key,
+    called: Option<String>,
+    wanted: Wanted,
+    paging: &Paging,
+) -> Result<Vec<Ended>> {
+    let Some(journal) = &api.daemon.journal else { return Ok(Vec::new()) };
+    let token = paging.next_token.as_deref().filter(|token| !token.is_empty());
+    let parse = |token| parse_sort_key(token).ok_or_else(|| Kind::Invalid.because("nextToken is no page's token"));
+    let query = EndedQuery {
+        tenant: caller.only_tenant(),
+        called,
+        after: token.map(parse).transpose()?,
+        is_ascending: is_ascending(paging),
+        limit: page_size(paging) + 1,
+    };
+    let is_wanted = move |ended: &Ended| wanted.accepts(ended.started, &ended.change.template, &ended.metadata);
+    journal.ended(&caller.tenant, query, is_wanted).await
 }
 
 /// Parses a query string into keys and values. The SDKs encode each of them once more than a query string needs.
@@ -281,7 +348,8 @@ fn parse_states(list: &str) -> Result<Vec<SandboxState>> {
         "running" => Ok(SandboxState::Running),
         "paused" => Ok(SandboxState::Paused),
         "lost" => Ok(SandboxState::Lost),
-        _ => Err(Kind::Invalid.because("state must be running, paused or lost")),
+        "ended" => Ok(SandboxState::Ended),
+        _ => Err(Kind::Invalid.because("state must be running, paused, lost or ended")),
     };
     list.split(',').map(parse).collect()
 }

@@ -31,6 +31,11 @@ impl Target {
         Some(target)
     }
 
+    /// Whether the request's host name is a sandbox's. A browser keeps such an origin apart from the console's.
+    pub(super) fn is_in_host_name(headers: &HeaderMap) -> bool {
+        Self::from_host_name(headers).is_some()
+    }
+
     /// Reads a host name of the form `PORT-ID.DOMAIN`.
     fn from_host_name(headers: &HeaderMap) -> Option<Self> {
         let first_label = header(headers, "host")?.split(['.', ':']).next()?;

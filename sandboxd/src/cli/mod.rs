@@ -4,15 +4,18 @@ mod accel;
 mod build_secrets;
 mod config;
 mod detach;
+mod disk_reserve;
 mod docker_flags;
 mod doctor;
 mod flags;
 mod fsck;
+mod history_flags;
 mod output;
 mod policy;
 mod ports;
 mod progress;
 mod provision;
+mod readiness;
 mod remote;
 mod run;
 mod serve;
@@ -47,6 +50,8 @@ struct Cli {
     /// Print the daemon's answers, or the doctor's report, as JSON
     #[arg(long, global = true)]
     json: bool,
+    #[command(flatten)]
+    scope: remote::Scope,
 }
 
 #[derive(Subcommand)]
@@ -137,7 +142,10 @@ fn with_config(cli: Cli) -> Result<Cli, Failure> {
 }
 
 /// Returns the exit code.
-fn perform(Cli { action, json }: Cli) -> Result<u8, Failure> {
+fn perform(Cli { action, json, scope }: Cli) -> Result<u8, Failure> {
+    if scope.header().is_some() && !matches!(&action, Action::Remote(action) if action.takes_scope()) {
+        return Err("this command cannot act for other tenants; leave out --tenant and --all-tenants".into());
+    }
     if json && !matches!(action, Action::Remote(_) | Action::Template(_) | Action::Doctor(_)) {
         return Err("this command has no JSON output; leave out --json".into());
     }
@@ -147,7 +155,7 @@ fn perform(Cli { action, json }: Cli) -> Result<u8, Failure> {
         Action::Serve(arguments) => serve::serve(*arguments),
         Action::Detach(data_dir) => detach::detach(&data_dir),
         Action::Fsck(arguments) => fsck::check(&arguments),
-        Action::Remote(action) => remote::perform(action, &out),
+        Action::Remote(action) => remote::perform(action, scope, &out),
         Action::Template(action) => template::perform(action, &out),
         Action::Mcp(arguments) => remote::mcp::serve(&arguments),
         Action::Completions { shell } => print_completions(shell),

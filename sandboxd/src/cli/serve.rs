@@ -20,11 +20,13 @@ use tracing_subscriber::prelude::*;
 
 use super::accel::{self, Accel};
 use super::detach::DetachSocket;
+use super::disk_reserve::DiskReserve;
 use super::flags::Strength;
+use super::history_flags::JournalFlags;
 use super::sharing::{Sharing, SharingFlags};
-use super::{Failure, Progress};
-use crate::api::{AutoTls, Tls};
-use crate::daemon::{self, Daemon, History, HostLimits, MountRoot, Sizes};
+use super::{Failure, Progress, readiness};
+use crate::api::{AutoTls, PortDomain, Site, Tls};
+use crate::daemon::{self, Daemon, History, HostLimits, Journal, MountRoot, Sizes};
 use crate::error::Doing;
 use crate::files::default_data_dir;
 use crate::sandbox::WorkersDir;
@@ -71,7 +73,7 @@ pub(super) struct Arguments {
     /// A TOML file of serve's options; the command line overrides the file
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Serve HTTPS, with this PEM certificate chain
+    /// Serve HTTPS, with this PEM certificate chain; it is read again when it changes
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
     /// The PEM private key of the --tls-cert certificate
@@ -80,6 +82,10 @@ pub(super) struct Arguments {
     /// Also serve HTTPS on the same port, for DOMAIN and all names below it, with an authority of the daemon's own
     #[arg(long, value_name = "DOMAIN", conflicts_with = "tls_cert")]
     auto_tls: Option<String>,
+    /// The domain whose subdomains lead to sandboxes' ports, for the console's links [default: the host that a caller
+    /// has used]
+    #[arg(long, value_name = "[https://]DOMAIN[:PORT]")]
+    port_domain: Option<PortDomain>,
     /// Where VMs run
     #[arg(long, default_value = "process", ignore_case = true)]
     isolation: Strength,
@@ -129,15 +135,17 @@ pub(super) struct Arguments {
     #[arg(long, default_value_t = 512, value_name = "MIB")]
     reserve_memory: u64,
     /// Refuse new sandboxes, and make guests' writes wait, when the data directory's disk has less free space than
-    /// this, in MiB
-    #[arg(long, default_value_t = 1024, value_name = "MIB")]
-    reserve_disk: u64,
+    /// this, in MiB or as a share of the disk, such as 20%
+    #[arg(long, default_value = "1024", value_name = "MIB")]
+    reserve_disk: DiskReserve,
     /// How long sandboxes run on after the daemon's end, for the next daemon to adopt; 0 ends them with the daemon
     #[arg(long, default_value_t = 3600, value_name = "SECONDS")]
     orphan_timeout: u32,
     /// How much to log: error, warn, info, or debug, which logs every request
     #[arg(long, default_value = "info", value_name = "LEVEL")]
     log_level: tracing::Level,
+    #[command(flatten)]
+    journal: JournalFlags,
     #[command(flatten)]
     operator: OperatorFlags,
     #[command(flatten)]
@@ -155,10 +163,13 @@ impl Arguments {
         names
     }
 
+    fn has_own_emulated_host(&self) -> bool {
+        crate::is_emulated() && self.accel != Accel::Kvm
+    }
+
     /// Zero where no daemon could come after this one.
     fn orphan_timeout(&self) -> Duration {
-        let has_own_emulated_host = crate::is_emulated() && self.accel != Accel::Kvm;
-        if self.isolation == Strength::Thread || self.end_with_parent || has_own_emulated_host {
+        if self.isolation == Strength::Thread || self.end_with_parent || self.has_own_emulated_host() {
             return Duration::ZERO;
         }
         Duration::from_secs(self.orphan_timeout.into())
@@ -178,10 +189,15 @@ impl Arguments {
         dir: &Path,
         own_addresses: &[SocketAddr],
         history: Arc<History>,
+        journal: Option<Arc<Journal>>,
     ) -> Result<Gateway, Failure> {
-        let mut settings = self
-            .operator
-            .settings(move |record| history.add_audit_record(record), |warning| tracing::error!(warning))?;
+        let observe = move |record: &egressd::AuditRecord| {
+            history.add_audit_record(record);
+            if let Some(journal) = &journal {
+                journal.add_decision(record);
+            }
+        };
+        let mut settings = self.operator.settings(observe, |warning| tracing::error!(warning))?;
         for address in own_addresses {
             settings = settings.own_address(*address);
         }
@@ -205,7 +221,7 @@ impl Arguments {
         Ok(options)
     }
 
-    fn daemon_settings(&self) -> daemon::Settings {
+    fn daemon_settings(&self, reserve_disk_mib: u64) -> daemon::Settings {
         daemon::Settings {
             is_public_by_default: self.default_egress == DefaultEgress::Public,
             default_sizes: Sizes {
@@ -223,7 +239,7 @@ impl Arguments {
             limits: HostLimits {
                 max_memory_mib: self.max_memory,
                 reserve_memory_mib: self.reserve_memory,
-                reserve_disk_mib: self.reserve_disk,
+                reserve_disk_mib,
             },
             templates_to_prepare: self.templates_to_prepare().into_iter().map(String::from).collect(),
             api_key: std::env::var("SANDBOXD_API_KEY").ok().filter(|key| !key.is_empty()),
@@ -269,6 +285,7 @@ fn serve_on_emulated_host(arguments: &Arguments, host: Host) -> Result<u8, Failu
     if arguments.sharing.has_store() {
         return Err("on the emulated host only sandboxes have a network, so a store cannot be reached".into());
     }
+    readiness::notify_once_served(arguments.listen);
     accel::run_again(&host.memory_mib(EMULATED_MEMORY_MIB).forward(port, port).publishing())
 }
 
@@ -295,20 +312,22 @@ fn serve_here(arguments: &Arguments, dir: &Path) -> Result<u8, Failure> {
         own_addresses.push(listener.local_addr()?);
     }
     let history = Arc::new(History::default());
-    let gateway = arguments.gateway(dir, &own_addresses, Arc::clone(&history))?;
+    let journal = arguments.journal.settings().map(|settings| Journal::start(dir, settings));
+    let gateway = arguments.gateway(dir, &own_addresses, Arc::clone(&history), journal.clone())?;
     let options = arguments.sandbox_options(gateway)?;
 
     // Caught before any sandbox resumes, so that a signal during the start still ends in a clean stop.
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-    let settings = arguments.daemon_settings();
-    let setup = daemon::Setup { data_dir: dir.to_owned(), settings, options, history, connection };
+    let settings = arguments.daemon_settings(arguments.reserve_disk.mib_at(dir)?);
+    let setup = daemon::Setup { data_dir: dir.to_owned(), settings, options, history, journal, connection };
     let orphan_timeout = arguments.orphan_timeout();
     let daemon = Daemon::start(setup, orphan_timeout)?;
     let detach_socket = DetachSocket::open(dir, !orphan_timeout.is_zero());
     announce(dir, address, requires_tls)?;
 
-    let dispatcher = api::Dispatcher::new(Arc::clone(&daemon), requires_tls, auto_tls);
+    let site = Site { port: address.port(), port_domain: arguments.port_domain.clone() };
+    let dispatcher = api::Dispatcher::new(Arc::clone(&daemon), requires_tls, auto_tls, site);
     let mut servers = Vec::new();
     if let Some(replication) = &daemon.replication
         && let Some(cluster) = replication.cluster()
@@ -320,6 +339,9 @@ fn serve_here(arguments: &Arguments, dir: &Path) -> Result<u8, Failure> {
         if let Err(error) = runtime.block_on(replication.ownership.open()) {
             tracing::warn!(%error, "cannot announce this node");
         }
+    }
+    if !arguments.has_own_emulated_host() {
+        readiness::notify();
     }
     servers.push(runtime.spawn(api::listen(into_async(listener)?, tls, dispatcher)));
     let detacher = runtime.block_on(async {

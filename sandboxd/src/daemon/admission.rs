@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use super::host_memory::{available_mib, total_mib};
 use super::refusal::{Kind, Result};
 use super::sizes::Sizes;
 use super::tenants::Tenants;
 use crate::error::Doing;
-use crate::{lock, text};
+use crate::lock;
 
 /// The host memory that a sandbox is assumed to need at its start. A guest gets more only as it touches more.
 const INITIAL_MIB: u64 = 32;
@@ -143,9 +144,14 @@ impl Admission {
     }
 
     pub(super) fn admit(&self, id: &str, claim: Claim) -> Result<Ticket<'_>> {
-        let elsewhere = self.usage_elsewhere.get().map(|usage| usage(&claim.tenant));
+        let elsewhere = self.usage_elsewhere(&claim.tenant);
         let storage = self.storage_of(&claim.tenant);
-        self.admit_beside(id, claim, elsewhere.unwrap_or_default(), storage)
+        self.admit_beside(id, claim, elsewhere, storage)
+    }
+
+    /// What the tenant uses on the other nodes of a cluster.
+    pub(super) fn usage_elsewhere(&self, tenant: &str) -> Usage {
+        self.usage_elsewhere.get().map(|usage| usage(tenant)).unwrap_or_default()
     }
 
     /// For a sandbox that may just have left another node, which may still be counting the sandbox. It was
@@ -227,6 +233,11 @@ impl Admission {
         Some(TenantStorage { quota_mib, files_mib })
     }
 
+    /// The space that the tenant's files take on this host. It blocks.
+    pub(super) fn stored_mib(&self, tenant: &str) -> u64 {
+        self.storage_meter.get().and_then(Weak::upgrade).map_or(0, |meter| meter.stored_mib(tenant))
+    }
+
     /// Refuses a tenant that is over its storage quota. It blocks.
     pub(crate) fn check_storage(&self, tenant: &str) -> Result<()> {
         let Some(storage) = self.storage_of(tenant) else { return Ok(()) };
@@ -300,7 +311,7 @@ impl Admission {
 
     /// The memory that the host's load is measured against.
     pub(super) fn capacity_mib(&self) -> u64 {
-        self.limits.max_memory_mib.or_else(|| meminfo_mib("MemTotal:")).unwrap_or(0)
+        self.limits.max_memory_mib.or_else(total_mib).unwrap_or(0)
     }
 }
 
@@ -320,14 +331,4 @@ impl TenantStorage {
         }
         Ok(())
     }
-}
-
-/// The memory that the host can give out without swapping.
-pub(super) fn available_mib() -> Option<u64> {
-    meminfo_mib("MemAvailable:")
-}
-
-fn meminfo_mib(field: &str) -> Option<u64> {
-    let meminfo = std::fs::read_to_string("/proc/meminfo").ok()?;
-    Some(text::kib_field(&meminfo, field)? >> 10)
 }

@@ -12,6 +12,8 @@
 //! | `catalog` | Templates, builds and snapshots |
 //! | `storage`, `watchdog` | What a tenant's files take, and what is done when the host is short of memory or disk |
 //! | `history` | What is remembered in memory about each sandbox, and the log of transitions |
+//! | `meter`, `metrics` | Samples of what VMs use of the host, and what Prometheus scrapes |
+//! | `journal` | Each sandbox's stored history, which outlasts the sandbox |
 //! | `replication` | The backup or the cluster. It follows the lifecycle's events, and no other part calls it |
 //!
 //! [`Daemon`] only holds the parts, and has the few calls that need more than one of them.
@@ -26,11 +28,15 @@ mod deployment;
 pub(crate) mod fsck;
 mod grants;
 mod history;
+mod host_memory;
 mod images;
+mod journal;
 mod keyed_lock;
 mod labels;
 mod layout;
 mod lifecycle;
+mod meter;
+mod metrics;
 mod mounts;
 mod refusal;
 mod replication;
@@ -39,13 +45,16 @@ mod sizes;
 mod start;
 mod storage;
 mod tasks;
+mod tenant_report;
 mod tenants;
 #[cfg(test)]
 mod tests;
+mod tree;
 mod volumes;
 mod watchdog;
 
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use self::admission::Admission;
 pub(crate) use self::admission::HostLimits;
@@ -58,14 +67,22 @@ use self::create::Creator;
 pub(crate) use self::create::NewSandbox;
 pub(crate) use self::history::{History, MAX_AUDIT_RECORDS, UsageSample};
 use self::images::Images;
+pub(crate) use self::journal::{
+    EndedQuery, Ending, Journal, JournalSettings, RunRecorder, Selection, describe_cause,
+};
 pub(crate) use self::keyed_lock::KeyedLock;
 use self::labels::Labels;
 pub(crate) use self::layout::WORKERS;
 pub(crate) use self::lifecycle::{
     Egress, Event, Grant, Idempotency, Listener, NOT_RUNNING, Proxy, ProxyTls, PublishedPort, SandboxRecord,
-    State, Vm,
+    State, Vm, not_found,
 };
-use self::lifecycle::{Managed, Sandboxes};
+use self::lifecycle::{Checkpoint, Managed, Place, Sandboxes};
+pub(crate) use self::lifecycle::sandbox_of_checkpoint;
+use self::meter::Meter;
+pub(crate) use self::meter::Sample;
+use self::metrics::Metrics;
+pub(crate) use self::metrics::scrape;
 use self::mounts::Mounts;
 pub(crate) use self::mounts::{MountRecord, MountRoot, MountSource};
 pub(crate) use self::refusal::{Kind, Refusal, Result, unsupported};
@@ -78,10 +95,13 @@ pub(crate) use self::start::{Settings, Setup};
 use self::storage::Storage;
 use self::tasks::blocking;
 pub(crate) use self::tasks::to_completion;
+pub(crate) use self::tenant_report::{Extent, TenantReport, report_on_tenants, set_quotas};
 use self::tenants::Tenants;
 pub(crate) use self::tenants::{
-    ANONYMOUS, KEY_FILE, Key, Lane, MAX_BLOCKING_THREADS, NewSecret, Quotas, StoredSecret,
+    ANONYMOUS, Issued, KEY_FILE, Key, Lane, MAX_BLOCKING_THREADS, NewSecret, Quotas, Session, StoredSecret,
+    is_console_token,
 };
+pub(crate) use self::tree::{NodeKind, Tree, TreeNode};
 pub(crate) use self::volumes::{Contents, Described, NewAttributes, Upload, Volume};
 use self::watchdog::Watchdog;
 use crate::sandbox::Scope;
@@ -95,6 +115,10 @@ pub(crate) struct Daemon {
     pub mounts: Arc<Mounts>,
     pub creator: Arc<Creator>,
     pub history: Arc<History>,
+    /// `None` if the operator has turned the stored history off.
+    pub journal: Option<Arc<Journal>>,
+    pub meter: Arc<Meter>,
+    pub metrics: Arc<Metrics>,
     /// `None` on a host that has no store.
     pub replication: Option<Arc<Replication>>,
     /// What all sandboxes share.
@@ -126,6 +150,14 @@ impl Daemon {
         self.creator.access.default_policy()
     }
 
+    /// Lets a sandbox reach one more destination, unless the gateway would refuse that whatever the sandbox's rules.
+    pub(crate) async fn allow(&self, tenant: &str, id: &str, destination: egressd::Destination) -> Result<()> {
+        let checked = destination.check_operators_limits(&self.options.chosen_gateway()?);
+        checked.map_err(|why| Kind::Forbidden.because(format!("{} cannot be allowed: {why}", destination.rule())))?;
+        let access = Arc::clone(&self.creator.access);
+        self.sandboxes.set_egress(tenant, id, move |old| access.allowing(old, &destination)).await
+    }
+
     /// Refuses a proxy that the gateway would not dial. The gateway checks again at each connection.
     pub(crate) async fn vet_proxy(&self, egress: &Egress) -> Result<()> {
         let Some(proxy) = &egress.proxy else { return Ok(()) };
@@ -145,6 +177,7 @@ impl Daemon {
         let tenant = tenant.to_owned();
         let sandbox = sandbox.to_owned();
         to_completion(async move {
+            let start = Instant::now();
             let check_name = {
                 let tenant = tenant.clone();
                 move |daemon: &Self| {
@@ -157,27 +190,41 @@ impl Daemon {
             let copy = move |sandbox: &mut Managed| copy_into(&catalog, sandbox, name, scope);
             let record = daemon.sandboxes.call(&tenant, &sandbox, copy).await?;
             // Outside the sandbox's task, as a cluster uploads the snapshot first.
-            daemon.blocking(&tenant, move |daemon| daemon.catalog.snapshots.add(&record)).await
+            let added = daemon.blocking(&tenant, move |daemon| daemon.catalog.snapshots.add(&record)).await?;
+            daemon.metrics.snapshot.observe(start.elapsed().as_secs_f64());
+            if let (Some(journal), Some(sandbox)) = (&daemon.journal, daemon.sandboxes.get(&sandbox)) {
+                journal.add_snapshot(&sandbox, &added.id);
+            }
+            Ok(added)
         })
         .await
     }
 
-    /// Puts a sandbox, under its own id, back to a snapshot of the catalog. If that fails, the sandbox is as it was.
-    pub(crate) async fn roll_back(&self, tenant: &str, id: &str, snapshot: String) -> Result<()> {
+    /// Puts a sandbox, under its own id, back to a snapshot of the catalog or to a kept checkpoint. If that fails, the
+    /// sandbox is as it was. `@NUMBER` means a checkpoint of the sandbox's own.
+    pub(crate) async fn roll_back(&self, tenant: &str, id: &str, target: String) -> Result<()> {
+        let target = if target.trim().starts_with('@') { format!("{id}{}", target.trim()) } else { target };
+        let checkpoint = self.sandboxes.open_checkpoint(tenant, &target).await?;
         let catalog = Arc::clone(&self.catalog);
         let roll_back = move |sandbox: &mut Managed| {
             let record = sandbox.record();
-            let snapshot = catalog.snapshots.find(&record.tenant, &snapshot)?;
-            if snapshot.sizes != record.sizes() {
-                return Err(Kind::Conflict.because("the snapshot is of a sandbox of another size"));
+            if let Some(Checkpoint { sandbox: source, place, snapshot }) = checkpoint {
+                check_fit(&record, source.sizes(), &source.mounts)?;
+                return sandbox.roll_back(place, || Ok(snapshot));
             }
-            let is_shared = |mount: &MountRecord| record.mounts.iter().any(|own| own.is_same_as(mount));
-            if !snapshot.mounts.iter().all(is_shared) {
-                return Err(Kind::Conflict.because("the snapshot is of a sandbox with other mounts"));
-            }
-            sandbox.roll_back(|| catalog.snapshots.open(&snapshot))
+            let snapshot = catalog.snapshots.find(&record.tenant, &target)?;
+            check_fit(&record, snapshot.sizes, &snapshot.mounts)?;
+            sandbox.roll_back(Place::of_snapshot(&snapshot.id), || catalog.snapshots.open(&snapshot))
         };
         self.sandboxes.call(tenant, id, roll_back).await
+    }
+
+    /// The snapshots, checkpoints and forks of a sandbox and of its relatives.
+    pub(crate) fn tree(&self, tenant: &str, id: &str) -> Result<Tree> {
+        let mut sandboxes = self.sandboxes.all();
+        sandboxes.retain(|record| record.tenant == tenant);
+        let snapshots = self.catalog.snapshots.of_tenant(tenant);
+        tree::build(id, &sandboxes, &snapshots).ok_or_else(|| lifecycle::not_found(id))
     }
 
     /// Refuses a volume that a sandbox of this host has mounted. It blocks.
@@ -266,6 +313,18 @@ impl Daemon {
     }
 }
 
+/// Refuses a rollback to a snapshot of a sandbox that has these sizes and mounts.
+fn check_fit(sandbox: &SandboxRecord, sizes: Sizes, mounts: &[MountRecord]) -> Result<()> {
+    if sizes != sandbox.sizes() {
+        return Err(Kind::Conflict.because("the snapshot is of a sandbox of another size"));
+    }
+    let is_shared = |mount: &MountRecord| sandbox.mounts.iter().any(|own| own.is_same_as(mount));
+    if !mounts.iter().all(is_shared) {
+        return Err(Kind::Conflict.because("the snapshot is of a sandbox with other mounts"));
+    }
+    Ok(())
+}
+
 /// Makes the folder of a new snapshot. Returns the record that the catalog should get for that folder.
 fn copy_into(
     catalog: &Catalog,
@@ -277,6 +336,7 @@ fn copy_into(
     catalog.snapshots.check_quota(&record.tenant)?;
     let id = random::id();
     sandbox.copy_to(&catalog.snapshots.dir_of(&id), scope)?;
+    sandbox.mark_snapshot(&id);
     Ok(SnapshotRecord {
         id,
         tenant: record.tenant.clone(),
@@ -285,5 +345,7 @@ fn copy_into(
         sizes: record.sizes(),
         mounts: record.mounts.clone(),
         created: now(),
+        parent: record.timeline.head.clone(),
+        ancestors: record.timeline.ancestors.clone(),
     })
 }

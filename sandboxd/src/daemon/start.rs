@@ -14,8 +14,11 @@ use super::database::{Database, Table};
 use super::deployment::Deployment;
 use super::history::History;
 use super::images::Images;
+use super::journal::Journal;
 use super::layout;
 use super::lifecycle::{AccessResolver, Hypervisor, Kvm, Sandboxes, Services};
+use super::meter::Meter;
+use super::metrics::Metrics;
 use super::mounts::{MountRoot, Mounts};
 use super::refusal::{Kind, Result};
 use super::replication::{Connection, Core, Replication};
@@ -56,6 +59,8 @@ pub(crate) struct Setup {
     pub options: Options,
     /// Made by the caller, as the gateway writes its decisions to it.
     pub history: Arc<History>,
+    /// Made by the caller for the same reason. `None` if no history is stored.
+    pub journal: Option<Arc<Journal>>,
     /// `None` on a host that has no store.
     pub connection: Option<Connection>,
 }
@@ -78,7 +83,7 @@ impl Daemon {
     }
 
     pub(super) fn start_on(hypervisor: Arc<dyn Hypervisor>, setup: Setup) -> Result<Arc<Self>> {
-        let Setup { data_dir, settings, options, history, connection } = setup;
+        let Setup { data_dir, settings, options, history, journal, connection } = setup;
         let deployment = connection.as_ref().map_or(Deployment::Standalone, Connection::deployment);
         let database = Database::open(&data_dir)?;
         let tenants = Tenants::load(&database, &deployment)?;
@@ -101,7 +106,9 @@ impl Daemon {
             data_dir: data_dir.clone(),
             volume_dir: settings.volume_dir.clone(),
         });
+        let metrics = Arc::new(Metrics::new());
         let sandboxes = Sandboxes::new(Services {
+            metrics: Arc::clone(&metrics),
             dir: data_dir.join(layout::SANDBOXES),
             threads: Arc::clone(&tenants.threads),
             images: Arc::clone(&images),
@@ -113,6 +120,10 @@ impl Daemon {
             hypervisor,
         });
         sandboxes.subscribe(&history);
+        if let Some(journal) = &journal {
+            sandboxes.subscribe(journal);
+        }
+        let meter = Meter::start(&sandboxes);
         let catalog = Catalog::load(&CatalogSetup {
             data_dir: &data_dir,
             database: &database,
@@ -155,6 +166,9 @@ impl Daemon {
             mounts,
             creator,
             history,
+            journal,
+            meter,
+            metrics,
             replication,
             options,
             images,
@@ -198,6 +212,7 @@ impl Daemon {
     /// Prepares for an exit that leaves every VM running. In a cluster the node keeps its lease, for the next daemon.
     pub(crate) async fn detach(&self) {
         self.sandboxes.detach().await;
+        self.flush_journal().await;
     }
 
     /// Suspends every sandbox, to be resumed at the next start. Returns how many could not be suspended.
@@ -206,7 +221,15 @@ impl Daemon {
         if let Some(replication) = &self.replication {
             replication.leave().await;
         }
+        self.flush_journal().await;
         failures
+    }
+
+    async fn flush_journal(&self) {
+        if let Some(journal) = &self.journal {
+            // The failure has been logged, and is no reason not to stop.
+            let _ = journal.flush().await;
+        }
     }
 }
 

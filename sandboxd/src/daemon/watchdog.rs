@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use tokio::runtime::Handle;
 
-use super::admission::{Admission, HostLimits, available_mib};
+use super::admission::{Admission, HostLimits};
+use super::host_memory::available_mib;
 use super::lifecycle::{Sandboxes, Shedder};
 use super::refusal::Result;
 use crate::error::Doing;

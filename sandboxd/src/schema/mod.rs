@@ -7,6 +7,8 @@
 //! The error for a body that is not an object names a struct. `expecting` keeps that name apart from the type's.
 
 pub(crate) mod builds;
+pub(crate) mod console;
+pub(crate) mod history;
 pub(crate) mod host;
 pub(crate) mod keys;
 pub(crate) mod lifecycle;
@@ -14,7 +16,10 @@ pub(crate) mod network;
 pub(crate) mod sandboxes;
 pub(crate) mod secrets;
 pub(crate) mod snapshots;
+pub(crate) mod stats;
 pub(crate) mod templates;
+pub(crate) mod tenants;
+pub(crate) mod tree;
 pub(crate) mod usage;
 pub(crate) mod volumes;
 
@@ -34,6 +39,10 @@ pub(crate) const INTERPRETER_PORT: u16 = 49999;
 pub(crate) const NEXT_TOKEN: &str = "x-next-token";
 /// With this header, a connection to an agent carries a command whose input ends when the client goes away.
 pub(crate) const ENDS_INPUT: &str = "sandboxd-ends-input";
+/// With this header, an administrator's call is made as the tenant that it names.
+pub(crate) const TENANT_HEADER: &str = "sandboxd-tenant";
+/// Stands for every tenant in that header.
+pub(crate) const ALL_TENANTS: &str = "*";
 
 /// Why a request failed.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
@@ -80,4 +89,12 @@ impl UnknownFields {
 pub(crate) fn timestamp(milliseconds: i64) -> String {
     let time = OffsetDateTime::from_unix_timestamp_nanos(i128::from(milliseconds) * 1_000_000);
     time.unwrap_or(OffsetDateTime::UNIX_EPOCH).format(&Rfc3339).unwrap_or_default()
+}
+
+/// Like [`timestamp`], but always with three digits of milliseconds, so that times sort as text.
+pub(crate) fn precise_timestamp(milliseconds: i64) -> String {
+    let time = OffsetDateTime::from_unix_timestamp_nanos(i128::from(milliseconds) * 1_000_000);
+    let time = time.unwrap_or(OffsetDateTime::UNIX_EPOCH);
+    let (hour, minute, second, millisecond) = time.to_hms_milli();
+    format!("{}T{hour:02}:{minute:02}:{second:02}.{millisecond:03}Z", time.date())
 }

@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::UnknownFields;
+use super::history::Cause;
 use super::network::{Network, NetworkInfo};
 use crate::MountMode;
 
@@ -63,6 +64,9 @@ pub(crate) struct Create {
     pub cold: Option<bool>,
     /// Seconds between automatic checkpoints.
     pub checkpoint_seconds: Option<u32>,
+    /// How many of its last checkpoints the sandbox keeps to roll back to, up to 100.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keep_checkpoints: Option<u32>,
     /// The user for commands and file operations that name none.
     pub user: Option<String>,
     /// The working directory for commands that name none.
@@ -131,7 +135,7 @@ pub(crate) struct Switch {
 }
 
 /// What a client needs to use a sandbox.
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Connection {
     #[serde(rename = "sandboxID")]
@@ -162,11 +166,13 @@ pub(crate) struct Connection {
 }
 
 /// A sandbox's settings and state.
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Sandbox {
     #[serde(flatten)]
     pub connection: Connection,
+    /// The tenant that owns the sandbox.
+    pub tenant: Option<String>,
     /// The name given at creation.
     pub name: Option<String>,
     /// The template's ENTRYPOINT.
@@ -187,7 +193,7 @@ pub(crate) struct Sandbox {
     /// The published ports.
     #[serde(default)]
     pub ports: Vec<Port>,
-    /// The state as E2B has it: `running`, `paused` (which includes suspended) or `lost`.
+    /// The state as E2B has it: `running`, `paused` (which includes suspended), `lost` or `ended`.
     pub state: State,
     /// The exact state, which tells paused in memory from suspended.
     pub status: State,
@@ -201,6 +207,15 @@ pub(crate) struct Sandbox {
     pub started_at: String,
     /// When the sandbox times out.
     pub end_at: String,
+    /// When the sandbox ended. Of an ended sandbox no token, mount, port or network rule is kept.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ended_at: Option<String>,
+    /// Why the sandbox ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub end_cause: Option<Cause>,
+    /// Why the sandbox ended, in words.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub end_message: Option<String>,
     /// How much the sandbox may add to the template's disk, in MiB.
     #[serde(rename = "diskSizeMB")]
     pub disk_mib: u32,
@@ -216,6 +231,8 @@ pub(crate) struct Sandbox {
     pub expires_at: Option<String>,
     /// Seconds between automatic checkpoints.
     pub checkpoint_seconds: Option<u32>,
+    /// How many of its last checkpoints the sandbox keeps.
+    pub keep_checkpoints: Option<u32>,
     /// In a cluster, the name of the node that owns the sandbox.
     pub node: Option<String>,
     /// Whether the object store has the last suspend or checkpoint. Null without an object store.
@@ -225,7 +242,7 @@ pub(crate) struct Sandbox {
 }
 
 /// The state of a sandbox.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum State {
     /// In memory, with its CPUs running.
@@ -236,6 +253,9 @@ pub(crate) enum State {
     Suspended,
     /// The VM ended with no checkpoint to go back to.
     Lost,
+    /// Only the history knows the sandbox.
+    #[default]
+    Ended,
     /// A state that only a newer daemon knows.
     #[serde(untagged)]
     #[schemars(skip)]
@@ -250,6 +270,7 @@ impl State {
             Self::Paused => "paused",
             Self::Suspended => "suspended",
             Self::Lost => "lost",
+            Self::Ended => "ended",
             Self::Other(name) => name,
         }
     }
@@ -262,7 +283,7 @@ impl fmt::Display for State {
 }
 
 /// What happens to a sandbox without a call.
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Lifecycle {
     /// `kill`, or `pause` to suspend.
@@ -277,7 +298,7 @@ pub(crate) struct Lifecycle {
 pub(crate) struct Filter {
     /// Labels that must all match, encoded as a query string of their own.
     pub metadata: Option<String>,
-    /// Any of `running`, `paused` and `lost`, joined by commas: `running,paused` by default.
+    /// Any of `running`, `paused`, `lost` and `ended`, joined by commas: `running,paused` by default.
     pub state: Option<String>,
     /// A template's name, or a snapshot's id or name.
     pub template: Option<String>,

@@ -90,6 +90,8 @@ impl Route {
             "templates" => json!({ "name": "theirs" }),
             "volumes" => json!({ "name": "data" }),
             "main-process" => json!({ "pid": 1 }),
+            "allow" => json!({ "host": "a.test" }),
+            "redeem" => json!({ "ticket": "wrong" }),
             "timeout" => json!({ "timeout": 1 }),
             "rollback" => json!({ "snapshotID": owned.snapshot }),
             "sandboxes" => json!({ "templateID": owned.snapshot }),
@@ -104,6 +106,9 @@ impl Route {
         let other_tenant = match (self.kind(), self.method.as_str()) {
             ("health" | "openapi.json", _) => return Expected { without_valid_key: 200, other_tenant: 200 },
             ("uploads" | "volumecontent", _) => 401,
+            ("console", _) if self.path.ends_with("redeem") => 401,
+            // A key is no session.
+            ("console", "DELETE") => 400,
             // The server runs without --auto-tls.
             ("tls", _) => 404,
             ("templates", _) if self.path.ends_with("tags") => 404,

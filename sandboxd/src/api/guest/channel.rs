@@ -12,6 +12,7 @@ use tokio::net::UnixStream;
 
 use super::wording;
 use crate::api::Api;
+use crate::api::history::{CommandTap, TappedAgent};
 use crate::asynchronous::FrameReader;
 use crate::daemon::{Kind, Lane, Refusal, Result, SandboxRecord};
 use crate::error::Doing;
@@ -32,6 +33,7 @@ pub(super) type Frames = BoxStream<'static, Result<Frame>>;
 pub(in crate::api) struct Channel {
     stream: UnixStream,
     frames: FrameReader,
+    tap: CommandTap,
 }
 
 impl Channel {
@@ -42,7 +44,7 @@ impl Channel {
         let stream = api.daemon.tenants.threads.run(&record.tenant, Lane::Traffic, connect).await?;
         stream.set_nonblocking(true).doing("use a socket")?;
         let stream = UnixStream::from_std(stream).doing("use a socket")?;
-        Ok(Self { stream, frames: FrameReader::default() })
+        Ok(Self { stream, frames: FrameReader::default(), tap: CommandTap::new(&api.daemon, record) })
     }
 
     /// Sends a request, and waits for its first reply.
@@ -50,6 +52,7 @@ impl Channel {
         let mut frame = Vec::new();
         wire::send(&mut frame, request).map_err(|error| Kind::Invalid.because(error.to_string()))?;
         self.stream.write_all(&frame).await.map_err(connection_lost)?;
+        self.tap.on_request(request);
         self.reply().await.map_err(|refusal| wording::for_request(request, refusal))
     }
 
@@ -84,6 +87,7 @@ impl Channel {
             wire::Kind::Stdin => Err(unexpected_reply()),
             wire::Kind::Message => {
                 let reply = wire::decode(&payload).map_err(connection_lost)?;
+                self.tap.on_reply(&reply);
                 check_reply(reply).map(Frame::Reply)
             }
         }
@@ -101,6 +105,11 @@ impl Channel {
 
     pub(in crate::api) fn into_stream(self) -> UnixStream {
         self.stream
+    }
+
+    /// The connection, for a client that speaks the agent's protocol itself. Its commands are still recorded.
+    pub(in crate::api) fn into_tunnel(self) -> TappedAgent {
+        TappedAgent::new(self.stream, self.tap)
     }
 }
 
@@ -137,7 +146,7 @@ fn connection_lost(error: io::Error) -> Refusal {
         .because(format!("the connection to the sandbox ended, as when it is paused or killed: {error}"))
 }
 
-pub(super) fn unexpected_reply() -> Refusal {
+pub(in crate::api) fn unexpected_reply() -> Refusal {
     Kind::Unreachable.because("the sandbox's agent answered out of turn")
 }
 

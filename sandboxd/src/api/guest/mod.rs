@@ -24,8 +24,9 @@ use guest_kernel::files::{Entry, FileOp};
 use guest_kernel::wire::{self, Reply};
 
 use self::channel::single_entry;
-pub(super) use self::channel::{Channel, Frame};
+pub(super) use self::channel::{Channel, Frame, unexpected_reply};
 use self::connect::Call;
+pub(super) use self::process::describe_status;
 pub(super) use self::transfer::signer_of;
 pub(super) use self::watch::Watchers;
 use super::Api;

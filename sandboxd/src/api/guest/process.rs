@@ -150,6 +150,11 @@ impl From<Status> for End {
     }
 }
 
+/// How a process has ended, such as `exit status 1`.
+pub(in crate::api) fn describe_status(status: Status) -> String {
+    End::from(status).status
+}
+
 /// A running process, and a connection to its guest's agent.
 struct Process {
     channel: Channel,

@@ -19,7 +19,8 @@ use serde::Deserialize;
 pub(super) use self::sessions::Sessions;
 use self::sessions::{HttpSession, SESSION_HEADER};
 use super::access::{Access, check_access};
-use super::extract::{Caller, credentials, header, read_body};
+use super::credential::credential;
+use super::extract::{Caller, header, read_body};
 use super::forwarding::HOPS_HEADER;
 use super::{Api, ApiState};
 use crate::daemon::{Kind, Result};
@@ -52,11 +53,6 @@ fn check_origin(headers: &HeaderMap) -> Result<()> {
     Ok(())
 }
 
-/// The text of the key that `check_access` has accepted.
-fn key_text(headers: &HeaderMap) -> &str {
-    header(headers, "x-api-key").or_else(|| credentials(headers, "bearer")).unwrap_or_default()
-}
-
 async fn answer(State(api): ApiState, caller: Caller, mut request: Request) -> Result<Response> {
     let Some(id) = header(request.headers(), SESSION_HEADER) else {
         return open(&api, &caller.tenant, request).await;
@@ -69,7 +65,7 @@ async fn answer(State(api): ApiState, caller: Caller, mut request: Request) -> R
         request.headers_mut().insert(HOPS_HEADER, 1.into());
         return Ok(cluster.mesh.send(&node.id, request).await?);
     }
-    let session = api.mcp_sessions.find(id, key_text(request.headers()))?;
+    let session = api.mcp_sessions.find(id, credential(request.headers()))?;
     if request.method() == Method::DELETE {
         session.end(&api).await;
         return Ok(StatusCode::NO_CONTENT.into_response());

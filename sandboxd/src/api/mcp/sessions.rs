@@ -14,7 +14,7 @@ use rmcp::transport::streamable_http_server::session::local::LocalSessionManager
 use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, StreamableHttpService};
 use tokio::time::sleep;
 
-use super::key_text;
+use crate::api::credential::credential;
 use super::options::Options;
 use super::own_api::OwnApi;
 use crate::api::Api;
@@ -82,7 +82,7 @@ impl HttpSession {
     /// Answers a client's first request, which opens a session if it is a valid `initialize`.
     pub(super) async fn open(api: &Arc<Api>, tenant: &str, request: Request) -> Result<Response> {
         let Options { create, timeout } = Options::parse(request.uri().query().unwrap_or_default())?;
-        let key = key_text(request.headers()).to_owned();
+        let key = credential(request.headers()).to_owned();
         let transport = Arc::new(OwnApi::new(api, key.clone()));
         let session =
             Arc::new(Session::new(transport, create, urls(api, request.headers())?).without_host_mounts());

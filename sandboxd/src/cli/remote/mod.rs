@@ -2,10 +2,12 @@
 
 mod changes;
 mod client;
+mod console;
 mod copy;
 pub(super) mod create;
 mod exec;
 mod forward;
+mod history;
 mod host;
 mod jobs;
 mod keys;
@@ -16,11 +18,14 @@ mod network;
 pub(super) mod run;
 mod sandboxes;
 mod secrets;
+mod stats;
+mod tree;
 mod volumes;
 
 use std::ffi::OsString;
 
 use self::client::Client;
+pub(super) use self::client::Scope;
 use super::Failure;
 use super::flags::{CommandFlags, StreamFlags};
 use super::output::Printer;
@@ -31,7 +36,7 @@ const FOREVER: u32 = u32::MAX;
 /// The gateway's last decisions for the sandbox that `typed` means.
 pub(super) fn audit_records(typed: &str) -> Result<Vec<egressd::suggest::Record>, Failure> {
     let client = Client::new()?;
-    let id = names::sandbox_id(&client, typed)?;
+    let id = names::any_sandbox_id(&client, typed)?;
     client.get(&format!("{}/audit", client::sandbox_path(&id)))
 }
 
@@ -89,11 +94,20 @@ pub(super) enum Action {
         #[command(flatten)]
         flags: list::ListFlags,
     },
-    /// Describe a sandbox, in JSON
+    /// Describe a sandbox, or tell how it ended, in JSON
     Inspect {
         /// The sandbox's name, or its id or the start of that
         id: String,
     },
+    /// Print a sandbox's history, even after its end: its states, commands, cells and network decisions
+    Logs {
+        /// The sandbox's name, or its id or the start of that
+        id: String,
+        #[command(flatten)]
+        flags: history::HistoryFlags,
+    },
+    /// Print the latest history of all sandboxes
+    Events(history::HistoryFlags),
     /// Stop a sandbox's CPUs, and keep its memory
     Pause {
         /// The sandbox's name, or its id or the start of that
@@ -123,11 +137,23 @@ pub(super) enum Action {
         #[arg(long)]
         name: Option<String>,
     },
-    /// Put a sandbox back to a snapshot
+    /// Take a checkpoint of a sandbox, and print the checkpoint's id
+    Checkpoint {
+        /// The sandbox's name, or its id or the start of that
+        id: String,
+    },
+    /// Show a sandbox's snapshots, checkpoints and forks as a tree
+    Tree {
+        /// The sandbox's name, or its id or the start of that
+        id: String,
+    },
+    /// Show what sandboxes use of the host's CPU, memory, disk and network
+    Stats(stats::Arguments),
+    /// Put a sandbox back to a snapshot, or to a kept checkpoint
     Rollback {
         /// The sandbox's name, or its id or the start of that
         id: String,
-        /// The snapshot's id or name
+        /// A snapshot's id or name, a checkpoint's id, or @NUMBER for a checkpoint of this sandbox
         snapshot: String,
     },
     /// Make running copies of a sandbox, and print their ids
@@ -170,6 +196,8 @@ pub(super) enum Action {
         #[arg(value_name = "[LOCAL:]PORT")]
         ports: String,
     },
+    /// Open the web console in a browser, already signed in
+    Console(console::Arguments),
     /// Manage the secrets that the daemon stores
     #[command(subcommand)]
     Secret(secrets::Action),
@@ -188,9 +216,18 @@ pub(super) enum Action {
     Env,
 }
 
+impl Action {
+    /// False for a command that hands out the caller's own key, or its rights.
+    pub(super) fn takes_scope(&self) -> bool {
+        !matches!(self, Self::Env | Self::Console(_))
+    }
+}
+
 /// Returns the exit code.
-pub(super) fn perform(action: Action, out: &Printer) -> Result<u8, Failure> {
-    let client = Client::new()?;
+pub(super) fn perform(action: Action, scope: Scope, out: &Printer) -> Result<u8, Failure> {
+    let mut client = Client::new()?;
+    client.scope = scope;
+    let even_ended = |typed: &str| names::any_sandbox_id(&client, typed);
     let whole = |typed: &str| names::sandbox_id(&client, typed);
     match action {
         Action::Exec { id, flags, streams, command } => {
@@ -218,16 +255,22 @@ pub(super) fn perform(action: Action, out: &Printer) -> Result<u8, Failure> {
             return Err("-q, -a and --filter are for the list of sandboxes; leave out the sandbox".into());
         }
         Action::Ps { id: Some(id), .. } => exec::list(&client, out, &whole(&id)?)?,
-        Action::Inspect { id } => sandboxes::inspect(&client, &whole(&id)?)?,
+        Action::Inspect { id } => sandboxes::inspect(&client, &even_ended(&id)?)?,
+        Action::Logs { id, flags } => history::logs(&client, out, &even_ended(&id)?, &flags)?,
+        Action::Events(flags) => history::events(&client, out, &flags)?,
         Action::Pause { id } => sandboxes::pause(&client, &whole(&id)?)?,
         Action::Suspend { id, disk_only } => sandboxes::suspend(&client, &whole(&id)?, disk_only)?,
         Action::Resume { id, reboot } => sandboxes::resume(&client, &whole(&id)?, reboot)?,
         Action::Snapshot { id, name } => sandboxes::snapshot(&client, out, &whole(&id)?, name)?,
+        Action::Checkpoint { id } => tree::checkpoint(&client, out, &whole(&id)?)?,
+        Action::Tree { id } => tree::show(&client, out, &even_ended(&id)?)?,
+        Action::Stats(arguments) => stats::show(&client, out, &arguments)?,
         Action::Rollback { id, snapshot } => sandboxes::roll_back(&client, &whole(&id)?, &snapshot)?,
         Action::Fork { id, count, timeout } => sandboxes::fork(&client, out, &whole(&id)?, count, timeout)?,
         Action::Network { id, changes } => network::perform(&client, out, &whole(&id)?, &changes)?,
-        Action::Audit { id } => sandboxes::audit(&client, &whole(&id)?)?,
+        Action::Audit { id } => sandboxes::audit(&client, &even_ended(&id)?)?,
         Action::PortForward { id, ports } => forward::forward(&client, &whole(&id)?, &ports)?,
+        Action::Console(arguments) => console::open(&client, out, &arguments)?,
         Action::Secret(action) => secrets::perform(&client, out, action)?,
         Action::Volume(action) => volumes::perform(&client, out, action)?,
         Action::Key(action) => keys::perform(&client, out, action)?,

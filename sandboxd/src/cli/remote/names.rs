@@ -1,6 +1,6 @@
 //! Finds what a name or the start of an id means. The daemon's routes take only whole ids.
 
-use super::client::{Client, escape};
+use super::client::{Client, WithJson, escape};
 use crate::cli::Failure;
 use crate::cli::output::printable;
 use crate::random;
@@ -8,6 +8,8 @@ use crate::schema::sandboxes::Sandbox;
 use crate::schema::snapshots::Snapshot;
 
 pub(super) const ALL_SANDBOXES: &str = "/v2/sandboxes?state=running,paused,lost";
+pub(super) const EVEN_ENDED: &str = "/v2/sandboxes?state=running,paused,lost,ended";
+const ENDED: &str = "/v2/sandboxes?state=ended";
 
 fn is_named(sandbox: &Sandbox, name: &str) -> bool {
     sandbox.name.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(name.trim()))
@@ -61,9 +63,38 @@ pub(super) fn sandbox_id(client: &Client, typed: &str) -> Result<String, Failure
     only(typed, sandboxes_called(client, typed)?)
 }
 
+/// Like [`sandbox_id`], but if no sandbox is called so, it may be one that has ended: the last of that name.
+pub(super) fn any_sandbox_id(client: &Client, typed: &str) -> Result<String, Failure> {
+    if random::is_id(typed.trim()) {
+        return Ok(typed.trim().into());
+    }
+    let existing = sandboxes_called(client, typed)?;
+    // A name comes before the start of an id.
+    if !existing.iter().all(|id| starts_with(id, typed)) {
+        return only(typed, existing);
+    }
+    // An older daemon refuses to list ended sandboxes.
+    let ended = client.list::<Sandbox>(&format!("{ENDED}&called={}", escape(typed))).unwrap_or_default();
+    if let Some(last) = ended.iter().rfind(|sandbox| is_named(sandbox, typed)) {
+        return Ok(last.connection.id.clone());
+    }
+    if !existing.is_empty() {
+        return only(typed, existing);
+    }
+    let ids = ended.iter().map(|sandbox| sandbox.connection.id.clone());
+    only(typed, ids.filter(|id| starts_with(id, typed)).collect())
+}
+
+/// The sandbox with this whole id, even if it is lost or has ended.
+pub(super) fn describe_any(client: &Client, id: &str) -> Result<Option<WithJson<Sandbox>>, Failure> {
+    let sandboxes = client.list::<Sandbox>(&format!("{EVEN_ENDED}&called={}", escape(id)))?;
+    Ok(sandboxes.into_iter().find(|sandbox| sandbox.connection.id == id))
+}
+
 /// A name or an id by which the daemon knows the snapshot.
 pub(super) fn snapshot(client: &Client, typed: &str) -> Result<String, Failure> {
-    if random::is_id(typed.trim()) || is_snapshot(client, typed)? {
+    // Only a checkpoint's id has an `@`.
+    if random::is_id(typed.trim()) || typed.contains('@') || is_snapshot(client, typed)? {
         return Ok(typed.into());
     }
     only(typed, snapshots_starting_with(client, typed)?)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use egressd::{Access, Cidr, HeaderRule, HostPattern, Policy, Secret, Socks5, ValuePart};
+use egressd::{Access, Cidr, Destination, HeaderRule, HostPattern, Policy, Secret, Socks5, ValuePart};
 use serde::{Deserialize, Serialize};
 
 use crate::daemon::refusal::{Kind, Result, unsupported};
@@ -12,6 +12,8 @@ use crate::daemon::tenants::Tenants;
 
 const SECRET_PREFIX: &str = "${e2b.secrets.";
 const MAX_RULES: usize = 10_000;
+/// A shorter word in a header is not taken for a secret.
+const MIN_TOKEN_BYTES: usize = 8;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Egress {
@@ -159,12 +161,52 @@ impl AccessResolver {
         Ok(HeaderRule::new(host.parse()?, header, parts)?)
     }
 
+    /// The values that the gateway keeps from the sandbox's guest.
+    pub(in crate::daemon) fn secret_values(&self, tenant: &str, egress: &Egress) -> Vec<String> {
+        let stored_value = |name: &str| self.tenants.secrets.value_of(tenant, name);
+        let mut values = Vec::new();
+        for grant in &egress.secrets {
+            values.extend(grant.value.clone().or_else(|| stored_value(&grant.name).ok()));
+        }
+        for template in egress.headers.values().flat_map(BTreeMap::values) {
+            for part in expand(template, stored_value).unwrap_or_default() {
+                if let ValuePart::Secret(value) = part {
+                    values.push(value);
+                }
+            }
+            // A caller may also write a token itself, as in `Bearer TOKEN`.
+            let last_word = template.split_whitespace().last().unwrap_or_default();
+            if last_word.len() >= MIN_TOKEN_BYTES {
+                values.push(last_word.into());
+            }
+        }
+        values.extend(egress.proxy.as_ref().and_then(|proxy| proxy.password.clone()));
+        values
+    }
+
     /// The policy of a sandbox that has none of its own.
     pub(in crate::daemon) fn default_policy(&self) -> Policy {
         if !self.is_public_by_default {
             return Policy::default();
         }
         Policy::default().allow("public".parse().expect("a valid rule"))
+    }
+
+    /// The same rules, and one that allows `destination`. The new rule wins over denials only if it has to.
+    pub(in crate::daemon) fn allowing(&self, egress: &Egress, destination: &Destination) -> Egress {
+        let mut new = egress.clone();
+        let policy = egress.policy.clone().unwrap_or_else(|| self.default_policy());
+        let denials = egress.deny_out.iter().filter_map(|rule| rule.parse().ok());
+        let must_win = destination.stays_denied_by(denials.fold(policy.clone(), Policy::deny));
+        if must_win && egress.deny_out.iter().any(|rule| rule.trim() == "0.0.0.0/0") {
+            // This is E2B's way to allow a few hosts, and its SDKs can take back only what is in this list.
+            let rule = destination.rule().to_string();
+            new.allow_out.retain(|other| *other != rule);
+            new.allow_out.push(rule);
+        } else {
+            new.policy = Some(policy.allow_once(destination.rule(), must_win));
+        }
+        new
     }
 
     fn policy(&self, egress: &Egress) -> Result<Policy> {

@@ -7,7 +7,7 @@ use crate::daemon::catalog::{SharedTag, SnapshotRecord};
 use crate::daemon::database::Record;
 use crate::daemon::refusal::Result;
 use crate::daemon::shared_table::SharedTable;
-use crate::daemon::tenants::{Key, StoredSecret, Tenant};
+use crate::daemon::tenants::{Key, KeySessions, StoredSecret, Tenant};
 
 /// What is left to do after another node's change has been copied to this node's table.
 #[must_use]
@@ -45,6 +45,12 @@ impl Shared for Tenant {
 impl Shared for Key {
     fn table(core: &Core) -> &SharedTable<Self> {
         &core.tenants.keys.table
+    }
+}
+
+impl Shared for KeySessions {
+    fn table(core: &Core) -> &SharedTable<Self> {
+        &core.tenants.sessions.table
     }
 }
 

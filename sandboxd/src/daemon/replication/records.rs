@@ -21,7 +21,7 @@ use crate::daemon::keyed_lock::KeyedLock;
 use crate::daemon::refusal::{Kind, Refusal, Result};
 use crate::daemon::shared_table::{Update, Writer};
 use crate::daemon::tasks::blocking;
-use crate::daemon::tenants::{Key, StoredSecret, Tenant};
+use crate::daemon::tenants::{Key, KeySessions, StoredSecret, Tenant};
 use crate::error::Doing;
 use crate::lock;
 
@@ -59,9 +59,10 @@ const fn methods_of<T: Shared>() -> KindMethods {
     }
 }
 
-static KINDS: [KindMethods; 5] = [
+static KINDS: [KindMethods; 6] = [
     methods_of::<Tenant>(),
     methods_of::<Key>(),
+    methods_of::<KeySessions>(),
     methods_of::<StoredSecret>(),
     methods_of::<SnapshotRecord>(),
     methods_of::<SharedTag>(),

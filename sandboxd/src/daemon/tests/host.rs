@@ -130,6 +130,8 @@ impl Host {
             sizes: SIZES,
             mounts: Vec::new(),
             created: now(),
+            parent: Default::default(),
+            ancestors: Vec::new(),
         };
         let _context = self.process().runtime.enter();
         snapshots.add(&record).unwrap();
@@ -158,6 +160,7 @@ impl Host {
             },
             options: Options::new().gateway(GATEWAY.clone()),
             history: Arc::default(),
+            journal: None,
             connection: self.connect(),
         };
         let daemon = Daemon::start_on(Arc::<StandIn>::clone(&self.vms), setup)?;

@@ -14,6 +14,8 @@ use crate::sandbox::Failure;
 /// The most files that a mount's changes may involve.
 const MAX_FILES: usize = 2_000_000;
 const MAX_BYTES_OF_PATHS: usize = 512 << 20;
+/// For a patch, both sides of a file are held in memory.
+const MAX_FILE_BYTES: u64 = 256 << 20;
 pub(super) const PERMISSIONS: u32 = 0o777;
 
 /// One path that differs. Each side is a directory, a regular file, a symlink, or absent.
@@ -97,6 +99,8 @@ pub(super) fn look_alike(one: &Attributes, other: &Attributes) -> bool {
 pub(super) struct Store {
     pub files: Box<dyn Files>,
     pub has_left_out_git: bool,
+    /// A larger file has no patch.
+    pub max_file_bytes: u64,
     bytes_of_paths: usize,
     /// Gets a message for each file of a kind that is left out.
     warn: fn(&str),
@@ -104,7 +108,13 @@ pub(super) struct Store {
 
 impl Store {
     pub(super) fn new(files: impl Files + 'static, warn: fn(&str)) -> Self {
-        Self { files: Box::new(files), has_left_out_git: false, bytes_of_paths: 0, warn }
+        Self {
+            files: Box::new(files),
+            has_left_out_git: false,
+            max_file_bytes: MAX_FILE_BYTES,
+            bytes_of_paths: 0,
+            warn,
+        }
     }
 
     /// In the order of their paths, so that each directory comes before its contents.

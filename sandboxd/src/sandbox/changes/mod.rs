@@ -1,5 +1,7 @@
 //! What a sandbox has changed in a copy-on-write mount. The guest reports that, and is hostile.
 
+#[cfg(feature = "cli")]
+mod bounded;
 mod collect;
 mod options;
 pub(crate) mod patch;

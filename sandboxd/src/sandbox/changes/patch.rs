@@ -17,8 +17,6 @@ use super::collect::{Change, Side, Store};
 use super::plan::HostFolder;
 use crate::sandbox::Failure;
 
-/// Both sides of a file are held in memory.
-const MAX_FILE_BYTES: u64 = 256 << 20;
 const CONTEXT_LINES: usize = 3;
 /// After this long, the search for the shortest diff of one file settles for a longer one.
 const DIFF_TIMEOUT: Duration = Duration::from_secs(2);
@@ -90,7 +88,7 @@ fn read_old(store: &mut Store, host: Option<&mut HostFolder>, change: &Change) -
         && host.has(store, change, Side::Old)?
     {
         let path = host.locate(&change.path);
-        return read_blob(&mut host.folder, &path, change, Side::Old);
+        return read_blob(&mut host.folder, &path, change, Side::Old, store.max_file_bytes);
     }
     Err(io::Error::new(
         io::ErrorKind::FileTooLarge,
@@ -99,22 +97,28 @@ fn read_old(store: &mut Store, host: Option<&mut HostFolder>, change: &Change) -
 }
 
 fn read_side(store: &mut Store, change: &Change, side: Side) -> io::Result<Option<Blob>> {
-    read_blob(&mut *store.files, &side.path_in_store(&change.path), change, side)
+    read_blob(&mut *store.files, &side.path_in_store(&change.path), change, side, store.max_file_bytes)
 }
 
-fn read_blob(files: &mut dyn Files, path: &[u8], change: &Change, side: Side) -> io::Result<Option<Blob>> {
+fn read_blob(
+    files: &mut dyn Files,
+    path: &[u8],
+    change: &Change,
+    side: Side,
+    max_bytes: u64,
+) -> io::Result<Option<Blob>> {
     let Some(attributes) = change.side(side).filter(|attributes| !attributes.is_dir()) else {
         return Ok(None);
     };
     if attributes.file_type().is_symlink() {
         return Ok(Some(Blob { mode: SYMLINK_MODE, bytes: files.read_link(path)? }));
     }
-    if attributes.size > MAX_FILE_BYTES {
-        let why = format!("it is over the limit of {} MiB; `apply` has no such limit", MAX_FILE_BYTES >> 20);
+    if attributes.size > max_bytes {
+        let why = format!("it is over the limit of {} MiB; `apply` has no such limit", max_bytes >> 20);
         return Err(io::Error::new(io::ErrorKind::FileTooLarge, why));
     }
     let mut bytes = Vec::new();
-    Reader::open(files, path)?.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
+    Reader::open(files, path)?.take(max_bytes).read_to_end(&mut bytes)?;
     Ok(Some(Blob { mode: if attributes.mode & 0o100 == 0 { "100644" } else { "100755" }, bytes }))
 }
 

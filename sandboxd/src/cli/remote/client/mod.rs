@@ -1,6 +1,7 @@
 //! A blocking client of the daemon's HTTP API.
 
 mod discovery;
+mod scope;
 #[cfg(test)]
 mod tests;
 mod transport;
@@ -20,8 +21,9 @@ use serde_json::Value;
 use tokio::runtime::{Builder, Runtime};
 
 pub(super) use self::discovery::is_daemon_local;
+pub(in crate::cli) use self::scope::Scope;
 use crate::cli::Failure;
-use crate::schema::{ENDS_INPUT, NEXT_TOKEN};
+use crate::schema::{ENDS_INPUT, NEXT_TOKEN, TENANT_HEADER};
 use crate::text;
 
 /// Keeps what a user typed within one part of a URL.
@@ -76,6 +78,7 @@ impl<T> Serialize for WithJson<T> {
 pub(super) struct Client {
     pub url: Uri,
     pub key: String,
+    pub scope: Scope,
     http: reqwest::Client,
     /// Its one thread carries agent connections while the caller blocks on them. reqwest's blocking client
     /// cannot upgrade a connection.
@@ -93,7 +96,7 @@ impl Client {
     pub(super) fn at(url: Uri, key: String) -> Result<Self, Failure> {
         let http = transport::http_client(&url)?;
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        Ok(Self { url, key, http, runtime })
+        Ok(Self { url, key, scope: Scope::default(), http, runtime })
     }
 
     pub(super) fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
@@ -110,6 +113,12 @@ impl Client {
     pub(super) fn act(&self, path: &str, body: &impl Serialize) -> Result<(), Failure> {
         self.send(self.request(Method::POST, path)?.json(body))?;
         Ok(())
+    }
+
+    /// A POST with no arguments, whose answer is in a header.
+    pub(super) fn post_for_header(&self, path: &str, name: &str) -> Result<Option<String>, Failure> {
+        let response = self.send(self.request(Method::POST, path)?.json(&NoFields {}))?;
+        Ok(response.headers().get(name).and_then(|value| value.to_str().ok()).map(String::from))
     }
 
     pub(super) fn put(&self, path: &str, body: &impl Serialize) -> Result<(), Failure> {
@@ -130,12 +139,22 @@ impl Client {
         while let Some(token) = next_token {
             let page_path = format!("{path}{separator}order=asc&limit=1000&nextToken={}", escape(&token));
             let response = self.send(self.request(Method::GET, &page_path)?)?;
+            self.check_scope(path, &response)?;
             let header = response.headers().get(NEXT_TOKEN);
             next_token = header.and_then(|value| value.to_str().ok()).map(String::from);
             let page: Vec<WithJson<T>> = self.parse(response)?;
             items.extend(page);
         }
         Ok(items)
+    }
+
+    /// An older daemon would list the caller's own sandboxes, which `rm NAME` must not take for another tenant's.
+    fn check_scope(&self, path: &str, response: &Response) -> Result<(), Failure> {
+        let is_ignored = self.scope.header().is_some() && !response.headers().contains_key(TENANT_HEADER);
+        if is_ignored && path.starts_with("/v2/sandboxes") {
+            return Err("this daemon is too old for --tenant and --all-tenants".into());
+        }
+        Ok(())
     }
 
     /// Sends a request whose URI is only a path, on the caller's own runtime. A refusal is an answer like any other.
@@ -187,7 +206,11 @@ impl Client {
         let authority = self.url.authority().map_or("", |authority| authority.as_str());
         let prefix = self.url.path().trim_end_matches('/');
         let url = format!("{scheme}://{authority}{prefix}{path}");
-        Ok(self.http.request(method, url).header("x-api-key", &self.key))
+        let request = self.http.request(method, url).header("x-api-key", &self.key);
+        Ok(match self.scope.header() {
+            Some(scope) => request.header(TENANT_HEADER, scope),
+            None => request,
+        })
     }
 
     fn send(&self, request: RequestBuilder) -> Result<Response, Failure> {

@@ -81,7 +81,7 @@ impl EventChecker {
 }
 
 impl Listener for EventChecker {
-    fn on_event(&self, Event { from, cause, record }: &Event) {
+    fn on_event(&self, Event { from, cause, record, .. }: &Event) {
         let mut states = lock(&self.states);
         let last = states.remove(&record.id).unwrap_or(State::Gone);
         if last != *from {
