@@ -8,7 +8,14 @@ use crate::daemon::{Client, Daemon};
 pub fn measure(suite: &mut Suite) {
     measure_first_call(suite, "api_first_command", "base", Client::run_true);
     measure_first_call(suite, "interpreter_first_result", "code-interpreter-v1", Client::add_one_and_one);
-    suite.measure("exec_round_trip", || {
+    measure_commands(suite, "exec_round_trip", 1);
+    // Long enough to include the history's writes, which come in batches.
+    measure_commands(suite, "exec_200", 200);
+}
+
+/// `count` commands, one after another, in a sandbox that runs already.
+fn measure_commands(suite: &mut Suite, name: &str, count: usize) {
+    suite.measure(name, || {
         let daemon = Daemon::start();
         let mut client = daemon.client();
         let sandbox = client.create("base");
@@ -16,7 +23,9 @@ pub fn measure(suite: &mut Suite) {
             // The closure owns the daemon, so that it serves every run.
             let _daemon = &daemon;
             let sample = Sample::start();
-            client.run_true(&sandbox);
+            for _ in 0..count {
+                client.run_true(&sandbox);
+            }
             sample.stop()
         }
     });
