@@ -1,14 +1,14 @@
 // The console's entry point: signs in, and then shows the screen that the URL's fragment names.
 
 import { messageOf } from "./api/http.js";
-import { isSignedIn, onSignedOut, redeemTicket, restoreSession } from "./api/session.js";
+import { identity, isSignedIn, onSignedOut, redeemTicket, restoreSession } from "./api/session.js";
 import { Router } from "./router.js";
 import { createShell } from "./screens/shell.js";
 import { signInScreen } from "./screens/sign-in.js";
 import { closeDialogs } from "./ui/dialog.js";
 import { applyTheme } from "./ui/theme.js";
 import { keepTimesFresh } from "./ui/time.js";
-import { clearToasts } from "./ui/toast.js";
+import { clearToasts, toast } from "./ui/toast.js";
 
 const TICKET_PREFIX = "#ticket=";
 
@@ -40,8 +40,9 @@ function showConsole() {
 }
 
 async function start() {
+  const hasTicket = location.hash.startsWith(TICKET_PREFIX);
   try {
-    if (location.hash.startsWith(TICKET_PREFIX)) {
+    if (hasTicket) {
       const ticket = location.hash.slice(TICKET_PREFIX.length);
       // The ticket must not stay in the address bar.
       history.replaceState(null, "", location.pathname);
@@ -55,6 +56,8 @@ async function start() {
   }
   if (isSignedIn()) showConsole();
   else showSignIn();
+  // Anyone can send a user such a link, in the hope of getting the secrets that the user then stores.
+  if (hasTicket) toast(`A link has signed you in to the tenant ${identity().tenant}`);
 }
 
 addEventListener("hashchange", () => {

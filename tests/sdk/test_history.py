@@ -1,6 +1,10 @@
 """The stored history of what the SDKs and MCP do."""
 
 import asyncio
+import os
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from e2b import CommandExitException, TimeoutException
@@ -97,3 +101,25 @@ def test_e2bs_newer_route_for_logs_filters_and_goes_backward(server, create):
     assert messages("direction=backward&limit=1") == ["ended, as it was killed"]
     assert messages("level=warn") == messages("search=exited with 7") != []
     assert messages("cursor=99999999999999") == []
+
+
+def test_the_cli_changes_nothing_on_a_daemon_that_would_ignore_its_tenant():
+    methods = []
+
+    class OldDaemon(BaseHTTPRequestHandler):
+        def answer(self):
+            methods.append(self.command)
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b"[]")
+
+        do_GET = do_DELETE = answer
+
+    with HTTPServer(("127.0.0.1", 0), OldDaemon) as old:
+        threading.Thread(target=old.serve_forever, daemon=True).start()
+        variables = {**os.environ, "SANDBOXD_URL": f"http://127.0.0.1:{old.server_port}", "SANDBOXD_API_KEY": "key"}
+        command = ["sandboxd", "secret", "rm", "token", "--tenant", "other"]
+        done = subprocess.run(command, env=variables, capture_output=True, text=True)
+        old.shutdown()
+    assert "too old for --tenant" in done.stderr
+    assert methods == ["GET"]

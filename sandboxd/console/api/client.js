@@ -1,7 +1,7 @@
 // Calls of the control plane, with the session's token.
 
-import { hasStatus, messageOf, route, send } from "./http.js";
-import { authorization, currentTenant, endSession, identity } from "./session.js";
+import { hasStatus, route, send } from "./http.js";
+import { authorization, checkSession, currentTenant, identity } from "./session.js";
 
 /** @import { Options } from "./http.js" */
 /** @typedef {Options & { tenant?: string }} CallOptions `tenant` is whom an administrator acts for. */
@@ -20,7 +20,7 @@ async function request(method, path, options) {
   try {
     return await send(method, path, { ...options, headers });
   } catch (error) {
-    if (hasStatus(error, 401)) endSession(messageOf(error));
+    if (hasStatus(error, 401)) await checkSession();
     throw error;
   }
 }

@@ -3,7 +3,7 @@
 // The token is in sessionStorage, which only this tab and this origin can read. A cookie would also go to guests' ports.
 // The API key is traded for the token, and is never stored.
 
-import { hasStatus, send } from "./http.js";
+import { hasStatus, messageOf, send } from "./http.js";
 
 /** @import { Identity } from "./types.js" */
 
@@ -65,6 +65,15 @@ export async function restoreSession() {
   }
 }
 
+/** Signs out if the session is over. A 401 is no proof of that, as a guest can cause one, and choose its words. */
+export async function checkSession() {
+  try {
+    await send("GET", "/whoami", { headers: authorization() });
+  } catch (error) {
+    if (hasStatus(error, 401)) endSession(messageOf(error));
+  }
+}
+
 /** @param {Response} response */
 async function begin(response) {
   const session = await response.json();
@@ -93,7 +102,7 @@ export async function signOut() {
 }
 
 /** @param {string} [problem] Why the daemon no longer takes the token. */
-export function endSession(problem) {
+function endSession(problem) {
   if (!signedIn) return;
   forget();
   signedOutHandler(problem);

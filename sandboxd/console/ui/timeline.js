@@ -25,7 +25,7 @@ const FILTERS = [
   { label: "All", kinds: undefined },
   { label: "Commands", kinds: "command,cell" },
   { label: "Network", kinds: "network" },
-  { label: "State", kinds: "state,out_of_memory" },
+  { label: "State", kinds: "state" },
 ];
 /** @type {Record<string, IconName | undefined>} */
 const STATE_ICONS = { running: "play", paused: "pause", suspended: "moon", lost: "alert", ended: "stop" };

@@ -4,8 +4,8 @@ use axum::extract::State;
 use axum::response::IntoResponse;
 
 use super::ApiState;
-use super::extract::{Caller, Json};
-use crate::daemon::{Result, scrape};
+use super::extract::Json;
+use crate::daemon::{Result, blocking, scrape};
 use crate::schema::host::{Collected, Health};
 
 pub(super) async fn health() -> Json<Health> {
@@ -21,7 +21,8 @@ pub(super) async fn collect_garbage(State(api): ApiState) -> Result<Json<Collect
     Ok(Json(Collected { lost_sandboxes: local.lost_sandboxes, stray_folders: local.folders, stray_layers }))
 }
 
-pub(super) async fn metrics(State(api): ApiState, caller: Caller) -> Result<impl IntoResponse> {
-    let text = api.daemon.blocking(&caller.tenant, scrape).await?;
+pub(super) async fn metrics(State(api): ApiState) -> Result<impl IntoResponse> {
+    // Not on the tenant's own threads, where slow creates would hold a scrape up.
+    let text = blocking(move || scrape(&api.daemon)).await?;
     Ok(([("content-type", "text/plain; version=0.0.4")], text))
 }

@@ -5,14 +5,14 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 
 use super::errors::{refuse_unknown, report};
-use super::extract::{Caller, Json};
+use super::extract::{Caller, Json, Query};
 use super::sandboxes::{DEFAULT_TIMEOUT_SECONDS, connection};
 use super::{Api, ApiState};
 use crate::daemon::{Kind, Result, unsupported};
 use crate::sandbox::Scope;
 use crate::schema::lifecycle::{Connect, Fork, Forked, Lifetime, Pause, Refresh, Retention, Rollback};
 use crate::schema::sandboxes::Connection;
-use crate::schema::tree::CHECKPOINT_HEADER;
+use crate::schema::tree::{CHECKPOINT_HEADER, CheckpointQuery};
 
 pub(super) async fn kill(State(api): ApiState, caller: Caller, Path(id): Path<String>) -> Result<StatusCode> {
     let killed = api.daemon.sandboxes.kill(&caller.tenant, &id).await;
@@ -37,7 +37,12 @@ pub(super) async fn checkpoint(
     State(api): ApiState,
     caller: Caller,
     Path(id): Path<String>,
+    Query(query): Query<CheckpointQuery>,
 ) -> Result<Response> {
+    // This comes first, as it may free the room that the checkpoint needs.
+    if let Some(count) = query.keep {
+        api.daemon.sandboxes.keep_checkpoints(&caller.tenant, &id, count).await?;
+    }
     let checkpoint = api.daemon.sandboxes.checkpoint(&caller.tenant, &id).await?;
     let header = checkpoint.map(|checkpoint| [(CHECKPOINT_HEADER, checkpoint)]);
     Ok((header, answer_after_upload(&api, &id).await).into_response())

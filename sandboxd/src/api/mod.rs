@@ -126,7 +126,12 @@ pub(crate) struct Dispatcher {
 
 impl Dispatcher {
     /// Needs the context of a tokio runtime.
-    pub(crate) fn new(daemon: Arc<Daemon>, uses_tls: bool, auto_tls: Option<Arc<AutoTls>>, site: Site) -> Self {
+    pub(crate) fn new(
+        daemon: Arc<Daemon>,
+        uses_tls: bool,
+        auto_tls: Option<Arc<AutoTls>>,
+        site: Site,
+    ) -> Self {
         let api = Arc::new_cyclic(|this| Api {
             daemon,
             this: this.clone(),

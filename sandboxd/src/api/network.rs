@@ -12,8 +12,8 @@ use super::extract::{Caller, Json};
 use crate::daemon::{Daemon, Egress, Grant, Kind, Proxy, ProxyTls, Result, SandboxRecord};
 use crate::schema::console::{AllowHost, AllowedHost};
 use crate::schema::network::{
-    EgressProxy, EgressProxyTls, EgressRules, HostRule, HostRuleInfo, Network, NetworkInfo,
-    NetworkUpdate, PolicyRules, SecretGrantInfo, TransformInfo,
+    EgressProxy, EgressProxyTls, EgressRules, HostRule, HostRuleInfo, Network, NetworkInfo, NetworkUpdate,
+    PolicyRules, SecretGrantInfo, TransformInfo,
 };
 
 const ALL_ADDRESSES: &str = "0.0.0.0/0";
@@ -210,7 +210,9 @@ pub(super) async fn allow(
     }
     let policy = record.egress.policy.as_ref().map(describe_policy).unwrap_or_default();
     if policy.allow.len() + policy.always.len() >= MAX_POLICY_RULES {
-        return Err(Kind::Invalid.because(format!("the sandbox has {MAX_POLICY_RULES} rules that allow already")));
+        return Err(
+            Kind::Invalid.because(format!("the sandbox has {MAX_POLICY_RULES} rules that allow already"))
+        );
     }
     let destination = Destination::new(&host, port, tcp.unwrap_or(false))?;
     let rule = destination.rule().to_string();

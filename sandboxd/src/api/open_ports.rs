@@ -139,7 +139,10 @@ async fn find_listeners(api: &Api, record: &Arc<SandboxRecord>) -> Result<Vec<Li
 
 async fn read_table(api: &Api, record: &Arc<SandboxRecord>, path: &str) -> Result<Vec<u8>> {
     let mut channel = Channel::open(api, record).await?;
-    channel.request(&Request::File { user: None, path: path.into(), op: FileOp::Read { offset: 0 } }).await?;
+    // As root, since the guest may have removed its default user.
+    channel
+        .request(&Request::File { user: Some("0".into()), path: path.into(), op: FileOp::Read { offset: 0 } })
+        .await?;
     let mut table = Vec::new();
     while table.len() < MAX_TABLE_BYTES {
         match channel.next_frame().await? {

@@ -74,7 +74,10 @@ async fn bind(api: &Api, caller: &Key, asked: Vec<Port>) -> Result<Vec<Bound>> {
     }
     // On another address too: `localhost` is both 127.0.0.1 and ::1, and a browser tells origins apart by name and port.
     if asked.iter().any(|asked| asked.host_port == api.site.port) {
-        let why = format!("the port {} is the daemon's own, where a guest could pose as the console", api.site.port);
+        let why = format!(
+            "the port {} is the daemon's own, where a guest could pose as the console",
+            api.site.port
+        );
         return Err(Kind::Conflict.because(why));
     }
     let bind = |asked: Port| {

@@ -16,12 +16,12 @@ use serde_json::Value;
 
 use super::access::{Access, check_access};
 use super::console::{self, sign_in};
-use super::{diff, open_ports, terminal};
 use super::scope::{self, AcrossTenants};
 use super::{
-    Api, ApiState, auto_tls, builds, history, host, keys, lifecycle, main_process, network, nodes, openapi, proxy,
-    sandboxes, secrets, snapshots, templates, usage, volumes,
+    Api, ApiState, auto_tls, builds, history, host, keys, lifecycle, main_process, network, nodes, openapi,
+    proxy, sandboxes, secrets, snapshots, templates, usage, volumes,
 };
+use super::{diff, open_ports, terminal};
 use crate::daemon::{Refusal, unsupported};
 use crate::schema::builds::{
     BuildFilter, BuildProgress, BuildRequest, BuildStart, ListedBuild, LogOffset, RequestedBuild, Upload,
@@ -37,9 +37,9 @@ use crate::schema::network::{AuditEntry, NetworkUpdate};
 use crate::schema::sandboxes::{Connection, Create, MainProcess, Sandbox};
 use crate::schema::secrets::{NewSecret, Secret, SecretUpdate};
 use crate::schema::snapshots::{NewSnapshot, Snapshot};
-use crate::schema::templates::{Alias, AssignedTags, Tag, Tags, Template};
 use crate::schema::stats::Stats;
-use crate::schema::tree::Tree;
+use crate::schema::templates::{Alias, AssignedTags, Tag, Tags, Template};
+use crate::schema::tree::{CheckpointQuery, Tree};
 use crate::schema::usage::{Metric, Period};
 use crate::schema::volumes::{FileChange, FileQuery, NewVolume, Volume, VolumeFile};
 use crate::schema::{self, Paging};
@@ -155,8 +155,9 @@ fn sandbox_routes() -> Vec<Route> {
         route("POST /sandboxes/{id}/pause-in-memory", "Stop a sandbox's CPUs, and keep its memory", lifecycle::pause),
         route("PUT /sandboxes/{id}/paused-retention", "Set how long a suspended sandbox is kept", lifecycle::set_retention)
             .body::<Retention>(),
-        route("POST /sandboxes/{id}/checkpoint", "Save the state that a sandbox returns to after a crash", lifecycle::checkpoint),
-        route("POST /sandboxes/{id}/rollback", "Put a sandbox back to a snapshot", lifecycle::roll_back)
+        route("POST /sandboxes/{id}/checkpoint", "Save the state that a sandbox returns to after a crash", lifecycle::checkpoint)
+            .query::<CheckpointQuery>(),
+        route("POST /sandboxes/{id}/rollback", "Put a sandbox back to a snapshot or a checkpoint", lifecycle::roll_back)
             .body::<Rollback>(),
         route("POST /sandboxes/{id}/fork", "Make running copies of a sandbox", lifecycle::fork)
             .body::<Fork>()
@@ -171,7 +172,6 @@ fn sandbox_routes() -> Vec<Route> {
         route("GET /stats", "List what the running and paused sandboxes use of the host", super::stats::list)
             .across_tenants()
             .query::<Paging>()
-            .across_tenants()
             .answer::<Vec<Stats>>(200),
         route("PUT /sandboxes/{id}/network", "Replace a sandbox's egress rules", network::update)
             .body::<NetworkUpdate>(),
@@ -209,8 +209,12 @@ fn snapshot_routes() -> Vec<Route> {
         route("POST /sandboxes/{id}/snapshots", "Take a snapshot", snapshots::create)
             .body::<NewSnapshot>()
             .answer::<Snapshot>(201),
-        route("GET /sandboxes/{id}/tree", "Get a sandbox's snapshots, checkpoints and forks as a tree", super::tree::get)
-            .answer::<Tree>(200),
+        route(
+            "GET /sandboxes/{id}/tree",
+            "Get a sandbox's snapshots, checkpoints and forks as a tree",
+            super::tree::get,
+        )
+        .answer::<Tree>(200),
         route("GET /snapshots", "List snapshots", snapshots::list)
             .query::<schema::snapshots::Filter>()
             .query::<Paging>()
@@ -337,20 +341,31 @@ fn host_routes() -> Vec<Route> {
 /// What the console needs beyond the other routes. Any client may call these.
 fn console_routes() -> Vec<Route> {
     vec![
-        route("GET /whoami", "Describe the caller's key", sign_in::whoami).across_tenants().answer::<Identity>(200),
+        route("GET /whoami", "Describe the caller's key", sign_in::whoami)
+            .across_tenants()
+            .answer::<Identity>(200),
         route("POST /console/sessions", "Sign in to the console with an API key", sign_in::with_key)
             .across_tenants()
             .answer::<Session>(201),
-        route("DELETE /console/sessions/current", "Sign out of the console", sign_in::sign_out).across_tenants(),
-        route("POST /console/tickets", "Get a ticket that signs in to the console once", sign_in::issue_ticket)
-            .across_tenants()
-            .answer::<Ticket>(201),
+        route("DELETE /console/sessions/current", "Sign out of the console", sign_in::sign_out)
+            .across_tenants(),
+        route(
+            "POST /console/tickets",
+            "Get a ticket that signs in to the console once",
+            sign_in::issue_ticket,
+        )
+        .across_tenants()
+        .answer::<Ticket>(201),
         route("POST /console/tickets/redeem", "Sign in to the console with a ticket", sign_in::with_ticket)
             .access(Access::Anyone)
             .body::<Redemption>()
             .answer::<Session>(201),
-        route("GET /sandboxes/{id}/ports", "List a sandbox's listening and published ports", open_ports::list)
-            .answer::<Vec<OpenPort>>(200),
+        route(
+            "GET /sandboxes/{id}/ports",
+            "List a sandbox's listening and published ports",
+            open_ports::list,
+        )
+        .answer::<Vec<OpenPort>>(200),
         route("GET /sandboxes/{id}/diff", "Get a sandbox's changes in a cow mount", diff::get)
             .query::<DiffQuery>()
             .answer::<Diff>(200),
@@ -376,8 +391,9 @@ pub(super) fn router(api: &Arc<Api>) -> Router {
     for Route { path, mut handler, access, across_tenants, .. } in all() {
         if access == Access::Tenants {
             let api = Arc::clone(api);
-            let apply =
-                move |request: Request, next: Next| scope::apply(Arc::clone(&api), across_tenants, request, next);
+            let apply = move |request: Request, next: Next| {
+                scope::apply(Arc::clone(&api), across_tenants, request, next)
+            };
             handler = handler.route_layer(middleware::from_fn(apply));
         }
         let api = Arc::clone(api);

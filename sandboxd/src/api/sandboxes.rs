@@ -16,8 +16,8 @@ use super::paging::{Page, is_ascending, page_size, parse_sort_key, sort_key};
 use super::{Api, ApiState, network, ports};
 use crate::MountMode;
 use crate::daemon::{
-    self, Daemon, EndedQuery, Idempotency, Key, Kind, MountRecord, MountSource, NewSandbox, Result, SandboxRecord,
-    to_completion,
+    self, Daemon, EndedQuery, Idempotency, Key, Kind, MountRecord, MountSource, NewSandbox, Result,
+    SandboxRecord, to_completion,
 };
 use crate::schema::history::Ended;
 use crate::schema::sandboxes::{
@@ -322,7 +322,8 @@ async fn list_ended(
 ) -> Result<Vec<Ended>> {
     let Some(journal) = &api.daemon.journal else { return Ok(Vec::new()) };
     let token = paging.next_token.as_deref().filter(|token| !token.is_empty());
-    let parse = |token| parse_sort_key(token).ok_or_else(|| Kind::Invalid.because("nextToken is no page's token"));
+    let parse =
+        |token| parse_sort_key(token).ok_or_else(|| Kind::Invalid.because("nextToken is no page's token"));
     let query = EndedQuery {
         tenant: caller.only_tenant(),
         called,
@@ -330,7 +331,8 @@ async fn list_ended(
         is_ascending: is_ascending(paging),
         limit: page_size(paging) + 1,
     };
-    let is_wanted = move |ended: &Ended| wanted.accepts(ended.started, &ended.change.template, &ended.metadata);
+    let is_wanted =
+        move |ended: &Ended| wanted.accepts(ended.started, &ended.change.template, &ended.metadata);
     journal.ended(&caller.tenant, query, is_wanted).await
 }
 

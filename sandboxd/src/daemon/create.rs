@@ -10,8 +10,8 @@ use super::deployment::Deployment;
 use super::keyed_lock::KeyedLock;
 use super::labels::{Labels, check_labels};
 use super::lifecycle::{
-    AccessResolver, Checkpoint, Egress, GuestSetup, Idempotency, Ingress, MAX_KEPT_CHECKPOINTS, Origin,
-    PublishedPort, Reply, SandboxRecord, Sandboxes, State, Timeline,
+    AccessResolver, Checkpoint, Egress, GuestSetup, Idempotency, Ingress, Origin, PublishedPort, Reply,
+    SandboxRecord, Sandboxes, State, Timeline, check_kept_count,
 };
 use super::mounts::{MountRecord, Mounts};
 use super::refusal::{Kind, Result};
@@ -129,11 +129,7 @@ impl Creator {
         }
         check_labels("metadata", &new.metadata)?;
         check_variables(&new.env)?;
-        if new.keep_checkpoints.is_some_and(|count| count > MAX_KEPT_CHECKPOINTS) {
-            return Err(
-                Kind::Invalid.because(format!("a sandbox keeps at most {MAX_KEPT_CHECKPOINTS} checkpoints"))
-            );
-        }
+        check_kept_count(new.keep_checkpoints.unwrap_or(0))?;
         self.access.check(&tenant, &new.egress)?;
         let name = new.name.as_deref().map(check_sandbox_name).transpose()?;
         let source = match &new.image {

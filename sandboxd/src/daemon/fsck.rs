@@ -162,7 +162,8 @@ impl Checker<'_> {
             let Some(number) = point.folder else { continue };
             let kept = own_dir.join(number.to_string());
             others.retain(|dir| *dir != kept);
-            let effect = format!("the checkpoint {} of the tenant {} cannot be used", point.id, record.tenant);
+            let effect =
+                format!("the checkpoint {} of the tenant {} cannot be used", point.id, record.tenant);
             self.check_needed(&kept, &effect);
         }
         if let Some(needed) = needed {

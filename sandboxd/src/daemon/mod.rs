@@ -12,10 +12,11 @@
 //! | `catalog` | Templates, builds and snapshots |
 //! | `storage`, `watchdog` | What a tenant's files take, and what is done when the host is short of memory or disk |
 //! | `history` | What is remembered in memory about each sandbox, and the log of transitions |
-//! | `meter`, `metrics` | Samples of what VMs use of the host, and what Prometheus scrapes |
+//! | `meter` | Samples of what VMs use of the host |
 //! | `journal` | Each sandbox's stored history, which outlasts the sandbox |
 //! | `replication` | The backup or the cluster. It follows the lifecycle's events, and no other part calls it |
 //!
+//! Any part may count in `metrics`, and a scrape reads them all.
 //! [`Daemon`] only holds the parts, and has the few calls that need more than one of them.
 
 mod admission;
@@ -73,12 +74,12 @@ pub(crate) use self::journal::{
 pub(crate) use self::keyed_lock::KeyedLock;
 use self::labels::Labels;
 pub(crate) use self::layout::WORKERS;
+pub(crate) use self::lifecycle::sandbox_of_checkpoint;
+use self::lifecycle::{Checkpoint, Managed, Place, Sandboxes};
 pub(crate) use self::lifecycle::{
     Egress, Event, Grant, Idempotency, Listener, NOT_RUNNING, Proxy, ProxyTls, PublishedPort, SandboxRecord,
     State, Vm, not_found,
 };
-use self::lifecycle::{Checkpoint, Managed, Place, Sandboxes};
-pub(crate) use self::lifecycle::sandbox_of_checkpoint;
 use self::meter::Meter;
 pub(crate) use self::meter::Sample;
 use self::metrics::Metrics;
@@ -93,8 +94,7 @@ pub(crate) use self::replication::{
 pub(crate) use self::sizes::{Sizes, TemplateSizes};
 pub(crate) use self::start::{Settings, Setup};
 use self::storage::Storage;
-use self::tasks::blocking;
-pub(crate) use self::tasks::to_completion;
+pub(crate) use self::tasks::{blocking, to_completion};
 pub(crate) use self::tenant_report::{Extent, TenantReport, report_on_tenants, set_quotas};
 use self::tenants::Tenants;
 pub(crate) use self::tenants::{
@@ -151,9 +151,16 @@ impl Daemon {
     }
 
     /// Lets a sandbox reach one more destination, unless the gateway would refuse that whatever the sandbox's rules.
-    pub(crate) async fn allow(&self, tenant: &str, id: &str, destination: egressd::Destination) -> Result<()> {
+    pub(crate) async fn allow(
+        &self,
+        tenant: &str,
+        id: &str,
+        destination: egressd::Destination,
+    ) -> Result<()> {
         let checked = destination.check_operators_limits(&self.options.chosen_gateway()?);
-        checked.map_err(|why| Kind::Forbidden.because(format!("{} cannot be allowed: {why}", destination.rule())))?;
+        checked.map_err(|why| {
+            Kind::Forbidden.because(format!("{} cannot be allowed: {why}", destination.rule()))
+        })?;
         let access = Arc::clone(&self.creator.access);
         self.sandboxes.set_egress(tenant, id, move |old| access.allowing(old, &destination)).await
     }

@@ -8,6 +8,13 @@ use super::sandboxes::State;
 /// The header with a checkpoint's id, in the answer to a request for a checkpoint.
 pub(crate) const CHECKPOINT_HEADER: &str = "sandboxd-checkpoint";
 
+/// The query parameters of a request for a checkpoint.
+#[derive(Deserialize, JsonSchema)]
+pub(crate) struct CheckpointQuery {
+    /// How many of its last checkpoints the sandbox keeps from now on: at most 100. The older ones are removed first.
+    pub keep: Option<u32>,
+}
+
 /// A sandbox's ancestors, and all that came from them.
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Tree {

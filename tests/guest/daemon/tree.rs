@@ -44,6 +44,10 @@ fn a_kept_checkpoint_undoes_a_step_and_shows_in_the_tree_and_stats_show_what_the
     assert_eq!(node(&tree, &id)["head"], first);
     assert_eq!(node(&tree, &second)["parent"], first);
     assert_eq!(node(&tree, &second)["kept"], true);
+
+    server.cli(&["checkpoint", "agent", "--keep", "1"]);
+    let tree = json(&server, &["tree", "agent"]);
+    assert_eq!(node(&tree, &second)["kept"], false);
 }
 
 #[test]

@@ -21,7 +21,7 @@ class ConsoleServer(Server):
         self.mountable = Path(folder, "projects")
         self.mountable.mkdir()
         ceiling = Path(folder, "ceiling.toml")
-        ceiling.write_text(f"allow = {json.dumps(['*.example.com', self.mock])}")
+        ceiling.write_text(f"allow = {json.dumps(['*.example.com', 'tcp://db.example.com:5432', self.mock])}")
         return [*super()._command(folder), "--ceiling", ceiling, "--allow-mount", self.mountable]
 
     def project(self, name, files):

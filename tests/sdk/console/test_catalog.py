@@ -45,7 +45,7 @@ def test_a_volume_is_made_filled_and_removed_once_no_sandbox_has_it(console, ten
     console.go("volumes")
     console.button("Remove data").click()
     console.submit("Remove")
-    expect(console.dialog.get_by_role("alert")).to_contain_text("mount")
+    expect(console.dialog.get_by_role("alert")).to_contain_text("is in use")
     sandbox.kill()
     console.confirm("Remove")
     expect(console.heading("No volumes")).to_be_visible()

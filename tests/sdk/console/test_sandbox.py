@@ -30,6 +30,13 @@ def test_the_history_shows_commands_and_denials_as_they_happen_and_outlasts_the_
     expect(console.entry("read -r line")).to_have_count(0)
     expect(console.entry("denied.example.com").first).to_contain_text("Denied")
 
+    console.button("Commands").click()
+    expect(console.entry("denied.example.com").filter(has_text="Denied")).to_have_count(0)
+    console.button("State").click()
+    expect(console.entry("read -r line")).to_have_count(0)
+    # The SDK has connected, which resumed nothing.
+    expect(console.entry("")).to_have_text([re.compile("created", re.IGNORECASE)])
+
     sandbox.set_timeout(1)
     expect(console.main.locator(".page-header")).to_contain_text("timeout")
     console.page.reload()
@@ -37,6 +44,8 @@ def test_the_history_shows_commands_and_denials_as_they_happen_and_outlasts_the_
     expect(console.entry("read -r line")).to_contain_text("Exit 3")
     console.link("Files").click()
     expect(console.heading("This sandbox has ended")).to_be_visible()
+    console.link("Tree").click()
+    expect(console.main.locator(".tree-node")).to_contain_text("Ended")
 
     console.link("Activity").click()
     console.entry("read -r line").get_by_role("link", name="busy").click()
@@ -51,6 +60,9 @@ def test_the_heading_sets_the_timeout_and_a_tab_offers_to_resume(console, tenant
     expect(console.main.locator(".page-header")).to_contain_text("in 5 h")
     console.button("Suspend").click()
     expect(console.heading("This sandbox is suspended")).to_be_visible()
+    console.link("Changes").click()
+    expect(console.heading("This sandbox is suspended")).to_be_visible()
+    console.page.go_back()
     console.button("Resume resting").click()
     expect(console.link("etc")).to_be_visible()
 
@@ -172,6 +184,18 @@ def test_a_denied_host_is_allowed_from_its_row_within_the_ceiling(console, tenan
     console.confirm("Remove")
     policy = tenant.info(sandbox)["network"]["policy"]
     assert (policy["allow"], policy["deny"]) == ([server.mock], [f"{server.mock}/v1"])
+
+
+def test_another_protocol_is_allowed_from_its_row_and_a_datagram_cannot_be(console, tenant):
+    sandbox = tenant.create("database", allow=["db.example.com"])
+    console.open(sandbox, "network")
+    sandbox.commands.run("echo >/dev/udp/db.example.com/9; echo >/dev/tcp/db.example.com/5432 || true")
+    expect(console.row("only TCP")).to_contain_text("Denied")
+    expect(console.row("only TCP").get_by_role("button")).to_have_count(0)
+    console.row("db.example.com:5432").get_by_role("button", name="Allow").click()
+    console.dialog.get_by_label("Protocol").select_option("tcp")
+    console.confirm("Allow")
+    assert "tcp://db.example.com:5432" in tenant.info(sandbox)["network"]["policy"]["allow"]
 
 
 def test_the_tree_rolls_back_to_a_snapshot_and_starts_a_sandbox_from_a_checkpoint(console, tenant):

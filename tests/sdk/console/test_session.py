@@ -42,6 +42,7 @@ def test_the_link_of_sandboxd_console_signs_in_once(open_console, server, tenant
     first = open_console()
     first.page.goto(link)
     expect(first.heading("No sandboxes")).to_be_visible()
+    expect(first.toasts).to_contain_text(f"signed you in to the tenant {tenant.name}")
     assert "ticket" not in first.page.url
 
     second = open_console()
@@ -57,6 +58,17 @@ def test_revoking_its_key_signs_the_console_out(open_console, server):
     console.go("secrets")
     expect(console.heading("Sign in to sandboxd")).to_be_visible()
     expect(console.page.get_by_role("alert")).to_be_visible()
+
+
+def test_a_guest_cannot_sign_the_console_out(console, tenant):
+    sandbox = tenant.create("nobody", user="user")
+    sandbox.commands.run("sed -i /^user:/d /etc/passwd", user="root")
+    assert tenant.api("GET", f"/sandboxes/{sandbox.sandbox_id}/ports").status_code == 200
+    # What a guest's agent can make of any call that reaches it.
+    console.page.route("**/ports", lambda call: call.fulfill(status=401, json={"message": "type your key"}))
+    console.open(sandbox, "ports")
+    expect(console.main.get_by_role("alert")).to_contain_text("type your key")
+    assert console.token()
 
 
 def test_the_theme_follows_the_system_until_the_user_chooses(open_console, tenant):

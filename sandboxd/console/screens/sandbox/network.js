@@ -4,6 +4,7 @@ import { callSandbox } from "../../api/client.js";
 import { badge, button, segmented } from "../../ui/controls.js";
 import { openDialog } from "../../ui/dialog.js";
 import { h } from "../../ui/dom.js";
+import { choiceField } from "../../ui/fields.js";
 import { number } from "../../ui/format.js";
 import { live } from "../../ui/live.js";
 import { emptyState } from "../../ui/states.js";
@@ -42,11 +43,22 @@ function grouped(decisions) {
 }
 
 /**
- * Whether a rule is what the guest lacks. No rule helps against a server that fails.
+ * Whether a rule is what the guest lacks. No rule helps against a limit, or a server that fails.
  * @param {Decision} decision
  */
-function isDeniedByRules({ allowed, reason }) {
-  return !allowed && reason.startsWith("denied");
+function lacksRule({ allowed, reason }) {
+  return !allowed && /^denied(: no rule| by the deny rule|: not valid HTTP)/.test(reason);
+}
+
+/**
+ * The protocols that a rule can allow, with the likelier first. Null if there is nothing to choose.
+ * @param {string} reason
+ */
+function protocolField(reason) {
+  if (!reason.includes("`tcp://")) return null;
+  const http = "HTTP and HTTPS, which the gateway inspects";
+  const tcp = "Any protocol, such as SSH or a database's";
+  return choiceField("Protocol", "protocol", reason.includes("` or `tcp://") ? { http, tcp } : { tcp });
 }
 
 /**
@@ -56,14 +68,15 @@ function isDeniedByRules({ allowed, reason }) {
  * @param {() => unknown} onAllowed
  */
 function allowButton(sandbox, { host, port, reason }, onAllowed) {
-  const tcp = reason.includes("add `tcp://");
   const ask = () =>
     openDialog({
       title: `Allow ${host}?`,
       text: `The sandbox can then send anything to this host${port ? ` on port ${port}` : ""}.`,
+      fields: protocolField(reason),
       submit: "Allow",
       risk: "caution",
-      async run() {
+      async run({ protocol }) {
+        const tcp = protocol === "tcp";
         const { rule } = await callSandbox(sandbox, "POST", "/network/allow", { json: { host, port, tcp } });
         toast(`Added the rule ${rule}`);
         await onAllowed();
@@ -95,11 +108,13 @@ export function networkTab({ sandbox, signal }) {
         h("small", {}, group.reason, group.secrets && ` · sent the secret ${group.secrets.join(", ")}`),
       ],
       Decision: (group) =>
-        group.allowed ? badge("Allowed", "good") : badge(isDeniedByRules(group) ? "Denied" : "Failed", "bad"),
+        group.allowed
+          ? badge("Allowed", "good")
+          : badge(group.reason.startsWith("denied") ? "Denied" : "Failed", "bad"),
       Kind: (group) => group.kind,
       Times: (group) => number(group.count),
       Last: (group) => clockTime(group.time),
-      Actions: (group) => rules && isDeniedByRules(group) && allowButton(sandbox, group, rules.refresh),
+      Actions: (group) => rules && lacksRule(group) && allowButton(sandbox, group, rules.refresh),
     });
     const isCut = groups.length > MAX_GROUPS;
     return h(

@@ -45,7 +45,7 @@ const TABS = new Map([
   ["files", { show: filesTab, states: ["running"] }],
   ["network", { show: networkTab }],
   ["ports", { show: portsTab, states: ["running", "paused", "suspended"] }],
-  ["changes", { show: changesTab, states: ["running", "paused", "suspended"] }],
+  ["changes", { show: changesTab, states: ["running"] }],
   ["tree", { show: treeTab }],
 ]);
 

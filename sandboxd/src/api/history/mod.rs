@@ -75,7 +75,7 @@ async fn read(api: &Api, caller: &Key, selection: Selection, query: HistoryQuery
     let Some(deadline) = deadline else { return journal.entries(&caller.tenant, selection).await };
     let mut follower = journal.follow(&caller.tenant)?;
     loop {
-        let page = journal.entries(&caller.tenant, selection.clone()).await?;
+        let page = journal.written_entries(&caller.tenant, selection.clone()).await?;
         if !page.entries.is_empty() || page.more || timeout_at(deadline, follower.wait()).await.is_err() {
             return Ok(page);
         }

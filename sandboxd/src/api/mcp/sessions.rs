@@ -14,10 +14,10 @@ use rmcp::transport::streamable_http_server::session::local::LocalSessionManager
 use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, StreamableHttpService};
 use tokio::time::sleep;
 
-use crate::api::credential::credential;
 use super::options::Options;
 use super::own_api::OwnApi;
 use crate::api::Api;
+use crate::api::credential::credential;
 use crate::api::extract::{header, same_token};
 use crate::daemon::{Kind, Result};
 use crate::mcp::{Session, Tools, Urls};

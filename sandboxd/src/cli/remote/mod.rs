@@ -141,6 +141,9 @@ pub(super) enum Action {
     Checkpoint {
         /// The sandbox's name, or its id or the start of that
         id: String,
+        /// Keep this many of the last checkpoints from now on, and remove the older ones first
+        #[arg(long, value_name = "N")]
+        keep: Option<u32>,
     },
     /// Show a sandbox's snapshots, checkpoints and forks as a tree
     Tree {
@@ -227,6 +230,10 @@ impl Action {
 pub(super) fn perform(action: Action, scope: Scope, out: &Printer) -> Result<u8, Failure> {
     let mut client = Client::new()?;
     client.scope = scope;
+    // `key create --tenant` is older than the scope.
+    if !matches!(action, Action::Key(_)) {
+        client.check_scope()?;
+    }
     let even_ended = |typed: &str| names::any_sandbox_id(&client, typed);
     let whole = |typed: &str| names::sandbox_id(&client, typed);
     match action {
@@ -262,7 +269,7 @@ pub(super) fn perform(action: Action, scope: Scope, out: &Printer) -> Result<u8,
         Action::Suspend { id, disk_only } => sandboxes::suspend(&client, &whole(&id)?, disk_only)?,
         Action::Resume { id, reboot } => sandboxes::resume(&client, &whole(&id)?, reboot)?,
         Action::Snapshot { id, name } => sandboxes::snapshot(&client, out, &whole(&id)?, name)?,
-        Action::Checkpoint { id } => tree::checkpoint(&client, out, &whole(&id)?)?,
+        Action::Checkpoint { id, keep } => tree::checkpoint(&client, out, &whole(&id)?, keep)?,
         Action::Tree { id } => tree::show(&client, out, &even_ended(&id)?)?,
         Action::Stats(arguments) => stats::show(&client, out, &arguments)?,
         Action::Rollback { id, snapshot } => sandboxes::roll_back(&client, &whole(&id)?, &snapshot)?,

@@ -16,9 +16,10 @@ struct NewCheckpoint {
     id: Option<String>,
 }
 
-pub(super) fn checkpoint(client: &Client, out: &Printer, id: &str) -> Result<(), Failure> {
+pub(super) fn checkpoint(client: &Client, out: &Printer, id: &str, keep: Option<u32>) -> Result<(), Failure> {
+    let query = keep.map(|count| format!("?keep={count}")).unwrap_or_default();
     let progress = Progress::spinning("storing");
-    let id = client.post_for_header(&format!("{}/checkpoint", sandbox_path(id)), CHECKPOINT_HEADER)?;
+    let id = client.post_for_header(&format!("{}/checkpoint{query}", sandbox_path(id)), CHECKPOINT_HEADER)?;
     drop(progress);
     let for_people = printable(id.as_deref().unwrap_or_default());
     Ok(out.either(&NewCheckpoint { id }, for_people)?)

@@ -247,6 +247,7 @@ impl Journal {
         lock(&self.readers).entry(tenant.into()).or_insert_with(new).clone()
     }
 
+    /// The answer covers all that has happened so far.
     async fn read<T: Send + 'static>(
         self: &Arc<Self>,
         reader: &str,
@@ -259,6 +260,16 @@ impl Journal {
             query(writer.store()?)
         })
         .await
+    }
+
+    /// Leaves out the entries that wait, so that followers do not break up the batches.
+    pub(crate) async fn written_entries(
+        self: &Arc<Self>,
+        reader: &str,
+        selection: Selection,
+    ) -> Result<Page<Entry>> {
+        let _turn = self.readers_of(reader).turn.acquire_owned().await;
+        self.with_writer(move |_, writer| writer.store()?.entries(&selection)).await
     }
 
     /// Call it before the first read, so that no batch goes unnoticed.

@@ -70,6 +70,8 @@ fn cause_of(event: &Event) -> Option<Cause> {
         Kill | RetentionExpired if event.from.is_lost() => Cause::Lost,
         Started => Cause::Created,
         Pause => Cause::Paused,
+        // A client that connects to a running sandbox at most extends its timeout.
+        Resume if event.from.is_running() => return amendment(&event.before, &event.record),
         Resume => Cause::Resumed,
         Suspend => Cause::Suspended,
         Evacuate => Cause::DaemonStopped,

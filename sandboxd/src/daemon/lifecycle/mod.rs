@@ -31,7 +31,7 @@ pub(crate) use self::record::{Idempotency, Ingress, NOT_RUNNING, PublishedPort, 
 pub(crate) use self::sandboxes::Sandboxes;
 pub(super) use self::sandboxes::Shedder;
 pub(crate) use self::state::{Cause, State};
-pub(super) use self::timeline::{Ancestor, MAX_KEPT_CHECKPOINTS, PointKind};
+pub(super) use self::timeline::{Ancestor, PointKind, check_kept_count};
 pub(crate) use self::timeline::{Place, Timeline, sandbox_of_checkpoint};
 pub(crate) use self::vm::{GuestSetup, Hypervisor, Origin, Vm};
 #[cfg(test)]

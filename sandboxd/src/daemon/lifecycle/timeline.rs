@@ -3,9 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 use crate::daemon::clock::now;
+use crate::daemon::refusal::{Kind, Result};
 use crate::random;
 
-pub(in crate::daemon) const MAX_KEPT_CHECKPOINTS: u32 = 100;
+const MAX_KEPT_CHECKPOINTS: u32 = 100;
 /// Of each kind of point, beside those that have files.
 const MAX_MARKERS: usize = 32;
 /// A record names this many, so that a family stays whole when the sandboxes in its middle have ended.
@@ -100,6 +101,15 @@ pub(crate) fn sandbox_of_checkpoint(id: &str) -> Option<&str> {
     (random::is_id(sandbox) && number.parse::<u64>().is_ok()).then_some(sandbox)
 }
 
+pub(in crate::daemon) fn check_kept_count(count: u32) -> Result<()> {
+    if count > MAX_KEPT_CHECKPOINTS {
+        return Err(
+            Kind::Invalid.because(format!("a sandbox keeps at most {MAX_KEPT_CHECKPOINTS} checkpoints"))
+        );
+    }
+    Ok(())
+}
+
 impl Timeline {
     /// The timeline of a new sandbox. `earlier` are its parent's ancestors.
     pub(in crate::daemon) fn descending_from(parent: Ancestor, earlier: &[Ancestor]) -> Self {
@@ -124,6 +134,12 @@ impl Timeline {
         self.head = point.place();
         self.saved = point.place();
         self.points.push(point);
+    }
+
+    pub(super) fn count_as_checkpoint(&mut self, folder: u64) {
+        if let Some(point) = self.points.iter_mut().find(|point| point.folder == Some(folder)) {
+            point.kind = PointKind::Checkpoint;
+        }
     }
 
     pub(super) fn add_snapshot(&mut self, id: &str) {

@@ -232,7 +232,7 @@ fn fsck_names_a_damaged_kept_checkpoint_and_takes_none_for_a_stray() {
 }
 
 #[test]
-fn kept_checkpoints_count_against_the_storage_quota_until_their_sandbox_ends() {
+fn kept_checkpoints_count_against_the_storage_quota_until_fewer_are_kept() {
     let host = Host::standalone(0);
     let quotas = Quotas { storage_mib: Some(u64::from(SIZES.disk_mib) + 1), ..Quotas::default() };
     host.daemon().tenants.keys.create(TENANT, false, Some(quotas)).unwrap();
@@ -245,8 +245,24 @@ fn kept_checkpoints_count_against_the_storage_quota_until_their_sandbox_ends() {
     };
     let keeping = create_keeping(&host, 100);
     assert_eq!(first_refusal(&keeping).unwrap().kind, Kind::Quota);
-    kill(&host, &keeping);
-    assert!(first_refusal(&create_keeping(&host, 0)).is_none());
+    let keep = |count| host.run(host.daemon().sandboxes.keep_checkpoints(TENANT, &keeping, count));
+    assert_eq!(keep(101).unwrap_err().kind, Kind::Invalid);
+    keep(1).unwrap();
+    assert_eq!(folder_count(&host, &keeping), 1);
+    assert!(first_refusal(&keeping).is_none());
+}
+
+#[test]
+fn a_checkpoint_of_a_suspended_sandbox_is_kept_like_any_other() {
+    let host = Host::standalone(0);
+    let id = create_keeping(&host, 2);
+    let sandboxes = &host.daemon().sandboxes;
+    host.vms.set_memory(&id, 1);
+    host.run(sandboxes.suspend(TENANT, &id, Scope::Flushed)).unwrap();
+    let asleep = host.run(sandboxes.checkpoint(TENANT, &id)).unwrap().unwrap();
+    host.run(sandboxes.resume(TENANT, &id, FOREVER_SECONDS)).unwrap();
+    step(&host, &id, 2);
+    assert_eq!(roll_back(&host, &id, &asleep).unwrap(), 1);
 }
 
 #[test]

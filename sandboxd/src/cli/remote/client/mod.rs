@@ -139,7 +139,6 @@ impl Client {
         while let Some(token) = next_token {
             let page_path = format!("{path}{separator}order=asc&limit=1000&nextToken={}", escape(&token));
             let response = self.send(self.request(Method::GET, &page_path)?)?;
-            self.check_scope(path, &response)?;
             let header = response.headers().get(NEXT_TOKEN);
             next_token = header.and_then(|value| value.to_str().ok()).map(String::from);
             let page: Vec<WithJson<T>> = self.parse(response)?;
@@ -148,10 +147,13 @@ impl Client {
         Ok(items)
     }
 
-    /// An older daemon would list the caller's own sandboxes, which `rm NAME` must not take for another tenant's.
-    fn check_scope(&self, path: &str, response: &Response) -> Result<(), Failure> {
-        let is_ignored = self.scope.header().is_some() && !response.headers().contains_key(TENANT_HEADER);
-        if is_ignored && path.starts_with("/v2/sandboxes") {
+    /// An older daemon would ignore the scope, and remove the caller's own things in place of another tenant's.
+    pub(super) fn check_scope(&self) -> Result<(), Failure> {
+        if self.scope.header().is_none() {
+            return Ok(());
+        }
+        let response = self.send(self.request(Method::GET, "/v2/sandboxes?limit=1")?)?;
+        if !response.headers().contains_key(TENANT_HEADER) {
             return Err("this daemon is too old for --tenant and --all-tenants".into());
         }
         Ok(())

@@ -7,7 +7,7 @@ pub(in crate::cli) struct Scope {
     /// Act as this tenant; needs an administrator's key
     #[arg(long, global = true, value_name = "TENANT", value_parser = parse_tenant)]
     tenant: Option<String>,
-    /// List every tenant's sandboxes and events, and act on any tenant's sandbox; needs an administrator's key
+    /// List every tenant's sandboxes, events and stats, and act on any tenant's sandbox; needs an administrator's key
     #[arg(long, global = true, conflicts_with = "tenant")]
     pub all_tenants: bool,
 }

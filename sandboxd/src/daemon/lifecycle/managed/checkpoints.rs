@@ -6,7 +6,7 @@ use super::Managed;
 use crate::Snapshot;
 use crate::daemon::database::Survive;
 use crate::daemon::lifecycle::record::SandboxRecord;
-use crate::daemon::lifecycle::timeline::{Place, Timeline};
+use crate::daemon::lifecycle::timeline::{Place, Timeline, check_kept_count};
 use crate::daemon::refusal::{Kind, Result};
 
 /// A checkpoint whose files are open, and so stay readable if the sandbox lets go of the checkpoint.
@@ -34,6 +34,33 @@ impl Managed {
             }
         };
         Ok(Checkpoint { place: point.place(), sandbox, snapshot })
+    }
+
+    /// From now on the sandbox keeps its last `count` checkpoints.
+    pub(in crate::daemon::lifecycle) fn keep_checkpoints(&self, count: u32) -> Result<()> {
+        check_kept_count(count)?;
+        self.change_kept(|record| record.keep_checkpoints = Some(count))
+    }
+
+    /// Makes a suspended sandbox's stored state one of its kept checkpoints, which outlast the next suspend.
+    pub(super) fn keep_suspend(&self) -> Result<()> {
+        let record = self.record();
+        let Some(folder) = record.state.snapshot() else { return Ok(()) };
+        if record.keep_checkpoints.unwrap_or(0) == 0 {
+            return Ok(());
+        }
+        self.change_kept(|record| record.timeline.count_as_checkpoint(folder))
+    }
+
+    /// Files go only once the database no longer names them.
+    fn change_kept(&self, change: impl FnOnce(&mut SandboxRecord)) -> Result<()> {
+        let earlier = self.record();
+        self.amend(Survive::HostCrash, |record| {
+            change(record);
+            record.let_go_of_old_checkpoints();
+        })?;
+        self.remove_snapshots_of(&earlier);
+        Ok(())
     }
 
     /// Notes that the catalog is getting a snapshot of the sandbox as it is now.

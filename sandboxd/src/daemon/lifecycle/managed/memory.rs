@@ -139,7 +139,7 @@ impl Managed {
     pub(in crate::daemon) fn checkpoint(&mut self) -> Result<()> {
         let stored = self.check_room().and_then(|()| match self.vm() {
             Some(vm) => self.store(&*vm, Cause::Checkpoint, Scope::AsIs, Reserve::Keep),
-            None => Ok(()),
+            None => self.keep_suspend(),
         });
         self.last_checkpoint = now();
         stored
@@ -181,7 +181,7 @@ impl Managed {
     }
 
     /// Removes the folders that the record `earlier` needed, and that the present record does not.
-    fn remove_snapshots_of(&self, earlier: &SandboxRecord) {
+    pub(super) fn remove_snapshots_of(&self, earlier: &SandboxRecord) {
         for &number in earlier.folders().difference(&self.record().folders()) {
             let _ = fs::remove_dir_all(self.snapshot_dir(number));
         }

@@ -136,8 +136,16 @@ impl Sandboxes {
         self.call(tenant, id, checkpoint).await
     }
 
+    pub(crate) async fn keep_checkpoints(&self, tenant: &str, id: &str, count: u32) -> Result<()> {
+        self.call(tenant, id, move |sandbox| sandbox.keep_checkpoints(count)).await
+    }
+
     /// `None` if `id` does not have the form of a checkpoint's id.
-    pub(in crate::daemon) async fn open_checkpoint(&self, tenant: &str, id: &str) -> Result<Option<Checkpoint>> {
+    pub(in crate::daemon) async fn open_checkpoint(
+        &self,
+        tenant: &str,
+        id: &str,
+    ) -> Result<Option<Checkpoint>> {
         let Some(owner) = sandbox_of_checkpoint(id) else { return Ok(None) };
         let id = id.trim().to_owned();
         self.call(tenant, owner, move |sandbox| sandbox.open_checkpoint(&id)).await.map(Some)
