@@ -53,6 +53,19 @@ export function sandboxFiles(sandbox, asRoot) {
 }
 
 /**
+ * Only the guest knows where its default user's home is.
+ * @param {Sandbox} sandbox
+ * @param {AbortSignal} signal
+ * @returns {Promise<string>}
+ */
+export async function homeDirectory(sandbox, signal) {
+  const headers = { "X-Access-Token": sandbox.envdAccessToken };
+  const response = await send("POST", "/filesystem.Filesystem/Stat", { headers, json: { path: "~" }, signal });
+  const { entry } = await response.json();
+  return entry.path;
+}
+
+/**
  * @param {Volume} volume
  * @returns {FileStore}
  */

@@ -28,11 +28,20 @@ function cssColour(colour) {
   return typeof colour === "number" ? `var(--ansi-${colour})` : (colour ?? "");
 }
 
+/**
+ * The palette is light, so as a ground it is darkened unless the text is black.
+ * @param {Span} span
+ */
+function groundOf({ fg, bg, inverse }) {
+  const isLightOnLight = typeof bg === "number" && typeof fg !== "string" && fg !== 0 && !inverse;
+  return isLightOnLight ? `color-mix(in srgb, ${cssColour(bg)} 35%, black)` : cssColour(bg);
+}
+
 /** @param {Span} span */
 function spanElement(span) {
   const element = h("span", { class: STYLES.filter((style) => span[style]).join(" ") }, span.text);
   const foreground = cssColour(span.fg);
-  const background = cssColour(span.bg);
+  const background = groundOf(span);
   element.style.color = span.inverse ? background || "var(--terminal)" : foreground;
   element.style.backgroundColor = span.inverse ? foreground || "var(--terminal-text)" : background;
   return element;

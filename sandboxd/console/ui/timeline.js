@@ -30,7 +30,7 @@ const FILTERS = [
 /** @type {Record<string, IconName | undefined>} */
 const STATE_ICONS = { running: "play", paused: "pause", suspended: "moon", lost: "alert", ended: "stop" };
 /** @type {Record<string, IconName | undefined>} */
-const CAUSE_ICONS = { checkpoint: "flag", rolled_back: "undo", settings: "clock" };
+const CAUSE_ICONS = { checkpoint: "flag", snapshot: "camera", rolled_back: "undo", settings: "clock" };
 /** @type {Record<string, string | undefined>} */
 const LEVEL_TONES = { warn: "warn", error: "bad" };
 

@@ -86,7 +86,7 @@ fn check_never_had_store(dir: &Path) -> Result<(), Failure> {
     let marker = dir.join(NODE_FILE);
     if marker.exists() {
         let advice = format!(
-            "this data folder has a store; give --store, or remove {} to go on without it, and without what has \
+            "this data directory has a store; give --store, or remove {} to go on without it, and without what has \
              not been fetched from it",
             marker.display()
         );

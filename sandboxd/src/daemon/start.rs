@@ -66,7 +66,7 @@ pub(crate) struct Setup {
 }
 
 impl Daemon {
-    /// Opens the data folder, and adopts or resumes what was running. It blocks, and needs the context of a tokio runtime.
+    /// Opens the data directory, and adopts or resumes what was running. It blocks, and needs the context of a tokio runtime.
     ///
     /// VMs run on for `orphan_timeout` after the daemon's end. With zero they end with the daemon.
     pub(crate) fn start(mut setup: Setup, orphan_timeout: Duration) -> Result<Arc<Self>> {

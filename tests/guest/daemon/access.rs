@@ -80,7 +80,8 @@ impl Route {
             "volumes" | "volumecontent" => &owned.volume,
             _ => &owned.sandbox,
         };
-        format!("{} {}", self.method, self.path.replace("{id}", id).replace("{build}", &owned.build))
+        let path = self.path.replace("{id}", id).replace("{build}", &owned.build);
+        format!("{} {path}", self.method)
     }
 
     /// A body that the route would accept from the first tenant.
@@ -113,7 +114,7 @@ impl Route {
             ("tls", _) => 404,
             ("templates", _) if self.path.ends_with("tags") => 404,
             ("templates", "POST") if !names_an_id => 202,
-            ("keys" | "gc" | "metrics" | "nodes", _) => 403,
+            ("keys" | "gc" | "metrics" | "nodes" | "tenants", _) => 403,
             _ if names_an_id => 404,
             ("sandboxes", "POST") => 404,
             (_, "GET") => 200,

@@ -8,7 +8,6 @@ from playwright.sync_api import Error, expect
 
 from console.daemon import Tenant
 from console.guest import PAGE_PORT, serve_page
-from harness import MOCK_NAME
 from harness.ports import free_ports
 from harness.waiting import eventually
 
@@ -58,22 +57,21 @@ def test_markup_in_requests_errors_dialogs_volumes_and_build_logs_stays_text(con
     mounts = [{"source": "data", "path": "/data"}]
     sandbox = tenant.create("marked", allow=[f"https://{server.mock}/allowed"], mounts=mounts)
     sandbox.commands.run(f"mkdir /data/{QUOTED}; touch /data/$'\\u202etxt.exe'", envs={"LC_ALL": "C.UTF-8"})
-    # A path cannot hold a space or a bracket, and a lookup takes any bytes.
+    # A path cannot hold a space or a bracket.
     path = "/'onerror='window.hacked=1'&lt;b&gt;"
     sandbox.commands.run(f"curl -s {shlex.quote(f'https://{server.mock}{path}')}")
-    query = rf"\0\1\1\0\0\1\0\0\0\0\0\0\x0f<b id=injected>\x10{MOCK_NAME.replace('.', '-')}\0\0\1\0\1"
-    resolver = "$(awk '/^nameserver/ { print $2; exit }' /etc/resolv.conf)"
-    sandbox.commands.run(f"printf '{query}' >/tmp/query; cat /tmp/query >/dev/udp/{resolver}/53")
-
-    def denied():
-        return [it for it in tenant.call("GET", f"/sandboxes/{sandbox.sandbox_id}/audit") if not it["allowed"]]
-
-    eventually(lambda: len(denied()) >= 2, "the gateway to deny both")
     for place in (f"sandboxes/{sandbox.sandbox_id}/network", f"sandboxes/{sandbox.sandbox_id}", "activity"):
         console.go(place)
         expect_text(console, console.main, path)
-        for decision in denied():
-            expect_text(console, console.main, decision["host"])
+
+    # The gateway records only well-formed names, but the console must not count on that.
+    [*_, denial] = tenant.call("GET", f"/sandboxes/{sandbox.sandbox_id}/audit")
+    forged = [{**denial, "host": MARKUP, "method": MARKUP, "reason": f"denied: no rule {MARKUP}"}]
+    console.page.route("**/audit", lambda call: call.fulfill(json=forged))
+    console.open(sandbox, "network")
+    console.button(f"Allow {MARKUP}").click()
+    expect_text(console, console.dialog)
+    console.confirm("Cancel")
 
     console.open(sandbox, f"files?path=/data&file={MARKUP}x")
     expect_text(console, console.main.get_by_role("alert"), MARKUP[2:])

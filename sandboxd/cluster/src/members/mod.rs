@@ -73,7 +73,7 @@ impl From<TenantUsage> for [u64; 3] {
 /// One node, as of one announcement.
 #[derive(Debug)]
 pub struct Node {
-    /// The node's id, which is kept in its data folder.
+    /// The node's id, which is kept in its data directory.
     pub id: String,
     /// The node's announcement, which [`announcement`](Self::announcement) also returns.
     pub said: Announcement,

@@ -23,7 +23,7 @@ const IMAGE_SNAPSHOTS: &str = "image-snapshots";
 pub(crate) struct Templates {
     /// Holds a folder for each tenant that has built a template.
     pub(super) tenants_dir: PathBuf,
-    /// The operator's cache, with templates' snapshots kept in the data folder.
+    /// The operator's cache, with templates' snapshots kept in the data directory.
     cache: Cache,
     options: Options,
     pub(super) default_sizes: Sizes,

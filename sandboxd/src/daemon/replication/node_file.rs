@@ -1,4 +1,4 @@
-//! `node.json`: which ledger a data folder belongs to, and how the folder first joins a ledger.
+//! `node.json`: which ledger a data directory belongs to, and how the folder first joins a ledger.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -14,7 +14,7 @@ use crate::files::write_private;
 use crate::random;
 
 pub(crate) const NODE_FILE: &str = "node.json";
-/// The folder, in the data folder, of the gateway's certificate authority.
+/// The folder, in the data directory, of the gateway's certificate authority.
 pub(crate) const AUTHORITY_DIR: &str = "authority";
 /// The kind of a ledger's first entry, whose id is empty.
 pub(super) const CHARTER: &str = "charter";

@@ -113,7 +113,7 @@ impl Keys {
         Ok(())
     }
 
-    /// If no administrator has a key, makes one and leaves it in the data folder `dir`.
+    /// If no administrator has a key, makes one and leaves it in the data directory `dir`.
     pub(in crate::daemon) fn ensure_an_administrator(&self, dir: &Path) -> Result<()> {
         if self.all().iter().any(|key| key.admin) {
             return Ok(());

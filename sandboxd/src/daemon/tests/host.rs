@@ -1,4 +1,4 @@
-//! One host of a test: a data folder, and a daemon that can be stopped, crashed and started again.
+//! One host of a test: a data directory, and a daemon that can be stopped, crashed and started again.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;

@@ -20,7 +20,7 @@ type Job = Box<dyn FnOnce() + Send>;
 
 pub(super) struct Machine {
     pub host: Host,
-    /// The data folder's parent, so that the data folder's own entry can be lost too.
+    /// The data directory's parent, so that the data directory's own entry can be lost too.
     root: PathBuf,
     supervisor: Arc<Mutex<Supervisor>>,
     jobs: mpsc::Sender<Job>,
