@@ -4,6 +4,7 @@
 //!
 //! | Part | Owns |
 //! |---|---|
+//! | `metrics` | What is counted and timed as it happens |
 //! | `tenants` | API keys, quotas, secrets, and each tenant's share of calls and threads |
 //! | `admission` | What each sandbox and build counts for against the quotas and the host's limits |
 //! | `images` | Copies of the disk images that lie on other file systems |
@@ -14,9 +15,9 @@
 //! | `history` | What is remembered in memory about each sandbox, and the log of transitions |
 //! | `meter` | Samples of what VMs use of the host |
 //! | `journal` | Each sandbox's stored history, which outlasts the sandbox |
-//! | `replication` | The backup or the cluster. It follows the lifecycle's events, and no other part calls it |
+//! | `replication` | The backup or the cluster. It follows the lifecycle's events, and only `scrape` reads it |
+//! | `scrape` | Nothing: it reads the other parts for Prometheus |
 //!
-//! Any part may count in `metrics`, and a scrape reads them all.
 //! [`Daemon`] only holds the parts, and has the few calls that need more than one of them.
 
 mod admission;
@@ -41,6 +42,7 @@ mod metrics;
 mod mounts;
 mod refusal;
 mod replication;
+mod scrape;
 mod shared_table;
 mod sizes;
 mod start;
@@ -83,7 +85,6 @@ pub(crate) use self::lifecycle::{
 use self::meter::Meter;
 pub(crate) use self::meter::Sample;
 use self::metrics::Metrics;
-pub(crate) use self::metrics::scrape;
 use self::mounts::Mounts;
 pub(crate) use self::mounts::{MountRecord, MountRoot, MountSource};
 pub(crate) use self::refusal::{Kind, Refusal, Result, unsupported};
@@ -91,6 +92,7 @@ pub(crate) use self::replication::{
     AUTHORITY_DIR, CHANGES_PATH, Cluster, ClusterSettings, Connection, Location, NODE_FILE, Replication,
     not_a_cluster,
 };
+pub(crate) use self::scrape::scrape;
 pub(crate) use self::sizes::{Sizes, TemplateSizes};
 pub(crate) use self::start::{Settings, Setup};
 use self::storage::Storage;

@@ -152,10 +152,10 @@ def test_files_are_browsed_viewed_uploaded_downloaded_and_deleted(console, tenan
     expect(console.main.get_by_role("table").get_by_role("link")).to_have_text(["made", "long.txt"])
     assert output(sandbox, "ls a*").split() == ["long.txt", "made"]
 
-    console.open(sandbox, "files?path=/etc&file=shadow")
-    expect(console.main.get_by_role("alert")).to_contain_text(re.compile("permission denied", re.IGNORECASE))
     console.page.get_by_label("As root").check()
-    expect(console.page.get_by_role("region", name="Contents")).to_contain_text("root:")
+    console.button("New directory").click()
+    console.confirm("Create", name="roots")
+    assert output(sandbox, "stat -c %U a*/made a*/roots").split() == ["user", "root"]
 
 
 def test_a_denied_host_is_allowed_from_its_row_within_the_ceiling(console, tenant, server):

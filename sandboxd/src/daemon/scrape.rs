@@ -10,9 +10,9 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
-use super::Label;
-use crate::daemon::refusal::{Kind, Result};
-use crate::daemon::{Daemon, Extent, Replication, SandboxRecord, State, TenantReport, report_on_tenants};
+use super::metrics::Label;
+use super::refusal::{Kind, Result};
+use super::{Daemon, Extent, Replication, SandboxRecord, State, TenantReport, report_on_tenants};
 
 type Gauge = prometheus_client::metrics::gauge::Gauge<u64, AtomicU64>;
 

@@ -1,7 +1,5 @@
 //! The daemon's metrics, for Prometheus. What is counted as it happens is here; `scrape` adds what is read on demand.
 
-mod scrape;
-
 use std::time::Duration;
 
 use prometheus_client::metrics::counter::Counter;
@@ -9,7 +7,6 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
-pub(crate) use self::scrape::scrape;
 use super::refusal::Kind;
 use crate::schema::history::{Details, Outcome, Run};
 
@@ -25,7 +22,7 @@ const CAUSES_FROM_START: [Kind; 6] =
     [Kind::Unauthenticated, Kind::Quota, Kind::Busy, Kind::Capacity, Kind::Outage, Kind::Internal];
 
 /// One label's name and value.
-type Label<Value> = [(&'static str, Value); 1];
+pub(super) type Label<Value> = [(&'static str, Value); 1];
 
 /// The histograms are of seconds. They count only successes.
 pub(crate) struct Metrics {
@@ -66,7 +63,7 @@ impl Metrics {
     }
 
     /// The registry gives a counter's name its `_total`, and each help text its full stop.
-    fn register(&self, registry: &mut Registry) {
+    pub(super) fn register(&self, registry: &mut Registry) {
         registry.register("http_responses", "HTTP responses, by status", self.responses.clone());
         registry.register("refusals", "Requests that the daemon refused, by cause", self.refusals.clone());
         let mut add = |name: &str, help: &str, histogram: &Histogram| {
@@ -95,7 +92,7 @@ impl CommandTimes {
         }
     }
 
-    fn register(&self, registry: &mut Registry) {
+    pub(super) fn register(&self, registry: &mut Registry) {
         registry.register(
             "command_duration_seconds",
             "The time from a command's start to its end",
