@@ -1,10 +1,12 @@
 //! Who may do what, and how much.
 
 use std::fs;
+use std::thread::sleep;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::server::{Server, string};
+use super::server::{Answer, Server, string};
 use crate::fixtures::*;
 
 const GUEST_CALLS: &str = "process.Process/Start process.Process/Connect process.Process/List process.Process/SendInput
@@ -124,6 +126,17 @@ impl Route {
     }
 }
 
+/// There are more routes than one address may try with a wrong key at once, so this waits that limit out.
+fn call_patiently(server: &Server, key: &str, line: &str, body: &str) -> Answer {
+    loop {
+        let answer = server.call_as(key, line, body);
+        if answer.status != 429 || !answer.body.to_string().contains("wrong API key") {
+            return answer;
+        }
+        sleep(Duration::from_millis(100));
+    }
+}
+
 fn check_every_route(server: &Server, owned: &Owned, other_key: &str) {
     let routes = Route::all(server);
     assert!(routes.len() >= 46, "{}", routes.len());
@@ -132,10 +145,10 @@ fn check_every_route(server: &Server, owned: &Owned, other_key: &str) {
         let body = route.body(owned).to_string();
         let expected = route.expected();
         for invalid_key in ["", "e2b_0123456789"] {
-            let answer = server.call_as(invalid_key, &line, &body);
+            let answer = call_patiently(server, invalid_key, &line, &body);
             assert_eq!(answer.status, expected.without_valid_key, "{line} with {invalid_key:?}: {answer:?}");
         }
-        let answer = server.call_as(other_key, &line, &body);
+        let answer = call_patiently(server, other_key, &line, &body);
         assert_eq!(answer.status, expected.other_tenant, "{line}: {answer:?}");
         // A refusal may quote the id that it was asked about.
         if answer.status < 400 {
@@ -155,7 +168,7 @@ fn every_route_refuses_no_key_and_shows_another_tenant_nothing() {
     let owned = Owned::create(&server);
     check_every_route(&server, &owned, &other_key);
 
-    let as_other = |line: &str, body: &str| server.call_as(&other_key, line, body);
+    let as_other = |line: &str, body: &str| call_patiently(&server, &other_key, line, body);
     let theirs = as_other("POST /sandboxes", "{}").body;
     let headers = json!({ "X": format!("${{e2b.secrets.{}}}", owned.secret) });
     let with_our_secret =
