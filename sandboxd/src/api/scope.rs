@@ -11,6 +11,7 @@ use axum::response::Response;
 
 use super::Api;
 use super::extract::{percent_decode, query_bytes};
+use super::history::owner_of;
 use crate::daemon::{Key, Kind, Result};
 use crate::schema::{ALL_TENANTS, TENANT_HEADER};
 use crate::text::check_name;
@@ -84,7 +85,7 @@ pub(super) async fn apply(
         (Scope::All, AcrossTenants::FollowsSandbox) => {
             let id = sandbox_in(request.uri().path());
             // The handler says that an unknown sandbox was not found.
-            if let Some(tenant) = tenant_of(&api, &key, &id).await {
+            if let Ok(Some(tenant)) = owner_of(&api, &key, &id).await {
                 scoped.tenant = tenant;
             }
         }
@@ -113,11 +114,4 @@ pub(super) async fn apply(
 fn sandbox_in(path: &str) -> String {
     let mut segments = path.split('/').skip_while(|segment| *segment != "sandboxes");
     percent_decode(segments.nth(1).unwrap_or_default())
-}
-
-async fn tenant_of(api: &Api, key: &Key, id: &str) -> Option<String> {
-    if let Some(record) = api.daemon.sandboxes.get(id) {
-        return Some(record.tenant.clone());
-    }
-    api.daemon.journal.as_ref()?.tenant_of(&key.tenant, id).await.ok()?
 }

@@ -38,7 +38,7 @@ pub(crate) struct History {
     creates: AtomicU64,
 }
 
-fn push_within<T>(limit: usize, list: &mut VecDeque<T>, item: T) {
+pub(super) fn push_within<T>(limit: usize, list: &mut VecDeque<T>, item: T) {
     if list.len() >= limit {
         list.pop_front();
     }

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use super::clock::now;
+use super::history::push_within;
 use super::lifecycle::{Cause, Event, Listener, SandboxRecord, Sandboxes, Vm};
 use super::tasks::blocking;
 use crate::lock;
@@ -182,11 +183,7 @@ impl Meter {
         for record in self.sandboxes.all() {
             let Some(sample) = self.read(&record) else { continue };
             let Some(series) = self.series_of(&record.id) else { continue };
-            let mut series = lock(&series);
-            if series.samples.len() >= MAX_SAMPLES {
-                series.samples.pop_front();
-            }
-            series.samples.push_back(sample);
+            push_within(MAX_SAMPLES, &mut lock(&series).samples, sample);
         }
     }
 

@@ -31,14 +31,18 @@ fn journal(api: &Api) -> Result<&Arc<Journal>> {
     api.daemon.journal.as_ref().ok_or_else(|| Kind::Unsupported.because(why))
 }
 
+/// The tenant that has this sandbox, or has had it.
+pub(super) async fn owner_of(api: &Api, caller: &Key, id: &str) -> Result<Option<String>> {
+    match (api.daemon.sandboxes.get(id), &api.daemon.journal) {
+        (Some(record), _) => Ok(Some(record.tenant.clone())),
+        (None, Some(journal)) => journal.tenant_of(&caller.tenant, id).await,
+        (None, None) => Ok(None),
+    }
+}
+
 /// Fails unless the caller's tenant has this sandbox, or has had it. Another tenant's is one that does not exist.
 async fn check_owner(api: &Api, caller: &Key, id: &str) -> Result<()> {
-    let owner = match (api.daemon.sandboxes.get(id), &api.daemon.journal) {
-        (Some(record), _) => Some(record.tenant.clone()),
-        (None, Some(journal)) => journal.tenant_of(&caller.tenant, id).await?,
-        (None, None) => None,
-    };
-    if owner.as_ref() != Some(&caller.tenant) {
+    if owner_of(api, caller, id).await?.as_ref() != Some(&caller.tenant) {
         return Err(not_found(id));
     }
     Ok(())
