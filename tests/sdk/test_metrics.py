@@ -40,7 +40,9 @@ def prometheus(server, folder):
     }
     (folder / "config.yaml").write_text(json.dumps({"rule_files": [str(RULES)], "scrape_configs": [job]}))
     command = [program("prometheus"), "--config.file=config.yaml", f"--web.listen-address=127.0.0.1:{port}"]
-    with subprocess.Popen([*command, "--log.level=warn"], cwd=folder, stdin=subprocess.DEVNULL) as process:
+    # Debian's build would keep its data in /var/lib, where one run would find the samples of another.
+    command += ["--storage.tsdb.path=data", "--log.level=warn"]
+    with subprocess.Popen(command, cwd=folder, stdin=subprocess.DEVNULL) as process:
 
         def query(expression):
             assert process.poll() is None, f"Prometheus exited with {process.returncode}"
