@@ -34,9 +34,11 @@ build_templates() {
 }
 
 # Prints cargo's option for running test programs on a KVM host, with these options of emulated-host.
+# If HOST_TIME_LIMIT is set, a program that takes longer is ended.
 on_host() {
-    printf -- '--config=target."cfg(unix)".runner=["emulated-host"'
-    printf ', "%s"' "$@" --
+    local limit=(--verbose --foreground --kill-after=1m "${HOST_TIME_LIMIT:-0}")
+    printf -- '--config=target."cfg(unix)".runner=["timeout"'
+    printf ', "%s"' "${limit[@]}" emulated-host "$@" --
     printf ']'
 }
 

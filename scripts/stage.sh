@@ -12,8 +12,9 @@ cd "$root"
 # The files of tests/sdk that have a stage, and so a server, of their own.
 IMAGE_TESTS=(test_docs.py test_folders.py test_images.py test_templates.py)
 TOOL_TESTS=(test_docker.py test_dockerfiles.py test_ways_out.py)
-# One test at a time on a small machine, where another stage has the other core.
-GUEST_THREADS=--test-threads=$((($(nproc) + 3) / 4))
+# One test at a time on a small machine, where another stage has the other core. A failure is printed at once, as a
+# run that meets its time limit has no summary.
+GUEST_OPTIONS=(--test-threads=$((($(nproc) + 3) / 4)) --nocapture)
 
 # list_features EDGES: prints each package with the features that it is built with.
 list_features() {
@@ -59,7 +60,7 @@ on_old_kernel() {
         echo "$HOST_KERNEL is Linux $release here; this stage needs Debian 12's sources, which have 6.1"
         return 1
     fi
-    run_guest_tests "$GUEST_THREADS" "$@"
+    run_guest_tests "${GUEST_OPTIONS[@]}" "$@"
 }
 
 # Every test runs there. Only those of snapshots' memory take their long forms, as 6.1 cannot track writes.
@@ -82,8 +83,8 @@ run_stage() {
         templates) build_templates base code-interpreter-v1 docker ${SANDBOXD_TEST_FULL:+code-interpreter-full} ;;
         native) run_native_tests --test-threads="$(nproc)" ;;
         doc) cargo test --locked --release --workspace --no-fail-fast --doc ;;
-        guest) run_guest_tests "$GUEST_THREADS" --skip daemon:: ;;
-        daemon) run_guest_tests "$GUEST_THREADS" daemon:: ;;
+        guest) run_guest_tests "${GUEST_OPTIONS[@]}" --skip daemon:: ;;
+        daemon) run_guest_tests "${GUEST_OPTIONS[@]}" daemon:: ;;
         old-kernel) test_old_kernel ;;
         old-daemon) test_daemon_on_old_kernel ;;
         sdk) scripts/test-sdk.sh --ignore={cluster,console,frameworks,test_interpreter_full.py} "${IMAGE_TESTS[@]/#/--ignore=}" "${TOOL_TESTS[@]/#/--ignore=}" ;;
@@ -110,6 +111,9 @@ export SANDBOXD_TEST_STAGE=$1
 if [[ -z ${SANDBOXD_TEST_FULL:-} && $1 != outside ]]; then
     export SANDBOXD_EMULATED_ONE_CPU=1
 fi
+# Rust's tests have no time limits of their own, so one that hangs would hold up the run for ever.
+HOST_TIME_LIMIT=30m
+[[ -z ${SANDBOXD_TEST_FULL:-} ]] || HOST_TIME_LIMIT=3h
 results=$CARGO_TARGET_DIR/stages
 mkdir -p "$results"
 echo "$1: starting"

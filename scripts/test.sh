@@ -24,6 +24,14 @@ has_passed() {
     grep -q "^$1 .* ok$" "$results/times"
 }
 
+# Stages' lines are mixed, and a CI service may show only the last of them.
+print_failures() {
+    local stage outcome
+    while read -r stage _ _ outcome; do
+        [[ $outcome == ok ]] || tail --verbose --lines=80 "$results/$stage.log"
+    done <"$results/times"
+}
+
 print_times() {
     echo
     cat "$results/times"
@@ -49,5 +57,6 @@ if has_passed build && side_by_side 1 templates; then
 else
     status=1
 fi
+print_failures
 print_times
 exit "$status"
