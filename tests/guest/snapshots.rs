@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::net::UnixDatagram;
+use std::time::Duration;
 
 use guest_kernel::{AGENT_PORT, Setup};
 use snapshot::Draft;
@@ -89,6 +90,35 @@ fn a_writable_disk_or_a_used_name_fails_a_snapshot_and_the_vm_runs_on() {
     assert!(vm.snapshot(dir.path().join("s")).unwrap_err().to_string().contains("writable disk"));
     assert!(vm.snapshot(dir.path()).unwrap_err().to_string().contains("already exists"));
     assert_eq!(run(&vm, shell("echo on")), "on");
+}
+
+/// The state of a machine with one vCPU, whose timer is set to the TSC value in `varint`.
+fn with_timer_at(state: &[u8], varint: &[u8]) -> Vec<u8> {
+    // An MSR is stored as two varints. KVM lists the deadline, 0x6e0, after TSC_ADJUST, which is 0.
+    const BEFORE: [u8; 4] = [0x3b, 0, 0xe0, 0x0d];
+    let start = memchr::memmem::find(state, &BEFORE).unwrap() + BEFORE.len();
+    let length = state[start..].iter().position(|byte| byte & 0x80 == 0).unwrap() + 1;
+    [&state[..start], varint, &state[start + length..]].concat()
+}
+
+#[test]
+fn a_guest_whose_timer_was_lost_or_is_late_wakes_after_a_restore() {
+    const DISARMED: &[u8] = &[0];
+    const IN_AN_HOUR_OR_SO: &[u8] = &[0x80, 0x80, 0x80, 0x80, 0x80, 0x80, 2];
+    let dir = tempfile::tempdir().unwrap();
+    let vm = boot(config());
+    run(&vm, shell("while sleep 2; do echo '<0>awake' >/dev/kmsg; done >/dev/null 2>&1 &"));
+    // A guest that is busy would set its timer again by itself.
+    eventually(|| vm.console_tail().contains("awake"));
+    std::thread::sleep(Duration::from_millis(500));
+    let asleep = vm.snapshot(dir.path().join("asleep")).unwrap();
+
+    for (name, deadline) in [("lost", DISARMED), ("late", IN_AN_HOUR_OR_SO)] {
+        let draft = Draft::new(dir.path().join(name), asleep.contents().clone()).unwrap();
+        let snapshot = draft.publish(with_timer_at(asleep.state(), deadline), Vec::new()).unwrap();
+        let restored = Vm::restore(&snapshot, restore()).unwrap();
+        eventually(|| restored.console_tail().contains("awake"));
+    }
 }
 
 /// A guest with one disk that prints `OK` for ever: one letter from its RAM, and one from a register.

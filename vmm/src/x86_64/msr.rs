@@ -17,6 +17,8 @@ pub(super) const ARCH_CAPABILITIES: u32 = 0x10a;
 pub(super) const MISC_ENABLE: u32 = 0x1a0;
 pub(super) const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
 const TSC_DEADLINE: u32 = 0x6e0;
+/// A deadline of 0 would turn the timer off.
+const PAST_DEADLINE: Msr = Msr { index: TSC_DEADLINE, value: 1 };
 
 /// The MSRs of performance counters, nested virtualisation and Hyper-V. KVM lists them, though our CPUID
 /// offers none of these. On Intel, KVM reports a value for 0x345 that it then refuses to take back.
@@ -44,10 +46,15 @@ fn choose_saved(listed: &[u32]) -> Vec<u32> {
     indexes
 }
 
-/// The TSC deadline is the last MSR: it needs the mode of the APIC's timer, and the TSC's value.
-pub(super) fn in_restore_order(saved: &[Msr]) -> Vec<Msr> {
+/// The MSRs that a restore writes, in order.
+///
+/// The APIC's timer fires at once, whatever its saved deadline. Linux sets the next deadline in that interrupt, and
+/// often nowhere else. So a snapshot that has lost one would give guests in which no sleep ever ends.
+pub(super) fn to_restore(saved: &[Msr]) -> Vec<Msr> {
     let mut msrs = saved.to_vec();
-    msrs.sort_by_key(|msr| msr.index == TSC_DEADLINE);
+    msrs.retain(|msr| msr.index != TSC_DEADLINE);
+    // Last, as it needs the mode of the APIC's timer, and the TSC's value.
+    msrs.push(PAST_DEADLINE);
     msrs
 }
 
@@ -175,11 +182,11 @@ mod tests {
     }
 
     #[test]
-    fn the_deadline_is_restored_last_and_the_others_in_kvms_order() {
+    fn a_past_deadline_is_written_last_and_the_others_in_kvms_order() {
         for listed in [INTEL, AMD] {
             let mut saved = with_values(&choose_saved(listed));
-            let mut restored = in_restore_order(&saved);
-            assert_eq!(restored.pop().unwrap().index, TSC_DEADLINE);
+            let mut restored = to_restore(&saved);
+            assert_eq!(restored.pop(), Some(PAST_DEADLINE));
             saved.retain(|msr| msr.index != TSC_DEADLINE);
             assert_eq!(restored, saved);
         }

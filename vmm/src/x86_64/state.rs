@@ -138,7 +138,7 @@ impl VcpuState {
 
     fn restore(&self, vcpu: &VcpuFd) -> Result<(), Error> {
         self.restore_registers(vcpu).doing("restore a vCPU")?;
-        msr::write(vcpu, &msr::in_restore_order(&self.msrs))?;
+        msr::write(vcpu, &msr::to_restore(&self.msrs))?;
         // Last, as setting the registers clears a pending exception.
         vcpu.set_vcpu_events(&self.events).doing("restore a vCPU's pending events")
     }
